@@ -1,0 +1,70 @@
+"""MLIR contexts, the lock that guards them, and walks over their IR."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mlir import ir
+from mlir.passmanager import PassManager
+
+from nvdsl.errors import CompileError, SourceLine
+
+# The bindings keep location settings and value casters for the whole process.
+_LOCK = threading.RLock()
+_FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
+
+
+@contextmanager
+def fresh_context() -> Iterator[ir.Context]:
+    """Enter a new MLIR context, in which ops default to the unknown location."""
+    with _LOCK, ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        yield context
+
+
+def source_line(location: Any) -> SourceLine | None:
+    """The first file and line in an MLIR location, or in a diagnostic that quotes one."""
+    match = _FILE_AND_LINE.search(str(location))
+    if match is None:
+        return None
+    file = match[1]
+    if "\\" in file:
+        file = ir.StringAttr(ir.Attribute.parse(f'"{file}"', ir.Context())).value
+    return SourceLine(file, int(match[2]))
+
+
+def nested_ops(root: Any, *names: str) -> list[Any]:
+    """`root` and the operations inside it, in program order; only those in `names` if given."""
+    found = []
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        if not names or operation.name in names:
+            found.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def as_text(root: Any) -> str:
+    """IR with its source locations."""
+    return str(root.operation.get_asm(enable_debug_info=True, assume_verified=True))
+
+
+def run_passes(root: Any, *passes: str) -> None:
+    try:
+        PassManager.parse(f"{root.operation.name}({','.join(passes)})").run(root.operation)
+    except ir.MLIRError as error:  # type: ignore[attr-defined]
+        raise CompileError(*diagnosis(error)) from None
+
+
+def diagnosis(error: Any) -> tuple[str, SourceLine | None]:
+    """The message and the user's line of an `MLIRError`'s first diagnostic."""
+    if not error.error_diagnostics:
+        return str(error), None
+    first = error.error_diagnostics[0]
+    return first.message, source_line(first.location)

@@ -1,0 +1,42 @@
+"""The one reader of the environment. Values are read on each use, so tests may change them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from nvdsl.errors import ArgumentError
+
+
+def _choice(name: str, default: str, choices: tuple[str, ...]) -> str:
+    value = os.environ.get(name) or default
+    if value not in choices:
+        raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(choices)}")
+    return value
+
+
+def _whole_number(name: str, default: int) -> int:
+    value = os.environ.get(name) or str(default)
+    if not value.isdecimal():
+        raise ArgumentError(f"{name} is {value!r}; it must be a whole number")
+    return int(value)
+
+
+def print_ir() -> bool:
+    """Whether a call prints its IR instead of running."""
+    return _choice("MLIR_NVDSL_PRINT_IR", "0", ("0", "1")) == "1"
+
+
+def device() -> str:
+    return _choice("NVDSL_DEVICE", "auto", ("auto", "cuda", "sim"))
+
+
+def sim_seed() -> int:
+    """The seed of the simulator's schedule."""
+    return _whole_number("NVDSL_SIM_SEED", 0)
+
+
+def cache_dir() -> Path:
+    if folder := os.environ.get("NVDSL_CACHE_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvdsl"
