@@ -76,6 +76,8 @@ class Kernel:
     sets_registers: bool = False  # uses setmaxnreg
     blocks_per_sm: int | None = None  # caps registers so that this many blocks fit
     early_launch: bool = False  # programmatic dependent launch
+    # With bounded waits: the line of each, and the cubin takes a pointer to a fault record last.
+    waits: tuple[SourceLine | None, ...] = ()
     line: SourceLine | None = None
 
 
