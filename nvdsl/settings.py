@@ -36,7 +36,36 @@ def sim_seed() -> int:
     return _whole_number("NVDSL_SIM_SEED", 0)
 
 
+def bounded_waits() -> bool:
+    """Whether a GPU kernel's waits give up, so that a hang becomes a `DeadlockError`."""
+    return _choice("NVDSL_BOUNDED_WAITS", "0", ("0", "1")) == "1"
+
+
+def cache_bytes() -> int:
+    """The disk cache's size bound. With 0 nothing is stored."""
+    return _whole_number("NVDSL_CACHE_MB", 1024) << 20
+
+
 def cache_dir() -> Path:
     if folder := os.environ.get("NVDSL_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvdsl"
+
+
+# `os.environ.get` takes a microsecond, a fifth of a launch. The dictionary behind it takes 30 ns.
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+
+
+def call_settings() -> list[object]:
+    """The raw values of the settings that change what a call does, to begin a memo key."""
+    get = ENVIRONMENT.get
+    return [get(b"NVDSL_DEVICE"), get(b"MLIR_NVDSL_PRINT_IR"), get(b"NVDSL_BOUNDED_WAITS")]
+
+
+def ptxas() -> str | None:
+    """The ptxas to use instead of the first one found."""
+    return os.environ.get("NVDSL_PTXAS") or None
+
+
+def cuda_homes() -> list[Path]:
+    return [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.environ.get(name))]

@@ -1,0 +1,58 @@
+"""What a function that wraps a kernel needs to know of its arrays, whichever library made them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nvdsl.dtypes import as_dtype
+from nvdsl.errors import DeviceError
+from nvdsl.runtime.adapters import Array, at_address, describe
+
+__all__ = ["Array", "describe", "empty_like", "overlap"]
+
+_OVERLAP_EFFORT = 100_000
+
+
+def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
+    """A new C-contiguous array of `array`'s library, on its device.
+
+    DLPack cannot allocate, so other libraries get a CuPy array on a GPU and a NumPy array off it.
+    """
+    like = describe(array)
+    shape = like.shape if shape is None else tuple(shape)
+    element = like.dtype if dtype is None else as_dtype(dtype)
+    if like.library == "torch":
+        if element is like.dtype:
+            return array.new_empty(shape)
+        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))
+    if like.device is None:
+        return np.empty(shape, element.numpy)
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError:
+        raise DeviceError("allocating beside a DLPack array needs CuPy; install it") from None
+    with cupy.cuda.Device(like.device):
+        return cupy.empty(shape, element.numpy)
+
+
+def overlap(a: Any, b: Any) -> bool:
+    """Whether two arrays, or their descriptions, share a byte.
+
+    Interleaved views, such as two column ranges of one matrix, do not. Strides too tangled to
+    decide quickly count as overlapping.
+    """
+    a, b = (each if isinstance(each, Array) else describe(each) for each in (a, b))
+    (a_low, a_high), (b_low, b_high) = a.span, b.span
+    if a.device != b.device or max(a_low, b_low) >= min(a_high, b_high):
+        return False
+    # NumPy compares only addresses here, so device memory serves as well as the host's.
+    views = [at_address(x.address, x.dtype.itemsize, x.shape, x.strides) for x in (a, b)]
+    try:
+        return np.shares_memory(*views, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

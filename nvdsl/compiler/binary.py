@@ -1,0 +1,128 @@
+"""A kernel's cubin, and the view of a compilation that `fn.compile()` returns."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from nvdsl.compiler import cache, ptxas
+from nvdsl.errors import CompileError, PerformanceWarning, user_line
+from nvdsl.program import Kernel
+
+
+@dataclass(frozen=True)
+class _Binary:
+    nvvm: str
+    ptx: str
+    cubin: bytes
+    log: str
+
+
+class CompiledKernel:
+    """One kernel at each stage. The stages after `lowered` are built on first use."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.name = kernel.name
+        self.lowered = kernel.source
+        self.shared_bytes = kernel.shared_bytes
+
+    def __repr__(self) -> str:
+        return f"<compiled kernel {self.name}>"
+
+    @cached_property
+    def _binary(self) -> _Binary:
+        libdevice = ptxas.find_libdevice()
+        tools = [ptxas.require_tool("ptxas"), *filter(None, [libdevice])]
+
+        def build() -> _Binary:
+            from nvdsl.compiler import codegen  # a warm cache needs no code generator
+
+            nvvm, ptx = codegen.generate(self._kernel, libdevice)
+            return _Binary(nvvm, ptx, *ptxas.assemble(ptx, self._kernel.line))
+
+        inputs = self._kernel, ptxas.FLAGS, *map(cache.file_identity, tools)
+        return cache.cached(inputs, build, [_Binary])
+
+    @property
+    def nvvm(self) -> str:
+        """The `llvm` and `nvvm` ops that LLVM was given."""
+        return self._binary.nvvm
+
+    @property
+    def ptx(self) -> str:
+        return self._binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._binary.cubin
+
+    @property
+    def log(self) -> str:
+        """What ptxas printed."""
+        return self._binary.log
+
+    @cached_property
+    def sass(self) -> str:
+        """The machine code, with source lines. It needs nvdisasm."""
+        return ptxas.disassemble(self.cubin)
+
+    @property
+    def registers(self) -> int:
+        """Registers for each thread at entry."""
+        return ptxas.registers(self.log)
+
+    @property
+    def spill_bytes(self) -> int:
+        return ptxas.spill_bytes(self.log)
+
+
+def warn_if_slow(compiled: CompiledKernel) -> None:
+    """Build the kernel, and pass on what ptxas says about its speed."""
+    notes = ptxas.performance_notes(compiled.log)
+    if compiled.spill_bytes:
+        notes.append(
+            f"it spills {compiled.spill_bytes:,} bytes to local memory, "
+            f"with {compiled.registers} registers for each thread"
+        )
+    line = compiled._kernel.line or user_line()
+    place = (line.file, line.number) if line else (compiled.name, 0)
+    for note in notes:
+        warnings.warn_explicit(f"{compiled.name}: {note}", PerformanceWarning, *place)
+
+
+class Compiled:
+    """A function compiled for one signature.
+
+    Text is that of all its `kernels`, one after another, and a count is their largest.
+    """
+
+    def __init__(self, mlir: str, kernels: Sequence[CompiledKernel]) -> None:
+        self.mlir = mlir
+        self.kernels = tuple(kernels)
+
+    def _text(self, stage: str) -> str:
+        return "\n".join(getattr(kernel, stage) for kernel in self.kernels)
+
+    def _largest(self, count: str) -> int:
+        return max((getattr(kernel, count) for kernel in self.kernels), default=0)
+
+    lowered = property(lambda self: self._text("lowered"))
+    nvvm = property(lambda self: self._text("nvvm"))
+    ptx = property(lambda self: self._text("ptx"))
+    sass = property(lambda self: self._text("sass"))
+    log = property(lambda self: self._text("log"))
+    registers = property(lambda self: self._largest("registers"))
+    spill_bytes = property(lambda self: self._largest("spill_bytes"))
+    shared_bytes = property(lambda self: self._largest("shared_bytes"))
+
+    @property
+    def cubin(self) -> bytes:
+        if len(self.kernels) != 1:
+            raise CompileError(
+                f"the function has {len(self.kernels)} kernels, each with its own cubin; "
+                "choose one from .kernels"
+            )
+        return self.kernels[0].cubin

@@ -1,0 +1,297 @@
+"""The decorators through which a Python function is traced, compiled and run."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+
+from nvdsl import dtypes, guards, settings
+from nvdsl.compiler import ptxas
+from nvdsl.compiler.binary import Compiled, warn_if_slow
+from nvdsl.lang import entry
+from nvdsl.runtime import devices
+from nvdsl.runtime.adapters import Array, describe, library_of
+from nvdsl.runtime.build import Build
+from nvdsl.runtime.calls import Repeat, run_on_gpu
+from nvdsl.runtime.executor import check_arrays, execute
+from nvdsl.runtime.gpu import Gpu
+from nvdsl.runtime.keys import call_key, constant_key
+from nvdsl.runtime.memo import Memo
+from nvdsl.runtime.plan import Plan
+from nvdsl.runtime.planner import NeedsWideIndex
+from nvdsl.runtime.queues import SimulatorQueue
+from nvdsl.runtime.signature import Argument, Dynamic, Signature, regroup
+
+__all__ = ["Jit", "jit", "mlir_func", "multiprocessors", "replay"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+CALLS_KEPT = 4096
+SIGNATURES_KEPT = 1024
+# Traces kept for one signature, so that a global which goes back and forth costs nothing.
+VARIANTS_KEPT = 4
+
+
+class _Call(NamedTuple):
+    """A finished call on device arrays, which `repeat` does again while `guard` holds."""
+
+    guard: guards.Guard
+    repeat: Repeat
+    arrays: Sequence[Array]
+
+
+class _Request(NamedTuple):
+    arguments: list[Argument]
+    nesting: tuple[Any, ...]
+    keywords: dict[str, Any]
+    device: Gpu | None
+    bounded_waits: bool
+
+
+_traced_for: ContextVar[_Request | None] = ContextVar("traced_for", default=None)
+# The calls that a `replay` function has made so far. None stands for one that cannot be repeated.
+_recording: ContextVar[list[_Call | None] | None] = ContextVar("recording", default=None)
+_tracing_lock = threading.RLock()
+
+
+class Jit:
+    """A function that is traced and compiled for each signature with which it is called."""
+
+    def __init__(self, function: Callable[..., Any], dynamic: Dynamic, integer: dtypes.DType):
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._signature = Signature(function, dynamic, integer)
+        self._calls: Memo[_Call] = Memo(CALLS_KEPT)
+        self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
+        self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
+
+    def __repr__(self) -> str:
+        return f"<nvdsl.jit of {self._function!r}>"
+
+    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+        if entry.is_tracing():
+            return entry.inline(self._function, *args, **keywords)
+        key = call_key(args, keywords)
+        call = self._calls.get(key)
+        if call is not None and call.guard():
+            call.repeat()
+        else:
+            call = self._run(args, keywords)
+            if call is not None and key is not None:
+                self._calls.keep(key, call)
+        if (recording := _recording.get()) is not None:
+            recording.append(call)
+        return None
+
+    def compile(self, /, *args: Any, **keywords: Any) -> Compiled:
+        """Compile for these arguments and check their limits. Nothing runs; no GPU is needed."""
+        _, build, _ = self._planned(self._request(args, keywords, to_run=False))
+        if ptxas.find_tool("ptxas"):  # without it, the stages before PTX can still be read
+            for kernel in build.kernels.values():
+                warn_if_slow(kernel)
+        return Compiled(entry.printable(build.traced), list(build.kernels.values()))
+
+    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Call | None:
+        prints = settings.print_ir()
+        request = self._request(args, keywords, to_run=not prints)
+        if prints:
+            print(entry.printable(self._traced(request, _index_bits(request))[1].traced))
+            return None
+        guard, build, plan = self._planned(request)
+        passed = _arrays_in(request.arguments)
+        arrays, names = [each.value for each in passed], [each.name for each in passed]
+        check_arrays(plan, arrays, names)
+        if request.device is None:
+            execute(plan, arrays, names, SimulatorQueue())
+            return None
+        repeat = run_on_gpu(request.device, plan, build.functions(request.device), passed)
+        return None if repeat is None else _Call(guard, repeat, arrays)
+
+    def _request(self, args: tuple[Any, ...], keywords: dict[str, Any], to_run: bool) -> _Request:
+        arguments, nesting = self._signature.read(args)
+        device = devices.choose(devices.holder(_arrays_in(arguments)), to_run=to_run)
+        simulates = to_run and device is None
+        bounded_waits = settings.bounded_waits() and not simulates
+        return _Request(arguments, nesting, keywords, device, bounded_waits)
+
+    def _planned(self, request: _Request) -> tuple[guards.Guard, Build, Plan]:
+        guard, build = self._traced(request, _index_bits(request))
+        try:
+            return guard, build, build.plan(request.arguments)
+        except NeedsWideIndex:
+            pass
+        guard, build = self._traced(request, 64)
+        return guard, build, build.plan(request.arguments)
+
+    def _traced(self, request: _Request, index_bits: int) -> tuple[guards.Guard, Build]:
+        bounded = request.bounded_waits
+        types = tuple([argument.type for argument in request.arguments])
+        constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
+        key = types, request.nesting, request.device, index_bits, bounded, *constants
+        if found := self._lookup(key):
+            return found
+        with _tracing_lock:
+            if found := self._lookup(key):
+                return found
+            options = self._trace(request, index_bits), index_bits, bounded
+            build = self._builds.get(options) or self._builds.keep(options, Build(*options))
+            # Recorded after the trace, so that its own changes are no reason to trace again.
+            found = guards.record({**request.keywords, "the function": self._function}), build
+            self._traces.keep(key, [found, *self._traces.get(key, ())][:VARIANTS_KEPT])
+            return found
+
+    def _lookup(self, key: Hashable) -> tuple[guards.Guard, Build] | None:
+        for guard, build in self._traces.get(key, ()):
+            if guard():
+                return guard, build
+        return None
+
+    def _trace(self, request: _Request, index_bits: int) -> str:
+        self._signature.check(request.nesting, request.keywords)
+        function = self._function
+        if any(request.nesting):
+
+            def function(*flat: Any, **keywords: Any) -> Any:
+                args = regroup(request.nesting, iter(flat))
+                return entry.inline(self._function, *args, **keywords)
+
+            function.__name__ = self._function.__name__
+        typed = [(argument.name, argument.type) for argument in request.arguments]
+        token = _traced_for.set(request)
+        try:
+            return entry.trace(function, typed, request.keywords, index_bits=index_bits)
+        finally:
+            _traced_for.reset(token)
+
+
+def _arrays_in(arguments: Sequence[Argument]) -> list[Argument]:
+    return [argument for argument in arguments if isinstance(argument.value, Array)]
+
+
+def _index_bits(request: _Request) -> int:
+    return 64 if any(argument.needs_wide_index for argument in request.arguments) else 32
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, dynamic: Dynamic = False) -> Jit: ...
+@overload
+def jit(*, dynamic: Dynamic = False) -> Callable[[Callable[..., Any]], Jit]: ...
+def jit(function: Callable[..., Any] | None = None, /, *, dynamic: Dynamic = False) -> Any:
+    """Make a function trace, compile and run when it is called.
+
+    Positional arguments are run-time values: arrays, numbers, None, and tuples of those. An `int`
+    is an i32, or an i64 if it needs one, and a `float` is an f32. Keywords are compile-time
+    constants.
+
+    Array extents are compiled in, except those that `dynamic` names: `{"a": 0, "out": (0, 1)}` for
+    some axes, `["a", "out"]` for all axes of some arguments, or `True` for everything.
+    """
+    decorate = functools.partial(Jit, dynamic=dynamic, integer=dtypes.i32)
+    return decorate if function is None else decorate(function)
+
+
+def mlir_func(function: Callable[..., Any]) -> Jit:
+    """`jit` with LLVM's rule that an `int` argument is an `index`."""
+    return Jit(function, dynamic=False, integer=dtypes.index)
+
+
+def multiprocessors(array: Any = None) -> int:
+    """The number of multiprocessors of the device that runs the present call.
+
+    Outside a trace, that of the device that holds `array`, or else of the current device.
+    """
+    if (request := _traced_for.get()) is not None:
+        return devices.multiprocessors(request.device)
+    ordinal = None if array is None else describe(array).device
+    return devices.multiprocessors(devices.choose(ordinal, to_run=False))
+
+
+def replay(function: Callable[P, R]) -> Callable[P, R]:
+    """Skip a wrapper's Python when it is called again with the same device arrays.
+
+    For a function that checks its arguments, picks a configuration and calls `jit` functions: only
+    those calls are done again. So it must have no other effect on its arguments, and must not look
+    at an array's elements. A call that uses a temporary array, makes no `jit` call, or returns
+    anything but None or one of its arguments is run in full each time.
+    """
+    calls: Memo[tuple[_Call, int | str | None]] = Memo(CALLS_KEPT)
+    own_guards: Memo[guards.Guard] = Memo(SIGNATURES_KEPT)
+
+    def guard_of(given: dict[Any, Any]) -> guards.Guard:
+        objects = {str(name): value for name, value in given.items() if _may_change(value)}
+        key = constant_key(objects)
+        guard = own_guards.get(key)
+        if guard is None or not guard():
+            guard = own_guards.keep(key, guards.record({**objects, "the function": function}))
+        return guard
+
+    def record(key: Hashable, args: Any, keywords: Any) -> Any:
+        made: list[_Call | None] = []
+        outer, token = _recording.get(), _recording.set(made)
+        try:
+            result = function(*args, **keywords)
+        finally:
+            _recording.reset(token)
+        if outer is not None:
+            outer += made or [None]
+        given = dict(enumerate(args)) | keywords
+        returned = [None] if result is None else [n for n, v in given.items() if v is result]
+        repeatable = [call for call in made if call is not None]
+        if key is not None and returned and made and len(repeatable) == len(made):
+            if _stays_within(repeatable, given.values()):
+                calls.keep(key, (_joined(guard_of(given), repeatable), returned[0]))
+        return result
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        key = call_key(args, keywords)
+        found = calls.get(key)
+        if found is None or _traced_for.get() is not None or not found[0].guard():
+            return record(key, args, keywords)
+        call, returned = found
+        call.repeat()
+        if (recording := _recording.get()) is not None:
+            recording.append(call)
+        if returned is None:
+            return None
+        return keywords[returned] if isinstance(returned, str) else args[returned]
+
+    return wrapper
+
+
+def _leaves(values: Any) -> Iterator[Any]:
+    for value in values:
+        yield from _leaves(value) if isinstance(value, (tuple, list)) else [value]
+
+
+def _may_change(value: Any) -> bool:
+    plain = (int, float, str, type(None))
+    return not any(library_of(leaf) or isinstance(leaf, plain) for leaf in _leaves([value]))
+
+
+def _stays_within(calls: Sequence[_Call], given: Any) -> bool:
+    """Whether the calls touch only the memory of the given arrays."""
+    spans = [describe(value).span for value in _leaves(given) if library_of(value)]
+    used = [array.span for call in calls for array in call.arrays]
+    return all(any(low <= start and end <= high for low, high in spans) for start, end in used)
+
+
+def _joined(own_guard: guards.Guard, calls: Sequence[_Call]) -> _Call:
+    checks = list({own_guard, *(call.guard for call in calls)} - {guards.always})
+
+    def guard() -> bool:
+        return all(check() for check in checks)
+
+    def repeat() -> None:
+        for call in calls:
+            call.repeat()
+
+    return _Call(
+        guard if len(checks) > 1 else checks[0] if checks else guards.always,
+        repeat if len(calls) > 1 else calls[0].repeat,
+        [array for call in calls for array in call.arrays],
+    )

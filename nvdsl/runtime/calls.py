@@ -1,0 +1,99 @@
+"""Running a plan on a GPU, and keeping what lets the call run again at the cost of a launch."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from nvdsl.errors import DeviceError
+from nvdsl.program import Launch
+from nvdsl.runtime import dlpack, driver
+from nvdsl.runtime.adapters import stream_reader
+from nvdsl.runtime.executor import execute
+from nvdsl.runtime.gpu import Gpu, ReadyLaunch
+from nvdsl.runtime.memo import Memo
+from nvdsl.runtime.plan import Plan
+from nvdsl.runtime.queues import StreamQueue
+from nvdsl.runtime.signature import Argument
+
+Repeat = Callable[[], None]
+_STREAMED = frozenset({"torch", "cupy"})
+_WRONG_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE")
+
+
+def run_on_gpu(
+    device: Gpu, plan: Plan, functions: Mapping[str, Any], arguments: Sequence[Argument]
+) -> Repeat | None:
+    """Run with these array arguments. The result, if any, does so again and keeps none alive."""
+    arrays = [argument.value for argument in arguments]
+    names = [argument.name for argument in arguments]
+    libraries = frozenset(array.library for array in arrays if array.device is not None)
+    current_stream = stream_reader(libraries & _STREAMED or _started(), device.ordinal)
+    launches = [step for step in plan.steps if isinstance(step, Launch)]
+    has_bounded_waits = any(launch.kernel.waits for launch in launches)
+    in_place = bool(libraries) and "dlpack" not in libraries
+    prepared: Memo[ReadyLaunch] = Memo(2 * len(launches))
+
+    def run_steps() -> None:
+        with driver.active(device.ordinal):
+            queue = StreamQueue(device, current_stream(), functions, prepared)
+            if arrays and not libraries and queue.is_capturing:
+                raise DeviceError("host arrays cannot be used in a CUDA graph")
+            if has_bounded_waits and queue.is_capturing:
+                raise DeviceError("NVDSL_BOUNDED_WAITS=1 cannot be used in a CUDA graph")
+            execute(plan, arrays, names, queue)
+
+    if not in_place:
+        _run_and_wait(device, current_stream(), arguments, run_steps)
+        return None
+    repeat = run_steps
+    if len(launches) == len(plan.steps) and not plan.scratch and not has_bounded_waits:
+        addresses = tuple(array.address for array in arrays)
+        with driver.active(device.ordinal):
+            queue = StreamQueue(device, 0, functions, prepared)
+            ready = [queue.prepare(launch, addresses) for launch in launches]
+        repeat = _launcher(device, ready, current_stream)
+    repeat()
+    return repeat
+
+
+def _started() -> frozenset[str]:
+    """The libraries whose current stream serves a call that has none of their arrays."""
+    torch = sys.modules.get("torch")
+    uses = {"torch": torch and torch.cuda.is_initialized(), "cupy": "cupy" in sys.modules}
+    return frozenset(library for library, used in uses.items() if used)
+
+
+def _run_and_wait(device: Gpu, stream: int, arguments: Sequence[Argument], run: Repeat) -> None:
+    """Host and DLPack arrays have no stream on which their owner would wait for the result."""
+    for argument in arguments:
+        if stream and argument.value.library == "dlpack":
+            dlpack.export(argument.given, stream=stream)
+    if sys.stdout is not None:
+        sys.stdout.flush()  # a kernel's printf goes round Python's buffer
+    run()
+    with driver.active(device.ordinal):
+        queue = StreamQueue(device, stream, {}, Memo(0))
+        if not queue.is_capturing:
+            queue.wait()
+
+
+def _launcher(device: Gpu, ready: list[ReadyLaunch], current_stream: Callable[[], int]) -> Repeat:
+    by_stream: Memo[list[tuple[Callable[[], Any], ReadyLaunch]]] = Memo(8)
+
+    def launch_all() -> None:
+        stream = current_stream()
+        calls = by_stream.get(stream)
+        if calls is None:
+            calls = by_stream.keep(stream, [(each.on(stream), each) for each in ready])
+        for call, each in calls:
+            result = call()
+            if result[0]:
+                # Asking for the current context first would add a tenth to every launch.
+                if result[0].name in _WRONG_CONTEXT:
+                    with driver.active(device.ordinal):
+                        result = call()
+                driver.checked(result, f"launching {each.kernel.name}")
+
+    return launch_all

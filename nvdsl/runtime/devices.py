@@ -1,0 +1,61 @@
+"""Which device runs a call."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+
+from nvdsl import settings
+from nvdsl.errors import ArgumentError, DeviceError
+from nvdsl.runtime import driver
+from nvdsl.runtime.adapters import Array
+from nvdsl.runtime.gpu import Gpu, gpu
+from nvdsl.runtime.queues import new_simulator
+from nvdsl.runtime.signature import Argument
+
+
+def holder(arrays: Sequence[Argument]) -> int | None:
+    """The GPU that holds all the arrays, or None if the host does."""
+    for other in arrays[1:]:
+        if other.value.device != arrays[0].value.device:
+            raise ArgumentError(
+                f"{arrays[0].name} is on {_place(arrays[0].value)} but {other.name} is on "
+                f"{_place(other.value)}; all arrays of a call must be on one device"
+            )
+    return arrays[0].value.device if arrays else None
+
+
+def _place(array: Array) -> str:
+    return "the host" if array.device is None else f"GPU {array.device}"
+
+
+def choose(ordinal: int | None, *, to_run: bool) -> Gpu | None:
+    """The GPU for arrays that `ordinal` holds, or None for the simulator.
+
+    Tracing and compiling need no device, so unless `to_run` the simulator stands in silently.
+    """
+    wanted = settings.device()
+    if wanted == "sim":
+        return None
+    reason = driver.why_absent()
+    if reason is None:
+        driver.api()  # refuses a forked child
+        device = gpu(driver.current_ordinal() if ordinal is None else ordinal)
+        reason = device.why_unusable
+        if reason is None:
+            return device
+    if to_run and (wanted == "cuda" or ordinal is not None):
+        raise DeviceError(f"{reason}; set NVDSL_DEVICE=sim to run on the simulator")
+    if to_run:
+        _announce(reason)
+    return None
+
+
+@cache
+def _announce(reason: str) -> None:
+    print(f"nvdsl: running on the CPU simulator, because {reason}", file=sys.stderr)
+
+
+def multiprocessors(device: Gpu | None) -> int:
+    return (device or new_simulator()).multiprocessors

@@ -1,0 +1,157 @@
+"""One Hopper GPU: its loaded kernels, its tensor maps, and launches made ready ahead of time."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import Any
+
+from nvdsl import dtypes, hopper
+from nvdsl.program import Kernel, Launch, TensorMap
+from nvdsl.runtime import driver, parameters
+from nvdsl.runtime.driver import checked
+from nvdsl.runtime.memo import Memo
+
+HOPPER = (9, 0)
+# Scratch memory up to this size stays in the pool between calls.
+POOL_KEEPS_BYTES = 256 << 20
+
+_ELEMENTS = {
+    dtypes.f16: "FLOAT16",
+    dtypes.bf16: "BFLOAT16",
+    dtypes.f32: "FLOAT32",
+    dtypes.f64: "FLOAT64",
+    dtypes.i32: "INT32",
+    dtypes.i64: "INT64",
+}
+
+
+class Gpu:
+    """Apart from the constructor, methods need `driver.active(ordinal)`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.cuda = cuda = driver.api()
+        handle = driver.device_handle(ordinal)
+
+        def attribute(name: str) -> int:
+            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return checked(cuda.cuDeviceGetAttribute(which, handle), "querying the GPU")
+
+        name = checked(cuda.cuDeviceGetName(256, handle), "querying the GPU")
+        self.name: str = name.split(b"\0")[0].decode()
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.why_unusable = None
+        if capability != HOPPER:
+            self.why_unusable = (
+                f"GPU {ordinal} ({self.name}) has compute capability {capability[0]}."
+                f"{capability[1]}, but nvdsl's kernels need Hopper's 9.0 (H100, H200, GH200)"
+            )
+        # Modules are never unloaded, because a captured graph may still launch them.
+        self._functions: dict[tuple[bytes, int], Any] = {}
+        self._tensor_maps: Memo[bytes] = Memo(4096)
+
+    @cached_property
+    def pool(self) -> Any:
+        """A pool of nvdsl's own, so that its threshold does not change the process's default."""
+        cuda = self.cuda
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = self.ordinal
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        with driver.outside_capture():
+            pool = checked(cuda.cuMemPoolCreate(properties), "creating a memory pool")
+            keeps = cuda.cuuint64_t(POOL_KEEPS_BYTES)
+            checked(cuda.cuMemPoolSetAttribute(pool, threshold, keeps), "creating a memory pool")
+        return pool
+
+    def function(self, kernel: Kernel, cubin: bytes) -> Any:
+        key = cubin, kernel.shared_bytes
+        if key not in self._functions:
+            with driver.outside_capture():
+                self._functions[key] = self._load(kernel, cubin)
+        return self._functions[key]
+
+    def _load(self, kernel: Kernel, cubin: bytes) -> Any:
+        cuda, doing = self.cuda, f"loading the kernel {kernel.name}"
+        module = checked(cuda.cuModuleLoadData(cubin), doing)
+        function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()), doing)
+        attributes = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes}
+        x, y, z = kernel.cluster
+        if x * y * z > hopper.PORTABLE_CLUSTER:
+            attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
+        for name, value in attributes.items():
+            which = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            checked(cuda.cuFuncSetAttribute(function, which, value), doing)
+        return function
+
+    def encode(self, tensor_map: TensorMap) -> bytes:
+        found = self._tensor_maps.get(tensor_map)
+        return found or self._tensor_maps.keep(tensor_map, self._encode(tensor_map))
+
+    def _encode(self, tensor_map: TensorMap) -> bytes:
+        cuda, view = self.cuda, tensor_map.view
+        size = view.dtype.itemsize
+        # The driver checks the stride of an axis with one element too, and wants a list at rank 1.
+        unused = -(-view.shape[-1] * size // hopper.TMA_ALIGNMENT) * hopper.TMA_ALIGNMENT
+        outer = zip(view.shape[:-1], view.strides, strict=False)
+        strides = [unused if extent == 1 else stride * size for extent, stride in outer] or [unused]
+        element = _ELEMENTS.get(view.dtype, f"UINT{8 * size}")
+        swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+        promotion = f"L2_{tensor_map.l2_promotion}B" if tensor_map.l2_promotion else "NONE"
+        fill = "NAN_REQUEST_ZERO_FMA" if tensor_map.fill_nan else "NONE"
+        result = cuda.cuTensorMapEncodeTiled(
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            len(view.shape),
+            view.address,
+            [cuda.cuuint64_t(extent) for extent in reversed(view.shape)],
+            [cuda.cuuint64_t(stride) for stride in reversed(strides)],
+            [cuda.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
+            [cuda.cuuint32_t(1)] * len(view.shape),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
+            getattr(cuda.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+        )
+        encoded = checked(result, f"encoding the tensor map of {view.name}")
+        return ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES)
+
+
+@cache
+def gpu(ordinal: int) -> Gpu:
+    return Gpu(ordinal)
+
+
+class ReadyLaunch:
+    """A launch whose argument buffer is filled in. It never changes, so threads may share it."""
+
+    def __init__(self, device: Gpu, function: Any, launch: Launch, *extra: bytes) -> None:
+        self._cuda, self._function = device.cuda, function
+        self.kernel = launch.kernel
+        self._geometry = (*launch.grid, *launch.block, launch.kernel.shared_bytes)
+        values = [*parameters.pack(launch, device.encode), *extra]
+        self._values = ctypes.create_string_buffer(b"".join(values))
+        starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(self._values))
+        self._pointers = (ctypes.c_uint64 * (len(values) + 1))(*starts)
+
+    def on(self, stream: int) -> Callable[[], tuple[Any]]:
+        """The driver call that launches on `stream`. It is valid while this object lives."""
+        cuda, pointers = self._cuda, ctypes.addressof(self._pointers)
+        handle = cuda.CUstream(stream)
+        if not self.kernel.early_launch:
+            return partial(
+                cuda.cuLaunchKernel, self._function, *self._geometry, handle, pointers, 0
+            )
+        early = cuda.CUlaunchAttribute()
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = self._geometry[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = self._geometry[3:6]
+        config.sharedMemBytes, config.hStream = self.kernel.shared_bytes, handle
+        config.attrs, config.numAttrs = [early], 1
+        return partial(cuda.cuLaunchKernelEx, config, self._function, pointers, 0)

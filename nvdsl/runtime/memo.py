@@ -1,0 +1,21 @@
+"""A dictionary that forgets, so that a long-running process stays the same size."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+V = TypeVar("V")
+
+
+class Memo(dict[Any, V]):
+    """Read it as a `dict`. Threads may share it: a lost entry is only computed again."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+
+    def keep(self, key: Any, value: V) -> V:
+        if len(self) >= self.capacity:
+            for oldest in list(self)[: self.capacity // 4 + 1]:
+                self.pop(oldest, None)
+        self[key] = value
+        return value

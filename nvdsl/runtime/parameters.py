@@ -1,0 +1,52 @@
+"""A kernel's arguments as the bytes that its cubin takes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from nvdsl import dtypes
+from nvdsl.program import Kernel, Launch, TensorMap, View
+from nvdsl.runtime import scalars
+
+POINTER_BYTES = 8
+TENSOR_MAP_BYTES = 128
+TENSOR_MAP_ALIGNMENT = 64
+
+
+def sizes(kernel: Kernel) -> list[int]:
+    """The size of each of the PTX entry's parameters."""
+    index = kernel.index_bits // 8
+    found = []
+    for parameter in kernel.parameters:
+        if parameter.kind == "array":
+            found += [POINTER_BYTES] * 2 + [index] * (1 + 2 * parameter.rank)
+        elif parameter.kind == "tensor_map":
+            found.append(TENSOR_MAP_BYTES)
+        else:
+            found.append(index if parameter.dtype is dtypes.index else parameter.dtype.itemsize)
+    return found + [POINTER_BYTES] * bool(kernel.waits)
+
+
+def total_bytes(kernel: Kernel) -> int:
+    total = 0
+    for size in sizes(kernel):
+        total += -total % min(size, TENSOR_MAP_ALIGNMENT) + size
+    return total
+
+
+def pack(launch: Launch, encode: Callable[[TensorMap], bytes]) -> list[bytes]:
+    """The value of each of the PTX entry's parameters, except a bounded wait's fault record."""
+    width = launch.kernel.index_bits // 8
+    mask = (1 << 8 * width) - 1
+    packed = []
+    for parameter, value in zip(launch.kernel.parameters, launch.arguments, strict=True):
+        if isinstance(value, View):
+            packed += [value.base.to_bytes(POINTER_BYTES, "little")] * 2
+            numbers = (value.offset, *value.shape, *value.strides)
+            packed += [(number & mask).to_bytes(width, "little") for number in numbers]
+        elif isinstance(value, TensorMap):
+            packed.append(encode(value))
+        else:
+            data = scalars.to_bytes(value, parameter.dtype)
+            packed.append(data[:width] if parameter.dtype is dtypes.index else data)
+    return packed

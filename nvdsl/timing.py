@@ -1,0 +1,205 @@
+"""Timing kernels against each other on a GPU, closely enough to trust a lead of one percent.
+
+    inputs = timing.rotation(a, b, out)
+    times = timing.compare({"cuBLAS": timing.cublas_gemm(), "nvdsl": gemm}, inputs)
+    print(times["nvdsl"].tflops(2 * m * n * k), times["nvdsl"].speedup)
+
+Short bursts run well above sustained speed, zeros run faster than random data, and a warm L2
+cache flatters everything. So each contender becomes a CUDA graph of about 20 ms that rotates
+through three caches' worth of inputs, and the graphs take turns.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+import statistics
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from nvdsl import settings
+from nvdsl.errors import ArgumentError, DeviceError
+from nvdsl.runtime import cublas, devices
+from nvdsl.runtime.adapters import describe, library_of
+
+__all__ = ["Timing", "compare", "cublas_gemm", "gpu_name", "rotation"]
+
+ROTATION_BYTES = 150_000_000
+MOST_COPIES = 512
+MOST_CALLS = 4096  # in one graph
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians over the rounds. `speedup` is against the first contender, round by round."""
+
+    seconds: float
+    speedup: float
+    rounds: tuple[float, ...]
+
+    def tflops(self, operations: float) -> float:
+        return operations / self.seconds / 1e12
+
+
+def gpu_name() -> str | None:
+    """The GPU on which calls run, or None if they are simulated or only printed."""
+    device = None if settings.print_ir() else devices.choose(None, to_run=False)
+    return None if device is None else device.name
+
+
+def cublas_gemm() -> Callable[[Any, Any, Any], None] | None:
+    """`f(a, b, out)`, which is cuBLAS's `out = a @ b` in f32; None if cuBLAS is not installed.
+
+    Unlike CuPy's own `matmul`, it can be captured in a graph.
+    """
+    return cublas.gemm if cublas.library() else None
+
+
+def rotation(*args: Any, total_bytes: int = ROTATION_BYTES) -> list[tuple[Any, ...]]:
+    """Copies of an argument list on the GPU, `total_bytes` of them but at most 512.
+
+    NumPy arrays become CuPy arrays. Transposed arrays stay transposed; numbers are shared.
+    """
+    size = sum(value.nbytes for value in args if library_of(value))
+    count = min(math.ceil(total_bytes / max(size, 1)), MOST_COPIES)
+    first = tuple(_copy(value) for value in args)
+    return [first, *(tuple(_copy(value) for value in first) for _ in range(count - 1))]
+
+
+def _copy(value: Any) -> Any:
+    if library_of(value) == "torch":
+        return value.to("cuda" if value.is_cpu else value.device, copy=True)
+    if library_of(value) is None:
+        return value
+    cupy = importlib.import_module("cupy")
+    if library_of(value) == "dlpack":
+        value = cupy.from_dlpack(value)
+    # Copy the bits, since CuPy's kernels do not know every dtype that its arrays can hold.
+    bits = value.view(f"u{value.itemsize}")
+    return cupy.array(bits, order="F" if _is_transposed(value) else "C").view(value.dtype)
+
+
+def _is_transposed(array: Any) -> bool:
+    return array.flags.f_contiguous and not array.flags.c_contiguous
+
+
+def compare(
+    contenders: Mapping[str, Callable[..., Any] | None],
+    inputs: Sequence[Sequence[Any]] = ((),),
+    *,
+    rounds: int = 15,
+    graph_seconds: float = 0.02,
+) -> dict[str, Timing]:
+    """Time `contender(*arguments)` for the argument lists in `inputs`, with all that it launches.
+
+    Contenders that are None are left out. They must launch on the current stream: torch's if the
+    inputs are torch tensors, or else CuPy's. Check their results before you time them.
+    """
+    if gpu_name() is None:
+        raise DeviceError("timing needs a Hopper GPU; timing.gpu_name() tells whether there is one")
+    present = {name: call for name, call in contenders.items() if call is not None}
+    if not present or not inputs or rounds < 1:
+        raise ArgumentError("timing needs at least one contender, one input and one round")
+    for value in inputs[0]:
+        if library_of(value) and describe(value).device is None:
+            raise ArgumentError("an input is in host memory; timing.rotation() moves it to the GPU")
+    libraries = set(map(library_of, inputs[0])) - {None}
+    uses_torch = "torch" in (libraries or sys.modules)
+    with _torch_timer() if uses_torch else _cupy_timer() as timer:
+        graphs = {
+            name: _sized_graph(timer, call, inputs, graph_seconds) for name, call in present.items()
+        }
+        times: dict[str, list[float]] = {name: [] for name in graphs}
+        # Nothing waits until the end, so the GPU stays under load. Two rounds only warm it up.
+        order = [name for turn in range(rounds + 2) for name in _turn(list(graphs), turn)]
+        for name, seconds in zip(order, timer.run([graphs[n][0] for n in order]), strict=True):
+            times[name].append(seconds / graphs[name][1])
+    return _summarise({name: samples[2:] for name, samples in times.items()})
+
+
+def _turn(names: list[str], turn: int) -> list[str]:
+    """Reverse every other round, so that no contender always follows the same one."""
+    return names[::-1] if turn % 2 else names
+
+
+def _summarise(times: Mapping[str, Sequence[float]]) -> dict[str, Timing]:
+    baseline = next(iter(times.values()))
+    return {
+        name: Timing(
+            statistics.median(samples),
+            statistics.median(peer / own for peer, own in zip(baseline, samples, strict=True)),
+            tuple(samples),
+        )
+        for name, samples in times.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Timer:
+    """One library's graphs and events, on a stream of their own."""
+
+    capture: Callable[[Callable[[], None]], Callable[[], None]]
+    event: Callable[[], Any]
+    milliseconds: Callable[[Any, Any], float]
+
+    def run(self, graphs: Sequence[Callable[[], None]]) -> list[float]:
+        """The seconds that each graph takes."""
+        pairs = [(self.event(), self.event()) for _ in graphs]
+        for graph, (start, end) in zip(graphs, pairs, strict=True):
+            start.record()
+            graph()
+            end.record()
+        pairs[-1][1].synchronize()
+        return [self.milliseconds(start, end) / 1e3 for start, end in pairs]
+
+
+def _sized_graph(
+    timer: _Timer, call: Callable[..., Any], inputs: Sequence[Sequence[Any]], seconds: float
+) -> tuple[Callable[[], None], int]:
+    """A graph of whole laps through the inputs, and the number of calls in it."""
+
+    def laps(count: int) -> None:
+        for arguments in list(inputs) * count:
+            call(*arguments)
+
+    laps(1)  # compiles and allocates, which a capture may not
+    lap = timer.capture(lambda: laps(1))
+    count = round(seconds / max(timer.run([lap] * 3)[-1], 1e-7))
+    count = max(1, min(count, MOST_CALLS // len(inputs)))
+    return timer.capture(lambda: laps(count)), count * len(inputs)
+
+
+@contextmanager
+def _cupy_timer() -> Iterator[_Timer]:
+    cuda = importlib.import_module("cupy").cuda
+    cuda.runtime.deviceSynchronize()
+    with cuda.Stream(non_blocking=True) as stream:
+
+        def capture(work: Callable[[], None]) -> Callable[[], None]:
+            stream.begin_capture()
+            try:
+                work()
+            finally:
+                graph = stream.end_capture()
+            return lambda: graph.launch(stream)
+
+        yield _Timer(capture, cuda.Event, cuda.get_elapsed_time)
+
+
+@contextmanager
+def _torch_timer() -> Iterator[_Timer]:
+    cuda = sys.modules["torch"].cuda
+    cuda.synchronize()
+    stream = cuda.Stream()
+
+    def capture(work: Callable[[], None]) -> Callable[[], None]:
+        graph = cuda.CUDAGraph()
+        with cuda.graph(graph, stream=stream):
+            work()
+        return graph.replay
+
+    with cuda.stream(stream):
+        yield _Timer(capture, lambda: cuda.Event(enable_timing=True), cuda.Event.elapsed_time)
