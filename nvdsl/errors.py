@@ -59,6 +59,8 @@ class Error(Exception):
     `line` is the user's line at fault. It defaults to the innermost one on the call stack.
     """
 
+    quotes_line = True  # a report that quotes several lines itself turns this off
+
     def __init__(self, message: str, line: SourceLine | None = None) -> None:
         super().__init__(message)
         self.message = message
@@ -68,7 +70,7 @@ class Error(Exception):
         return user_line()
 
     def __str__(self) -> str:
-        if self.line is None:
+        if self.line is None or not self.quotes_line:
             return self.message
         quoted = f"\n    {self.line.text}" if self.line.text else ""
         return f"{self.message}\n  at {self.line}{quoted}"

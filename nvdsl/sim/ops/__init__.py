@@ -1,0 +1,17 @@
+"""A handler for each op, by subject. Importing a module registers its handlers."""
+
+from nvdsl.sim.ops import (  # noqa: F401
+    arith,
+    asm,
+    control,
+    copies,
+    ids,
+    llvm,
+    math,
+    memref,
+    sync,
+    tma,
+    vector,
+    warp,
+    wgmma,
+)

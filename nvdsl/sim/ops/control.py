@@ -1,0 +1,223 @@
+"""Branches, loops, assertions, printing and the end of a kernel."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from nvdsl.emit.context import nested_ops
+from nvdsl.errors import KernelError
+from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.ops.arith import unsigned
+from nvdsl.sim.reports import strand_text
+from nvdsl.sim.strand import GONE, PAUSE, Region, Strand
+from nvdsl.sim.values import spread
+
+# Turns of a `while` loop during which nothing in the launch changes, before it counts as endless.
+_POLLING_TURNS = 1 << 12
+_COMPUTING_TURNS = 1 << 18
+
+
+@contextmanager
+def _region(op: Op) -> Iterator[Region]:
+    """Decode the body of a branch or loop, and end it with the step where its lanes meet again."""
+    decoder, region = op.decoder, Region(op.results)
+    first_read, first_register = len(decoder.reads), len(decoder.code.registers)
+    yield region
+    outer = {r for r in decoder.reads[first_read:] if r < first_register} | set(op.operands)
+    region.inputs += [r for r in sorted(outer) if decoder.code.registers[r] is None]
+    region.end = decoder.next_step
+
+    def end(strand: Strand, r: Registers) -> int | None:
+        join = strand.join
+        return strand.rejoin(join) if join is not None and join.region is region else None
+
+    decoder.add(end, op.line)
+
+
+def _body(op: Op, number: int) -> list[int]:
+    """Decode one of an op's regions, and return the operands of its terminator."""
+    *ops, terminator = op.view.regions[number].blocks[0].operations
+    op.decoder.decode(ops)
+    return Op(op.decoder, terminator).operands
+
+
+def _arguments(op: Op, number: int) -> list[int]:
+    return [op.decoder.register(value) for value in op.view.regions[number].blocks[0].arguments]
+
+
+def _copy(targets: list[int], sources: list[int], then: int | None = None) -> Step:
+    def step(strand: Strand, r: Registers) -> int | None:
+        for target, value in zip(targets, [r[source] for source in sources], strict=True):
+            r[target] = value
+        return then
+
+    return step
+
+
+def _placeholder(op: Op) -> int:
+    """Leave room for a step whose target is not yet known."""
+    op.decoder.add(_copy([], []), op.line)
+    return op.decoder.next_step - 1
+
+
+def _branch(region: Region, condition: int, at: int, otherwise: int) -> Step:
+    def step(strand: Strand, r: Registers) -> int | None:
+        holds = r[condition]
+        if type(holds) is np.ndarray:
+            count = np.count_nonzero(holds)
+            if 0 < count < len(holds):
+                return strand.fork(region, holds, at + 1, otherwise)
+            holds = count
+        return None if holds else otherwise
+
+    return step
+
+
+@handles("scf.if")
+def _if(op: Op) -> None:
+    decoder, steps = op.decoder, op.decoder.code.steps
+    with _region(op) as region:
+        test = _placeholder(op)
+        yielded = _body(op, 0)
+        if len(op.view.regions[1].blocks):
+            leave = _placeholder(op)
+            otherwise = decoder.next_step
+            decoder.add(_copy(op.results, _body(op, 1)), op.line)
+            steps[leave] = _copy(op.results, yielded, decoder.next_step)
+        else:
+            otherwise = decoder.next_step
+        steps[test] = _branch(region, op.operands[0], test, otherwise)
+
+
+@handles("scf.for")
+def _for(op: Op) -> None:
+    decoder, line = op.decoder, op.line
+    start, stop, stride, *initial = op.operands
+    counter, *carried = _arguments(op, 0)
+    going_on = decoder.new_register()
+    read = unsigned if op.has("unsignedCmp") else lambda value: value
+
+    def enter(strand: Strand, r: Registers) -> None:
+        r[going_on] = read(r[start]) < read(r[stop])
+        if np.any(r[going_on] & (read(r[stride]) <= 0)):
+            raise KernelError("a loop's step is not positive, so it would never end", line)
+
+    def advance(strand: Strand, r: Registers) -> None:
+        r[counter] = r[counter] + r[stride]
+        r[going_on] = read(r[counter]) < read(r[stop])
+
+    with _region(op) as region:
+        region.inputs += [counter, *carried]
+        decoder.add(_copy([counter, *carried], [start, *initial]), line)
+        decoder.add(enter, line)
+        test = _placeholder(op)
+        yielded = _body(op, 0)
+        decoder.add(_copy(carried, yielded), line)
+        decoder.add(advance, line)
+        decoder.add(lambda strand, r: test, line)
+        decoder.code.steps[test] = _branch(region, going_on, test, decoder.next_step)
+        decoder.add(_copy(op.results, carried), line)
+
+
+def _polls(op: Any) -> bool:
+    """Whether an op may be watching for what another thread does."""
+    if op.name == "llvm.load":
+        return "volatile_" in op.attributes or "ordering" in op.attributes
+    return any(word in op.name for word in ("atomic", "cmpxchg", "mbarrier", "nanosleep"))
+
+
+@handles("scf.while")
+def _while(op: Op) -> None:
+    decoder, line = op.decoder, op.line
+    before, after = _arguments(op, 0), _arguments(op, 1)
+    polls = any(map(_polls, nested_ops(op.view)))
+    patience, share_every = (_POLLING_TURNS, 2) if polls else (_COMPUTING_TURNS, 1024)
+    explanation = f"in a loop that has turned {patience:,} times while no memory changed"
+
+    def share_processor(strand: Strand, r: Registers) -> int | None:
+        changes = strand.cluster.run.changes
+        if strand.seen_changes != changes:
+            strand.seen_changes, strand.patience = changes, patience
+        strand.patience = max(strand.patience - 1, 0)
+        strand.turns += 1
+        if strand.turns % share_every:
+            return None
+        strand.wait(strand.cluster.spinning, lambda: explanation)
+        return PAUSE
+
+    def restore_patience(strand: Strand, r: Registers) -> None:
+        strand.seen_changes, strand.polled = -1, None
+
+    with _region(op) as region:
+        decoder.add(_copy(before, op.operands), line)
+        top = decoder.next_step
+        condition, *forwarded = _body(op, 0)
+        region.inputs += forwarded
+        test = _placeholder(op)
+        decoder.add(_copy(after, forwarded), line)
+        yielded = _body(op, 1)
+        decoder.add(share_processor, line)
+        decoder.add(_copy(before, yielded, top), line)
+        decoder.code.steps[test] = _branch(region, condition, test, decoder.next_step)
+        decoder.add(_copy(op.results, forwarded), line)
+        if not polls:
+            decoder.add(restore_patience, line)
+
+
+@handles("gpu.return", "nvvm.exit")
+def _exit(op: Op) -> Step:
+    def step(strand: Strand, r: Registers) -> int:
+        strand.block.exit(strand)
+        return GONE
+
+    return step
+
+
+@handles("cf.assert")
+def _assert(op: Op) -> Step:
+    (condition,), message, line = op.operands, op.attribute("msg").value, op.line
+
+    def step(strand: Strand, r: Registers) -> None:
+        for lane in strand.lanes_where(~r[condition]):
+            raise KernelError(f"assertion failed in {strand_text(strand, lane)}: {message}", line)
+
+    return step
+
+
+_CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(hh|h|ll|l|z)?([a-zA-Z%])")
+
+
+def _format(text: str, values: list[Any]) -> str:
+    remaining = iter(values)
+
+    def convert(match: re.Match[str]) -> str:
+        flags, _, kind = match.groups()
+        if kind == "%":
+            return "%"
+        value = next(remaining)
+        if kind in "fFeEgG":
+            return f"%{flags}{kind}" % float(value)
+        number = int(value if kind in "di" else unsigned(value))
+        return hex(number) if kind == "p" else f"%{flags}{kind}" % number
+
+    return _CONVERSION.sub(convert, text)
+
+
+@handles("gpu.printf")
+def _printf(op: Op) -> Step:
+    text, operands = op.attribute("format").value, op.operands
+    wanted = sum(kind != "%" for *_, kind in _CONVERSION.findall(text))
+    if wanted > len(operands):
+        raise KernelError(f"{text!r} needs {wanted} values, but has {len(operands)}", op.line)
+
+    def step(strand: Strand, r: Registers) -> None:
+        columns = [spread(r[operand], strand.size) for operand in operands]
+        rows = (_format(text, [column[lane] for column in columns]) for lane in range(strand.size))
+        print("".join(rows), end="", flush=True)
+
+    return step

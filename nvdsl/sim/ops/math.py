@@ -1,0 +1,81 @@
+"""The `math` dialect. Results are correctly rounded or nearly so, also where the GPU's are not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nvdsl.sim.decode import Op, Step, handles
+from nvdsl.sim.ops.arith import unsigned
+
+
+def _each(function: Callable[..., Any], dtype: type) -> Callable[..., Any]:
+    return np.vectorize(function, otypes=[dtype])
+
+
+def _exact_fma(a: float, b: float, c: float) -> float:
+    try:
+        (an, ad), (bn, bd), (cn, cd) = (x.as_integer_ratio() for x in (a, b, c))
+        return (an * bn * cd + cn * ad * bd) / (ad * bd * cd) or a * b + c
+    except (OverflowError, ValueError):
+        return a * b + c
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    if c.dtype.itemsize == 8:
+        return _each(_exact_fma, np.float64)(a, b, c)[()]
+    return (a.astype(np.float64) * b + c).astype(c.dtype)
+
+
+_FLOAT: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in (
+            "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 "
+            "floor log log10 log1p log2 sin sinh sqrt tan tanh trunc isfinite isinf isnan"
+        ).split()
+    },
+    "absf": np.abs,
+    "clampf": np.clip,
+    "erf": _each(math.erf, np.float64),
+    "erfc": _each(math.erfc, np.float64),
+    "fpowi": np.power,
+    "powf": np.power,
+    "round": lambda x: np.copysign(np.trunc(np.abs(x)) + (np.abs(x) % 1 >= 0.5), x),
+    "roundeven": np.rint,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+_INTEGER: dict[str, Callable[..., Any]] = {
+    "absi": np.abs,
+    "ctlz": lambda x: 8 * x.itemsize - _each(lambda n: int(n).bit_length(), int)(unsigned(x)),
+    "ctpop": lambda x: np.bitwise_count(unsigned(x)),
+    "cttz": lambda x: np.bitwise_count(unsigned(~x & (x - 1))),
+    "ipowi": lambda x, n: np.where((n < 0) & (np.abs(x) != 1), 0, np.power(x, np.abs(n))),
+}
+
+
+@handles(*(f"math.{name}" for name in _FLOAT))
+def _float(op: Op) -> Step:
+    function, dtype = _FLOAT[op.name.removeprefix("math.")], op.dtype()
+    return op.computes(
+        lambda *values: function(*(v.astype(np.float64) for v in values)).astype(dtype)[()]
+    )
+
+
+@handles(*(f"math.{name}" for name in _INTEGER))
+def _integer(op: Op) -> Step:
+    function, dtype = _INTEGER[op.name.removeprefix("math.")], op.dtype()
+    return op.computes(lambda *values: function(*values).astype(dtype)[()])
+
+
+@handles("math.fma", "vector.fma", "llvm.intr.fma")
+def _fma(op: Op) -> Step:
+    return op.computes(fma)
+
+
+@handles("nvvm.rcp.approx.ftz.f")
+def _reciprocal(op: Op) -> Step:
+    return op.computes(np.reciprocal)

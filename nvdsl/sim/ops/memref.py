@@ -1,0 +1,326 @@
+"""The `memref` dialect, and vector loads and stores. Indices are checked in each dimension."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from mlir import ir
+from mlir.dialects.arith import AtomicRMWKind
+
+from nvdsl.errors import KernelError, MemoryAccessError, SourceLine
+from nvdsl.sim import atomics, memory
+from nvdsl.sim.clocks import Site
+from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.ops.arith import BINARY
+from nvdsl.sim.reports import strand_text
+from nvdsl.sim.strand import Strand
+from nvdsl.sim.values import Local, Ref, spread, uniform
+
+_DYNAMIC = -(2**63)
+
+
+def _wide(value: Any) -> Any:
+    """An index as a Python integer, or as int64 lanes, so that addresses cannot wrap."""
+    return value.astype(np.int64) if type(value) is np.ndarray else int(value)
+
+
+def _mixed(static: Sequence[int], dynamic: Sequence[int]) -> Callable[[Registers], tuple[Any, ...]]:
+    """Reads a list whose dynamic entries are in registers."""
+    registers = iter(dynamic)
+    entries = [(number, next(registers) if number == _DYNAMIC else None) for number in static]
+    return lambda r: tuple(
+        [n if register is None else _wide(r[register]) for n, register in entries]
+    )
+
+
+def _dense(shape: Sequence[Any], innermost: Any = 1) -> tuple[Any, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * innermost for axis in range(len(shape)))
+
+
+def _derives(op: Op, function: Callable[[Ref, Registers], Any]) -> Step:
+    source, out = op.operands[0], op.result
+
+    def step(strand: Strand, r: Registers) -> None:
+        r[out] = function(r[source], r)
+
+    return step
+
+
+@handles("gpu.dynamic_shared_memory")
+def _shared(op: Op) -> Step:
+    out = op.result
+
+    def step(strand: Strand, r: Registers) -> None:
+        r[out] = Ref(memory.SHARED_START, 0, (strand.cluster.run.kernel.shared_bytes,), (1,))
+
+    return step
+
+
+@handles("memref.alloca")
+def _alloca(op: Op) -> Step:
+    out, dtype, shape = op.result, op.dtype(), tuple(op.result_type.shape)
+    if op.operands:
+        raise op.unsupported("a per-thread array whose size is a run-time value")
+
+    def step(strand: Strand, r: Registers) -> None:
+        block = strand.block
+        if out not in block.locals:
+            junk = np.full((math.prod(shape), block.size * dtype.itemsize), 0xFF, np.uint8)
+            block.locals[out] = Local(junk != 0 if dtype.kind == "b" else junk.view(dtype))
+        r[out] = Ref(block.locals[out], 0, shape, _dense(shape))
+
+    return step
+
+
+@handles("memref.cast", "memref.memory_space_cast", "memref.assume_alignment")
+def _cast(op: Op) -> Step:
+    return op.computes(lambda ref: ref)
+
+
+@handles("memref.view")
+def _view(op: Op) -> Step:
+    _, shift, *sizes = op.operands
+    shape_of, line = _mixed(op.result_type.shape, sizes), op.line
+
+    def view(ref: Ref, r: Registers) -> Ref:
+        if type(ref.base) is Local:
+            raise KernelError("the simulator cannot view a per-thread array as another type", line)
+        shape = shape_of(r)
+        return Ref(ref.base + ref.offset + _wide(r[shift]), 0, shape, _dense(shape))
+
+    return _derives(op, view)
+
+
+def _slicing(op: Op) -> list[Callable[[Registers], tuple[Any, ...]]]:
+    return [
+        _mixed(op.numbers(f"static_{x}"), op.variadic(x)) for x in ("offsets", "sizes", "strides")
+    ]
+
+
+def _kept_axes(op: Op) -> list[int]:
+    """The axes that a rank-reducing subview keeps. Those that it drops have one element."""
+    sizes, wanted = op.numbers("static_sizes"), list(op.result_type.shape)
+    kept: list[int] = []
+    for axis, size in enumerate(sizes):
+        if len(kept) < len(wanted) and size == wanted[len(kept)]:
+            kept.append(axis)
+    return kept
+
+
+@handles("memref.subview")
+def _subview(op: Op) -> Step:
+    (offsets, sizes, steps), kept = _slicing(op), _kept_axes(op)
+
+    def subview(ref: Ref, r: Registers) -> Ref:
+        shape, step = sizes(r), steps(r)
+        offset = ref.offset + sum(a * b for a, b in zip(offsets(r), ref.strides, strict=True))
+        strides = tuple([ref.strides[axis] * step[axis] for axis in kept])
+        return Ref(ref.base, offset, tuple([shape[axis] for axis in kept]), strides)
+
+    return _derives(op, subview)
+
+
+@handles("memref.reinterpret_cast")
+def _reinterpret_cast(op: Op) -> Step:
+    offsets, sizes, strides = _slicing(op)
+    return _derives(op, lambda ref, r: Ref(ref.base, offsets(r)[0], sizes(r), strides(r)))
+
+
+@handles("memref.transpose")
+def _transpose(op: Op) -> Step:
+    order = [ir.AffineDimExpr(axis).position for axis in op.attribute("permutation").value.results]
+
+    def transpose(ref: Ref) -> Ref:
+        shape, strides = (
+            tuple(items[axis] for axis in order) for items in (ref.shape, ref.strides)
+        )
+        return Ref(ref.base, ref.offset, shape, strides)
+
+    return op.computes(transpose)
+
+
+def _groups(op: Op) -> list[list[int]]:
+    return [[axis.value for axis in group] for group in op.attribute("reassociation")]
+
+
+@handles("memref.expand_shape")
+def _expand_shape(op: Op) -> Step:
+    groups, shape_of = _groups(op), _mixed(op.numbers("static_output_shape"), op.operands[1:])
+
+    def expand(ref: Ref, r: Registers) -> Ref:
+        shape, strides = shape_of(r), []
+        for group, stride in zip(groups, ref.strides, strict=True):
+            strides += _dense([shape[axis] for axis in group], stride)
+        return Ref(ref.base, ref.offset, shape, tuple(strides) or _dense(shape))
+
+    return _derives(op, expand)
+
+
+@handles("memref.collapse_shape")
+def _collapse_shape(op: Op) -> Step:
+    groups, static = _groups(op), list(op.operand_type(0).shape)
+    inner = [next((a for a in reversed(group) if static[a] != 1), group[0]) for group in groups]
+
+    def collapse(ref: Ref) -> Ref:
+        shape = tuple(math.prod(ref.shape[axis] for axis in group) for group in groups)
+        return Ref(ref.base, ref.offset, shape, tuple(ref.strides[axis] for axis in inner))
+
+    return op.computes(collapse)
+
+
+def _as_index(number: Any, dtype: np.dtype[Any]) -> Any:
+    return np.asarray(number).astype(dtype)[()]
+
+
+@handles("memref.dim")
+def _dim(op: Op) -> Step:
+    dtype = op.dtype()
+    return op.computes(lambda ref, axis: _as_index(ref.shape[axis], dtype))
+
+
+@handles("memref.extract_aligned_pointer_as_index")
+def _pointer(op: Op) -> Step:
+    dtype, line = op.dtype(), op.line
+
+    def pointer(ref: Ref) -> Any:
+        if type(ref.base) is Local:
+            raise KernelError("the simulator cannot take the address of a per-thread array", line)
+        return _as_index(ref.base, dtype)
+
+    return op.computes(pointer)
+
+
+@handles("memref.extract_strided_metadata")
+def _metadata(op: Op) -> Step:
+    (source,), (base, *numbers), dtype = op.operands, op.results, op.decoder.index
+
+    def step(strand: Strand, r: Registers) -> None:
+        ref = r[source]
+        r[base] = Ref(ref.base, 0, (), ())
+        for result, number in zip(numbers, (ref.offset, *ref.shape, *ref.strides), strict=True):
+            r[result] = _as_index(number, dtype)
+
+    return step
+
+
+def _out_of_bounds(
+    strand: Strand, site: Site, ref: Ref, indices: list[Any], length: int
+) -> Exception:
+    ends = [0] * (len(indices) - 1) + [length - 1]
+    outside = np.zeros(strand.size, bool)
+    for index, end, extent in zip(indices, ends, ref.shape, strict=True):
+        outside |= (index < 0) | (index + end >= extent)
+    lane = int(outside.argmax())
+
+    def in_lane(values: Sequence[Any]) -> list[int]:
+        return [int(spread(value, strand.size)[lane]) for value in values]
+
+    name = "a per-thread array"
+    if type(ref.base) is not Local:
+        (base,) = in_lane([ref.base])
+        is_global = base >> memory.ALLOCATION_SHIFT
+        holder = strand.cluster.run.allocation(base, site) if is_global else strand.block.shared
+        name = holder.name_at(base)[0]
+    position = list(map(str, in_lane(indices)))
+    if length > 1:
+        position[-1] += f":{int(position[-1]) + length}"
+    return MemoryAccessError(
+        f"{strand_text(strand, lane)} {site.verb} [{', '.join(position)}] of {name}, "
+        f"which has shape {tuple(in_lane(ref.shape))} here",
+        site.line,
+    )
+
+
+def _element_offset(strand: Strand, site: Site, ref: Ref, indices: list[Any], length: int) -> Any:
+    offset, last = ref.offset, len(indices) - 1
+    for axis, index in enumerate(indices):
+        limit, stride = ref.shape[axis] - (length - 1 if axis == last else 0), ref.strides[axis]
+        if type(index) is np.ndarray:
+            index = index.astype(np.int64)
+            if type(limit) is np.ndarray:
+                inside = ((index >= 0) & (index < limit)).all()
+            else:
+                inside = np.maximum.reduce(index.view(np.uint64)) < limit
+        else:
+            index = int(index)
+            inside = index >= 0 and (index < limit if type(limit) is int else np.all(index < limit))
+        if not inside:
+            raise _out_of_bounds(strand, site, ref, indices, length)
+        offset = offset + index * stride
+    return offset
+
+
+def _local_index(
+    strand: Strand, ref: Ref, offset: Any, length: int | None, line: SourceLine | None
+) -> Any:
+    low, high = (offset.min(), offset.max()) if type(offset) is np.ndarray else (offset, offset)
+    if low < 0 or high + (length or 1) > len(ref.base.data):
+        raise MemoryAccessError("a view reaches outside its per-thread array", line)
+    if type(offset) is np.ndarray:
+        return offset if length is None else offset + np.arange(length)[:, None], strand.threads
+    return offset if length is None else slice(offset, offset + length), strand.columns
+
+
+def _alignment(op: Op, dtype: np.dtype[Any]) -> int:
+    return int(op.attribute("alignment").value) if op.has("alignment") else dtype.itemsize
+
+
+@handles("memref.load", "vector.load")
+def _load(op: Op) -> Step:
+    (source, *indices), out = op.operands, op.result
+    site, dtype, length = op.site("reads"), op.dtype(), op.length()
+    size, alignment, is_integer = dtype.itemsize, _alignment(op, dtype), dtype.kind in "ib"
+    op.dtype(op.operand_type(0))
+
+    def step(strand: Strand, r: Registers) -> None:
+        ref = r[source]
+        offset = _element_offset(strand, site, ref, [r[index] for index in indices], length or 1)
+        if type(ref.base) is Local:
+            value = ref.base.data[_local_index(strand, ref, offset, length, site.line)].copy()
+            r[out] = uniform(value) if is_integer else value
+        else:
+            r[out] = memory.load(strand, site, ref.base + offset * size, dtype, length, alignment)
+
+    return step
+
+
+@handles("memref.store", "vector.store")
+def _store(op: Op) -> Step:
+    value, target, *indices = op.operands
+    site, dtype, length = (
+        op.site("writes"),
+        op.dtype(op.operand_type(1)),
+        op.length(op.operand_type(0)),
+    )
+    size, alignment = dtype.itemsize, _alignment(op, dtype)
+
+    def step(strand: Strand, r: Registers) -> None:
+        ref = r[target]
+        offset = _element_offset(strand, site, ref, [r[index] for index in indices], length or 1)
+        if type(ref.base) is Local:
+            ref.base.data[_local_index(strand, ref, offset, length, site.line)] = r[value]
+        else:
+            memory.store(strand, site, ref.base + offset * size, r[value], alignment)
+
+    return step
+
+
+@handles("memref.atomic_rmw")
+def _atomic(op: Op) -> Step:
+    (value, target, *indices), out = op.operands, op.result
+    site, size = op.site("atomically updates", atomic=True), op.dtype().itemsize
+    kind = AtomicRMWKind(op.attribute("kind").value).name
+    name = kind + "i" if kind in ("maxs", "maxu", "mins", "minu") else kind
+    combine = (lambda old, new: new) if kind == "assign" else BINARY[name]
+
+    def step(strand: Strand, r: Registers) -> None:
+        ref = r[target]
+        if type(ref.base) is Local:
+            raise KernelError("an atomic needs global or shared memory", site.line)
+        offset = _element_offset(strand, site, ref, [r[index] for index in indices], 1)
+        r[out] = atomics.update(strand, site, ref.base + offset * size, combine, r[value])
+
+    return step

@@ -1,0 +1,287 @@
+"""TMA: bulk copies of tensor boxes and of plain bytes, and the groups of stores.
+
+A copy moves its bytes at once. Its stamps are those of an asynchronous actor, so whatever
+touches them without the right wait is a race, however the timing falls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from nvdsl import hopper
+from nvdsl.errors import KernelError, MemoryAccessError
+from nvdsl.program import TensorMap
+from nvdsl.sim import atomics
+from nvdsl.sim.block import Block
+from nvdsl.sim.clocks import Agent, Kind, Site
+from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.mbarrier import Mbarrier
+from nvdsl.sim.memory import PIECE, RANK_SHIFT, Allocation, load_bytes, shared_target, store_bytes
+from nvdsl.sim.strand import RETRY, Strand
+from nvdsl.sim.swizzle import box_pieces
+from nvdsl.sim.values import RAW, Array
+
+_REDUCTIONS = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+class Box:
+    """The part of a tensor that one copy covers. `corner` goes outermost first."""
+
+    def __init__(
+        self, strand: Strand, site: Site, tensor_map: TensorMap, corner: list[int]
+    ) -> None:
+        view, self.shape = tensor_map.view, tensor_map.box
+        self.map, self.item = tensor_map, view.dtype.itemsize
+        self.size = math.prod(self.shape) * self.item
+        if len(corner) != len(self.shape):
+            message = (
+                f"TMA gets {len(corner)} coordinates for {view.name}, of rank {len(self.shape)}"
+            )
+            raise KernelError(message, site.line)
+        if corner[-1] * self.item % PIECE:
+            raise MemoryAccessError(
+                f"a TMA box of {view.name} starts at element {corner[-1]} of its row, which is "
+                f"byte {corner[-1] * self.item}; that must be a multiple of {PIECE}",
+                site.line,
+            )
+        self.memory: Allocation = strand.cluster.run.allocation(view.address, site)
+        low = [max(start, 0) for start in corner]
+        high = [min(a + n, end) for a, n, end in zip(corner, self.shape, view.shape, strict=True)]
+        self.extents = [max(b - a, 0) for a, b in zip(low, high, strict=True)]
+        self.inside = tuple(
+            slice(a - start, a - start + n)
+            for a, start, n in zip(low, corner, self.extents, strict=True)
+        )
+        self.strides = [stride * self.item for stride in view.strides[:-1]] + [self.item]
+        self.address = view.address + sum(a * b for a, b in zip(low, self.strides, strict=True))
+        self.is_empty = 0 in self.extents
+        if not self.is_empty:
+            span = sum((n - 1) * b for n, b in zip(self.extents, self.strides, strict=True))
+            self.memory.check_range(strand, site, self.address, self.address + span + self.item)
+
+    def addresses(self, unit: int) -> Array:
+        """Of every `unit` bytes that lie inside the tensor, in row-major order."""
+        addresses = self.address + np.arange(0, self.extents[-1] * self.item, unit)
+        for extent, stride in zip(self.extents[-2::-1], self.strides[-2::-1], strict=True):
+            addresses = (np.arange(extent)[:, None] * stride + addresses).ravel()
+        return addresses
+
+    def read(self, agent: Agent, site: Site) -> Array:
+        """The whole box as `[pieces, 16]` bytes, filled in where it passes the tensor's edge."""
+        data = np.zeros(self.shape, RAW[self.item])
+        if self.map.fill_nan:
+            data.view(self.map.view.dtype.numpy)[...] = np.nan
+        if not self.is_empty:
+            memory = self.memory
+            if memory.shadow:
+                unit = self.item if self.extents[-1] * self.item % PIECE else PIECE
+                memory.note_read(agent, site, self.addresses(unit), unit)
+            offset = self.address - memory.start
+            data[self.inside] = np.ndarray(
+                self.extents, data.dtype, memory.bytes, offset, self.strides
+            )
+        return data.view(np.uint8).reshape(-1, PIECE)
+
+    def clip(self, pieces: Array) -> Array:
+        """Those of a whole box's `pieces` that lie inside the tensor."""
+        data = pieces.view(RAW[self.item]).reshape(self.shape)[self.inside]
+        return np.ascontiguousarray(data).view(np.uint8).reshape(-1, PIECE)
+
+
+def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: Site) -> Array:
+    swizzle, row = tensor_map.swizzle, tensor_map.box[-1] * tensor_map.view.dtype.itemsize
+    if swizzle and row != swizzle:
+        raise KernelError(
+            f"the simulator does not know the layout of {row}-byte rows under a {swizzle}-byte "
+            "swizzle; make the two equal",
+            site.line,
+        )
+    if past := address % (alignment := hopper.shared_alignment(swizzle)):
+        raise MemoryAccessError(
+            f"a TMA tile starts {past} bytes past a {alignment}-byte boundary of shared memory; "
+            f"with {f'a {swizzle}-byte' if swizzle else 'no'} swizzle it must start on one",
+            site.line,
+        )
+    return box_pieces(address, size, swizzle)
+
+
+def _plain_pieces(address: int, size: int, site: Site) -> Array:
+    if size <= 0 or (address | size) % PIECE:
+        message = f"a bulk copy has {size} bytes at {address:#x}; both must be multiples of {PIECE}"
+        raise MemoryAccessError(message, site.line)
+    return np.arange(address, address + size, PIECE)
+
+
+def _mbarriers(strand: Strand, site: Site, target: int, pointer: int, mask: int) -> list[Mbarrier]:
+    """The mbarrier in each block that a load writes to. A `mask` of -1 is no multicast."""
+    blocks = strand.cluster.blocks
+    if mask == -1:
+        mbarrier = Mbarrier.at(strand, pointer, site)
+        if mbarrier.block is not shared_target(strand, target, site)[0]:
+            raise KernelError("a copy's mbarrier must be in the block that it writes to", site.line)
+        return [mbarrier]
+    if not 0 < mask < 1 << len(blocks):
+        message = f"the multicast mask {mask:#b} does not fit a cluster of {len(blocks)}"
+        raise KernelError(message, site.line)
+    address = pointer % (1 << RANK_SHIFT)
+    ranks = [rank for rank in range(len(blocks)) if mask >> rank & 1]
+    return [Mbarrier.at(strand, rank + 1 << RANK_SHIFT | address, site) for rank in ranks]
+
+
+Fetch = Callable[[Agent, Registers, int, list[int]], tuple[Array, Array]]
+
+
+def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
+    """`fetch(agent, registers, shared address, operands)` gives a load's pieces and their bytes."""
+    fixed = op.operand("dstMem"), op.operand("mbar")
+    predicate, multicast = op.operand("predicate", True), op.operand("multicastMask")
+    site, signal = op.site("writes"), op.site("signals")
+
+    def step(strand: Strand, r: Registers) -> int | None:
+        mask = -1 if r[multicast] is None else r[multicast].astype(np.int64) & 0xFFFF
+        copies = []
+        for lane, row in strand.each_lane(r[predicate], mask, *[r[x] for x in (*fixed, *operands)]):
+            mbarriers = _mbarriers(strand, site, row[1], row[2], row[0])
+            if not all(
+                mbarrier.is_usable(strand, np.array([lane]), signal) for mbarrier in mbarriers
+            ):
+                return RETRY
+            copies.append((lane, mbarriers, row[1] % (1 << RANK_SHIFT), row[3:]))
+        for lane, mbarriers, address, values in copies:
+            agents = [strand.async_agent(mbarrier.actor, lane) for mbarrier in mbarriers]
+            own = [
+                agent for agent, m in zip(agents, mbarriers, strict=True) if m.block is strand.block
+            ]
+            pieces, data = fetch((own or agents)[0], r, address, values)
+            for agent, mbarrier in zip(agents, mbarriers, strict=True):
+                mbarrier.block.shared.write(agent, site, pieces, data)
+                mbarrier.deliver(data.size, site)
+        return None
+
+    return step
+
+
+def _require_tiled(op: Op) -> None:
+    if (mode := op.word("mode", "tile")) != "tile":
+        raise op.unsupported(f"TMA's {mode} mode")
+
+
+@handles("nvvm.cp.async.bulk.tensor.shared.cluster.global")
+def _load_box(op: Op) -> Step:
+    _require_tiled(op)
+    descriptor, site = op.operand("tmaDescriptor"), op.site("reads")
+
+    def fetch(agent: Agent, r: Registers, address: int, corner: list[int]) -> tuple[Array, Array]:
+        box = Box(agent.strand, site, r[descriptor], corner[::-1])
+        return _tile_pieces(box.map, address, box.size, site), box.read(agent, site)
+
+    return _loads(op, op.variadic("coordinates"), fetch)
+
+
+@handles("nvvm.cp.async.bulk.shared.cluster.global", "nvvm.cp.async.bulk.shared.cluster.shared.cta")
+def _load_bytes(op: Op) -> Step:
+    site = op.site("reads")
+
+    def fetch(agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[Array, Array]:
+        source, size = values
+        data = load_bytes(agent, site, _plain_pieces(source, size, site), PIECE, PIECE)
+        return _plain_pieces(address, size, site), data
+
+    return _loads(op, [op.operand("srcMem"), op.operand("size")], fetch)
+
+
+def _start_store(strand: Strand, lane: int, site: Site, pieces: Array) -> tuple[Agent, Array]:
+    """Read a store's source. Return the agent that writes its target, and the bytes."""
+    block: Block = strand.block
+    warp = int(strand.warps[lane])
+    reader = strand.async_agent(block.actor(Kind.STORE_READ, warp), lane)
+    block.visit(reader.actors, site.bits, int(pieces[0]))
+    block.store_groups.setdefault(int(strand.threads[lane]), [])
+    data = block.shared.read(reader, site, pieces, PIECE)
+    return strand.async_agent(block.actor(Kind.STORE_WRITE, warp), lane), data
+
+
+@handles("nvvm.cp.async.bulk.tensor.global.shared.cta", "nvvm.cp.async.bulk.tensor.reduce")
+def _store_box(op: Op) -> Step:
+    _require_tiled(op)
+    descriptor, predicate = op.operand("tmaDescriptor"), op.operand("predicate", True)
+    operands, kind = [op.operand("srcMem"), *op.variadic("coordinates")[::-1]], op.word("redKind")
+    if kind and kind not in _REDUCTIONS:
+        raise op.unsupported(f"TMA's {kind} reduction")
+    read = op.site("reads")
+    write = op.site("atomically updates", atomic=True) if kind else op.site("writes")
+
+    def step(strand: Strand, r: Registers) -> None:
+        for lane, (address, *corner) in strand.each_lane(r[predicate], *[r[x] for x in operands]):
+            box, view = Box(strand, write, r[descriptor], corner), r[descriptor].view
+            message = f"a TMA store starts at {tuple(corner)}; only a load may start before 0"
+            hopper.require(min(corner) >= 0, message, write.line)
+            agent, data = _start_store(
+                strand, lane, read, _tile_pieces(box.map, address, box.size, read)
+            )
+            if box.is_empty:
+                continue
+            if box.extents[-1] * box.item % PIECE:
+                hopper.check_tensor_map(
+                    view.name, view.shape, view.strides, box.item, stored_to=True, line=write.line
+                )
+            if kind:
+                box.memory.note_read(agent, write, box.addresses(PIECE), PIECE)
+                values = box.clip(data).view(view.dtype.numpy).ravel()
+                atomics.apply(box.memory, box.addresses(box.item), _REDUCTIONS[kind], values)
+            else:
+                box.memory.write(agent, write, box.addresses(PIECE), box.clip(data))
+
+    return step
+
+
+@handles("nvvm.cp.async.bulk.global.shared.cta")
+def _store_bytes(op: Op) -> Step:
+    operands = [op.operand(name) for name in ("dstMem", "srcMem", "size")]
+    read, write = op.site("reads"), op.site("writes")
+
+    def step(strand: Strand, r: Registers) -> None:
+        for lane, (target, source, size) in strand.each_lane(True, *[r[x] for x in operands]):
+            agent, data = _start_store(strand, lane, read, _plain_pieces(source, size, read))
+            store_bytes(agent, write, _plain_pieces(target, size, write), data, PIECE)
+
+    return step
+
+
+def _store_groups(strand: Strand) -> list[tuple[int, list[int]]]:
+    """The groups of each of the strand's threads that has ever issued a store."""
+    return [item for item in strand.block.store_groups.items() if item[0] in strand.threads]
+
+
+@handles("nvvm.cp.async.bulk.commit.group")
+def _commit(op: Op) -> Step:
+    def step(strand: Strand, r: Registers) -> None:
+        for _, groups in _store_groups(strand):
+            groups.append(strand.cluster.run.time.tick())
+
+    return step
+
+
+@handles("nvvm.cp.async.bulk.wait_group")
+def _wait(op: Op) -> Step:
+    pending = op.attribute("group").value
+    kinds = [Kind.STORE_READ] if op.has("read") else [Kind.STORE_READ, Kind.STORE_WRITE]
+
+    def step(strand: Strand, r: Registers) -> None:
+        block = strand.block
+        for thread, groups in _store_groups(strand):
+            for kind in kinds if len(groups) > pending else ():
+                row, actor = block.first_row + (thread >> 5), block.actor(kind, thread >> 5)
+                strand.cluster.clocks.learn(row, actor, groups[-1 - pending])
+
+    return step

@@ -1,0 +1,197 @@
+"""What a warp does together: shuffles, votes, elections and matrix loads and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from nvdsl.errors import KernelError
+from nvdsl.sim import memory
+from nvdsl.sim.clocks import Agent
+from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.ops.arith import BINARY
+from nvdsl.sim.strand import Strand
+from nvdsl.sim.values import Array, spread, stack, uniform, varies
+
+
+def collective(
+    op: Op, what: str, action: Callable[[Strand, Registers], None], mask: int | None = None
+) -> Step:
+    """Run `action` once the strand holds the lanes in the register `mask`, or whole warps."""
+    pc = op.decoder.next_step
+
+    def step(strand: Strand, r: Registers) -> int | None:
+        if not strand.has_whole_warps:
+            members = spread(-1 if mask is None else r[mask], strand.size).astype(np.int64)
+            named = (members[:, None] >> np.arange(32) & 1).astype(bool)
+            needed = np.unique(((strand.warps << 5)[:, None] + np.arange(32))[named])
+            if signal := strand.gather(pc, needed[needed < strand.block.size], what):
+                return signal
+        action(strand, r)
+        return None
+
+    return step
+
+
+def _converge(strand: Strand, r: Registers) -> None:
+    strand.cluster.clocks.sync_warps(strand)
+
+
+@handles("nvvm.bar.warp.sync")
+def _sync_warp(op: Op) -> Step:
+    return collective(op, "a warp barrier", _converge, op.operands[0])
+
+
+def _from_lanes(strand: Strand, value: Any, sources: Array) -> Any:
+    """Each lane's copy of `value` in lane `sources` of its warp. An absent lane gives junk."""
+    _converge(strand, [])
+    if not varies(value) or value.shape[-1] != strand.size:
+        return value
+    by_thread = np.full(
+        (*value.shape[:-1], (strand.block.size + 31 & -32) * value.itemsize), 0xFF, np.uint8
+    )
+    table = by_thread != 0 if value.dtype.kind == "b" else by_thread.view(value.dtype)
+    table[..., strand.columns] = value
+    moved = table[..., strand.threads & -32 | sources]
+    return uniform(moved) if value.dtype.kind == "i" else moved
+
+
+def _source_lanes(kind: str, lane: Array, offset: Any, control: Any) -> tuple[Array, Array]:
+    """The lane that `shfl.sync` reads, and whether that is in range."""
+    offset, segment = offset & 31, control >> 8 & 31
+    limit = lane & segment | control & 31 & ~segment
+    source = {
+        "up": lambda: lane - offset,
+        "down": lambda: lane + offset,
+        "bfly": lambda: lane ^ offset,
+        "idx": lambda: lane & segment | offset & ~segment,
+    }[kind]()
+    valid = source >= limit if kind == "up" else source <= limit
+    return np.where(valid, source, lane), valid
+
+
+@handles("nvvm.shfl.sync")
+def _shfl(op: Op) -> Step:
+    (mask, value, offset, control), out, kind = op.operands, op.result, op.word("kind")
+    with_validity = op.has("return_value_and_is_valid")
+
+    def action(strand: Strand, r: Registers) -> None:
+        sources, valid = _source_lanes(kind, strand.threads & 31, r[offset], r[control])
+        moved = _from_lanes(strand, r[value], sources)
+        r[out] = (moved, valid) if with_validity else moved
+
+    return collective(op, "a shuffle", action, mask)
+
+
+@handles("gpu.shuffle")
+def _shuffle(op: Op) -> Step:
+    (value, offset, width), (out, validity) = op.operands, op.results
+    kind, mask = op.word("mode").replace("xor", "bfly"), op.decoder.new_register()
+
+    def make_mask(strand: Strand, r: Registers) -> None:
+        r[mask] = (np.int64(1) << r[width]) - 1
+
+    def action(strand: Strand, r: Registers) -> None:
+        control = 32 - r[width] if kind == "up" else r[width] - 1
+        sources, r[validity] = _source_lanes(kind, strand.threads & 31, r[offset], control)
+        r[out] = _from_lanes(strand, r[value], sources)
+
+    op.decoder.add(make_mask, op.line)
+    return collective(op, "a shuffle", action, mask)
+
+
+def _ballot(strand: Strand, predicate: Any, mask: Any) -> Array:
+    bits = spread(predicate, strand.size).astype(np.int64) << (strand.threads & 31)
+    return np.bincount(strand.warps, bits).astype(np.int64)[strand.warps] & mask  # type: ignore[no-any-return]
+
+
+@handles("nvvm.vote.sync")
+def _vote(op: Op) -> Step:
+    (mask, predicate), out, kind = op.operands, op.result, op.word("kind")
+
+    def action(strand: Strand, r: Registers) -> None:
+        ayes, voters = _ballot(strand, r[predicate], r[mask]), _ballot(strand, True, r[mask])
+        answers = {"any": ayes != 0, "all": ayes == voters, "ballot": ayes.astype(np.int32)}
+        r[out] = uniform(answers["all"] | ~answers["any"] if kind == "uni" else answers[kind])
+        _converge(strand, r)
+
+    return collective(op, "a vote", action, mask)
+
+
+@handles("nvvm.elect.sync")
+def _elect(op: Op) -> Step:
+    mask, out = op.operand("membermask", -1), op.result
+
+    def action(strand: Strand, r: Registers) -> None:
+        members = _ballot(strand, True, r[mask])
+        r[out] = members & -members == 1 << (strand.threads & 31)
+        _converge(strand, r)
+
+    return collective(op, "elect.sync", action, mask)
+
+
+@handles("nvvm.redux.sync")
+def _redux(op: Op) -> Step:
+    (value, mask), out, kind = op.operands, op.result, op.word("kind")
+    names = {"max": "maxsi", "min": "minsi", "umax": "maxui", "umin": "minui"}
+    if (combine := BINARY.get(names.get(kind, f"{kind}i"))) is None:
+        raise op.unsupported(f"redux.sync.{kind}, which Hopper lacks")
+
+    def action(strand: Strand, r: Registers) -> None:
+        values, teams = (
+            spread(r[value], strand.size),
+            strand.warps << 32 | _ballot(strand, True, r[mask]),
+        )
+        result = np.empty_like(values)
+        for team in np.unique(teams):
+            result[teams == team] = reduce(combine, values[teams == team])
+        r[out] = uniform(result)
+        _converge(strand, r)
+
+    return collective(op, "redux.sync", action, mask)
+
+
+def _matrix_rows(strand: Strand, pointer: Any, count: int, line: Any) -> tuple[Agent, Array]:
+    """The lanes that give the address of a row of `count` 8x8 matrices, and the addresses."""
+    if strand.size % 32:
+        raise KernelError("ldmatrix and stmatrix need all 32 lanes of a warp", line)
+    addresses = memory.lane_addresses(strand, pointer)
+    if count == 4:
+        return strand.agent, addresses
+    lanes = (strand.threads & 31 < 8 * count).nonzero()[0]
+    return memory.agent_of_lanes(strand.agent, lanes), addresses[lanes]
+
+
+@handles("nvvm.ldmatrix")
+def _load_matrix(op: Op) -> Step:
+    (pointer,), out, count = op.operands, op.result, op.attribute("num").value
+    site, transposed = op.site("reads"), op.word("layout") == "col"
+
+    def action(strand: Strand, r: Registers) -> None:
+        agent, addresses = _matrix_rows(strand, r[pointer], count, site.line)
+        data = memory.load_bytes(agent, site, addresses, 16, 16)
+        matrices = data.view(np.uint16).reshape(-1, count, 8, 8)
+        matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        registers = np.ascontiguousarray(matrices).view(np.int32).reshape(count, -1)
+        r[out] = tuple(registers) if count > 1 else registers[0]
+
+    return collective(op, "ldmatrix", action)
+
+
+@handles("nvvm.stmatrix")
+def _store_matrix(op: Op) -> Step:
+    pointer, *sources = op.operands
+    site, transposed, count = op.site("writes"), op.word("layout") == "col", len(sources)
+
+    def action(strand: Strand, r: Registers) -> None:
+        agent, addresses = _matrix_rows(strand, r[pointer], count, site.line)
+        registers = spread(stack([r[source] for source in sources]), strand.size)
+        matrices = registers.view(np.uint16).reshape(count, -1, 8, 8)
+        matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        data = np.ascontiguousarray(matrices).view(np.uint8).reshape(-1, 16)
+        memory.store_bytes(agent, site, addresses, data, 16)
+
+    return collective(op, "stmatrix", action)

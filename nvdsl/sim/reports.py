@@ -1,0 +1,310 @@
+"""The words of every diagnosis."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from nvdsl.errors import DeadlockError, Error, MemoryAccessError, RaceError, SourceLine
+from nvdsl.sim.clocks import ACTOR, Agent, Kind, Site
+from nvdsl.sim.values import Array
+
+if TYPE_CHECKING:
+    from nvdsl.sim.block import Block, Cluster
+    from nvdsl.sim.mbarrier import Mbarrier
+    from nvdsl.sim.memory import Memory
+    from nvdsl.sim.scheduler import Run
+    from nvdsl.sim.shadow import Conflict
+    from nvdsl.sim.strand import Strand
+
+E = TypeVar("E", bound=Error)
+_MOST_WAITS_SHOWN = 8
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _listing(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def lines_text(lines: Iterable[SourceLine | None], near: SourceLine | None) -> str:
+    """ "lines 41 and 43", with the file's name where it is not that of `near`."""
+    known = sorted({line for line in lines if line}, key=lambda line: (line.file, line.number))
+    if not known:
+        return "an unknown line"
+    if near and all(line.file == near.file for line in known):
+        return f"line{'s' * (len(known) > 1)} {_listing([str(line.number) for line in known])}"
+    return _listing([f"{os.path.basename(line.file)}:{line.number}" for line in known])
+
+
+def threads_text(threads: Array) -> str:
+    """ "threads 0-31 and 64", from sorted numbers."""
+    runs = np.split(threads, (np.diff(threads) != 1).nonzero()[0] + 1)
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if len(parts) > 4:
+        parts[3:] = [f"{sum(map(len, runs[3:]))} more"]
+    return f"thread{'s' * (len(threads) > 1)} {_listing(parts)}"
+
+
+def _who(run: Run, block_id: tuple[int, ...], threads: Array) -> str:
+    """ "consumer (threads 128-255) of block (1, 0, 0)"."""
+    text = threads_text(threads)
+    for role in run.kernel.roles:
+        first, end = role.first_warpgroup * 128, (role.first_warpgroup + role.warpgroups) * 128
+        if first <= threads[0] and threads[-1] < end:
+            text = f"{role.name} ({text})"
+            break
+    return text if run.launch.grid == (1, 1, 1) else f"{text} of block {block_id}"
+
+
+def _does(who: str, verb: str) -> str:
+    """ "thread 3 reads", but "threads 0-31 read"."""
+    return f"{who} {verb.removesuffix('s') if who.startswith('threads') else verb}"
+
+
+def strand_text(strand: Strand, lane: int | None = None) -> str:
+    threads = strand.threads if lane is None else strand.threads[lane : lane + 1]
+    return _who(strand.cluster.run, strand.block.id, threads)
+
+
+def _actor_text(cluster: Cluster, actor: int, number: int | None = None) -> str:
+    """An actor of this cluster, or of the one with another `number`."""
+    run = cluster.run
+    rank, kind, index = run.actors.identify(actor)
+    block_id = run.block_id(cluster.number if number is None else number, rank)
+    if kind is Kind.THREAD:
+        return _who(run, block_id, np.array([index]))
+    if kind is Kind.MBARRIER:
+        mbarriers = list(cluster.blocks[rank].mbarriers.values())
+        name = mbarriers[index].name if index < len(mbarriers) else "an mbarrier"
+        place = "" if run.launch.grid == (1, 1, 1) else f" of block {block_id}"
+        return f"a TMA load that signals {name}{place}"
+    size = 128 if kind is Kind.WGMMA else 32
+    issuer = _who(run, block_id, np.arange(index * size, min((index + 1) * size, run.threads)))
+    what = {Kind.WGMMA: "a wgmma", Kind.CP_ASYNC: "a cp.async"}.get(kind, "a TMA store")
+    return f"{what} from {issuer}"
+
+
+def _entry(text: str, line: SourceLine | None) -> str:
+    """A sentence, its source line, and under those any further lines of `text`."""
+    head, *rest = text.split("\n")
+    place = [f"at {line}"] if line else []
+    quote = [f"  {line.text}"] if line and line.text else []
+    return "\n".join([f"  {head}", *(f"    {row}" for row in (*place, *quote, *rest))])
+
+
+def _report(
+    kind: type[E], title: str, entries: Iterable[str], remedy: str, line: SourceLine | None
+) -> E:
+    ending = [textwrap.fill(remedy, 96, initial_indent="  ", subsequent_indent="  ")] * bool(remedy)
+    error = kind("\n\n".join([title, *entries, *ending]), line)
+    error.quotes_line = False
+    return error
+
+
+def _bytes_text(memory: Memory, low: int, high: int) -> str:
+    name, start = memory.name_at(low)
+    span = (
+        f"bytes {low - start:,}-{high - 1 - start:,}" if high - low > 1 else f"byte {low - start:,}"
+    )
+    return f"{span} of {name}"
+
+
+def race(memory: Memory, agent: Agent, site: Site, conflict: Conflict) -> RaceError:
+    cluster = agent.strand.cluster
+    run = cluster.run
+    stamp, actor = int(conflict.stamps[0]), int(conflict.actors[0])
+    earlier, owner = run.code.sites.of(stamp), run.cluster_of(stamp)
+    addresses = conflict.addresses[(conflict.stamps == stamp) & (conflict.actors == actor)]
+    where = _bytes_text(memory, int(addresses.min()), int(addresses.max()) + conflict.cell)
+    entries = [
+        _entry(f"{_actor_text(cluster, stamp & ACTOR, owner)} {earlier.verb} them", earlier.line),
+        _entry(f"{_actor_text(cluster, actor)} {site.verb} them", site.line),
+    ]
+    if owner != cluster.number:
+        remedy = "Blocks run in any order. Use atomics, separate addresses or a second kernel."
+    else:
+        remedy = _remedy(agent, actor, site, stamp, earlier)
+    return _report(RaceError, f"race on {where}", entries, remedy, site.line)
+
+
+def _remedy(agent: Agent, actor: int, site: Site, stamp: int, earlier: Site) -> str:
+    """The wait or fence that would order `actor`'s access after the one that left `stamp`."""
+    cluster, other = agent.strand.cluster, stamp & ACTOR
+    actors = cluster.run.actors
+    (rank, kind, index), (own_rank, own_kind, own_index) = map(actors.identify, (other, actor))
+    if agent.warps is None and actors.is_generic[other] and earlier.verb == "writes":
+        if other == agent.threads or stamp <= agent.clocks[other]:
+            return (
+                "TMA and wgmma use the async proxy, and no proxy fence follows the write. Each "
+                "writer needs one (fence.proxy.async) before the barrier that hands the data over."
+            )
+    if kind is Kind.MBARRIER:
+        return _load_remedy(list(cluster.blocks[rank].mbarriers.values())[index], agent, site)
+    if kind is Kind.WGMMA:
+        return (
+            "The wgmma may still be running. Its warpgroup must wait for it (wgmma.wait_group) "
+            "and only then release the buffer, and the writer must wait for that release."
+        )
+    if kind is Kind.CP_ASYNC:
+        return (
+            "The copy may still be running. Commit it and wait for its group, then use a barrier."
+        )
+    if kind is not Kind.THREAD:
+        wait = "cp.async.bulk.wait_group" + ".read" * (kind is Kind.STORE_READ)
+        return (
+            "The store may still be running. The thread that issued it must commit it and wait "
+            f"({wait}), and a barrier must pass that on to the other threads."
+        )
+    if own_kind is Kind.MBARRIER:
+        name = list(cluster.blocks[own_rank].mbarriers.values())[own_index].name
+        return (
+            f"Nothing orders the two. To use what the load brings, wait on {name} first, with the "
+            "parity of the load's phase. To refill a buffer, wait until its users have released it."
+        )
+    if own_kind is Kind.THREAD and rank == own_rank and index >> 5 == own_index >> 5:
+        return "The lanes of a warp need not run in step. Put a warp or block barrier between them."
+    scope = "a block barrier" if rank == own_rank else "a cluster barrier"
+    return f"Nothing orders the two. Put {scope}, or an mbarrier's arrive and wait, between them."
+
+
+def _load_remedy(mbarrier: Mbarrier, agent: Agent, site: Site) -> str:
+    text = f"The load may still be running: only a wait on {mbarrier.name} shows that it is done."
+    if wait := mbarrier.last_waits.get(agent.strand.warpgroup.actor):
+        line, parity, phase = wait
+        passes = "before any phase completes" if phase < 0 else f"once phase {phase} completes"
+        text += (
+            f" The last one, for parity {parity} at {lines_text([line], site.line)}, can pass "
+            f"{passes}, and the load counts towards a later phase. Check the parity and the "
+            "expected bytes."
+        )
+    return text
+
+
+def lanes_collide(
+    memory: Memory, agent: Agent, site: Site, addresses: Array, data: Array, loser: int
+) -> RaceError:
+    address = int(addresses[loser])
+    winner = (addresses == address).nonzero()[0][-1]
+    cluster = agent.strand.cluster
+    first, second = (_actor_text(cluster, int(agent.actors[lane])) for lane in (loser, winner))
+    return _report(
+        RaceError,
+        f"race on {_bytes_text(memory, address, address + data.shape[1])}",
+        [_entry(f"{first} and {second} write different values to them", site.line)],
+        "Give each thread its own address, let one thread write, or use an atomic.",
+        site.line,
+    )
+
+
+def early_read(strand: Strand, line: SourceLine | None, writer: int) -> RaceError:
+    group = strand.warpgroup
+    if writer > group.committed:
+        remedy = "The wgmma is in no committed group, so no wait covers it. Commit, then wait."
+    else:
+        later = sum(last >= writer for last, _ in group.groups) - 1
+        remedy = f"The wgmma may still be running. Wait for it first (wgmma.wait_group {later})."
+    if group.last_wait and group.last_wait[1]:
+        wait_line, pending = group.last_wait
+        running = count_text(pending, "group")
+        remedy += f" The wait at {lines_text([wait_line], line)} leaves {running} running."
+    entries = [
+        _entry("a wgmma writes it", group.lines[writer]),
+        _entry(f"{_does(strand_text(strand), 'reads')} it", line),
+    ]
+    return _report(RaceError, "race on an accumulator", entries, remedy, line)
+
+
+def unseen_initialisation(mbarrier: Mbarrier, strand: Strand, lane: int, site: Site) -> RaceError:
+    cluster, stamp = strand.cluster, mbarrier.init_stamp
+    initialiser = _actor_text(cluster, stamp & ACTOR)
+    entries = [
+        _entry(f"{initialiser} initialises it", cluster.run.code.sites.of(stamp).line),
+        _entry(f"{strand_text(strand, lane)} {site.verb} it", site.line),
+    ]
+    barrier = "a block barrier"
+    if len(cluster.blocks) > 1:
+        barrier = "fence.mbarrier_init and a cluster barrier"
+    remedy = f"It may be used before it is initialised. Put {barrier} between the two."
+    return _report(RaceError, f"race on {mbarrier.name}", entries, remedy, site.line)
+
+
+def early_exit(block: Block, stamp: int, address: int) -> RaceError:
+    cluster = block.cluster
+    site, (_, kind, _) = (
+        cluster.run.code.sites.of(stamp),
+        cluster.run.actors.identify(stamp & ACTOR),
+    )
+    name = block.shared.name_at(address)[0]
+    if kind is Kind.MBARRIER:
+        name, remedy = "its shared memory", "Wait for the load before the block exits."
+    elif kind is Kind.STORE_READ:
+        remedy = "Commit the store and wait (cp.async.bulk.wait_group.read) before the block exits."
+    else:
+        name = block.mbarriers[address].name if address in block.mbarriers else name
+        remedy = "Its shared memory goes with it. End the kernel with a cluster barrier."
+    entry = _entry(f"{_actor_text(cluster, stamp & ACTOR)} {site.verb} {name}", site.line)
+    title = f"block {block.id} may exit while its shared memory is in use"
+    return _report(RaceError, title, [entry], remedy, site.line)
+
+
+def deadlock(clusters: Sequence[Cluster], unstarted: int = 0) -> DeadlockError:
+    cluster = clusters[0]
+    run = cluster.run
+    waits: dict[tuple[int, SourceLine | None, str], list[Array]] = {}
+    for strand in sorted(cluster.blocked, key=lambda s: (s.block.rank, s.threads[0])):
+        assert strand.explain_wait is not None
+        line, explain = strand.polled or (strand.line, strand.explain_wait)
+        waits.setdefault((strand.block.rank, line, explain()), []).append(strand.threads)
+    entries = []
+    for (rank, line, text), threads in waits.items():
+        who = _who(run, cluster.blocks[rank].id, np.sort(np.concatenate(threads)))
+        entries.append(_entry(f"{_does(who, 'waits')} {text}", line))
+    notes = []
+    if len(entries) > _MOST_WAITS_SHOWN:
+        notes.append(f"{len(entries) - _MOST_WAITS_SHOWN} more waits are not shown.")
+    for block in cluster.blocks:
+        if block.live < block.size:
+            notes.append(f"Exited: {_who(run, block.id, (~block.running).nonzero()[0])}.")
+    if unstarted:
+        blocks = count_text(unstarted * run.cluster_size, "block")
+        notes.append(f"{blocks} cannot start until a running one exits.")
+    title = f"{run.kernel.name} can never finish"
+    line = next(iter(waits))[1]
+    return _report(DeadlockError, title, entries[:_MOST_WAITS_SHOWN], " ".join(notes), line)
+
+
+def out_of_range(memory: Memory, strand: Strand, site: Site, low: int, high: int) -> Error:
+    name, start = memory.name_at(memory.end)
+    byte = (low if low < memory.first else high - 1) - start
+    return MemoryAccessError(
+        f"{_does(strand_text(strand), site.verb)} byte {byte:,} of {name}, "
+        f"which has {memory.end - memory.first:,} bytes",
+        site.line,
+    )
+
+
+def misaligned(agent: Agent, site: Site, addresses: Array, alignment: int) -> Error:
+    lane = int((addresses % alignment != 0).argmax())
+    actor = int(np.broadcast_to(agent.actors, addresses.shape)[lane])
+    return MemoryAccessError(
+        f"{_actor_text(agent.strand.cluster, actor)} {site.verb} an address "
+        f"{addresses[lane] % alignment} bytes past a {alignment}-byte boundary; it must be on one",
+        site.line,
+    )
+
+
+def unwritten(memory: Memory, agent: Agent, site: Site, address: int) -> Error:
+    who = strand_text(agent.strand)
+    if agent.warps is None:
+        who = _actor_text(agent.strand.cluster, agent.actors)
+    where = _bytes_text(memory, address, address + 1)
+    return MemoryAccessError(
+        f"{_does(who, site.verb)} {where}, which nothing has written", site.line
+    )

@@ -1,0 +1,132 @@
+"""What a register holds.
+
+Lanes are always the last axis, so scalars broadcast against vectors:
+
+| Type    | The same in every lane | Otherwise         |
+|---------|------------------------|-------------------|
+| scalar  | a NumPy scalar         | an array `[lanes]`|
+| vector  | an array `[n, 1]`      | `[n, lanes]`      |
+
+Integers are signed and pointers are int64. A struct is a tuple, and a memref is a `Ref`.
+Arrays are shared between registers, so nothing may change one in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+RAW: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+
+
+class Ref(NamedTuple):
+    """A memref. `base` is an address, or a `Local`; the rest counts elements."""
+
+    base: Any
+    offset: Any
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Local:
+    """A per-thread array, as `[elements, threads of the block]`."""
+
+    data: Array
+
+
+@dataclass(slots=True)
+class Pending:
+    """A value that a wgmma writes. `writers` numbers that wgmma for each element; 0 is none."""
+
+    data: Any
+    writers: Any
+
+
+def uniform(value: Any) -> Any:
+    """An integer as a NumPy scalar if all its lanes agree, which makes later ops cheap."""
+    if type(value) is np.ndarray and value.ndim == 1:
+        first = value[0]
+        if first == value[-1] and not np.count_nonzero(value != first):
+            return first
+    return value
+
+
+def varies(value: Any) -> bool:
+    return type(value) is np.ndarray
+
+
+def spread(value: Any, lanes: int) -> Array:
+    """A scalar as `[lanes]`, or a vector as `[n, lanes]`."""
+    if type(value) is not np.ndarray:
+        return np.full(lanes, value)
+    return value if value.shape[-1] == lanes else np.repeat(value, lanes, axis=-1)
+
+
+def stack(scalars: Sequence[Any]) -> Array:
+    """A vector of `scalars`."""
+    lanes = max(scalar.size for scalar in scalars)
+    vector = np.empty((len(scalars), lanes), scalars[0].dtype)
+    for row, scalar in enumerate(scalars):
+        vector[row] = scalar
+    return vector
+
+
+def element(vector: Array, position: int) -> Any:
+    return vector[position, 0] if vector.shape[1] == 1 else vector[position]
+
+
+def reinterpret(value: Any, dtype: np.dtype[Any], *, vector: bool) -> Any:
+    """The same bits as a vector, or as a scalar, of `dtype`."""
+    if value.dtype.itemsize == dtype.itemsize and (value.ndim == 2) == vector:
+        return np.asarray(value).view(dtype)[()]
+    by_lane = np.ascontiguousarray(np.atleast_2d(value).T).view(dtype).T
+    return by_lane if vector else element(by_lane, 0)
+
+
+def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return Ref(*items) if type(model) is Ref else tuple(items)
+
+
+def select_lanes(value: Any, chosen: Array, lanes: int) -> Any:
+    """`value` in the `chosen` of its `lanes`."""
+    if type(value) is np.ndarray:
+        if value.shape[-1] != lanes:
+            return value
+        return value[chosen[0]] if value.ndim == 1 == len(chosen) else value[..., chosen]
+    if isinstance(value, tuple):
+        return _like(value, [select_lanes(item, chosen, lanes) for item in value])
+    if type(value) is Pending:
+        return Pending(select_lanes(value.data, chosen, lanes), value.writers)
+    return value
+
+
+def merge_lanes(parts: Sequence[Any], places: Sequence[Array], lanes: int) -> Any:
+    """One value of `lanes` lanes, which holds each of `parts` at its `places`.
+
+    Parts that do not fit together are leftovers in dead registers, and give None.
+    """
+    first = parts[0]
+    if all(part is first for part in parts) and not isinstance(first, np.ndarray | tuple | Pending):
+        return first
+    if any(part is None for part in parts):
+        return None
+    if isinstance(first, tuple):
+        columns = zip(*parts, strict=True)
+        return _like(first, [merge_lanes(column, places, lanes) for column in columns])
+    if pending := [part.writers for part in parts if type(part) is Pending]:
+        data = [part.data if type(part) is Pending else part for part in parts]
+        return Pending(merge_lanes(data, places, lanes), np.maximum.reduce(pending))
+    arrays = [np.asarray(part) for part in parts]
+    if arrays[0].dtype == object:
+        return None
+    merged = np.empty((*arrays[0].shape[:-1], lanes), np.result_type(*arrays))
+    for array, place in zip(arrays, places, strict=True):
+        if array.ndim and array.shape[-1] not in (1, len(place)):
+            return None
+        merged[..., place] = array
+    return uniform(merged) if merged.dtype.kind in "ib" else merged
