@@ -113,7 +113,7 @@ class Memory:
         self.note_write(agent, site, addresses, size, changes)
         self.put(addresses, data)
         if agent.warps is not None and self.get(addresses, size).tobytes() != data.tobytes():
-            raise reports.lanes_collide(self, agent, site, addresses, data, changes().argmax())
+            raise reports.lanes_collide(self, agent, site, addresses, data, int(changes().argmax()))
 
 
 class Allocation(Memory):

@@ -12,7 +12,7 @@ from nvdsl.sim.decode import Op, Registers, Step, handles
 from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import uniform
 
-Query = Callable[[Strand], Any]
+Query = Callable[[Any], Any]  # of a strand
 _SREG = "nvvm.read.ptx.sreg."
 
 # By the name in the gpu dialect and the name in PTX.

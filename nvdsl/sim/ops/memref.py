@@ -151,7 +151,8 @@ def _expand_shape(op: Op) -> Step:
     groups, shape_of = _groups(op), _mixed(op.numbers("static_output_shape"), op.operands[1:])
 
     def expand(ref: Ref, r: Registers) -> Ref:
-        shape, strides = shape_of(r), []
+        shape = shape_of(r)
+        strides: list[Any] = []
         for group, stride in zip(groups, ref.strides, strict=True):
             strides += _dense([shape[axis] for axis in group], stride)
         return Ref(ref.base, ref.offset, shape, tuple(strides) or _dense(shape))
@@ -236,6 +237,7 @@ def _out_of_bounds(
 
 def _element_offset(strand: Strand, site: Site, ref: Ref, indices: list[Any], length: int) -> Any:
     offset, last = ref.offset, len(indices) - 1
+    inside: Any
     for axis, index in enumerate(indices):
         limit, stride = ref.shape[axis] - (length - 1 if axis == last else 0), ref.strides[axis]
         if type(index) is np.ndarray:
