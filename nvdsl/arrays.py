@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from nvdsl.dtypes import as_dtype
 from nvdsl.errors import DeviceError
-from nvdsl.runtime.adapters import Array, at_address, describe
+from nvdsl.runtime.adapters import Array, at_address, describe, library_of
 
 __all__ = ["Array", "describe", "empty_like", "overlap"]
 
@@ -23,13 +24,12 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
 
     DLPack cannot allocate, so other libraries get a CuPy array on a GPU and a NumPy array off it.
     """
+    if library_of(array) == "torch":
+        own = None if dtype is None else _torch_dtype(dtype)
+        return array.new_empty(array.shape if shape is None else shape, dtype=own)
     like = describe(array)
     shape = like.shape if shape is None else tuple(shape)
     element = like.dtype if dtype is None else as_dtype(dtype)
-    if like.library == "torch":
-        if element is like.dtype:
-            return array.new_empty(shape)
-        return array.new_empty(shape, dtype=getattr(sys.modules["torch"], element.numpy.name))
     if like.device is None:
         return np.empty(shape, element.numpy)
     try:
@@ -38,6 +38,11 @@ def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None
         raise DeviceError("allocating beside a DLPack array needs CuPy; install it") from None
     with cupy.cuda.Device(like.device):
         return cupy.empty(shape, element.numpy)
+
+
+@cache
+def _torch_dtype(like: Any) -> Any:
+    return getattr(sys.modules["torch"], as_dtype(like).numpy.name)
 
 
 def overlap(a: Any, b: Any) -> bool:

@@ -47,7 +47,7 @@ _LIBRARIES = frozenset(
     "nvdsl mlir numpy ml_dtypes torch cupy jax pytest _pytest hypothesis".split()
 )
 _METADATA = frozenset("shape dtype ndim size strides stride itemsize nbytes numel device".split())
-_REFLECTION = frozenset("getattr vars __dict__ attrgetter globals".split())
+_REFLECTION = frozenset("getattr hasattr vars __dict__ attrgetter globals".split())
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CELL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
@@ -80,6 +80,8 @@ def _names_in(code: CodeType) -> _Names:
         code = pending.pop()
         pending += [each for each in code.co_consts if isinstance(each, CodeType)]
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        if not _REFLECTION.isdisjoint(code.co_names):
+            names.attributes |= {each: True for each in code.co_consts if isinstance(each, str)}
         for position, step in enumerate(steps[:-1]):
             if (table := tables.get(step.opname)) is not None:
                 after = steps[position + 1]

@@ -125,7 +125,7 @@ def call_key(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable | None
             key.append(_KEYS[type(value)](value))
         if keywords:
             for name, value in keywords.items():
-                key += name, _KEYS[type(value)](value)
+                key.append((name, _KEYS[type(value)](value)))
     except (LookupError, RuntimeError):  # the full path explains a tensor that has no storage
         return None
     return tuple(key)

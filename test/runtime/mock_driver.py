@@ -1,0 +1,209 @@
+"""A stand-in for libcuda, beneath the real cuda-bindings, so that CI covers the GPU path.
+
+Device memory is host memory. Kernels are recorded, not run. The bindings keep whichever driver
+they first load, so a process that installs this one can never use a GPU.
+"""
+
+import ctypes
+import sys
+import threading
+import traceback
+from ctypes import CFUNCTYPE, c_char_p, c_int, c_uint32, c_uint64
+from types import SimpleNamespace
+
+import numpy as np
+
+from nvdsl.runtime.adapters import at_address
+
+# The library only forwards the look-up of entry points, through which the bindings find the rest.
+SHIM = """
+void *(*resolve)(const char *);
+int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, int *status) {
+    *found = resolve(name);
+    return 0;
+}
+"""
+OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS, UNKNOWN = 2, 201, 700, 999
+CONTEXT = 0xC0
+
+
+def words(address, count, kind=c_uint64):
+    return list((kind * count).from_address(address))
+
+
+def put(address, value, kind=c_uint64):
+    kind.from_address(address).value = value
+
+
+def low(argument):
+    """An `int` argument, whose register's upper half holds anything."""
+    return argument & 0xFFFFFFFF
+
+
+class Driver(threading.local):
+    """Entry points take each argument as a 64-bit word. Contexts are per thread."""
+
+    version, capability, capturing = 13_000, (9, 0), False
+    memory_limit, sync_status, on_launch = 1 << 30, 0, None
+    launches, tensor_maps, live, attributes, waits = [], [], {}, {}, []
+
+    def __init__(self):
+        self.contexts = []
+
+    def cuInit(self, flags):
+        pass
+
+    def cuDriverGetVersion(self, out):
+        put(out, self.version, c_int)
+
+    def cuDeviceGet(self, out, ordinal):
+        put(out, low(ordinal), c_int)
+
+    def cuDeviceGetName(self, out, size, device):
+        ctypes.memmove(out, b"Mock H100\0", 10)
+
+    def cuDeviceGetAttribute(self, out, which, device):
+        put(out, {16: 132, 75: self.capability[0], 76: self.capability[1]}[low(which)], c_int)
+
+    def cuDevicePrimaryCtxRetain(self, out, device):
+        put(out, CONTEXT + low(device))
+
+    def cuCtxPushCurrent(self, context):
+        self.contexts.append(context)
+
+    def cuCtxPopCurrent(self, out):
+        put(out, self.contexts.pop())
+
+    def cuCtxGetDevice(self, out):
+        return put(out, self.contexts[-1] - CONTEXT, c_int) if self.contexts else INVALID_CONTEXT
+
+    def cuCtxSynchronize(self):
+        pass
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        put(mode, 0, c_int)
+
+    def cuStreamIsCapturing(self, stream, out):
+        put(out, self.capturing, c_int)
+
+    def cuStreamSynchronize(self, stream):
+        self.waits.append(stream)
+        return self.sync_status
+
+    def cuModuleLoadData(self, out, image):
+        assert ctypes.string_at(image, 4) == b"\x7fELF"
+        put(out, 0xAB)
+
+    def cuModuleGetFunction(self, out, module, name):
+        put(out, 0xF0)
+
+    def cuFuncSetAttribute(self, function, which, value):
+        self.attributes[low(which)] = low(value)
+
+    def cuMemPoolCreate(self, out, properties):
+        assert words(properties, 4, c_int) == [1, 0, 1, 0]  # pinned, no export, on device 0
+        put(out, 0xB0)
+
+    def cuMemPoolSetAttribute(self, pool, which, value):
+        assert (low(which), words(value, 1)) == (4, [256 << 20])
+
+    def cuMemAllocFromPoolAsync(self, out, size, pool, stream):
+        if size > self.memory_limit:
+            return OUT_OF_MEMORY
+        memory = np.full(size + 256, 0xAA, np.uint8)
+        address = memory.ctypes.data + -memory.ctypes.data % 256
+        self.live[address] = memory
+        return put(out, address)
+
+    def cuMemFreeAsync(self, address, stream):
+        del self.live[address]
+
+    def cuMemcpy(self, target, source, size):
+        ctypes.memmove(target, source, size)
+
+    cuMemcpyHtoDAsync = cuMemcpyDtoHAsync = cuMemcpyDtoDAsync = cuMemcpy
+
+    def cuMemsetD8Async(self, address, value, count, stream):
+        at_address(address, 1, (count,), (1,))[:] = value & 0xFF
+
+    def cuMemsetD16Async(self, address, value, count, stream):
+        at_address(address, 2, (count,), (1,))[:] = value & 0xFFFF
+
+    def cuMemsetD32Async(self, address, value, count, stream):
+        at_address(address, 4, (count,), (1,))[:] = low(value)
+
+    def cuMemsetD2D32Async(self, address, pitch, value, width, height, stream):
+        at_address(address, 4, (height, width), (pitch // 4, 1))[:] = low(value)
+
+    def cuTensorMapEncodeTiled(
+        self, out, element, rank, address, shape, strides, box, steps, _, swizzle, promotion, fill
+    ):
+        rank = low(rank)
+        assert strides and words(steps, rank, c_uint32) == [1] * rank
+        layout = words(shape, rank), words(strides, rank - 1), words(box, rank, c_uint32)
+        self.tensor_maps.append((low(element), address, *layout, low(swizzle), low(fill)))
+        ctypes.memset(out, len(self.tensor_maps) % 256, 128)
+
+    def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        return self._launch([*map(low, (gx, gy, gz, bx, by, bz, shared))], stream, parameters, None)
+
+    def cuLaunchKernelEx(self, config, function, parameters, extra):
+        stream, attributes, count = words(config + 32, 3)
+        assert low(count) == 1
+        which, _, value = words(attributes, 3, c_int)
+        return self._launch(words(config, 7, c_uint32), stream, parameters, (which, value))
+
+    def _launch(self, geometry, stream, parameters, attribute):
+        if not self.contexts:
+            return INVALID_CONTEXT
+        launch = SimpleNamespace(geometry=geometry, stream=stream, attribute=attribute)
+        self.launches.append(launch)
+        if self.on_launch:
+            self.on_launch(lambda i, size: ctypes.string_at(words(parameters, i + 1)[i], size))
+        return 0
+
+
+driver = Driver()
+_entry_points = {}
+
+
+def _entry_point(name):
+    method = getattr(Driver, name, None)
+
+    def call(*args):
+        try:
+            return method(driver, *args) or 0
+        except Exception:
+            traceback.print_exc()
+            return UNKNOWN
+
+    return CFUNCTYPE(c_int, *[c_uint64] * (method.__code__.co_argcount - 1 if method else 0))(call)
+
+
+@CFUNCTYPE(c_uint64, c_char_p)
+def _resolve(name):
+    if name not in _entry_points:
+        _entry_points[name] = _entry_point(name.decode())
+    return ctypes.cast(_entry_points[name], ctypes.c_void_p).value
+
+
+def install(library):
+    """Use the compiled `SHIM` at this path as the driver, and `DeviceArray` as CuPy's array."""
+    put(
+        ctypes.addressof(c_uint64.in_dll(ctypes.CDLL(library), "resolve")),
+        ctypes.cast(_resolve, ctypes.c_void_p).value,
+    )
+    cuda = SimpleNamespace(get_current_stream=lambda device: current_stream)
+    sys.modules["cupy"] = SimpleNamespace(ndarray=DeviceArray, cuda=cuda)
+
+
+current_stream = SimpleNamespace(ptr=0)
+
+
+class DeviceArray:
+    """What nvdsl reads of a CuPy array, over the NumPy array `host`."""
+
+    def __init__(self, host, device=0):
+        self.host, self.device = host, SimpleNamespace(id=device)
+        self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
+        self.data = SimpleNamespace(ptr=host.ctypes.data, device_id=device)

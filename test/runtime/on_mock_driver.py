@@ -1,0 +1,240 @@
+"""What the runtime asks of the driver. test_mock_driver.py starts these tests."""
+
+import os
+import struct
+import sys
+import threading
+import weakref
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from nvdsl import dtypes
+from nvdsl.errors import ArgumentError, DeadlockError, DeviceError, SourceLine
+from nvdsl.jit import jit, replay
+from nvdsl.program import Parameter, Role, SharedBuffer
+from nvdsl.runtime import devices, gpu
+from nvdsl.runtime import driver as real_driver
+from nvdsl.runtime.adapters import at_address
+from nvdsl.runtime.build import Build
+
+from . import mock_driver
+from . import test_host_steps as steps
+from .kernels import store
+from .mock_driver import DeviceArray, Driver, current_stream, driver
+from .programs import kernel_of, launch, run
+from .test_jit import count_calls
+
+mock_driver.install(os.environ["MOCK_DRIVER"])
+
+VECTOR = "memref<4xi32>"
+
+
+@pytest.fixture(autouse=True)
+def fresh_driver(monkeypatch):
+    monkeypatch.setenv("NVDSL_DEVICE", "cuda")
+    for log in (driver.launches, driver.tensor_maps, driver.waits):
+        log.clear()
+    yield
+    assert not driver.live, "device memory leaked"
+    assert not driver.contexts, "the thread's context was not restored"
+
+
+@pytest.fixture
+def restart():
+    """Let the test change what the driver says about itself."""
+    yield real_driver._start.cache_clear(), gpu.gpu.cache_clear()
+    real_driver._start.cache_clear(), gpu.gpu.cache_clear()
+
+
+def launch_vector(array, **fields):
+    kernel = kernel_of(Parameter("array", dtypes.i32, 1, written=True), **fields)
+    return run(f"%a: {VECTOR}", launch(f"%a : {VECTOR}"), array, kernel=kernel)
+
+
+def test_copies_and_fills():
+    steps.test_copies_follow_strides_and_write_only_the_view("cuda")
+    steps.test_aliased_arguments_stay_aliased("cuda")
+    for value in (np.int8(-3), ml_dtypes.bfloat16(1.5), np.float32(2.5), np.int64(2**40 + 7)):
+        steps.test_memset_of_a_row("cuda", value)
+
+
+def test_parameter_bytes(monkeypatch):
+    a, seen, sizes = DeviceArray(np.zeros(8, np.int32)[::-2]), [], [8, 8, 4, 4, 4, 4, 4, 1]
+    kinds = [dtypes.index, dtypes.f32, dtypes.bool_]
+    kernel = kernel_of(Parameter("array", dtypes.i32, 1), *[Parameter("scalar", k) for k in kinds])
+    monkeypatch.setattr(driver, "on_launch", lambda get: seen.extend(map(get, range(8), sizes)))
+    parameters = "%a: memref<4xi32, strided<[-2]>>, %n: index, %x: f32, %flag: i1"
+    run(parameters, launch(parameters), a, -5, 0.5, True, kernel=kernel)
+    pointer = a.data.ptr
+    assert b"".join(seen) == struct.pack("<QQiiiif?", pointer, pointer, 0, 4, -2, -5, 0.5, True)
+
+
+def test_tensor_maps_go_innermost_first_and_are_encoded_once():
+    a = DeviceArray(np.zeros((24, 104), "f2")[:, :100])
+    steps.run_tma(a, blocks=3, shared_bytes=1024)
+    steps.run_tma(a)
+    assert driver.tensor_maps == [(6, a.data.ptr, [100, 24], [208], [64, 8], 3, 0)]
+    assert driver.launches[0].geometry == [3, 1, 1, 1, 1, 1, 1024]
+
+
+def test_the_stride_of_a_single_row_is_made_legal():
+    steps.run_tma(DeviceArray(np.zeros((1, 100), "f2")))
+    assert driver.tensor_maps[0][3] == [208]
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_a_repeat_follows_the_current_stream_and_never_waits(monkeypatch, early):
+    repeat = launch_vector(DeviceArray(np.zeros(4, np.int32)), early_launch=early, shared_bytes=64)
+    monkeypatch.setattr(current_stream, "ptr", 0x5EED0)
+    repeat()
+    assert [each.stream for each in driver.launches] == [0, 0x5EED0]
+    assert driver.launches[1].geometry == [1, 1, 1, 1, 1, 1, 64]
+    assert driver.launches[1].attribute == ((6, 1) if early else None)
+    assert not driver.waits
+
+
+def test_a_thread_without_a_context_can_repeat():
+    thread = threading.Thread(target=launch_vector(DeviceArray(np.zeros(4, np.int32))))
+    thread.start()
+    thread.join()
+    assert len(driver.launches) == 2
+
+
+def test_out_of_memory_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(driver, "memory_limit", 100)
+    a = np.zeros(4, np.int32)
+    with pytest.raises(DeviceError, match="4,000 bytes for scratch.*empty_cache"):
+        run(f"%a: {VECTOR}", steps.FILL + "%x = gpu.alloc () : memref<1000xi32>", a)
+    assert not a.any()
+
+
+def test_a_fault_is_an_exception_and_leaves_the_output_alone(monkeypatch):
+    monkeypatch.setattr(driver, "sync_status", mock_driver.ILLEGAL_ADDRESS)
+    a = np.zeros(4, np.int32)
+    with pytest.raises(DeviceError, match="ILLEGAL_ADDRESS.*NVDSL_DEVICE=sim"):
+        run(f"%a: {VECTOR}", steps.FILL, a)
+    assert not a.any()
+
+
+def test_host_arrays_cannot_be_captured(monkeypatch):
+    monkeypatch.setattr(driver, "capturing", True)
+    with pytest.raises(DeviceError, match="CUDA graph"):
+        launch_vector(np.zeros(4, np.int32))
+
+
+def test_mixed_devices_are_refused():
+    a, parameters = np.zeros(4, np.int32), f"%a: {VECTOR}, %b: {VECTOR}"
+    with pytest.raises(ArgumentError, match=r"args\[0\] is on the host but args\[1\] is on GPU 0"):
+        run(parameters, "", a, DeviceArray(a))
+    with pytest.raises(ArgumentError, match="GPU 0 but .* GPU 1"):
+        run(parameters, "", DeviceArray(a), DeviceArray(a, device=1))
+
+
+def test_the_simulator_mirrors_device_arrays(monkeypatch):
+    monkeypatch.setenv("NVDSL_DEVICE", "sim")
+    a, kind = np.zeros(8, np.int32), "memref<4xi32, strided<[2]>>"
+    run(f"%a: {kind}", steps.FILL.replace(VECTOR, kind), DeviceArray(a[::2]))
+    assert a.tolist() == [1, 0] * 4
+
+
+def test_a_bounded_wait_is_reported_by_role_and_barrier(monkeypatch):
+    def hang(get):
+        record = at_address(int.from_bytes(get(5, 8), "little"), 4, (65, 8), (8, 1))
+        assert not record.any()
+        record[0, :2] = 3, 1
+        record[1:4] = (
+            [0, 64, 0, 0, 0, 0, 0, 0],
+            [1, 72, 1, 130, 2, 0, 0, 1],
+            [1, 72, 1, 160, 2, 0, 0, 1],
+        )
+
+    fields = {
+        "waits": (SourceLine("k.py", 10), SourceLine("k.py", 20)),
+        "roles": (Role("producer", 0, 1), Role("consumer", 1, 2)),
+        "shared": (SharedBuffer("full", 64, 16, "mbarriers"),),
+    }
+    monkeypatch.setattr(driver, "on_launch", hang)
+    with pytest.raises(DeadlockError) as caught:
+        launch_vector(np.zeros(4, np.int32), **fields)
+    lines = str(caught.value).splitlines()
+    assert lines[1].startswith(
+        "  consumer timed out waiting for full[1] to finish a phase of parity 1"
+    )
+    assert "thread 130 and 1 more" in lines[1]
+    assert lines[4].startswith("  producer was waiting for full[0]")
+    assert caught.value.line == SourceLine("k.py", 20)
+    monkeypatch.setattr(driver, "on_launch", None)
+    launch_vector(np.zeros(4, np.int32), **fields)
+
+
+@pytest.mark.parametrize(
+    ("fact", "value", "message"),
+    [("version", 12_040, "CUDA 12.4.*upgrade"), ("capability", (8, 0), "8.0.*need Hopper")],
+)
+def test_an_unfit_machine_is_explained(restart, monkeypatch, capsys, fact, value, message):
+    monkeypatch.setattr(Driver, fact, value)
+    with pytest.raises(DeviceError, match=message):
+        launch_vector(np.zeros(4, np.int32))
+    monkeypatch.setenv("NVDSL_DEVICE", "auto")
+    assert [devices.choose(None, to_run=True) for _ in range(2)] == [None, None]
+    assert capsys.readouterr().err.count("running on the CPU simulator") == 1
+
+
+def test_a_forked_child_is_told_to_spawn():
+    launch_vector(np.zeros(4, np.int32))
+    if not (child := os.fork()):
+        try:
+            devices.choose(None, to_run=True)
+        except DeviceError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+SCALE = 2
+
+
+def test_a_repeated_call_is_not_planned_again_until_something_changes(monkeypatch):
+    plans = count_calls(monkeypatch, Build, "plan")
+    function, out = jit(lambda out, n: store(out, n * SCALE)), np.zeros(2, np.int32)
+    for array, n in ((out[:1], 1), (out[:1], 1), (out[1:], 1), (out[:1], 2), (out[:1], 1)):
+        function(DeviceArray(array), n)
+    assert (len(plans), len(driver.launches)) == (3, 5)
+    monkeypatch.setitem(globals(), "SCALE", 3)
+    function(DeviceArray(out[:1]), 1)
+    assert len(plans) == 4
+    monkeypatch.setenv("NVDSL_DEVICE", "sim")
+    function(DeviceArray(out[:1]), 1)
+    assert out[0] == 3
+
+
+def test_memoised_calls_are_bounded_and_keep_no_array(monkeypatch):
+    monkeypatch.setattr(sys.modules["nvdsl.jit"], "CALLS_KEPT", 8)
+    function, array = jit(store), DeviceArray(np.zeros(1, np.int32))
+    for n in range(30):
+        function(array, n)
+    assert len(function._calls) <= 8
+    alive = weakref.ref(array)
+    del array
+    assert alive() is None
+
+
+def test_replay_skips_only_calls_that_it_can_repeat(capsys):
+    function = jit(store)
+
+    @replay
+    def wrapper(out, *, mode):
+        print(mode, end=" ")
+        if mode != "idle":
+            function(DeviceArray(np.zeros(1, np.int32) if mode == "temporary" else out.host[1:]), 1)
+        return [out] if mode == "fresh" else out
+
+    memory = np.zeros(2, np.int32)
+    for mode in ("view", "temporary", "idle", "fresh"):
+        for out in (DeviceArray(memory), DeviceArray(memory)):
+            assert wrapper(out, mode=mode) in (out, [out])
+    assert capsys.readouterr().out == "view temporary temporary idle idle fresh fresh "
+    assert len(driver.launches) == 6

@@ -1,0 +1,177 @@
+"""Device arrays, streams, graphs and timing, which only a real GPU can show."""
+
+import numpy as np
+import pytest
+from mlir.dialects import gpu
+
+import nvdsl as nv
+from nvdsl import arrays, timing
+from nvdsl.errors import ArgumentError
+from nvdsl.jit import jit, replay
+from nvdsl.runtime import devices, driver
+
+from .kernels import axpy
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("torch has no CUDA")
+    return module
+
+
+def axpy_through_scratch(x, y, alpha):
+    scratch = gpu.alloc(x.type, None, [], [], [])
+    gpu.memcpy(None, [], scratch, x)
+    axpy(scratch, y, alpha)
+
+
+BOTH = pytest.mark.parametrize("body", [axpy, axpy_through_scratch])
+
+
+def test_cupy_arrays_are_used_in_place(cupy):
+    x, y, function = cupy.arange(64, dtype="f4"), cupy.zeros(128, "f4"), jit(axpy)
+    for alpha in (1.0, 1.0, 3.0):
+        function(x[::-1], y[::2], alpha)
+    function(x[::-1], y[1::2], 1.0)
+    assert y.tolist() == [scale * value for value in range(63, -1, -1) for scale in (5, 1)]
+    with pytest.raises(ArgumentError, match="one device"):
+        function(x, np.zeros(64, "f4"), 1.0)
+
+
+def test_the_simulator_takes_device_arrays(cupy, monkeypatch):
+    monkeypatch.setenv("NVDSL_DEVICE", "sim")
+    y = cupy.ones(8, "f4")
+    jit(axpy)(cupy.arange(4, dtype="f4"), y[::2], 1.0)
+    assert y.tolist() == [1, 1, 2, 1, 3, 1, 4, 1]
+
+
+@BOTH
+def test_a_side_stream_sees_its_producer(torch, body):
+    x, y, function = torch.zeros(64, device="cuda"), torch.zeros(64, device="cuda"), jit(body)
+    function(x, y, 1.0)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        x.fill_(3)
+        function(x, y, 1.0)
+        assert y.tolist() == [3] * 64
+
+
+@BOTH
+def test_a_torch_graph_replays_with_changed_input(torch, body):
+    x, y, graph = (
+        torch.ones(64, device="cuda"),
+        torch.zeros(64, device="cuda"),
+        torch.cuda.CUDAGraph(),
+    )
+    with torch.cuda.graph(graph):
+        jit(body)(x, y, 2.0)  # the first call, so it loads the kernel during the capture
+    graph.replay()
+    x.fill_(10)
+    graph.replay()
+    assert y.tolist() == [22] * 64
+
+
+@BOTH
+def test_a_cupy_graph_replays_with_changed_input(cupy, body):
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, y = cupy.ones(64, "f4"), cupy.zeros(64, "f4")
+        stream.begin_capture()
+        jit(body)(x, y, 2.0)
+        graph = stream.end_capture()
+        graph.launch(stream)
+        x.fill(10)
+        graph.launch(stream)
+        assert y.tolist() == [22] * 64
+
+
+def test_jax_arrays_are_inputs_only(cupy, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    x, y = jax.numpy.arange(64, dtype="float32"), cupy.zeros(64, "f4")
+    if arrays.describe(x).device is None:
+        pytest.skip("JAX has no CUDA")
+    jit(axpy)(x, y, 1.0)
+    with cupy.cuda.Stream():
+        jit(axpy)(x, y, 1.0)
+    assert y.tolist() == list(range(0, 128, 2))
+    assert isinstance(arrays.empty_like(x), cupy.ndarray)
+    with pytest.raises(ArgumentError, match="y is read-only"):
+        jit(axpy)(y, x, 1.0)
+
+
+def test_replay_gives_what_the_wrapper_would(torch):
+    function = jit(axpy)
+
+    @replay
+    def add_halves(x, y):
+        function(x[:32], y, 1.0)
+        function(x[32:], y, 10.0)
+        return y
+
+    x, y = torch.ones(64, device="cuda"), torch.zeros(32, device="cuda")
+    assert all(add_halves(x, y) is y for _ in range(3))
+    assert y.tolist() == [33] * 32
+
+
+def test_an_array_past_two_to_the_31(cupy):
+    @jit
+    def mark_ends(x):
+        @nv.kernel(grid=1, block=2)
+        def kernel():
+            x[nv.thread_id.x * (x.shape[0] - 1)] = 7
+
+        kernel()
+
+    x = cupy.zeros(2**31 + 64, "i1")
+    mark_ends(x)
+    assert (int(x[0]), int(x[-1]), int(x[-2])) == (7, 7, 0)
+
+
+def test_scratch_does_not_pile_up(cupy):
+    x, y, function = cupy.ones(1 << 16, "f4"), cupy.zeros(1 << 16, "f4"), jit(axpy_through_scratch)
+    for _ in range(500):
+        function(x, y, 1.0)
+    assert float(y[-1]) == 500
+    cuda, pool = driver.api(), devices.choose(0, to_run=True).pool
+    used = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+    assert int(driver.checked(cuda.cuMemPoolGetAttribute(pool, used), "asking")) == 0
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+def test_the_cublas_peer_multiplies(cupy, transposed):
+    gemm = timing.cublas_gemm() or pytest.skip("cuBLAS is not installed")
+    random = np.random.default_rng(0)
+    a, b = (
+        np.array(random.integers(-3, 4, shape), "f2", order="F" if name in transposed else "C")
+        for name, shape in (("a", (24, 40)), ("b", (40, 16)))
+    )
+    on_gpu = timing.rotation(a, b, np.zeros((24, 16), "f2"), total_bytes=1)[0]
+    assert [each.strides for each in on_gpu[:2]] == [a.strides, b.strides]
+    gemm(*on_gpu)
+    np.testing.assert_array_equal(on_gpu[2].get(), a @ b)
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_timing_counts_every_launch_of_a_call(library, request):
+    module, function = request.getfixturevalue(library), jit(axpy)
+    x = np.ones(1 << 20, "f4")
+    x = module.from_numpy(x) if library == "torch" else x
+
+    def thrice(x, y):
+        for _ in range(3):
+            function(x, y, 1.0)
+
+    contenders = {"absent": None, "once": lambda x, y: function(x, y, 1.0), "thrice": thrice}
+    times = timing.compare(contenders, timing.rotation(x, x), rounds=3, graph_seconds=0.002)
+    assert list(times) == ["once", "thrice"] and len(times["once"].rounds) == 3
+    assert times["thrice"].speedup < times["once"].speedup == 1
