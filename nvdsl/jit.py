@@ -18,7 +18,7 @@ from nvdsl.runtime.build import Build
 from nvdsl.runtime.calls import Repeat, run_on_gpu
 from nvdsl.runtime.executor import check_arrays, execute
 from nvdsl.runtime.gpu import Gpu
-from nvdsl.runtime.keys import call_key, constant_key
+from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, key_maker
 from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.planner import NeedsWideIndex
@@ -65,6 +65,7 @@ class Jit:
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._signature = Signature(function, dynamic, integer)
+        self._make_key = key_maker((), {})
         self._calls: Memo[_Call] = Memo(CALLS_KEPT)
         self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
         self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
@@ -75,7 +76,10 @@ class Jit:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if entry.is_tracing():
             return entry.inline(self._function, *args, **keywords)
-        key = call_key(args, keywords)
+        key = self._make_key(args, keywords)
+        if key is OTHER_CLASSES:
+            self._make_key = make_key = key_maker(args, keywords)
+            key = make_key(args, keywords)
         call = self._calls.get(key)
         if call is not None and call.guard():
             call.repeat()
@@ -219,6 +223,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     anything but None or one of its arguments is run in full each time.
     """
     calls: Memo[tuple[_Call, int | str | None]] = Memo(CALLS_KEPT)
+    latest_maker = key_maker((), {})
     own_guards: Memo[guards.Guard] = Memo(SIGNATURES_KEPT)
 
     def guard_of(given: dict[Any, Any]) -> guards.Guard:
@@ -248,7 +253,11 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
-        key = call_key(args, keywords)
+        nonlocal latest_maker
+        key = latest_maker(args, keywords)
+        if key is OTHER_CLASSES:
+            latest_maker = make_key = key_maker(args, keywords)
+            key = make_key(args, keywords)
         found = calls.get(key)
         if found is None or _traced_for.get() is not None or not found[0].guard():
             return record(key, args, keywords)

@@ -7,6 +7,11 @@ from pathlib import Path
 
 from nvdsl.errors import ArgumentError
 
+# `os.environ.get` takes a microsecond, a fifth of a launch. The dictionary behind it takes 30 ns.
+ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+# The settings that change what a repeated call does.
+CALL_SETTINGS = (b"NVDSL_DEVICE", b"MLIR_NVDSL_PRINT_IR", b"NVDSL_BOUNDED_WAITS")
+
 
 def _choice(name: str, default: str, choices: tuple[str, ...]) -> str:
     value = os.environ.get(name) or default
@@ -50,16 +55,6 @@ def cache_dir() -> Path:
     if folder := os.environ.get("NVDSL_CACHE_DIR"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvdsl"
-
-
-# `os.environ.get` takes a microsecond, a fifth of a launch. The dictionary behind it takes 30 ns.
-ENVIRONMENT: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-
-
-def call_settings() -> list[object]:
-    """The raw values of the settings that change what a call does, to begin a memo key."""
-    get = ENVIRONMENT.get
-    return [get(b"NVDSL_DEVICE"), get(b"MLIR_NVDSL_PRINT_IR"), get(b"NVDSL_BOUNDED_WAITS")]
 
 
 def ptxas() -> str | None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -82,50 +82,74 @@ def _captured(cell: Any) -> Any:
         return ...
 
 
-def _torch_key(x: Any) -> Hashable:
-    return x.data_ptr(), x.shape, x.stride(), x.dtype, x.get_device(), x.is_neg()
+# What a key holds of the argument `{0}`. Only a view with no unit stride can be lazily negated.
+_KEY_SOURCE = {
+    "torch": "{0}.data_ptr(), {0}.shape, (s := {0}.stride()), {0}.dtype, {0}.get_device(), "
+    "1 in s or not {0}.is_neg()",
+    "cupy": "(m := {0}.data).ptr, m.device_id, {0}.shape, {0}.strides, {0}.dtype",
+}
 
 
-def _cupy_key(x: Any) -> Hashable:
-    data = x.data
-    return data.ptr, x.shape, x.strides, x.dtype, data.device_id
+def _key_source(kind: Any, name: str) -> str:
+    if (library := library_of_class(kind)) is not None:
+        return _KEY_SOURCE.get(library, "_no_key()").format(name)
+    if issubclass(kind, (tuple, list)):
+        return f"_items_key({name})"
+    return name if kind in _EXACT else f"{name}.hex()" if kind is float else f"constant_key({name})"
 
 
-def _sequence_key(values: Any) -> Hashable:
-    return type(values), *[_KEYS[type(value)](value) for value in values]
-
-
-def _no_key(value: Any) -> Hashable:
+def _no_key() -> Hashable:
     raise LookupError
 
 
-class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
-    def __missing__(self, kind: Any) -> Callable[[Any], Hashable]:
-        library = library_of_class(kind)
-        maker: Callable[[Any], Hashable] = constant_key
-        if library is not None:
-            maker = {"torch": _torch_key, "cupy": _cupy_key}.get(library, _no_key)
-        elif issubclass(kind, (tuple, list)):
-            maker = _sequence_key
-        self[kind] = maker
-        return maker
+def _items_key(items: Sequence[Any]) -> Hashable:
+    return call_key(items, {}) or _no_key()
 
 
-_KEYS = _KeyMakers({float: float.hex})
+KeyMaker = Callable[[Sequence[Any], Mapping[str, Any]], Hashable]
+OTHER_CLASSES = object()
+_KEY_MAKER = """
+def make_key(args, keywords):
+    if len(args) == {count} and {same_keywords}:
+        [{positional}] = args
+        if {same_classes}:
+            try:
+                return {parts}
+            except (LookupError, RuntimeError):  # the full path explains a tensor with no storage
+                return None
+    return OTHER_CLASSES
+"""
 
 
-def call_key(args: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable | None:
-    """A key that covers addresses and scalar values too; None if an array has no cheap one.
+def key_maker(args: Sequence[Any], keywords: Mapping[str, Any]) -> KeyMaker:
+    """A `call_key` for arguments of these classes alone. For others it gives `OTHER_CLASSES`.
 
-    This is most of what a repeated call costs beyond its launch.
+    Keys are most of what a repeated call costs beyond its launch, so it has no loop.
     """
-    key = settings.call_settings()
-    try:
-        for value in args:
-            key.append(_KEYS[type(value)](value))
-        if keywords:
-            for name, value in keywords.items():
-                key.append((name, _KEYS[type(value)](value)))
-    except (LookupError, RuntimeError):  # the full path explains a tensor that has no storage
-        return None
-    return tuple(key)
+    return _key_maker((*keywords,), *map(type, args), *map(type, keywords.values()))
+
+
+@lru_cache(maxsize=1024)
+def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
+    names = [f"x{position}" for position in range(len(kinds))]
+    count = len(kinds) - len(keywords)
+    values = names[:count] + [f"(x{i} := keywords[{k!r}])" for i, k in enumerate(keywords, count)]
+    checks = [f"type({value}) is class{position}" for position, value in enumerate(values)]
+    environment = [f"get({name!r})" for name in settings.CALL_SETTINGS]
+    source = _KEY_MAKER.format(
+        count=count,
+        positional=", ".join(names[:count]),
+        same_keywords=f"(*keywords,) == {keywords!r}" if keywords else "not keywords",
+        same_classes=" and ".join(checks) or True,
+        parts=", ".join(["make_key", *environment, *map(_key_source, kinds, names)]),
+    )
+    scope: dict[str, Any] = {f"class{position}": kind for position, kind in enumerate(kinds)}
+    scope |= {each.__name__: each for each in (_no_key, _items_key, constant_key)}
+    scope |= {"get": settings.ENVIRONMENT.get, "OTHER_CLASSES": OTHER_CLASSES}
+    exec(source, scope)
+    return scope["make_key"]
+
+
+def call_key(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
+    """A key that covers addresses and scalar values too; None if an array has no cheap one."""
+    return key_maker(args, keywords)(args, keywords)
