@@ -129,6 +129,9 @@ class ClusterBarrier:
         self._forget_visits(strand.block)
         return None
 
+    def waited_for_by(self, strand: Strand) -> bool:
+        return bool(self._waits[strand.block.rank, strand.columns].all())
+
     def _forget_visits(self, block: Block) -> None:
         """Even a relaxed arrival shows that a thread's earlier remote accesses were issued."""
         for actor, (stamp, _) in list(block.visits.items()):

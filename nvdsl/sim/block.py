@@ -14,7 +14,7 @@ from nvdsl.errors import Error, SourceLine
 from nvdsl.hopper import Dim3
 from nvdsl.sim import reports
 from nvdsl.sim.barriers import Barrier, ClusterBarrier
-from nvdsl.sim.clocks import ACTOR, Clocks, Kind
+from nvdsl.sim.clocks import ACTOR, START, Clocks, Kind
 from nvdsl.sim.mbarrier import Mbarrier
 from nvdsl.sim.memory import SharedMemory
 from nvdsl.sim.strand import Join, Strand
@@ -85,6 +85,12 @@ class Block:
         for first in range(0, self.size, step):
             threads = np.arange(first, min(first + step, self.size))
             self.cluster.wake(Strand(self, threads, run.registers.copy(), 0, None))
+
+    def has_started_for(self, visitor: Strand) -> bool:
+        """Whether a strand of another block can know that this one runs."""
+        first, clocks = self.actor(Kind.THREAD, 0), self.cluster.clocks
+        seen = clocks.table[visitor.clock_rows, first : first + self.size].max(axis=1)
+        return bool(self.cluster.barrier.waited_for_by(visitor) or (seen > START).all())
 
     def visit(self, actors: Any, site_bits: int, address: int) -> None:
         """Note an access from another block or from a copy, which this block must outlive."""

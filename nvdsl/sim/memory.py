@@ -212,6 +212,8 @@ def locate(
         return [(strand.cluster.run.allocation(first, site), agent, addresses, slice(None))]
     block, address = shared_target(strand, first, site)
     if block is not strand.block:
+        if not block.has_started_for(strand):
+            raise reports.early_visit(block, strand, site, address)
         block.visit(agent.actors, site.bits, address)
     if address != first:
         addresses = addresses - (first - address)

@@ -43,9 +43,13 @@ def lines_text(lines: Iterable[SourceLine | None], near: SourceLine | None) -> s
     return _listing([f"{os.path.basename(line.file)}:{line.number}" for line in known])
 
 
+def _runs(numbers: Array, step: int) -> list[Array]:
+    return np.split(numbers, (np.diff(numbers) != step).nonzero()[0] + 1)
+
+
 def threads_text(threads: Array) -> str:
     """ "threads 0-31 and 64", from sorted numbers."""
-    runs = np.split(threads, (np.diff(threads) != 1).nonzero()[0] + 1)
+    runs = _runs(threads, 1)
     parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
     if len(parts) > 4:
         parts[3:] = [f"{sum(map(len, runs[3:]))} more"]
@@ -110,9 +114,8 @@ def _report(
 
 def _bytes_text(memory: Memory, low: int, high: int) -> str:
     name, start = memory.name_at(low)
-    span = (
-        f"bytes {low - start:,}-{high - 1 - start:,}" if high - low > 1 else f"byte {low - start:,}"
-    )
+    first, last = low - start, high - 1 - start
+    span = f"bytes {first}-{last}" if last > first else f"byte {first}"
     return f"{span} of {name}"
 
 
@@ -122,7 +125,8 @@ def race(memory: Memory, agent: Agent, site: Site, conflict: Conflict) -> RaceEr
     stamp, actor = int(conflict.stamps[0]), int(conflict.actors[0])
     earlier, owner = run.code.sites.of(stamp), run.cluster_of(stamp)
     addresses = conflict.addresses[(conflict.stamps == stamp) & (conflict.actors == actor)]
-    where = _bytes_text(memory, int(addresses.min()), int(addresses.max()) + conflict.cell)
+    first_run = _runs(np.unique(addresses), conflict.cell)[0]
+    where = _bytes_text(memory, int(first_run[0]), int(first_run[-1]) + conflict.cell)
     entries = [
         _entry(f"{_actor_text(cluster, stamp & ACTOR, owner)} {earlier.verb} them", earlier.line),
         _entry(f"{_actor_text(cluster, actor)} {site.verb} them", site.line),
@@ -235,6 +239,13 @@ def unseen_initialisation(mbarrier: Mbarrier, strand: Strand, lane: int, site: S
     return _report(RaceError, f"race on {mbarrier.name}", entries, remedy, site.line)
 
 
+def early_visit(block: Block, strand: Strand, site: Site, address: int) -> RaceError:
+    text = f"{_does(strand_text(strand), site.verb)} {block.shared.name_at(address)[0]}"
+    title = f"block {block.id} may not have started when a peer uses its shared memory"
+    remedy = "Begin the kernel with a cluster barrier."
+    return _report(RaceError, title, [_entry(text, site.line)], remedy, site.line)
+
+
 def early_exit(block: Block, stamp: int, address: int) -> RaceError:
     cluster = block.cluster
     site, (_, kind, _) = (
@@ -275,7 +286,7 @@ def deadlock(clusters: Sequence[Cluster], unstarted: int = 0) -> DeadlockError:
     if unstarted:
         blocks = count_text(unstarted * run.cluster_size, "block")
         notes.append(f"{blocks} cannot start until a running one exits.")
-    title = f"{run.kernel.name} can never finish"
+    title = f"deadlock in {run.kernel.name}"
     line = next(iter(waits))[1]
     return _report(DeadlockError, title, entries[:_MOST_WAITS_SHOWN], " ".join(notes), line)
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from nvdsl.errors import KernelError
@@ -207,6 +208,9 @@ def _select_op(op: Op) -> Step:
 
 
 def _narrow_float(value: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.itemsize == 1:  # Hopper's only conversion to FP8 saturates
+        largest = value.dtype.type(ml_dtypes.finfo(dtype).max)
+        value = np.maximum(np.minimum(value, largest), -largest)
     if dtype.itemsize < 4 and value.dtype.itemsize == 8:
         # Round to odd on the way, so that rounding twice gives what rounding once would.
         near = np.asarray(value.astype(np.float32))
