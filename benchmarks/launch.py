@@ -64,7 +64,7 @@ def main():
     for library, arrays in libraries.items():
         contenders[f"nv.jit, {library}"] = add, arrays
         contenders[f"kernels.gemm, {library}"] = kernels.gemm, arrays
-    # More outputs than a function remembers, so that every call takes the full path.
+    # More outputs than a function remembers, so that every call patches its arguments.
     outputs = itertools.cycle(cupy.zeros((8192, SIZE, SIZE), "float16"))
     contenders["nv.jit, CuPy, new address"] = (
         lambda a, b: add(a, b, next(outputs)),

@@ -56,8 +56,8 @@ def overlap(a: Any, b: Any) -> bool:
     if a.device != b.device or max(a_low, b_low) >= min(a_high, b_high):
         return False
     # NumPy compares only addresses here, so device memory serves as well as the host's.
-    views = [at_address(x.address, x.dtype.itemsize, x.shape, x.strides) for x in (a, b)]
+    first, second = (at_address(x.address, x.dtype.itemsize, x.shape, x.strides) for x in (a, b))
     try:
-        return np.shares_memory(*views, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(first, second, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -24,6 +24,7 @@ from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.planner import NeedsWideIndex
 from nvdsl.runtime.queues import SimulatorQueue
 from nvdsl.runtime.signature import Argument, Dynamic, Signature, regroup
+from nvdsl.runtime.templates import Template
 
 __all__ = ["Jit", "jit", "mlir_func", "multiprocessors", "replay"]
 
@@ -67,6 +68,8 @@ class Jit:
         self._signature = Signature(function, dynamic, integer)
         self._make_key = key_maker((), {})
         self._calls: Memo[_Call] = Memo(CALLS_KEPT)
+        self._templates: Memo[tuple[guards.Guard, Template]] = Memo(SIGNATURES_KEPT)
+        self._seen: Memo[None] = Memo(CALLS_KEPT)
         self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
         self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
 
@@ -83,10 +86,10 @@ class Jit:
         call = self._calls.get(key)
         if call is not None and call.guard():
             call.repeat()
+        elif self._launched_from_template(key, args):
+            call = None
         else:
-            call = self._run(args, keywords)
-            if call is not None and key is not None:
-                self._calls.keep(key, call)
+            call = self._run(key, args, keywords)
         if (recording := _recording.get()) is not None:
             recording.append(call)
         return None
@@ -99,7 +102,15 @@ class Jit:
                 warn_if_slow(kernel)
         return Compiled(entry.printable(build.traced), list(build.kernels.values()))
 
-    def _run(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Call | None:
+    def _launched_from_template(self, key: Any, args: tuple[Any, ...]) -> bool:
+        """A call that comes a second time takes the full path instead, and so is remembered."""
+        found = key and self._templates.get(key[len(args) :])
+        if not found or (seen := hash(key)) in self._seen or not found[0]():
+            return False
+        self._seen.keep(seen, None)
+        return found[1].launch(key, args)
+
+    def _run(self, key: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Call | None:
         prints = settings.print_ir()
         request = self._request(args, keywords, to_run=not prints)
         if prints:
@@ -112,8 +123,16 @@ class Jit:
         if request.device is None:
             execute(plan, arrays, names, SimulatorQueue())
             return None
-        repeat = run_on_gpu(request.device, plan, build.functions(request.device), passed)
-        return None if repeat is None else _Call(guard, repeat, arrays)
+        functions = build.functions(request.device)
+        repeat = run_on_gpu(request.device, plan, functions, passed)
+        if repeat is None or key is None:
+            return None
+        if plan.only_launches and not any(request.nesting):
+            template = Template(
+                request.device, plan, functions, request.arguments, key[: len(args)]
+            )
+            self._templates.keep(key[len(args) :], (guard, template))
+        return self._calls.keep(key, _Call(guard, repeat, arrays))
 
     def _request(self, args: tuple[Any, ...], keywords: dict[str, Any], to_run: bool) -> _Request:
         arguments, nesting = self._signature.read(args)

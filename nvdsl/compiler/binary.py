@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nvdsl.compiler import cache, ptxas
+from nvdsl.emit.context import readable
 from nvdsl.errors import CompileError, PerformanceWarning, user_line
 from nvdsl.program import Kernel
 
@@ -26,7 +27,6 @@ class CompiledKernel:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
         self.name = kernel.name
-        self.lowered = kernel.source
         self.shared_bytes = kernel.shared_bytes
 
     def __repr__(self) -> str:
@@ -45,6 +45,11 @@ class CompiledKernel:
 
         inputs = self._kernel, ptxas.FLAGS, *map(cache.file_identity, tools)
         return cache.cached(inputs, build, [_Binary])
+
+    @cached_property
+    def lowered(self) -> str:
+        """What both the simulator and the code generator start from."""
+        return readable(self._kernel.source)
 
     @property
     def nvvm(self) -> str:

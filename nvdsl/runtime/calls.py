@@ -48,12 +48,12 @@ def run_on_gpu(
         _run_and_wait(device, current_stream(), arguments, run_steps)
         return None
     repeat = run_steps
-    if len(launches) == len(plan.steps) and not plan.scratch and not has_bounded_waits:
+    if plan.only_launches:
         addresses = tuple(array.address for array in arrays)
         with driver.active(device.ordinal):
             queue = StreamQueue(device, 0, functions, prepared)
             ready = [queue.prepare(launch, addresses) for launch in launches]
-        repeat = _launcher(device, ready, current_stream)
+        repeat = launcher(device, ready, current_stream)
     repeat()
     return repeat
 
@@ -79,7 +79,8 @@ def _run_and_wait(device: Gpu, stream: int, arguments: Sequence[Argument], run: 
             queue.wait()
 
 
-def _launcher(device: Gpu, ready: list[ReadyLaunch], current_stream: Callable[[], int]) -> Repeat:
+def launcher(device: Gpu, ready: list[ReadyLaunch], current_stream: Callable[[], int]) -> Repeat:
+    """A function that starts the launches on whichever stream is then current."""
     by_stream: Memo[list[tuple[Callable[[], Any], ReadyLaunch]]] = Memo(8)
 
     def launch_all() -> None:

@@ -127,15 +127,15 @@ def gpu(ordinal: int) -> Gpu:
 
 
 class ReadyLaunch:
-    """A launch whose argument buffer is filled in. It never changes, so threads may share it."""
+    """A launch whose argument buffer is filled in."""
 
     def __init__(self, device: Gpu, function: Any, launch: Launch, *extra: bytes) -> None:
         self._cuda, self._function = device.cuda, function
         self.kernel = launch.kernel
         self._geometry = (*launch.grid, *launch.block, launch.kernel.shared_bytes)
         values = [*parameters.pack(launch, device.encode), *extra]
-        self._values = ctypes.create_string_buffer(b"".join(values))
-        starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(self._values))
+        self.values = ctypes.create_string_buffer(b"".join(values))
+        starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(self.values))
         self._pointers = (ctypes.c_uint64 * (len(values) + 1))(*starts)
 
     def on(self, stream: int) -> Callable[[], tuple[Any]]:

@@ -82,20 +82,26 @@ def _captured(cell: Any) -> Any:
         return ...
 
 
-# What a key holds of the argument `{0}`. Only a view with no unit stride can be lazily negated.
-_KEY_SOURCE = {
-    "torch": "{0}.data_ptr(), {0}.shape, (s := {0}.stride()), {0}.dtype, {0}.get_device(), "
-    "1 in s or not {0}.is_neg()",
-    "cupy": "(m := {0}.data).ptr, m.device_id, {0}.shape, {0}.strides, {0}.dtype",
+# The source of an array's address, and of its layout, for the argument `{0}`.
+_ARRAY_SOURCE = {
+    "torch": (
+        "{0}.data_ptr()",
+        # Only a view with no unit stride can be lazily negated.
+        "{0}.shape, (s := {0}.stride()), {0}.dtype, {0}.get_device(), 1 in s or not {0}.is_neg()",
+    ),
+    "cupy": ("(m{0} := {0}.data).ptr", "m{0}.device_id, {0}.shape, {0}.strides, {0}.dtype"),
 }
 
 
-def _key_source(kind: Any, name: str) -> str:
+def _key_source(kind: Any, name: str) -> list[str]:
+    """The argument's head, which is its address or value, and then its layout if it has one."""
     if (library := library_of_class(kind)) is not None:
-        return _KEY_SOURCE.get(library, "_no_key()").format(name)
+        return [part.format(name) for part in _ARRAY_SOURCE.get(library, ["_no_key()"])]
     if issubclass(kind, (tuple, list)):
-        return f"_items_key({name})"
-    return name if kind in _EXACT else f"{name}.hex()" if kind is float else f"constant_key({name})"
+        return [f"_items_key({name})"]
+    if kind is float:
+        return [f"{name}.hex()"]
+    return [name if kind in _EXACT else f"constant_key({name})"]
 
 
 def _no_key() -> Hashable:
@@ -106,7 +112,7 @@ def _items_key(items: Sequence[Any]) -> Hashable:
     return call_key(items, {}) or _no_key()
 
 
-KeyMaker = Callable[[Sequence[Any], Mapping[str, Any]], Hashable]
+KeyMaker = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 OTHER_CLASSES = object()
 _KEY_MAKER = """
 def make_key(args, keywords):
@@ -136,12 +142,14 @@ def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
     values = names[:count] + [f"(x{i} := keywords[{k!r}])" for i, k in enumerate(keywords, count)]
     checks = [f"type({value}) is class{position}" for position, value in enumerate(values)]
     environment = [f"get({name!r})" for name in settings.CALL_SETTINGS]
+    parts = list(map(_key_source, kinds, names))
+    heads, layouts = [part[0] for part in parts], [rest for part in parts for rest in part[1:]]
     source = _KEY_MAKER.format(
         count=count,
         positional=", ".join(names[:count]),
         same_keywords=f"(*keywords,) == {keywords!r}" if keywords else "not keywords",
         same_classes=" and ".join(checks) or True,
-        parts=", ".join(["make_key", *environment, *map(_key_source, kinds, names)]),
+        parts=", ".join([*heads, *layouts, "make_key", *environment]),
     )
     scope: dict[str, Any] = {f"class{position}": kind for position, kind in enumerate(kinds)}
     scope |= {each.__name__: each for each in (_no_key, _items_key, constant_key)}
@@ -151,5 +159,5 @@ def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
 
 
 def call_key(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
-    """A key that covers addresses and scalar values too; None if an array has no cheap one."""
+    """A tuple that begins with each argument's address or value; None if there is no cheap key."""
     return key_maker(args, keywords)(args, keywords)

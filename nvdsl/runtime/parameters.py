@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from nvdsl import dtypes
-from nvdsl.program import Kernel, Launch, TensorMap, View
+from nvdsl.program import Kernel, Launch, Parameter, TensorMap, View
 from nvdsl.runtime import scalars
 
 POINTER_BYTES = 8
@@ -13,18 +14,24 @@ TENSOR_MAP_BYTES = 128
 TENSOR_MAP_ALIGNMENT = 64
 
 
+def _sizes_of(parameter: Parameter, index_bytes: int) -> list[int]:
+    if parameter.kind == "array":
+        return [POINTER_BYTES] * 2 + [index_bytes] * (1 + 2 * parameter.rank)
+    if parameter.kind == "tensor_map":
+        return [TENSOR_MAP_BYTES]
+    return [index_bytes if parameter.dtype is dtypes.index else parameter.dtype.itemsize]
+
+
 def sizes(kernel: Kernel) -> list[int]:
     """The size of each of the PTX entry's parameters."""
-    index = kernel.index_bits // 8
-    found = []
-    for parameter in kernel.parameters:
-        if parameter.kind == "array":
-            found += [POINTER_BYTES] * 2 + [index] * (1 + 2 * parameter.rank)
-        elif parameter.kind == "tensor_map":
-            found.append(TENSOR_MAP_BYTES)
-        else:
-            found.append(index if parameter.dtype is dtypes.index else parameter.dtype.itemsize)
+    found = [n for each in kernel.parameters for n in _sizes_of(each, kernel.index_bits // 8)]
     return found + [POINTER_BYTES] * bool(kernel.waits)
+
+
+def packed_starts(kernel: Kernel) -> list[int]:
+    """Where each `Parameter` begins once the pieces from `pack` are joined."""
+    lengths = (sum(_sizes_of(each, kernel.index_bits // 8)) for each in kernel.parameters)
+    return list(itertools.accumulate(lengths, initial=0))[:-1]
 
 
 def total_bytes(kernel: Kernel) -> int:

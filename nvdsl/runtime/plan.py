@@ -52,20 +52,31 @@ class Plan:
     alignments: list[Alignment] = field(default_factory=list)
     used: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
+    # The position of the argument that a launch is handed as it is, by step and parameter.
+    forwarded: dict[tuple[int, int], int] = field(default_factory=dict)
+    # The positions of the arguments that the host does anything else with.
+    computed_on: set[int] = field(default_factory=set)
+
+    @property
+    def only_launches(self) -> bool:
+        plain = (isinstance(step, Launch) and not step.kernel.waits for step in self.steps)
+        return not self.scratch and all(plain)
+
+
+def moved(value: Any, base: int) -> Any:
+    """A view, or a tensor map of one, in the buffer at `base`."""
+    if isinstance(value, TensorMap):
+        return TensorMap(**{**vars(value), "view": moved(value.view, base)})
+    return View(value.name, value.dtype, base, value.offset, value.shape, value.strides)
 
 
 def placed(launch: Launch, addresses: Sequence[int]) -> Launch:
     """`launch` with each buffer's number replaced by its address."""
-
-    def place(value: Any) -> Any:
-        if isinstance(value, View):
-            base = addresses[value.base]
-            return View(value.name, value.dtype, base, value.offset, value.shape, value.strides)
-        if isinstance(value, TensorMap):
-            return TensorMap(**{**vars(value), "view": place(value.view)})
-        return value
-
-    return Launch(launch.kernel, launch.grid, launch.block, tuple(map(place, launch.arguments)))
+    arguments = []
+    for value in launch.arguments:
+        view = value.view if isinstance(value, TensorMap) else value
+        arguments.append(moved(value, addresses[view.base]) if isinstance(view, View) else value)
+    return Launch(launch.kernel, launch.grid, launch.block, tuple(arguments))
 
 
 def address_of(view: View, addresses: Sequence[int], offset: int = 0) -> int:

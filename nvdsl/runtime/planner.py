@@ -19,6 +19,7 @@ from nvdsl.runtime.plan import Alignment, Copy, Fill, Plan, Scratch
 from nvdsl.runtime.signature import Argument
 
 _TERMINATORS = ("func.return", "scf.yield", "scf.condition")
+_KERNEL_OPERANDS = 11  # launch_func's group after the tokens, grid, block, cluster and bytes
 _BOX = re.compile(r"memref<((?:\d+x)+)")
 _MODE = re.compile(r"(swizzle|l2promo|oob|interleave) = (\w+)")
 
@@ -28,16 +29,20 @@ class NeedsWideIndex(Exception):
 
 
 def make_plan(program: Program, host: HostFunction, arguments: Sequence[Argument]) -> Plan:
-    planner = _Planner(program, host)
-    values = [planner.argument(each) for each in arguments if each.type is not None]
-    planner.run(host.body, values)
+    passed = [position for position, each in enumerate(arguments) if each.type is not None]
+    positions = dict(zip(host.body.arguments, passed, strict=True))
+    planner = _Planner(program, host, positions)
+    planner.run(host.body, [planner.argument(arguments[position]) for position in passed])
+    planner.plan.computed_on = {positions[number] for number in planner.read & positions.keys()}
     return planner.plan
 
 
 class _Planner:
     """The op `dialect.name` is the method `dialect_name`. Async tokens are None."""
 
-    def __init__(self, program: Program, host: HostFunction) -> None:
+    def __init__(self, program: Program, host: HostFunction, positions: dict[int, int]) -> None:
+        self.positions = positions  # of the arguments, by value number
+        self.read: set[int] = set()  # value numbers, except those only handed to kernels
         self.program = program
         self.types = host.types
         self.values: list[Any] = [None] * len(host.types)
@@ -60,6 +65,8 @@ class _Planner:
             values[number] = value
         for op in block.ops:
             operands = [values[number] for number in op.operands]
+            if op.name != "gpu.launch_func":
+                self.read.update(op.operands)
             if op.name in _TERMINATORS:
                 return operands
             handler: Callable[..., Any] = getattr(self, op.name.replace(".", "_"), self._scalar)
@@ -293,7 +300,8 @@ class _Planner:
         return [tensor_map]
 
     def gpu_launch_func(self, op: Op, operands: list[Any]) -> None:
-        groups = op.grouped(operands)
+        groups, numbers = op.grouped(operands), op.grouped(list(op.operands))
+        self.read.update(*numbers[:_KERNEL_OPERANDS])
         (gx,), (gy,), (gz,), (bx,), (by,), (bz,) = groups[1:7]
         kernel = self.program.kernels[op.attributes["kernel"]]
         grid, block, line = (gx, gy, gz), (bx, by, bz), kernel.line or op.line
@@ -307,8 +315,11 @@ class _Planner:
             line,
         )
         if 0 not in grid:
-            pairs = zip(kernel.parameters, groups[11], strict=True)
+            pairs = zip(kernel.parameters, groups[_KERNEL_OPERANDS], strict=True)
             arguments = tuple(self._passed(op, parameter, value) for parameter, value in pairs)
+            for index, number in enumerate(numbers[_KERNEL_OPERANDS]):
+                if number in self.positions:
+                    self.plan.forwarded[len(self.plan.steps), index] = self.positions[number]
             self.plan.steps.append(Launch(kernel, grid, block, arguments))
 
     def _passed(self, op: Op, parameter: Parameter, value: Any) -> Any:

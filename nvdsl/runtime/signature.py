@@ -129,7 +129,7 @@ def _typed_array(name: str, array: Array, axes: Axes) -> tuple[ArrayType, Array]
     dynamic = _dynamic_axes(name, axes, len(array.shape))
     shape = tuple([None if axis in dynamic else n for axis, n in enumerate(array.shape)])
     packed = strides.contiguous(array.shape)
-    if array.strides == packed or strides.is_contiguous(array.shape, array.strides):
+    if array.strides == packed or _is_row_major(array):
         if array.strides != packed:
             array = array._replace(strides=packed)
         if None not in shape[1:]:
@@ -141,6 +141,12 @@ def _typed_array(name: str, array: Array, axes: Axes) -> tuple[ArrayType, Array]
     unit = last if last in units else max(units, key=array.shape.__getitem__, default=None)
     known = tuple([1 if axis == unit else None for axis in range(len(shape))])
     return ArrayType(array.dtype, shape, known), array
+
+
+def _is_row_major(array: Array) -> bool:
+    """A transposed single row is contiguous too, but TMA must see it as transposed."""
+    is_column = len(array.shape) > 1 and array.strides[-1] != 1 and math.prod(array.shape) > 0
+    return not is_column and strides.is_contiguous(array.shape, array.strides)
 
 
 def _dynamic_axes(name: str, axes: Axes, rank: int) -> Sequence[int]:

@@ -10,14 +10,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+import nvdsl as nv
 from nvdsl import dtypes
-from nvdsl.errors import ArgumentError, DeadlockError, DeviceError, SourceLine
+from nvdsl.errors import ArgumentError, DeadlockError, DeviceError, LimitError, SourceLine
 from nvdsl.jit import jit, replay
 from nvdsl.program import Parameter, Role, SharedBuffer
-from nvdsl.runtime import devices, gpu
+from nvdsl.runtime import devices, gpu, parameters
 from nvdsl.runtime import driver as real_driver
 from nvdsl.runtime.adapters import at_address
 from nvdsl.runtime.build import Build
+from nvdsl.runtime.templates import Template
 
 from . import mock_driver
 from . import test_host_steps as steps
@@ -202,21 +204,53 @@ def test_a_repeated_call_is_not_planned_again_until_something_changes(monkeypatc
     function, out = jit(lambda out, n: store(out, n * SCALE)), np.zeros(2, np.int32)
     for array, n in ((out[:1], 1), (out[:1], 1), (out[1:], 1), (out[:1], 2), (out[:1], 1)):
         function(DeviceArray(array), n)
-    assert (len(plans), len(driver.launches)) == (3, 5)
+    assert (len(plans), len(driver.launches)) == (2, 5)
     monkeypatch.setitem(globals(), "SCALE", 3)
     function(DeviceArray(out[:1]), 1)
-    assert len(plans) == 4
+    assert len(plans) == 3
     monkeypatch.setenv("NVDSL_DEVICE", "sim")
     function(DeviceArray(out[:1]), 1)
     assert out[0] == 3
 
 
+def test_patched_launches_equal_those_of_the_full_path(monkeypatch):
+    def body(a, scale, nothing, out, offset, blocks):
+        tma = nv.TMA((8, 64), a)
+
+        @nv.kernel(grid=blocks, block=1)
+        def kernel():
+            tma.prefetch()
+            out[offset] = scale + blocks
+
+        kernel()
+
+    def launched(function, *args):
+        kernel, seen = function.compile(*args).kernels[0]._kernel, []
+        sizes = parameters.sizes(kernel)
+        monkeypatch.setattr(
+            driver, "on_launch", lambda get: seen.extend(map(get, range(99), sizes))
+        )
+        function(*args)
+        return seen, driver.launches[-1].geometry
+
+    matrices, vectors = np.zeros((3, 8, 64), "f2"), np.zeros((3, 4), "f4")
+    function, patches = jit(body), count_calls(monkeypatch, Template, "launch")
+    cases = [(0, 1.0, 0, 1), (1, -0.1, 3, 1), (2, 0.5, -1, 2), (0, 1e39, 0, 2), (1, 1.0, 2**31, 2)]
+    for i, scale, offset, blocks in [*cases, (2, 2.0, 1, 2), (0, 3.0, 2, 2)]:
+        args = DeviceArray(matrices[i]), scale, None, DeviceArray(vectors[i]), offset, blocks
+        assert launched(function, *args) == launched(jit(body), *args)
+    assert len(patches) == 6
+    misaligned = DeviceArray(matrices.reshape(-1)[1:513].reshape(8, 64))
+    with pytest.raises(LimitError, match="2 bytes past"):
+        function(misaligned, *args[1:])
+
+
 def test_memoised_calls_are_bounded_and_keep_no_array(monkeypatch):
     monkeypatch.setattr(sys.modules["nvdsl.jit"], "CALLS_KEPT", 8)
     function, array = jit(store), DeviceArray(np.zeros(1, np.int32))
-    for n in range(30):
-        function(array, n)
-    assert len(function._calls) <= 8
+    for n in range(60):
+        function(array, n // 2)
+    assert 0 < len(function._calls) <= 8
     alive = weakref.ref(array)
     del array
     assert alive() is None

@@ -104,6 +104,7 @@ MATRIX = np.zeros((4, 8), np.float32)
         (MATRIX.T, True, (None, None), (1, None)),
         (MATRIX[:, ::2], ["a"], (None, None), (None, None)),
         (MATRIX[:1], True, (None, None), (None, 1)),
+        (MATRIX[:1].T, True, (None, None), (1, None)),
     ],
 )
 def test_array_types(array, dynamic, shape, strides):
