@@ -47,7 +47,7 @@ class Mbarrier:
         self.number = 0  # of the current phase
         self.phase = Phase(self.clocks.blank())
         self.past: list[Phase] = []  # the last three
-        # For reports: each warpgroup's last wait, as its line, its parity and the phase it proves.
+        # For reports: each warp's last wait, as its line, its parity and the phase it proves.
         self.last_waits: dict[int, tuple[SourceLine | None, int, int]] = {}
 
     @staticmethod
@@ -142,7 +142,8 @@ class Mbarrier:
         back = 1 if self.number < 2 or self._is_known(strand, self.past[-2]) else 3
         if back <= len(self.past):
             self.clocks.acquire(strand, self.past[-back].clock)
-        self.last_waits[strand.warpgroup.actor] = site.line, parity, self.number - back
+        warps = set(strand.warps.tolist())
+        self.last_waits |= dict.fromkeys(warps, (site.line, parity, self.number - back))
         return True
 
     def _is_known(self, strand: Strand, phase: Phase) -> bool:
@@ -165,7 +166,9 @@ class Mbarrier:
         if phase.arrivals != self.count:
             came = f"{phase.arrivals} came from {lines_text(phase.arrival_lines, line)}"
             expected = count_text(self.count, "arrival")
-            missing.append(f"it expects {expected}, {came if phase.arrivals else 'none came'}")
+            missing.append(
+                f"it expects {expected}, {came if phase.arrivals else reports.NONE_CAME}"
+            )
         if phase.sent_bytes != phase.expected_bytes:
             sent = f"{phase.sent_bytes:,} were sent by {lines_text(phase.copy_lines, line)}"
             sent = sent if phase.sent_bytes else "none were sent"

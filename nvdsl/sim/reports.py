@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nvdsl.sim.strand import Strand
 
 E = TypeVar("E", bound=Error)
+NONE_CAME = "none came"
 _MOST_WAITS_SHOWN = 8
 
 
@@ -90,7 +91,11 @@ def _actor_text(cluster: Cluster, actor: int, number: int | None = None) -> str:
         place = "" if run.launch.grid == (1, 1, 1) else f" of block {block_id}"
         return f"a TMA load that signals {name}{place}"
     size = 128 if kind is Kind.WGMMA else 32
-    issuer = _who(run, block_id, np.arange(index * size, min((index + 1) * size, run.threads)))
+    threads = np.arange(index * size, min((index + 1) * size, run.threads))
+    if kind in (Kind.STORE_READ, Kind.STORE_WRITE):
+        storing = np.intersect1d(threads, list(cluster.blocks[rank].store_groups))
+        threads = storing if len(storing) else threads
+    issuer = _who(run, block_id, threads)
     what = {Kind.WGMMA: "a wgmma", Kind.CP_ASYNC: "a cp.async"}.get(kind, "a TMA store")
     return f"{what} from {issuer}"
 
@@ -127,9 +132,12 @@ def race(memory: Memory, agent: Agent, site: Site, conflict: Conflict) -> RaceEr
     addresses = conflict.addresses[(conflict.stamps == stamp) & (conflict.actors == actor)]
     first_run = _runs(np.unique(addresses), conflict.cell)[0]
     where = _bytes_text(memory, int(first_run[0]), int(first_run[-1]) + conflict.cell)
+    who = _actor_text(cluster, actor)
+    if run.actors.identify(actor)[1] is Kind.MBARRIER:
+        who = f"a TMA load from {_actor_text(cluster, int(agent.threads))}"
     entries = [
         _entry(f"{_actor_text(cluster, stamp & ACTOR, owner)} {earlier.verb} them", earlier.line),
-        _entry(f"{_actor_text(cluster, actor)} {site.verb} them", site.line),
+        _entry(f"{who} {site.verb} them", site.line),
     ]
     if owner != cluster.number:
         remedy = "Blocks run in any order. Use atomics, separate addresses or a second kernel."
@@ -149,8 +157,14 @@ def _remedy(agent: Agent, actor: int, site: Site, stamp: int, earlier: Site) -> 
                 "TMA and wgmma use the async proxy, and no proxy fence follows the write. Each "
                 "writer needs one (fence.proxy.async) before the barrier that hands the data over."
             )
+    if kind is own_kind is Kind.MBARRIER:
+        return (
+            "The second load may overtake the first, or its readers. Before it refills a buffer, "
+            "a producer must wait until the consumers have released it."
+        )
     if kind is Kind.MBARRIER:
-        return _load_remedy(list(cluster.blocks[rank].mbarriers.values())[index], agent, site)
+        warp = own_index >> 5 if own_kind is Kind.THREAD else int(agent.strand.warps[0])
+        return _load_remedy(list(cluster.blocks[rank].mbarriers.values())[index], warp, site)
     if kind is Kind.WGMMA:
         return (
             "The wgmma may still be running. Its warpgroup must wait for it (wgmma.wait_group) "
@@ -178,15 +192,15 @@ def _remedy(agent: Agent, actor: int, site: Site, stamp: int, earlier: Site) -> 
     return f"Nothing orders the two. Put {scope}, or an mbarrier's arrive and wait, between them."
 
 
-def _load_remedy(mbarrier: Mbarrier, agent: Agent, site: Site) -> str:
+def _load_remedy(mbarrier: Mbarrier, warp: int, site: Site) -> str:
     text = f"The load may still be running: only a wait on {mbarrier.name} shows that it is done."
-    if wait := mbarrier.last_waits.get(agent.strand.warpgroup.actor):
+    if wait := mbarrier.last_waits.get(warp):
         line, parity, phase = wait
         passes = "before any phase completes" if phase < 0 else f"once phase {phase} completes"
         text += (
             f" The last one, for parity {parity} at {lines_text([line], site.line)}, can pass "
-            f"{passes}, and the load counts towards a later phase. Check the parity and the "
-            "expected bytes."
+            f"{passes}, but the load belongs to a later phase. Look for a missing wait, a wrong "
+            "parity, too few expected bytes, or a release before the buffer's last use."
         )
     return text
 
@@ -259,7 +273,7 @@ def early_exit(block: Block, stamp: int, address: int) -> RaceError:
         remedy = "Commit the store and wait (cp.async.bulk.wait_group.read) before the block exits."
     else:
         name = block.mbarriers[address].name if address in block.mbarriers else name
-        remedy = "Its shared memory goes with it. End the kernel with a cluster barrier."
+        remedy = "End the kernel with a cluster barrier, or wait for all that peers send."
     entry = _entry(f"{_actor_text(cluster, stamp & ACTOR)} {site.verb} {name}", site.line)
     title = f"block {block.id} may exit while its shared memory is in use"
     return _report(RaceError, title, [entry], remedy, site.line)
@@ -273,6 +287,8 @@ def deadlock(clusters: Sequence[Cluster], unstarted: int = 0) -> DeadlockError:
         assert strand.explain_wait is not None
         line, explain = strand.polled or (strand.line, strand.explain_wait)
         waits.setdefault((strand.block.rank, line, explain()), []).append(strand.threads)
+    # A barrier that nobody has touched is mostly a consequence, so its waiters come last.
+    waits = dict(sorted(waits.items(), key=lambda wait: wait[0][2].endswith(NONE_CAME)))
     entries = []
     for (rank, line, text), threads in waits.items():
         who = _who(run, cluster.blocks[rank].id, np.sort(np.concatenate(threads)))

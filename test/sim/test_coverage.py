@@ -1,0 +1,26 @@
+"""Whatever nvdsl can put in a kernel, the simulator can run."""
+
+import re
+from pathlib import Path
+
+import nvdsl
+import nvdsl.sim.ops  # noqa: F401
+from nvdsl.sim.decode import HANDLERS
+
+PACKAGE = Path(nvdsl.__file__).parent
+OP_NAME = re.compile(r'"((?:arith|cf|gpu|llvm|math|memref|nvvm|scf|ub|vector)\.[\w.]*\w)"')
+# These come after the point where the simulator starts, or do not emit at all.
+LATER = ("sim", "runtime", "compiler/assembly.py", "compiler/codegen.py", "compiler/usage.py")
+HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
+STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}
+
+
+def test_every_op_that_the_source_names_has_a_handler():
+    named = {
+        name
+        for path in PACKAGE.rglob("*.py")
+        if not path.relative_to(PACKAGE).as_posix().startswith(LATER)
+        for name in OP_NAME.findall(path.read_text())
+    }
+    assert len(named) > 60
+    assert named - HOST - STRUCTURE - HANDLERS.keys() == set()
