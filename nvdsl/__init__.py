@@ -1,0 +1,101 @@
+"""nvdsl: a Python DSL for NVIDIA Hopper kernels. Everything public is named here."""
+
+from nvdsl import arrays
+from nvdsl.dtypes import (
+    bf16,
+    bool_,
+    e4m3,
+    e5m2,
+    f16,
+    f32,
+    f64,
+    i8,
+    i16,
+    i32,
+    i64,
+    u8,
+    u16,
+    u32,
+    u64,
+)
+from nvdsl.errors import (
+    ArgumentError,
+    CompileError,
+    DeadlockError,
+    DeviceError,
+    Error,
+    KernelError,
+    LimitError,
+    MemoryAccessError,
+    PerformanceWarning,
+    RaceError,
+    TraceError,
+)
+from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
+from nvdsl.jit import jit, multiprocessors, replay
+from nvdsl.jit import mlir_func as _mlir_func
+from nvdsl.lang.constants import const, get_type_size
+from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.functions import (
+    cdiv,
+    ceil,
+    cos,
+    divide,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fma,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    rint,
+    rsqrt,
+    sin,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
+from nvdsl.lang.ids import block_dim, block_id, grid_dim, thread_id, thread_rank
+from nvdsl.lang.loops import Range as range
+from nvdsl.lang.memory import get_dynamic_shared_memory, local, scratch, shared
+from nvdsl.lang.number import where
+from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
+from nvdsl.layouts import Layout
+from nvdsl.mbarrier import Mbarriers
+from nvdsl.pipeline import Pipeline
+from nvdsl.scheduler import TileScheduler
+from nvdsl.threads import (
+    NamedBarrier,
+    Peers,
+    arrive_cluster,
+    cluster_rank,
+    elect,
+    fence,
+    fence_proxy,
+    lane_id,
+    sync_block,
+    sync_cluster,
+    sync_warp,
+    sync_warpgroup,
+    wait_cluster,
+    warp_id,
+    warpgroup_id,
+)
+from nvdsl.tiles import shared_tile
+from nvdsl.tma import TMA, commit_stores, wait_stores
+from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
+from nvdsl.writer import TileWriter
+
+
+class NVDSL:
+    """LLVM's spelling of `jit` and `kernel`. Under `mlir_func`, an `int` argument is an index."""
+
+    mlir_func = staticmethod(_mlir_func)
+    mlir_gpu_launch = staticmethod(kernel)

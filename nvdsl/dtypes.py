@@ -51,7 +51,9 @@ class DType:
 
 
 bool_ = DType("bool", "bool", 1, "i1", np.dtype(np.bool_))
-i8, i16, i32, i64 = (DType(f"i{n}", "int", n, f"i{n}", np.dtype(f"int{n}")) for n in (8, 16, 32, 64))
+i8, i16, i32, i64 = (
+    DType(f"i{n}", "int", n, f"i{n}", np.dtype(f"int{n}")) for n in (8, 16, 32, 64)
+)
 u8, u16, u32, u64 = (
     DType(f"u{n}", "uint", n, f"i{n}", np.dtype(f"uint{n}")) for n in (8, 16, 32, 64)
 )

@@ -77,7 +77,7 @@ def check_cluster(cluster: Sequence[int], *, large: bool) -> None:
 
 
 def entry_registers(threads: int) -> int:
-    """The registers that each thread starts with, in a kernel that uses `setmaxnreg`."""
+    """What each of an SM's `threads` starts with, in a kernel that uses `setmaxnreg`."""
     return min(REGISTERS_PER_BLOCK // threads, 255) // 8 * 8
 
 
@@ -89,9 +89,8 @@ def check_register_count(count: int, line: SourceLine | None = None) -> None:
     )
 
 
-def check_register_split(counts: Sequence[int], line: SourceLine | None = None) -> None:
+def check_register_split(counts: Sequence[int], entry: int, line: SourceLine | None = None) -> None:
     """`counts` has one entry for each warpgroup of the block."""
-    entry = entry_registers(len(counts) * WARPGROUP_SIZE)
     budget = entry * len(counts)
     require(
         sum(counts) <= budget,

@@ -53,3 +53,42 @@ def wgmma(
 def pin(dtype: DType) -> Asm:
     """Return the operand and run nothing, so that LLVM cannot move its use across a wait."""
     return Asm("// pin $0", "=f,0" if dtype is dtypes.f32 else "=r,0")
+
+
+# The entries below appear only in generated code: the simulator sees the ops that they replace.
+
+# The stock lowering's sleep hint adds a slow path to every wait.
+WAIT_PARITY = Asm(
+    "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
+    "@!done bra again; }",
+    "r,r,~{memory}",
+)
+
+APPROXIMATIONS = {
+    "math.exp": "ex2.approx.ftz",
+    "math.exp2": "ex2.approx.ftz",
+    "math.log": "lg2.approx.ftz",
+    "math.log2": "lg2.approx.ftz",
+    "math.sqrt": "sqrt.approx.ftz",
+    "math.rsqrt": "rsqrt.approx.ftz",
+    "math.sin": "sin.approx.ftz",
+    "math.cos": "cos.approx.ftz",
+    "math.tanh": "tanh.approx",
+    "arith.divf": "div.approx.ftz",
+}
+
+
+def approximate(op: str) -> Asm:
+    """The special function unit's form of an f32 op; for exp and log, its base-2 part."""
+    operands, constraints = ("$1, $2", "=f,f,f") if op == "arith.divf" else ("$1", "=f,f")
+    return Asm(f"{APPROXIMATIONS[op]}.f32 $0, {operands};", constraints, has_side_effects=False)
+
+
+def to_fp8(dtype: DType) -> Asm:
+    """Two f32, the high one first, into 16 bits."""
+    return Asm(f"cvt.rn.satfinite.{dtype}x2.f32 $0, $1, $2;", "=h,f,f", has_side_effects=False)
+
+
+def from_fp8(dtype: DType) -> Asm:
+    """16 bits into two f16."""
+    return Asm(f"cvt.rn.f16x2.{dtype}x2 $0, $1;", "=r,h", has_side_effects=False)

@@ -51,8 +51,14 @@ def nested_ops(root: Any, *names: str) -> list[Any]:
 
 
 def as_text(root: Any) -> str:
-    """IR with its source locations."""
-    return str(root.operation.get_asm(enable_debug_info=True, assume_verified=True))
+    """IR with its source locations. Some custom forms, like `nvvm.barrier`'s, do not parse back."""
+    return str(root.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
+
+
+def readable(text: str) -> str:
+    """IR in its custom form, without locations."""
+    with fresh_context():
+        return str(ir.Module.parse(text))
 
 
 def run_passes(root: Any, *passes: str) -> None:

@@ -1,0 +1,157 @@
+"""Inline PTX for what LLVM cannot select: FP8, approximate math, and lists of registers."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from mlir import ir
+
+from nvdsl import dtypes, ptx
+from nvdsl.emit.context import nested_ops
+from nvdsl.emit.nvvm import inline_asm
+from nvdsl.emit.ops import combine, elements, from_elements, value, vector_of
+
+_FP8 = {dtypes.e4m3.mlir: dtypes.e4m3, dtypes.e5m2.mlir: dtypes.e5m2}
+_OPERAND = re.compile(r"\$(\d+)")
+
+
+def _is_vector(x: Any) -> bool:
+    return isinstance(x.type, ir.VectorType)
+
+
+def _scalars(x: Any) -> list[Any]:
+    return elements(x) if _is_vector(x) else [x]
+
+
+def _element(x: Any) -> str:
+    return str(x.type.element_type if _is_vector(x) else x.type)
+
+
+def _like(model: Any, scalars: list[Any]) -> Any:
+    return from_elements(scalars) if _is_vector(model) else scalars[0]
+
+
+def _approximate(op: Any) -> Any:
+    if "afn" not in str(op.attributes["fastmath"]) or _element(op.result) != "f32":
+        return None
+
+    def one(*operands: Any) -> Any:
+        if op.name == "math.exp":
+            operands = (combine("arith.mulf", operands[0], math.log2(math.e)),)
+        result = inline_asm(ptx.approximate(op.name), "f32", *operands)
+        return combine("arith.mulf", result, math.log(2)) if op.name == "math.log" else result
+
+    return _like(op.result, list(map(one, *map(_scalars, op.operands))))
+
+
+def _pairs(scalars: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(scalars[::2], [*scalars[1::2], scalars[-1]], strict=False))
+
+
+def _to_fp8(op: Any) -> Any:
+    if (dtype := _FP8.get(_element(op.result))) is None:
+        return None
+    source = _scalars(op.operands[0])
+    if _element(op.operands[0]) != "f32":
+        name = "arith.truncf" if _element(op.operands[0]) == "f64" else "arith.extf"
+        source = [value(name, "f32", x) for x in source]
+    packed = [inline_asm(ptx.to_fp8(dtype), "i16", high, low) for low, high in _pairs(source)]
+    bits = elements(
+        value("vector.bitcast", vector_of(2 * len(packed), "i8"), from_elements(packed))
+    )
+    return value("arith.bitcast", op.result.type, _like(op.result, bits[: len(source)]))
+
+
+def _from_fp8(op: Any) -> Any:
+    source = op.operands[0]
+    if (dtype := _FP8.get(_element(source))) is None:
+        return None
+    kind = vector_of(source.type.shape[0], "i8") if _is_vector(source) else "i8"
+    bits, halves = _scalars(value("arith.bitcast", kind, source)), []
+    for pair in _pairs(bits):
+        word = elements(value("vector.bitcast", "vector<1xi16>", from_elements(pair)))[0]
+        both = from_elements([inline_asm(ptx.from_fp8(dtype), "i32", word)])
+        halves += elements(value("vector.bitcast", "vector<2xf16>", both))
+    wide = [value("arith.extf", "f32", half) for half in halves[: len(bits)]]
+    if (target := _element(op.result)) != "f32":
+        wide = [value("arith.extf" if target == "f64" else "arith.truncf", target, x) for x in wide]
+    return _like(op.result, wide)
+
+
+def _spell_out_registers(op: Any) -> Any:
+    """Turn each vector of an entry of the PTX table into `{$i, $j, ...}`."""
+    values = [*op.results, *op.operands]
+    if not any(map(_is_vector, values)):
+        return None
+    letters = op.attributes["constraints"].value.split(",")
+    counts = [x.type.shape[0] if _is_vector(x) else 1 for x in values]
+    starts = [sum(counts[:i]) for i in range(len(counts))]
+    constraints = [
+        str(starts[int(letter)] + k) if letter.isdigit() else letter
+        for letter, count in zip(letters, counts, strict=False)
+        for k in range(count)
+    ] + letters[len(values) :]
+
+    def spelled(match: re.Match[str]) -> str:
+        i = int(match[1])
+        registers = ", ".join(f"${starts[i] + k}" for k in range(counts[i]))
+        return f"{{{registers}}}" if _is_vector(values[i]) else registers
+
+    text = op.attributes["asm_string"].value
+    text = "" if text.startswith("// pin") else _OPERAND.sub(spelled, text)
+    asm = ptx.Asm(text, ",".join(constraints), "has_side_effects" in op.attributes)
+    operands = [scalar for operand in op.operands for scalar in _scalars(operand)]
+    if not len(op.results):
+        inline_asm(asm, None, *operands)
+        return ()
+    element, count = _element(op.result), counts[0]
+    if count == 1:
+        return _like(op.result, [inline_asm(asm, element, *operands)])
+    struct = inline_asm(asm, f"!llvm.struct<({', '.join([element] * count)})>", *operands)
+    kind = op.result.type.element_type
+    return from_elements(
+        [value("llvm.extractvalue", kind, struct, position=[k]) for k in range(count)]
+    )
+
+
+def _parity_wait(op: Any) -> Any:
+    address = value("llvm.ptrtoint", "i32", op.operands[0])
+    inline_asm(ptx.WAIT_PARITY, None, address, op.operands[1])
+    return ()
+
+
+def _extract_slice(op: Any) -> Any:
+    source, start = op.operands[0], op.attributes["offsets"][0].value
+    lanes = list(range(start, start + op.result.type.shape[0]))
+    return value("vector.shuffle", op.result.type, source, source, mask=lanes)
+
+
+def _insert_slice(op: Any) -> Any:
+    part, whole = map(elements, op.operands)
+    start = op.attributes["offsets"][0].value
+    return from_elements([*whole[:start], *part, *whole[start + len(part) :]])
+
+
+# Each returns the op's new result, () if it has none, or None to leave the op alone.
+_EXPANSIONS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(ptx.APPROXIMATIONS, _approximate),
+    "arith.truncf": _to_fp8,
+    "arith.extf": _from_fp8,
+    "vector.extract_strided_slice": _extract_slice,
+    "vector.insert_strided_slice": _insert_slice,
+    "llvm.inline_asm": _spell_out_registers,
+    "nvvm.mbarrier.try_wait.parity": _parity_wait,
+}
+
+
+def expand_to_assembly(root: Any) -> None:
+    for op in nested_ops(root, *_EXPANSIONS):
+        with ir.InsertionPoint(op), op.location:
+            replacement = _EXPANSIONS[op.name](op)
+        if replacement is not None:
+            if len(op.results):
+                op.result.replace_all_uses_with(replacement)
+            op.erase()

@@ -1,0 +1,127 @@
+"""The fixed pipeline from a lowered kernel to NVVM and PTX."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import gpu
+
+from nvdsl import hopper
+from nvdsl.compiler.assembly import expand_to_assembly
+from nvdsl.emit.context import fresh_context, nested_ops, run_passes, source_line
+from nvdsl.errors import CompileError
+from nvdsl.program import Kernel
+
+_SHARED_ALIGNMENT = 1024
+_TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
+_FINAL_DIALECTS = ("llvm.", "nvvm.", "gpu.module", "builtin.module")
+
+
+def _to_nvvm(index_bits: int) -> tuple[str, ...]:
+    return (
+        "expand-strided-metadata",
+        "lower-affine",
+        "arith-expand{include-bf16=false}",
+        "convert-scf-to-cf",
+        f"gpu.module(convert-gpu-to-nvvm{{index-bitwidth={index_bits}}})",
+        "convert-nvvm-to-llvm",
+        "reconcile-unrealized-casts",
+    )
+
+
+def _keep_pipelines_rolled(module: Any) -> None:
+    """Unrolling a loop that waits on barriers only adds code, and can serialise its wgmma."""
+    rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
+    for loop in nested_ops(module, "scf.for"):
+        waits = nested_ops(loop, "nvvm.mbarrier.try_wait.parity", "nvvm.wgmma.fence.aligned")
+        if waits and "loop_annotation" not in loop.attributes:
+            loop.attributes["loop_annotation"] = rolled
+
+
+def _has_signed_strides(module: Any) -> bool:
+    """Whether some array may run backwards."""
+    accesses = nested_ops(module, "memref.load", "memref.store", "vector.load", "vector.store")
+    kinds = {x.type for op in accesses for x in op.operands if isinstance(x.type, ir.MemRefType)}
+    return any(stride < 0 for kind in kinds for stride in kind.get_strides_and_offset()[0])
+
+
+def _allow_negative_offsets(module: Any) -> None:
+    """MLIR promises LLVM that an element's offset is never negative."""
+    signed_only = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)
+    for op in nested_ops(module, "llvm.getelementptr", "llvm.add", "llvm.mul"):
+        if op.name == "llvm.getelementptr":
+            op.attributes["noWrapFlags"] = ir.IntegerAttr.get(signed_only.type, 0)
+        elif "nuw" in str(op):
+            op.attributes["overflowFlags"] = signed_only
+
+
+def _describe_launch(module: Any, kernel: Kernel) -> None:
+    """What `gpu.func` cannot carry goes on the `llvm.func`."""
+    function = next(op for op in nested_ops(module, "llvm.func") if "nvvm.kernel" in op.attributes)
+    attributes = function.attributes
+    if kernel.block is not None:
+        attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get(list(kernel.block))
+        if kernel.sets_registers or kernel.blocks_per_sm:
+            blocks = kernel.blocks_per_sm or 1
+            attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{blocks} : i32")
+            if kernel.sets_registers:
+                entry = hopper.entry_registers(math.prod(kernel.block) * blocks)
+                attributes["nvvm.maxnreg"] = ir.Attribute.parse(f"{entry} : i32")
+    if kernel.cluster != (1, 1, 1):
+        attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get(list(kernel.cluster))
+    arguments = []
+    for parameter in kernel.parameters:
+        words = 3 + 2 * parameter.rank if parameter.kind == "array" else 1
+        arguments += [_TENSOR_MAP if parameter.kind == "tensor_map" else "{}"] * words
+    arguments += ["{}"] * (len(function.regions[0].blocks[0].arguments) - len(arguments))
+    attributes["arg_attrs"] = ir.Attribute.parse(f"[{', '.join(arguments)}]")
+    for op in nested_ops(module, "llvm.mlir.global"):
+        if op.attributes["sym_name"].value.startswith("__dynamic_shmem"):
+            op.attributes["alignment"] = ir.Attribute.parse(f"{_SHARED_ALIGNMENT} : i64")
+            op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
+
+
+def _check_fully_lowered(module: Any) -> None:
+    for op in nested_ops(module):
+        if not op.name.startswith(_FINAL_DIALECTS):
+            users = [use.owner.operation for result in op.results for use in result.uses]
+            culprit = users[0] if op.name.startswith("builtin.") and users else op
+            raise CompileError(
+                f"nvdsl cannot compile {culprit.name} here", source_line(culprit.location)
+            )
+
+
+def _attach_target(module: Any, libdevice: str | None) -> None:
+    functions = nested_ops(module, "llvm.func")
+    link = ""
+    if any(op.attributes["sym_name"].value.startswith("__nv_") for op in functions):
+        if libdevice is None:
+            raise CompileError("this kernel's math needs libdevice; pip install nvidia-cuda-nvcc")
+        link = f", link = [{ir.StringAttr.get(libdevice)}]"
+    target = f'[#nvvm.target<O = 3, chip = "sm_90a", features = "+ptx86"{link}>]'
+    nested_ops(module, "gpu.module")[0].attributes["targets"] = ir.Attribute.parse(target)
+
+
+def generate(kernel: Kernel, libdevice: str | None) -> tuple[str, str]:
+    """The kernel in the NVVM dialect, and as PTX."""
+    with fresh_context():
+        module = ir.Module.parse(kernel.source)
+        _keep_pipelines_rolled(module)
+        runs_backwards = _has_signed_strides(module)
+        expand_to_assembly(module)
+        run_passes(module, *_to_nvvm(kernel.index_bits))
+        _check_fully_lowered(module)
+        if runs_backwards:
+            _allow_negative_offsets(module)
+        _describe_launch(module, kernel)
+        nvvm = module.operation.get_asm(assume_verified=True)
+        _attach_target(module, libdevice)
+        run_passes(
+            module,
+            "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}",
+            "gpu-module-to-binary{format=isa}",
+        )
+        binary = nested_ops(module, "gpu.binary")[0].attributes["objects"][0]
+        return nvvm, gpu.ObjectAttr(binary).object.decode().rstrip("\0")

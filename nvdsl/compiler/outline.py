@@ -1,0 +1,188 @@
+"""Split traced IR into host steps and lowered kernels."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from mlir import ir
+
+from nvdsl import hopper
+from nvdsl.compiler.lower import lower_nvgpu
+from nvdsl.compiler.usage import describe
+from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
+from nvdsl.emit.ops import constant_value, emit, value
+from nvdsl.errors import CompileError
+from nvdsl.program import Kernel, Program, Role, SharedBuffer
+
+_SIMPLIFY = ("canonicalize", "cse")
+
+
+def _attribute(op: Any, name: str) -> Any:
+    return op.attributes[name] if name in op.attributes else None
+
+
+def _shared_memory(launch: Any, function: Any) -> tuple[list[SharedBuffer], dict[Any, int], int]:
+    """The named buffers, each barrier group's offset, and the total. Barriers come last."""
+    requested = launch.opview.dynamicSharedMemorySize
+    total = 0 if requested is None else constant_value(requested)
+    if total is None:
+        raise CompileError(
+            "a launch's shared memory must be a constant", source_line(launch.location)
+        )
+    buffers = []
+    for op in nested_ops(function, "gpu.dynamic_shared_memory"):
+        if "nvdsl.offset" in op.attributes:
+            name = _attribute(op, "nvdsl.name")
+            offset, size = (op.attributes[f"nvdsl.{key}"].value for key in ("offset", "bytes"))
+            label = name.value if name else "a shared buffer"
+            buffers.append(SharedBuffer(label, offset, size, "data", source_line(op.location)))
+            for key in ("nvdsl.offset", "nvdsl.bytes", *["nvdsl.name"] * bool(name)):
+                del op.attributes[key]
+    offsets = {}
+    for op in nested_ops(function, "nvgpu.mbarrier.create"):
+        count = int(str(op.result.type).partition("num_barriers = ")[2][:-1] or 1)
+        offsets[op.result] = -(-total // hopper.MBARRIER_BYTES) * hopper.MBARRIER_BYTES
+        total = offsets[op.result] + count * hopper.MBARRIER_BYTES
+        label = op.location.name_str if op.location.is_a_name() else ""
+        label = label.removeprefix("barriers ") if label.startswith("barriers ") else "barriers"
+        line = source_line(op.location)
+        buffers.append(
+            SharedBuffer(label, offsets[op.result], total - offsets[op.result], "mbarriers", line)
+        )
+        hopper.check_shared_bytes(total, line)
+    hopper.check_shared_bytes(total, source_line(launch.location))
+    return buffers, offsets, total
+
+
+def _role_ops(function: Any) -> list[Any]:
+    return [op for op in nested_ops(function, "scf.if") if "nvdsl.role" in op.attributes]
+
+
+def _warpgroups(role: Any) -> range:
+    first, count = role.attributes["nvdsl.warpgroups"]
+    return range(first, first + count)
+
+
+def _check_registers(function: Any, threads: int, blocks_per_sm: int) -> None:
+    """Roles that run side by side must fit in what the block had at entry."""
+    entry = hopper.entry_registers(threads * blocks_per_sm)
+    counts = [entry] * (threads // hopper.WARPGROUP_SIZE)
+    line = None
+    for role in _role_ops(function):
+        for op in nested_ops(role, "nvvm.setmaxregister"):
+            line = source_line(op.location)
+            for group in _warpgroups(role):
+                counts[group] = op.attributes["regCount"].value
+    hopper.check_register_split(counts, entry, line)
+
+
+def _chain_roles(function: Any) -> None:
+    """Make neighbouring roles the arms of one if/else, so ptxas sees that they never meet."""
+    chain: list[Any] = []
+    for op in [x.operation for x in function.regions[0].blocks[0].operations]:
+        if chain and op.name.startswith("arith."):
+            op.move_before(chain[0])
+        elif "nvdsl.role" not in op.attributes or len(op.results):
+            chain = []
+        elif not chain or any(set(_warpgroups(op)) & set(_warpgroups(role)) for role in chain):
+            chain = [op]
+        else:
+            otherwise = chain[-1].regions[1].blocks
+            if not len(otherwise):
+                with ir.InsertionPoint(otherwise.append()):
+                    emit("scf.yield")
+            op.move_before(otherwise[0].operations[0])
+            chain.append(op)
+
+
+def _drop_unread_pins(function: Any) -> None:
+    """A pin has side effects, so nothing else removes it; ptxas would take it for a read."""
+    for op in reversed(nested_ops(function, "llvm.inline_asm")):
+        if op.attributes["asm_string"].value.startswith("// pin") and not list(op.result.uses):
+            op.erase()
+
+
+def _lower_kernel(launch: Any, module: Any, options: dict[str, Any], index_bits: int) -> Kernel:
+    function = nested_ops(module, "gpu.func")[0]
+    known = _attribute(function, "known_block_size")
+    block: Any = None if known is None else tuple(known)
+    buffers, barrier_offsets, shared_bytes = _shared_memory(launch, function)
+    roles = {
+        _warpgroups(op): op.attributes["nvdsl.role"].value for op in reversed(_role_ops(function))
+    }
+    blocks_per_sm = options["blocks_per_sm"] and options["blocks_per_sm"].value
+    sets_registers = bool(nested_ops(function, "nvvm.setmaxregister"))
+    if sets_registers:
+        if block is None:
+            raise CompileError(
+                "setmaxnreg needs a constant block size", source_line(launch.location)
+            )
+        _check_registers(function, math.prod(block), blocks_per_sm or 1)
+    lower_nvgpu(function, barrier_offsets, flat_block=block is not None and block[1:] == (1, 1))
+
+    own = ir.Module.create()
+    own.body.append(module)
+    run_passes(own, "cse")
+    _chain_roles(function)
+    run_passes(own, *_SIMPLIFY)
+    _drop_unread_pins(function)
+    cluster: Any = tuple(options["cluster"] or (1, 1, 1))
+    return Kernel(
+        name=function.attributes["sym_name"].value,
+        source=as_text(own),
+        parameters=tuple(describe(x, function) for x in function.regions[0].blocks[0].arguments),
+        index_bits=index_bits,
+        block=block,
+        cluster=cluster,
+        shared_bytes=shared_bytes,
+        shared=tuple(buffers),
+        roles=tuple(
+            Role(name, groups.start, len(groups)) for groups, name in reversed(roles.items())
+        ),
+        sets_registers=sets_registers,
+        blocks_per_sm=blocks_per_sm,
+        early_launch=options["early_launch"] is not None,
+        line=source_line(launch.location),
+    )
+
+
+def _pass_tensor_maps_as_pointers(launch: Any) -> None:
+    for i, operand in enumerate(launch.operands):
+        if str(operand.type).startswith("!nvgpu.tensormap.descriptor"):
+            with ir.InsertionPoint(launch), launch.location:
+                launch.operands[i] = value(
+                    "builtin.unrealized_conversion_cast", "!llvm.ptr", operand
+                )
+
+
+def build_program(traced: str, index_bits: int, *, bounded_waits: bool = False) -> Program:
+    with fresh_context():
+        module = ir.Module.parse(traced)
+        keys = ("cluster", "blocks_per_sm", "early_launch")
+        options = [
+            {key: _attribute(op, f"nvdsl.{key}") for key in keys}
+            for op in nested_ops(module, "gpu.launch")
+        ]
+        run_passes(module, "gpu-launch-sink-index-computations", "gpu-kernel-outlining")
+        host = nested_ops(module, "func.func")[0]
+        modules = {op.attributes["sym_name"].value: op for op in nested_ops(module, "gpu.module")}
+        kernels = {}
+        for launch, chosen in zip(nested_ops(host, "gpu.launch_func"), options, strict=True):
+            name = launch.attributes["kernel"].value[0]
+            kernels[name] = _lower_kernel(launch, modules[name].clone(ip=False), chosen, index_bits)
+            _pass_tensor_maps_as_pointers(launch)
+            _keep_signature_only(modules[name], launch)
+        return Program(host.attributes["sym_name"].value, as_text(module), kernels, index_bits)
+
+
+def _keep_signature_only(module: Any, launch: Any) -> None:
+    """The host's module verifies only if the launch finds a function of its type."""
+    function = nested_ops(module, "gpu.func")[0]
+    block = function.regions[0].blocks[0]
+    for op in list(block.operations)[-2::-1]:
+        op.erase()
+    types = [operand.type for operand in launch.opview.kernelOperands]
+    for argument, kind in zip(block.arguments, types, strict=True):
+        argument.set_type(kind)
+    function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(types, []))

@@ -1,0 +1,140 @@
+"""Hopper's instructions as `nvvm` ops. A shared address is an i32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+
+from nvdsl import dtypes, ptx
+from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, value
+
+# The 64-bit L2 policies that `createpolicy.fractional` yields for a fraction of 1.
+CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
+REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+_SAME_BASE = ("memref.subview", "memref.reinterpret_cast", "memref.transpose", "memref.cast")
+
+
+def inline_asm(asm: ptx.Asm, result: Any, *operands: Any) -> Any:
+    """One entry of the PTX table. `result` is a type, or None."""
+    op = emit(
+        "llvm.inline_asm",
+        *operands,
+        results=[] if result is None else [result],
+        asm_string=ir.StringAttr.get(asm.text),
+        constraints=ir.StringAttr.get(asm.constraints),
+        has_side_effects=asm.has_side_effects,
+    )
+    return None if result is None else op.result
+
+
+def to_i32(index: Any) -> Any:
+    return value("arith.index_cast", "i32", index)
+
+
+def dynamic_shared_memory(**attributes: Any) -> Any:
+    return value("gpu.dynamic_shared_memory", f"memref<?xi8, {SHARED_SPACE}>", **attributes)
+
+
+def shared_base() -> Any:
+    pointer = value("memref.extract_aligned_pointer_as_index", "index", dynamic_shared_memory())
+    return to_i32(pointer)
+
+
+def strided_metadata(array: Any) -> list[Any]:
+    """A memref's offset, then its extents, then its strides."""
+    kind = array.type
+    base = ir.MemRefType.get([], kind.element_type, memory_space=kind.memory_space)
+    results = [base, *["index"] * (1 + 2 * kind.rank)]
+    return list(emit("memref.extract_strided_metadata", array, results=results).results)[1:]
+
+
+def low_address(array: Any) -> Any:
+    """The low 32 bits of the address of a memref's first element: all of it in shared memory."""
+    root = array
+    while (op := defining_op(root)) is not None and op.name in _SAME_BASE:
+        root = op.operands[0]
+    if op is not None and op.name == "memref.view":
+        base = combine("arith.addi", low_address(op.operands[0]), to_i32(op.operands[1]))
+    else:
+        base = to_i32(value("memref.extract_aligned_pointer_as_index", "index", root))
+    if array.type.get_strides_and_offset()[1] == 0:
+        return base
+    item_bytes = dtypes.as_dtype(array.type.element_type).itemsize
+    offset = combine("arith.muli", to_i32(strided_metadata(array)[0]), item_bytes)
+    return combine("arith.addi", base, offset)
+
+
+def shared_pointer(address: Any) -> Any:
+    return value("llvm.inttoptr", "!llvm.ptr<3>", address)
+
+
+def peer_pointer(address: Any, rank: Any) -> Any:
+    """The same place in the shared memory of block `rank` of the cluster."""
+    return value("nvvm.mapa", "!llvm.ptr<7>", shared_pointer(address), rank)
+
+
+def thread_in_block(flat: bool) -> Any:
+    """A thread's linear number. `flat` says that the block extends along x only."""
+
+    def read(name: str, axis: str) -> Any:
+        return to_i32(value(name, "index", dimension=f"#gpu<dim {axis}>"))
+
+    number = read("gpu.thread_id", "x" if flat else "z")
+    for axis in "" if flat else "yx":
+        number = combine("arith.muli", number, read("gpu.block_dim", axis))
+        number = combine("arith.addi", number, read("gpu.thread_id", axis))
+    return number
+
+
+def shuffle(kind: str, word: Any, lane: Any) -> Any:
+    """`shfl.sync` of 32 bits across a full warp. `kind` is idx, bfly, up or down."""
+    clamp = constant(0 if kind == "up" else 31)
+    mode = f"#nvvm<shfl_kind {kind}>"
+    return value("nvvm.shfl.sync", word.type, constant(-1), word, lane, clamp, kind=mode)
+
+
+def _cache_policy(cache: str | None) -> Any:
+    return None if cache is None else constant(CACHE_POLICIES[cache], "i64")
+
+
+def tensor_load(
+    destination: Any,
+    tensor_map: Any,
+    coordinates: Sequence[Any],
+    barrier: Any,
+    *,
+    multicast: Any = None,
+    cache: str | None = None,
+) -> None:
+    """`cp.async.bulk.tensor` into shared memory. Coordinates go innermost first."""
+    emit(
+        "nvvm.cp.async.bulk.tensor.shared.cluster.global",
+        value("llvm.inttoptr", "!llvm.ptr<7>", destination),
+        tensor_map,
+        list(coordinates),
+        shared_pointer(barrier),
+        [],
+        multicast,
+        _cache_policy(cache),
+        None,
+        segmented=True,
+    )
+
+
+def tensor_store(
+    source: Any,
+    tensor_map: Any,
+    coordinates: Sequence[Any],
+    *,
+    reduce: str | None = None,
+    cache: str | None = None,
+) -> None:
+    """`cp.async.bulk.tensor`, or `cp.reduce.async.bulk.tensor`, out of shared memory."""
+    operands = (tensor_map, shared_pointer(source), list(coordinates), _cache_policy(cache))
+    if reduce is None:
+        emit("nvvm.cp.async.bulk.tensor.global.shared.cta", *operands, None, segmented=True)
+    else:
+        kind = f"#nvvm.tma_redux_kind<{reduce}>"
+        emit("nvvm.cp.async.bulk.tensor.reduce", *operands, segmented=True, redKind=kind)

@@ -1,0 +1,139 @@
+"""Create ops by name, at the current insertion point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mlir import ir
+
+SHARED_SPACE = "#gpu.address_space<workgroup>"
+DYNAMIC = -(2**63)  # MLIR's marker for an extent, stride or offset that is not static
+
+
+def as_type(spelled: Any) -> Any:
+    return ir.Type.parse(spelled) if isinstance(spelled, str) else spelled
+
+
+def _attribute(given: Any) -> Any:
+    if given is True:
+        return ir.UnitAttr.get()
+    if isinstance(given, str):
+        return ir.Attribute.parse(given)
+    if isinstance(given, list):
+        return ir.DenseI64ArrayAttr.get(given)
+    return given
+
+
+def emit(
+    name: str,
+    /,
+    *operands: Any,
+    results: Sequence[Any] = (),
+    segmented: bool = False,
+    regions: int = 0,
+    **attributes: Any,
+) -> Any:
+    """Create the op `name`.
+
+    An operand is a value, a list of values, or None. `segmented` records their grouping, for ops
+    with several optional operands. Types and attributes may be given in MLIR's syntax; True is a
+    unit attribute, a list is an array of i64, and None or False leaves the attribute out.
+    """
+    groups = [[] if x is None else x if isinstance(x, list) else [x] for x in operands]
+    built = {k: _attribute(v) for k, v in attributes.items() if v is not None and v is not False}
+    if segmented:
+        built["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([len(group) for group in groups])
+    return ir.Operation.create(
+        name,
+        results=[as_type(result) for result in results],
+        operands=[operand for group in groups for operand in group],
+        attributes=built,
+        regions=regions,
+    ).operation
+
+
+def value(name: str, result: Any, /, *operands: Any, **attributes: Any) -> Any:
+    """Create an op that has one result, and return that."""
+    return emit(name, *operands, results=[result], **attributes).result
+
+
+def constant(number: int | float, spelled: Any = "i32") -> Any:
+    """An `arith.constant`. A vector type repeats the number."""
+    kind = as_type(spelled)
+    element = kind.element_type if isinstance(kind, ir.VectorType) else kind
+    if isinstance(element, ir.FloatType):
+        attribute = ir.FloatAttr.get(element, number)
+    else:
+        width = 64 if isinstance(element, ir.IndexType) else element.width
+        half = 1 << (width - 1)
+        attribute = ir.IntegerAttr.get(element, (int(number) + half) % (2 * half) - half)
+    if isinstance(kind, ir.VectorType):
+        attribute = ir.DenseElementsAttr.get_splat(kind, attribute)
+    return value("arith.constant", kind, value=attribute)
+
+
+def combine(name: str, left: Any, right: Any, **attributes: Any) -> Any:
+    """A binary op whose result has `left`'s type. `right` may be a Python number."""
+    if not isinstance(right, ir.Value):
+        right = constant(right, left.type)
+    return value(name, left.type, left, right, **attributes)
+
+
+def vector_of(length: int, element: Any) -> Any:
+    return ir.VectorType.get([length], as_type(element))
+
+
+def elements(vector: Any) -> list[Any]:
+    kind = vector.type
+    results = [kind.element_type] * kind.shape[0]
+    return list(emit("vector.to_elements", vector, results=results).results)
+
+
+def from_elements(scalars: Sequence[Any]) -> Any:
+    return value("vector.from_elements", vector_of(len(scalars), scalars[0].type), list(scalars))
+
+
+def pick(vector: Any, lanes: Sequence[int]) -> Any:
+    """The vector of the given elements of `vector`."""
+    kind, lanes = vector.type, list(lanes)
+    if lanes == list(range(kind.shape[0])):
+        return vector
+    result = vector_of(len(lanes), kind.element_type)
+    if lanes == list(range(lanes[0], lanes[0] + len(lanes))):
+        window = {"offsets": f"[{lanes[0]}]", "sizes": f"[{len(lanes)}]", "strides": "[1]"}
+        return value("vector.extract_strided_slice", result, vector, **window)
+    return value("vector.shuffle", result, vector, vector, mask=lanes)
+
+
+def replace_slice(vector: Any, start: int, part: Any) -> Any:
+    if part.type == vector.type:
+        return part
+    window = {"offsets": f"[{start}]", "strides": "[1]"}
+    return value("vector.insert_strided_slice", vector.type, part, vector, **window)
+
+
+@contextmanager
+def only_if(condition: Any) -> Iterator[None]:
+    """Put the ops made inside under an `scf.if`. None stands for always."""
+    if condition is None:
+        yield
+        return
+    with ir.InsertionPoint(emit("scf.if", condition, regions=2).regions[0].blocks.append()):
+        yield
+        emit("scf.yield")
+
+
+def defining_op(operand: Any) -> Any:
+    """The op whose result `operand` is, or None for a block's argument."""
+    owner = operand.owner
+    return None if isinstance(owner, ir.Block) else owner.operation
+
+
+def constant_value(operand: Any) -> int | None:
+    """The integer that `operand` is, if an `arith.constant` made it."""
+    op = defining_op(operand)
+    if op is None or op.name != "arith.constant":
+        return None
+    return int(op.attributes["value"].value)

@@ -1,0 +1,125 @@
+"""A matrix product as a run of `wgmma.mma_async`, with the descriptors that it needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nvdsl import dtypes, ptx
+from nvdsl.dtypes import DType
+from nvdsl.emit.nvvm import inline_asm
+from nvdsl.emit.ops import combine, constant, emit, pick, replace_slice, value
+from nvdsl.hopper import WGMMA_K_BYTES, WGMMA_M
+
+_SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
+_UNSWIZZLED_PANEL = 16
+
+
+def panel_bytes(swizzle: int) -> int:
+    """The width of the column panels in which a tile is stored."""
+    return swizzle or _UNSWIZZLED_PANEL
+
+
+@dataclass(frozen=True)
+class SharedOperand:
+    """A matrix stored as panels of whole rows, `panel_stride` bytes apart.
+
+    A stored row runs along K if `k_major`, and otherwise along M or N.
+    """
+
+    address: Any
+    dtype: DType
+    swizzle: int
+    panel_stride: int
+    k_major: bool
+
+    def descriptors(self, rows: int, depth: int) -> dict[tuple[int, int], Any]:
+        """The descriptor of each instruction, by its first row and its first K."""
+        width = panel_bytes(self.swizzle)
+        eight_rows = 8 * width
+        if self.swizzle:
+            leading, stride = (16 if self.k_major else self.panel_stride), eight_rows
+        elif self.k_major:
+            leading, stride = self.panel_stride, eight_rows
+        else:
+            leading, stride = eight_rows, self.panel_stride
+        # Stepping in the low word alone spares a 64-bit addition for each instruction.
+        start = combine("arith.shrui", combine("arith.andi", self.address, 0x3FFFF), 4)
+        low = combine("arith.ori", start, leading >> 4 << 16)
+        high = stride >> 4 << 32 | _SWIZZLE_CODES[self.swizzle] << 62
+
+        def descriptor(row: int, k: int) -> Any:
+            stored_row, column = (row, k) if self.k_major else (k, row)
+            panel, within = divmod(column * self.dtype.itemsize, width)
+            offset = panel * self.panel_stride + stored_row * width + within
+            word = combine("arith.addi", low, offset >> 4) if offset else low
+            return combine("arith.ori", value("arith.extui", "i64", word), high)
+
+        return {
+            (row, k): descriptor(row, k)
+            for k in range(0, depth, WGMMA_K_BYTES // self.dtype.itemsize)
+            for row in range(0, rows, WGMMA_M)
+        }
+
+
+@dataclass(frozen=True)
+class RegisterOperand:
+    """A in registers: a vector of i32, four for each instruction, by rows and then by K."""
+
+    words: Any
+    dtype: DType
+
+
+def pin(registers: Any) -> Any:
+    """The same vector, which LLVM can neither compute later nor use earlier than here."""
+    dtype = dtypes.as_dtype(registers.type.element_type)
+    return inline_asm(ptx.pin(dtype), registers.type, registers)
+
+
+def wait(pending: int) -> None:
+    emit("nvvm.wgmma.wait.group.sync.aligned", group=f"{pending} : i64")
+
+
+def commit() -> None:
+    emit("nvvm.wgmma.commit.group.sync.aligned")
+
+
+def multiply(
+    accumulator: Any,
+    a: SharedOperand | RegisterOperand,
+    b: SharedOperand,
+    shape: tuple[int, int, int],
+    accumulate: Any = None,
+) -> Any:
+    """Fence, and start `accumulator + a @ b` of `shape` (M, N, K). Nothing is committed.
+
+    Where the i1 `accumulate` is false, the accumulator's old values are ignored.
+    """
+    rows, columns, depth = shape
+    step = WGMMA_K_BYTES // a.dtype.itemsize
+    asm = ptx.wgmma(
+        columns,
+        a.dtype,
+        b.dtype,
+        a_in_registers=isinstance(a, RegisterOperand),
+        transpose_a=isinstance(a, SharedOperand) and not a.k_major,
+        transpose_b=not b.k_major,
+    )
+    if isinstance(a, SharedOperand):
+        lefts = a.descriptors(rows, depth)
+    else:
+        words = pin(a.words)
+        starts = [(row, k) for row in range(0, rows, WGMMA_M) for k in range(0, depth, step)]
+        lefts = {start: pick(words, range(4 * i, 4 * i + 4)) for i, start in enumerate(starts)}
+    rights = b.descriptors(1, depth)
+    always = constant(1, "i1")
+    held = columns // 2
+    parts = [pick(accumulator, range(i * held, (i + 1) * held)) for i in range(rows // WGMMA_M)]
+    emit("nvvm.wgmma.fence.aligned")
+    for k in range(0, depth, step):
+        adds = always if k or accumulate is None else accumulate
+        for i, part in enumerate(parts):
+            parts[i] = inline_asm(asm, part.type, part, lefts[i * WGMMA_M, k], rights[0, k], adds)
+    for i, part in enumerate(parts):
+        accumulator = replace_slice(accumulator, i * held, part)
+    return accumulator

@@ -1,0 +1,115 @@
+"""What every library kernel does with its arguments: check them, and repack the awkward ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.arrays import Array, describe, overlap
+
+ALIGNMENT = 16  # of the addresses and strides that TMA and the widest loads take
+_COPY_THREADS = 256
+
+
+def checked(
+    name: str, array: Any, dtypes: Collection[Any], shape: Sequence[int | None] | None = None
+) -> Array:
+    """The description of an argument. None in `shape` matches any extent."""
+    found = describe(array, name)
+    if found.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise nv.ArgumentError(f"{name} has the dtype {found.dtype}; it must be {allowed}")
+    if shape is not None and (
+        len(found.shape) != len(shape)
+        or any(
+            wanted not in (None, extent) for wanted, extent in zip(shape, found.shape, strict=True)
+        )
+    ):
+        wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
+        raise nv.ArgumentError(f"{name} has the shape {found.shape}; it must be ({wanted})")
+    return found
+
+
+def on_one_device(**arrays: Array | None) -> None:
+    (first_name, first), *others = ((k, v) for k, v in arrays.items() if v is not None)
+    for name, array in others:
+        if array.device != first.device:
+            places = ["the host" if x.device is None else f"GPU {x.device}" for x in (array, first)]
+            raise nv.ArgumentError(f"{name} is on {places[0]}, but {first_name} is on {places[1]}")
+
+
+def checked_output(out: Any, dtype: Any, shape: Sequence[int]) -> Array:
+    found = checked("out", out, [dtype], shape)
+    if not found.writable:
+        raise nv.ArgumentError("out is read-only")
+    if _overlaps_itself(found):
+        raise nv.ArgumentError(f"out has the strides {found.strides}, so its elements share memory")
+    return found
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if 0 in array.shape:
+        return False
+    for axis, extent in enumerate(array.shape):
+        if extent > 1:
+            # Two equal addresses differ first along some axis; only that difference matters.
+            inner, strides = array.shape[axis + 1 :], array.strides[axis:]
+            first = array._replace(shape=(1, *inner), strides=strides)
+            later = array.address + strides[0] * array.dtype.itemsize
+            if overlap(first, first._replace(shape=(extent - 1, *inner), address=later)):
+                return True
+    return False
+
+
+def is_aligned(array: Array, contiguous_axis: int = -1) -> bool:
+    """Whether TMA can read the array, with its rows along `contiguous_axis`."""
+    axis, size = contiguous_axis % len(array.shape), array.dtype.itemsize
+    return array.address % ALIGNMENT == 0 and all(
+        stride == 1 if i == axis else extent == 1 or (stride > 0 and stride * size % ALIGNMENT == 0)
+        for i, (extent, stride) in enumerate(zip(array.shape, array.strides, strict=True))
+    )
+
+
+def tma_can_write(array: Array, contiguous_axis: int = -1) -> bool:
+    row_bytes = array.shape[contiguous_axis] * array.dtype.itemsize
+    return is_aligned(array, contiguous_axis) and row_bytes % ALIGNMENT == 0
+
+
+def overlaps_any(out: Array, *inputs: Array | None) -> bool:
+    return any(overlap(out, array) for array in inputs if array is not None)
+
+
+# The functions below are for host functions.
+
+
+def padded_scratch(shape: Sequence[Any], dtype: Any) -> Any:
+    """A scratch array whose last extent is rounded up, so that its rows are aligned."""
+    step = ALIGNMENT // dtype.itemsize
+    return nv.scratch((*shape[:-1], nv.cdiv(shape[-1], step) * step), dtype)
+
+
+def copy(source: Any, destination: Any) -> None:
+    """Fill `destination` from the same positions of `source`, whatever their strides."""
+    shape = destination.shape
+    size = math.prod(shape)
+
+    @nv.kernel(grid=nv.cdiv(size, _COPY_THREADS), block=_COPY_THREADS)
+    def repack() -> None:
+        rest = nv.block_id.x * _COPY_THREADS + nv.thread_id.x
+        if rest < size:
+            position: tuple[Any, ...] = ()
+            for extent in shape[::-1]:
+                rest, index = divmod(rest, extent)
+                position = (index, *position)
+            destination[position] = source[position]
+
+    repack()
+
+
+def packed(array: Any) -> Any:
+    """A row-major, aligned copy."""
+    aligned = padded_scratch(array.shape, array.dtype)[..., : array.shape[-1]]
+    copy(array, aligned)
+    return aligned

@@ -1,0 +1,345 @@
+"""Arrays in global, shared and local memory, indexed and viewed as NumPy's are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from nvdsl import dtypes
+from nvdsl.dtypes import DType
+from nvdsl.emit import nvvm
+from nvdsl.emit.ops import DYNAMIC, emit, value
+from nvdsl.errors import TraceError
+from nvdsl.lang.affine import Affine
+from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.number import Number, cast, form_of, integer, known_value, where
+from nvdsl.lang.trace import active_trace, current, current_kernel
+
+Static = int | None
+
+
+def memref_type(
+    shape: Sequence[Static],
+    dtype: DType,
+    strides: Sequence[Static] | None = None,
+    offset: Static = 0,
+    space: Any = None,
+) -> Any:
+    """None stands for a dynamic number, and for C-contiguous strides."""
+
+    def marked(numbers: Sequence[Static]) -> list[int]:
+        return [DYNAMIC if number is None else number for number in numbers]
+
+    layout = None
+    if strides is not None:
+        layout = ir.StridedLayoutAttr.get(marked([offset])[0], marked(strides))
+    return ir.MemRefType.get(marked(shape), ir.Type.parse(dtype.mlir), layout, space)
+
+
+def as_index(x: Any, what: str = "an index") -> Number:
+    return integer(x, dtypes.index, what)
+
+
+def as_shape(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+
+
+def mixed(numbers: Sequence[Any]) -> tuple[list[Static], list[Number], list[int]]:
+    """Numbers as a view op takes them: what is known, the operands, and the attribute."""
+    known = [known_value(number) for number in numbers]
+    operands = [as_index(n) for n, static in zip(numbers, known, strict=True) if static is None]
+    return known, operands, [DYNAMIC if static is None else static for static in known]
+
+
+def _product(a: Static, b: Static) -> Static:
+    return 0 if 0 in (a, b) else None if a is None or b is None else a * b
+
+
+class Window(NamedTuple):
+    """What an index selects along one axis."""
+
+    start: Any
+    size: Any
+    step: int = 1
+    kept: bool = True
+
+
+def window(key: Any, extent: Any, axis: int) -> Window:
+    """Constants behave as in Python. Run-time indices do not wrap, and a slice whose size is
+    static keeps that size, so it must lie inside the array."""
+    if not isinstance(key, slice):
+        if isinstance(key, bool) or not isinstance(key, Number):
+            key = _constant_index(key, extent, axis)
+        return Window(key, 1, kept=False)
+    step = 1 if key.step is None else known_value(key.step)
+    if not step:
+        raise TraceError(f"a slice's step must be a constant other than 0, not {key.step!r}")
+    if not any(isinstance(x, Number) for x in (key.start, key.stop, extent)):
+        chosen = range(extent)[key.start : key.stop : step]
+        return Window(chosen.start if chosen else 0, len(chosen), step)
+
+    def bound(given: Any, default: Any) -> Any:
+        if given is None:
+            return default
+        return given + extent if not isinstance(given, Number) and given < 0 else given
+
+    start = bound(key.start, 0 if step > 0 else extent - 1)
+    stop = bound(key.stop, extent if step > 0 else -1)
+    length = form_of(stop) - form_of(start)
+    if not length.terms:
+        return Window(start, len(range(0, length.constant, step)), step)
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+    if key.stop is not None:
+        stop = maximum(minimum(stop, high), low)
+    if key.start is not None:
+        start = maximum(minimum(start, high), low)
+    if key.start is None and key.stop is None and step == 1:
+        return Window(0, extent)
+    return Window(start, maximum(-((start - stop) // step), 0), step)
+
+
+def _constant_index(key: Any, extent: Any, axis: int) -> Any:
+    index = None if isinstance(key, bool) else known_value(key)
+    if index is None:
+        raise TraceError(f"an index must be an integer or a slice, not {key!r}")
+    if isinstance(extent, int) and not -extent <= index < extent:
+        raise TraceError(f"index {index} is out of bounds for axis {axis} of size {extent}")
+    return index + extent if index < 0 else index
+
+
+def full_key(key: Any, rank: int) -> list[Any]:
+    """One index for each axis, with the `None`s left in."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    missing = rank - sum(k is not None and k is not Ellipsis for k in keys)
+    if missing < 0:
+        raise TraceError(f"{rank - missing} indices for an array of rank {rank}")
+    at = next((i for i, k in enumerate(keys) if k is Ellipsis), len(keys))
+    return keys[:at] + [slice(None)] * missing + keys[at + 1 :]
+
+
+class Array(ir.Value):
+    """A memref. Whole indices load and store an element; anything less gives a view."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, raw: Any, dtype: DType, *, alignment: int = 0) -> None:
+        super().__init__(raw)
+        self.trace = current()
+        self.dtype = dtype
+        kind = self.type
+        strides, offset = kind.get_strides_and_offset()
+        self.static_shape = tuple(None if n == DYNAMIC else n for n in kind.shape)
+        self.static_strides = tuple(None if n == DYNAMIC else n for n in strides)
+        self.static_offset = None if offset == DYNAMIC else offset
+        self.is_shared = str(kind.memory_space) in ("#gpu.address_space<workgroup>", "3 : i64")
+        self.alignment = alignment or dtype.itemsize  # known of its first element's address
+        self.shared_offset: Affine | None = None  # in bytes, from the start of shared memory
+        self.name = "an array"
+        self.marker: Any = None  # the op that records a shared array's name
+        self._identity = object()
+
+    def __repr__(self) -> str:
+        shape = ", ".join("?" if n is None else str(n) for n in self.static_shape)
+        return f"<{self.name}: {self.dtype}[{shape}]>"
+
+    __str__ = __repr__
+
+    def name_after(self, name: str) -> None:
+        if self.name == "an array":
+            self.name = name
+            if self.marker is not None:
+                self.marker.attributes["nvdsl.name"] = ir.StringAttr.get(name)
+
+    def _check_alive(self) -> None:
+        if self.trace is not active_trace():
+            raise TraceError(f"{self!r} belongs to a trace that has ended; pass it as an argument")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.static_shape)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Python ints, and run-time integers for the dynamic extents."""
+        self._check_alive()
+
+        def extent(axis: int) -> Number:
+            raw = value("memref.dim", "index", self, as_index(axis))
+            form = Affine.unknown((self._identity, axis))
+            return cast(Number(raw, dtypes.index, form), self.trace.integer)
+
+        return tuple(extent(axis) if n is None else n for axis, n in enumerate(self.static_shape))
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """In elements, as in torch."""
+        if None not in self.static_strides:
+            return self.static_strides
+        found = nvvm.strided_metadata(self)[1 + self.ndim :]
+        pairs = zip(self.static_strides, found, strict=True)
+        return tuple(cast(raw, self.trace.integer) if n is None else n for n, raw in pairs)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Whether it is known at compile time to be C-contiguous."""
+        if self.type.layout == ir.AffineMapAttr.get(ir.AffineMap.get_identity(self.ndim)):
+            return True
+        expected: Static = 1
+        for extent, stride in zip(self.static_shape[::-1], self.static_strides[::-1], strict=True):
+            if extent != 1 and (stride is None or stride != expected):
+                return False
+            expected = _product(expected, extent)
+        return True
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise TraceError(f"{self!r} has no truth value; test an element, or `is None`")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (int, float, Number)):
+            raise TraceError(f"{self!r} cannot be compared with a number; index it first")
+        return bool(ir.Value.__eq__(self, other) is True)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = ir.Value.__hash__
+
+    def _windows(self, keys: Sequence[Any]) -> list[Window]:
+        self._check_alive()
+        needs_extents = any(not isinstance(key, Number) for key in keys)
+        extents = self.shape if needs_extents else self.static_shape
+        return [window(key, extents[axis], axis) for axis, key in enumerate(keys)]
+
+    def _element(self, windows: Sequence[Window]) -> list[Number]:
+        current_kernel("reading or writing an array's element")
+        return [as_index(chosen.start) for chosen in windows]
+
+    def __getitem__(self, key: Any) -> Any:
+        keys = full_key(key, self.ndim)
+        windows = self._windows([k for k in keys if k is not None])
+        if len(keys) == self.ndim and not any(chosen.kept for chosen in windows):
+            raw = value("memref.load", self.dtype.mlir, self, self._element(windows))
+            return Number(raw, self.dtype)
+        view = self._subview(windows)
+        if len(keys) == self.ndim:
+            return view
+        axes = iter(zip(view.shape, view.strides, strict=True))
+        kept = [k for k in keys if k is None or isinstance(k, slice)]
+        shape, strides = zip(*((1, 1) if k is None else next(axes) for k in kept), strict=True)
+        return view._restrided(shape, strides)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        keys = full_key(key, self.ndim)
+        if any(k is None or isinstance(k, slice) for k in keys):
+            if not hasattr(item, "assign_to"):
+                raise TraceError(f"only a fragment can be assigned to a slice, not {item!r}")
+            item.assign_to(self[key])
+            return
+        indices = self._element(self._windows(keys))
+        stored = cast(item, self.dtype)
+        if not isinstance(stored, Number) or stored.length:
+            raise TraceError(f"one element cannot hold {item!r}; assign to a slice")
+        emit("memref.store", stored, self, indices)
+
+    def _derived(self, raw: Any, shift: Affine | None = Affine()) -> Array:  # noqa: B008
+        """A view that starts `shift` bytes further on; None if that is not known."""
+        known = self.dtype.itemsize if shift is None else shift.multiple
+        view = Array(raw, self.dtype, alignment=math.gcd(self.alignment, known))
+        view.name = self.name
+        if self.shared_offset is not None and shift is not None:
+            view.shared_offset = self.shared_offset + shift
+        return view
+
+    def _subview(self, windows: Sequence[Window]) -> Array:
+        starts, start_operands, start_marks = mixed([chosen.start for chosen in windows])
+        sizes, size_operands, size_marks = mixed([chosen.size for chosen in windows])
+        offset = self.static_offset
+        shift = Affine()
+        for chosen, start, stride in zip(windows, starts, self.static_strides, strict=True):
+            moved = _product(start, stride)
+            offset = None if offset is None or moved is None else offset + moved
+            step = Affine.unknown() if stride is None else Affine(stride)
+            shift += form_of(chosen.start) * step * Affine(self.dtype.itemsize)
+        kept = [axis for axis, chosen in enumerate(windows) if chosen.kept]
+        result = memref_type(
+            [sizes[axis] for axis in kept],
+            self.dtype,
+            [_product(self.static_strides[axis], windows[axis].step) for axis in kept],
+            offset,
+            self.type.memory_space,
+        )
+        raw = value(
+            "memref.subview",
+            result,
+            *(self, start_operands, size_operands, []),
+            segmented=True,
+            static_offsets=start_marks,
+            static_sizes=size_marks,
+            static_strides=[chosen.step for chosen in windows],
+        )
+        return self._derived(raw, shift)
+
+    def _restrided(self, shape: Sequence[Any], strides: Sequence[Any]) -> Array:
+        offset = self.static_offset
+        _, offset_operands, offset_marks = mixed(
+            [nvvm.strided_metadata(self)[0] if offset is None else offset]
+        )
+        sizes, size_operands, size_marks = mixed(shape)
+        steps, step_operands, step_marks = mixed(strides)
+        raw = value(
+            "memref.reinterpret_cast",
+            memref_type(sizes, self.dtype, steps, offset, self.type.memory_space),
+            *(self, offset_operands, size_operands, step_operands),
+            segmented=True,
+            static_offsets=offset_marks,
+            static_sizes=size_marks,
+            static_strides=step_marks,
+        )
+        return self._derived(raw)
+
+    def transpose(self, *axes: int) -> Array:
+        """A view with the axes in the given order; by default, reversed."""
+        order = [a + self.ndim if a < 0 else a for a in axes] or list(range(self.ndim))[::-1]
+        if sorted(order) != list(range(self.ndim)):
+            raise TraceError(f"{axes} is no order of the {self.ndim} axes of {self!r}")
+        shape, strides = self.shape, self.strides
+        return self._restrided([shape[a] for a in order], [strides[a] for a in order])
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view of a contiguous array with another shape. One extent may be -1."""
+        extents = list(as_shape(shape[0]) if len(shape) == 1 else shape)
+        if not self.is_contiguous:
+            raise TraceError(f"{self!r} is not contiguous, so a reshape would have to copy it")
+        size, known = self.size, [known_value(extent) for extent in extents]
+        if -1 in known:
+            others = math.prod(extents[: known.index(-1)] + extents[known.index(-1) + 1 :])
+            extents[known.index(-1)] = size // where(others == 0, 1, others)
+        matches = math.prod(extents) == size
+        if isinstance(matches, Number):
+            message = ir.StringAttr.get(f"the reshape of {self.name} changes its size")
+            emit("cf.assert", matches, msg=message)
+        elif not matches or min(extents, default=0) < 0:
+            raise TraceError(f"{self!r} has {size} elements, so it cannot take the shape {shape}")
+        strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+        return self._restrided(extents, strides)

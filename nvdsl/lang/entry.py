@@ -1,0 +1,152 @@
+"""Trace a host function into a verified MLIR module."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mlir
+from mlir import ir
+
+from nvdsl import dtypes
+from nvdsl.dtypes import DType
+from nvdsl.emit.context import as_text, diagnosis, fresh_context, readable
+from nvdsl.emit.ops import as_type, emit
+from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, TraceError, is_user_file
+from nvdsl.lang.array import Array, memref_type
+from nvdsl.lang.dispatch import callee
+from nvdsl.lang.number import Number
+from nvdsl.lang.rewrite import RESULT
+from nvdsl.lang.trace import Trace, activated, active_trace
+from nvdsl.program import ArrayType
+
+
+def _wrap(raw: Any) -> Any:
+    """Give operators and indexing to the results of all builders, raw ones included."""
+    if active_trace() is None:
+        return raw
+    kind = raw.type
+    is_array = isinstance(kind, ir.MemRefType)
+    is_vector = isinstance(kind, ir.VectorType) and kind.rank == 1
+    dtype = dtypes.BY_MLIR.get(str(kind.element_type if is_array or is_vector else kind))
+    if dtype is None:
+        return raw
+    return Array(raw, dtype) if is_array else Number(raw, dtype)
+
+
+@functools.cache
+def _configure_bindings() -> None:
+    kinds = [as_type(name) for name in (*dtypes.BY_MLIR, "vector<1xi8>", "memref<i8>")]
+    for typeid in {kind.typeid for kind in kinds}:
+        mlir._mlir_libs._mlir.register_value_caster(typeid, replace=True)(_wrap)
+    for path in (PACKAGE_DIR, *mlir.__path__, contextlib.__file__, functools.__file__):
+        ir._globals.register_traceback_file_exclusion(path)
+    ir._globals.register_traceback_file_inclusion(KERNELS_DIR)
+
+
+def is_tracing() -> bool:
+    return active_trace() is not None
+
+
+def inline(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` as part of the current trace."""
+    return callee(function)(*args, **kwargs)
+
+
+def symbol_name(function: Any) -> str:
+    """A name for `function` that PTX accepts."""
+    name = re.sub(r"\W", "_", getattr(function, "__name__", "kernel"), flags=re.ASCII)
+    return name if name[0].isalpha() else f"kernel{name}"
+
+
+def _argument_type(kind: ArrayType | DType) -> Any:
+    if isinstance(kind, ArrayType):
+        return memref_type(kind.shape, kind.dtype, kind.strides)
+    return as_type(kind.mlir)
+
+
+def _argument(raw: Any, name: str, kind: ArrayType | DType) -> Any:
+    if isinstance(kind, DType):
+        return Number(raw, kind)
+    array = Array(raw, kind.dtype)
+    array.name = name
+    return array
+
+
+def _explain_unbound(error: NameError, trace: Trace) -> TraceError | None:
+    name = re.search(r"'(\w+)'", str(error))
+    if name is None or name[1] not in trace.unbound:
+        return None
+    line, step = None, error.__traceback__
+    while step is not None:
+        if is_user_file(file := step.tb_frame.f_code.co_filename):
+            line = SourceLine(file, step.tb_lineno)
+        step = step.tb_next
+    subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
+    return TraceError(f"{subject} has no value here: {trace.unbound[name[1]]}", line)
+
+
+def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], state: Trace) -> None:
+    try:
+        returned = inline(function, *positional, **keywords)
+    except NameError as error:
+        raise _explain_unbound(error, state) or error from None
+    except ir.MLIRError as error:
+        raise TraceError(*diagnosis(error)) from None
+    if state.interrupted is not None:
+        raise TraceError(
+            f"{state.interrupted!r} was raised inside a run-time branch or loop and caught outside "
+            "it, which a kernel cannot do"
+        ) from state.interrupted
+    if returned is not None:
+        raise TraceError(f"a host function returns nothing, not {returned!r}; write to an argument")
+
+
+def _verify(module: Any) -> None:
+    try:
+        module.operation.verify()
+    except ir.MLIRError as error:
+        message, line = diagnosis(error)
+        if "does not dominate" in message:
+            message = "this uses a value outside the kernel, branch or loop that computed it"
+        raise TraceError(message, line) from None
+
+
+def trace(
+    function: Callable[..., Any],
+    arguments: Sequence[tuple[str, ArrayType | DType | None]],
+    keywords: Mapping[str, Any],
+    *,
+    index_bits: int,
+) -> str:
+    """The module that `function` builds, as text with source locations."""
+    with fresh_context():
+        _configure_bindings()
+        module = ir.Module.create()
+        state = Trace(module, index_bits)
+        types = [_argument_type(kind) for _, kind in arguments if kind is not None]
+        with ir.InsertionPoint(module.body):
+            attributes: dict[str, Any] = {
+                "sym_name": ir.StringAttr.get(symbol_name(function)),
+                "function_type": ir.TypeAttr.get(ir.FunctionType.get(types, [])),
+                "llvm.emit_c_interface": True,
+            }
+            body = emit("func.func", regions=1, **attributes).regions[0].blocks.append(*types)
+        with ir.InsertionPoint(body):
+            with activated(state), ir.loc_tracebacks(max_depth=1):
+                raws = iter(body.arguments)
+                values = [kind and _argument(next(raws), name, kind) for name, kind in arguments]
+                _run(function, values, keywords, state)
+            emit("func.return")
+        _verify(module)
+        for op in state.abandoned:
+            op.erase()
+        return as_text(module)
+
+
+def printable(traced: str) -> str:
+    """Traced IR without its locations."""
+    return readable(traced)

@@ -1,0 +1,284 @@
+"""Fragments: tiles held in the registers of a thread, a warp or a warpgroup."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from nvdsl import dtypes
+from nvdsl.dtypes import DType
+from nvdsl.emit import nvvm
+from nvdsl.emit.ops import constant, elements, from_elements, pick, value
+from nvdsl.errors import TraceError
+from nvdsl.hopper import WARP_SIZE
+from nvdsl.lang import transfer
+from nvdsl.lang.array import Array, full_key
+from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.ids import first_position
+from nvdsl.lang.number import Number, Operators, cast, known_value
+from nvdsl.lang.trace import current_kernel
+from nvdsl.layouts import Layout
+
+
+def shuffle_words(x: Number, kind: str, lane: Any) -> Number:
+    """`shfl.sync` of a scalar of any type, 32 bits at a time."""
+    dtype = x.dtype
+    if dtype in (dtypes.f32, dtypes.i32, dtypes.u32):
+        return Number(nvvm.shuffle(kind, x, lane), dtype)
+    if dtype.bits == 64:
+        bits = x.astype(dtypes.u64) if dtype.is_integer else x.view(dtypes.u64)
+        low, high = (shuffle_words(w.astype(dtypes.u32), kind, lane) for w in (bits, bits >> 32))
+        bits = low.astype(dtypes.u64) | high.astype(dtypes.u64) << 32
+        return bits.astype(dtype) if dtype.is_integer else bits.view(dtype)
+    wide = dtypes.f32 if dtype.is_float else dtypes.i32
+    return shuffle_words(x.astype(wide), kind, lane).astype(dtype)
+
+
+def _broadcast_lanes(source: Layout, target: Layout) -> list[int] | None:
+    """Which of `source`'s values each of `target`'s stands on; None if other threads have it."""
+    if source == target:
+        return list(range(len(target.positions)))
+    if len(source.shape) != len(target.shape):
+        return None
+    shrunk = target
+    for axis, extent in enumerate(source.shape):
+        if extent == 1:
+            shrunk = shrunk.reduced(axis)
+    if (source.shape, source.threads) != (shrunk.shape, shrunk.threads):
+        return None
+    lanes = {position: lane for lane, position in enumerate(source.positions)}
+    wanted = [
+        tuple(at if extent > 1 else 0 for at, extent in zip(position, source.shape, strict=True))
+        for position in target.positions
+    ]
+    return [lanes[p] for p in wanted] if all(p in lanes for p in wanted) else None
+
+
+class Fragment(Operators):
+    """An immutable tile in registers: a layout, and this thread's values in that layout's order.
+
+    Arithmetic is elementwise and broadcasts as NumPy's does, over numbers, other fragments
+    and arrays. Every thread that holds a part must take part in reductions and stores.
+    """
+
+    run_time_fields = ("values",)
+
+    def __init__(self, layout: Layout, values: Any) -> None:
+        self.layout = layout
+        count = len(layout.positions)
+        if isinstance(values, Sequence):
+            scalars = transfer.same_type(values, count)
+            values = Number(from_elements(scalars), scalars[0].dtype)
+        if not isinstance(values, Number) or values.length != count:
+            raise TraceError(f"a fragment of {layout.shape} has {count} values, not {values!r}")
+        self.values = values
+
+    @staticmethod
+    def full(layout: Layout, fill: Any, dtype: Any) -> Fragment:
+        """`fill` everywhere."""
+        current_kernel("a fragment")
+        return Fragment(layout, cast(fill, dtypes.as_dtype(dtype), len(layout.positions)))
+
+    @staticmethod
+    def load(
+        layout: Layout, source: Any, at: Sequence[Any] | None = None, fill: Any = 0
+    ) -> Fragment:
+        """Read the part of an array that starts at `at`. Beyond its edges, take `fill`.
+
+        Without `at`, the array must have the layout's shape.
+        """
+        if hasattr(source, "load_fragment") and at is None:
+            return source.load_fragment(layout)
+        return Fragment(layout, transfer.load(layout, source, at, fill))
+
+    def store(self, destination: Any, at: Sequence[Any] | None = None) -> None:
+        """Convert, and write to an array from `at` on. What passes its edges is dropped.
+
+        Without `at`, the array or tile must have this shape.
+        """
+        if hasattr(destination, "store_fragment") and at is None:
+            destination.store_fragment(self)
+        else:
+            transfer.store(self.layout, self.values, destination, at)
+
+    assign_to = store
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def T(self) -> Fragment:
+        return Fragment(self.layout.transposed(), self.values)
+
+    def __repr__(self) -> str:
+        return f"<fragment {self.dtype}{list(self.shape)}>"
+
+    def __bool__(self) -> bool:
+        raise TraceError(f"{self!r} has no single truth value; use nv.where")
+
+    def as_fragment(self) -> Fragment:
+        return self
+
+    def registers(self) -> list[Number]:
+        """This thread's values."""
+        return [Number(raw, self.dtype) for raw in elements(self.values)]
+
+    def _axis(self, axis: int) -> int:
+        if not -len(self.shape) <= axis < len(self.shape):
+            raise TraceError(f"{self!r} has no axis {axis}")
+        return axis % len(self.shape)
+
+    def indices(self, axis: int) -> Fragment:
+        """Each element's own index along `axis`, as an i32 that broadcasts along the others."""
+        axis, layout = self._axis(axis), self.layout
+        for other in set(range(len(self.shape))) - {axis}:
+            layout = layout.reduced(other)
+        steps = [position[axis] for position in layout.positions]
+        kind = f"vector<{len(steps)}xi32>"
+        offsets = Number(
+            value("arith.constant", kind, value=f"dense<{steps}> : {kind}"), dtypes.i32
+        )
+        return Fragment(layout, offsets + first_position(layout)[axis])
+
+    def apply_elementwise(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
+        operands = [x.as_fragment() if hasattr(x, "as_fragment") else x for x in operands]
+        layout = _common_layout([x.layout for x in operands if isinstance(x, Fragment)])
+
+        def spread(x: Any) -> Any:
+            if isinstance(x, Array):
+                x = _load_broadcast(layout, x)
+            if not isinstance(x, Fragment):
+                return x
+            lanes = _broadcast_lanes(x.layout, layout)
+            if lanes is None:
+                raise TraceError(
+                    f"fragments of shapes {x.shape} and {layout.shape} do not combine: "
+                    "they must be the same tile, or a reduction of it"
+                )
+            return Number(pick(x.values, lanes), x.dtype)
+
+        result = function(*map(spread, operands))
+        return Fragment(layout, cast(result, result.dtype, len(layout.positions)))
+
+    def __getitem__(self, key: Any) -> Any:
+        """A slice with constant bounds, or an element of a fragment private to one thread."""
+        keys = full_key(key, len(self.shape))
+        if all(known_value(k) is not None for k in keys) and not self.layout.threads:
+            try:
+                position = tuple(
+                    range(n)[known_value(k) or 0] for k, n in zip(keys, self.shape, strict=True)
+                )
+            except IndexError:
+                raise TraceError(f"index {key} is out of bounds for {self!r}") from None
+            lane = self.layout.positions.index(position)
+            raw = value("vector.extract", self.dtype.mlir, self.values, static_position=[lane])
+            return Number(raw, self.dtype)
+        if not all(isinstance(k, slice) and k.step in (None, 1) for k in keys):
+            raise TraceError(f"{self!r} lives in registers, so it takes only constant slices")
+        layout, starts = self.layout, []
+        for axis, (part, extent) in enumerate(zip(keys, self.shape, strict=True)):
+            chosen, step = range(extent)[part], self.layout.slice_step(axis)
+            if not chosen or chosen.start % step or len(chosen) % step:
+                raise TraceError(
+                    f"axis {axis} of {self!r} is cut at {chosen.start}:{chosen.stop}; "
+                    f"its threads allow only multiples of {step}"
+                )
+            layout = layout if len(chosen) == extent else layout.sliced(axis, len(chosen))
+            starts.append(chosen.start)
+        lanes = {position: lane for lane, position in enumerate(self.layout.positions)}
+        wanted = [lanes[tuple(map(operator.add, starts, p))] for p in layout.positions]
+        return Fragment(layout, Number(pick(self.values, wanted), self.dtype))
+
+    def __iter__(self) -> Iterator[Number]:
+        if len(self.shape) != 1 or self.layout.threads:
+            raise TraceError(f"{self!r} cannot be iterated; registers() gives this thread's values")
+        return iter(self.registers())
+
+    def reduce(self, combine: Callable[[Any, Any], Any], axis: int = -1) -> Fragment:
+        """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
+        axis = self._axis(axis)
+        layout = self.layout.reduced(axis)
+        groups: dict[tuple[int, ...], list[int]] = {position: [] for position in layout.positions}
+        for lane, position in enumerate(self.layout.positions):
+            groups[(*position[:axis], 0, *position[axis + 1 :])].append(lane)
+        # Each step folds the second half of every group into the first, in one vector op.
+        width, rows = len(next(iter(groups.values()))), len(groups)
+        lanes = [group[i] for i in range(width) for group in groups.values()]
+        folded, odd = Number(pick(self.values, lanes), self.dtype), []
+
+        def part(start: int, stop: int) -> Number:
+            return Number(pick(folded, range(start * rows, stop * rows)), folded.dtype)
+
+        while width > 1:
+            odd += [part(width - 1, width)] * (width % 2)
+            width //= 2
+            folded = combine(part(0, width), part(width, 2 * width))
+        for rest in odd:
+            folded = combine(folded, rest)
+        result = Fragment(layout, folded)
+        for distance in self._lane_distances(axis):
+            partner = [shuffle_words(x, "bfly", constant(distance)) for x in result.registers()]
+            result = Fragment(layout, combine(result.values, Fragment(layout, partner).values))
+        return result
+
+    def _lane_distances(self, axis: int) -> Iterator[int]:
+        below = 1
+        for extent, along, _ in self.layout.threads:
+            if along == axis and extent > 1:
+                if below * extent > WARP_SIZE or (below * extent).bit_count() > 1:
+                    raise TraceError(
+                        f"axis {axis} of {self!r} is spread over several warps, which shuffles "
+                        "cannot join; reduce it through shared memory"
+                    )
+                yield from (below << bit for bit in range(extent.bit_length() - 1))
+            below *= extent
+
+    def sum(self, axis: int = -1) -> Fragment:
+        """The sums along `axis`, which keeps an extent of 1."""
+        return self.reduce(operator.add, axis)
+
+    def max(self, axis: int = -1) -> Fragment:
+        """The maxima along `axis`, which keeps an extent of 1."""
+        return self.reduce(maximum, axis)
+
+    def min(self, axis: int = -1) -> Fragment:
+        """The minima along `axis`, which keeps an extent of 1."""
+        return self.reduce(minimum, axis)
+
+
+def _common_layout(layouts: Sequence[Layout]) -> Layout:
+    """The largest. A column and a row of one tile combine to that tile."""
+    layout = max(layouts, key=lambda candidate: math.prod(candidate.shape))
+    for other in layouts:
+        if _broadcast_lanes(other, layout) is None and _are_crosswise(layout, other):
+            pairs = zip(layout.threads, other.threads, strict=True)
+            layout = Layout(
+                tuple(map(max, layout.shape, other.shape)),
+                tuple(b if a.axis is None else a for a, b in pairs),
+                layout.values + other.values,
+            )
+    return layout
+
+
+def _are_crosswise(a: Layout, b: Layout) -> bool:
+    return (
+        len(a.shape) == len(b.shape)
+        and all(1 in extents for extents in zip(a.shape, b.shape, strict=True))
+        and [mode.extent for mode in a.threads] == [mode.extent for mode in b.threads]
+        and all(None in (x.axis, y.axis) for x, y in zip(a.threads, b.threads, strict=True))
+    )
+
+
+def _load_broadcast(layout: Layout, array: Array) -> Fragment:
+    """An array as an operand: each thread reads only the elements that it needs."""
+    array = array[(None,) * (len(layout.shape) - array.ndim) + (...,)]
+    for axis, extent in enumerate(array.static_shape[: len(layout.shape)]):
+        layout = layout.reduced(axis) if extent == 1 else layout
+    return Fragment.load(layout, array)

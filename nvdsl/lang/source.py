@@ -1,0 +1,120 @@
+"""Find the syntax tree that a function was compiled from."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import copy
+import dis
+import linecache
+import sys
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from nvdsl.errors import is_user_file
+
+Definition = ast.FunctionDef | ast.Lambda
+# Kernels call these at trace time, and their code never sees a run-time value.
+_LIBRARIES = frozenset({"numpy", "ml_dtypes", "torch", "cupy", "jax", "hypothesis", "_pytest"})
+_OPERATORS = {dis.opmap[name] for name in ("BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "IS_OP")}
+
+
+class Unreadable(Exception):
+    """A function's source is not to be had. The argument says why."""
+
+
+def is_users(item: FunctionType | type) -> bool:
+    """Whether a function or class is written in nvdsl's language, as opposed to beneath it."""
+    module = getattr(item, "__module__", None) or ""
+    if module.partition(".")[0] in _LIBRARIES:
+        return False
+    if isinstance(item, FunctionType):
+        return is_user_file(item.__code__.co_filename)
+    file = getattr(sys.modules.get(module), "__file__", None)
+    if file is None:
+        return module.partition(".")[0] not in sys.stdlib_module_names
+    return is_user_file(file)
+
+
+@lru_cache(maxsize=64)
+def _definitions(text: str) -> dict[int, list[Definition]]:
+    """The functions in a file, by their first line."""
+    found: dict[int, list[Definition]] = {}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, (ast.FunctionDef, ast.Lambda)):
+            first = (getattr(node, "decorator_list", None) or [node])[0]
+            found.setdefault(first.lineno, []).append(node)
+    return found
+
+
+def compile_in_scope(node: Definition, original: CodeType, *extra: str) -> CodeType:
+    """Compile `node` where `original`'s free variables, and `extra`, are free too."""
+    names = (*original.co_freevars, *extra)
+    scope: Any = ast.parse(f"def scope({', '.join(names)}): pass").body[0]
+    if isinstance(node, ast.FunctionDef):
+        scope.body = [*([] if node.name in names else [ast.Global([node.name])]), node]
+    else:
+        scope.body = [ast.Expr(node)]
+    module = ast.fix_missing_locations(ast.Module([scope], []))
+    future = original.co_flags & __future__.annotations.compiler_flag
+    code = compile(module, original.co_filename, "exec", flags=future, dont_inherit=True)
+    for _ in range(2):
+        code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return code
+
+
+def _fingerprint(code: CodeType) -> Any:
+    """What an edit would change. The whole bytecode varies with how a notebook compiles it."""
+    words = zip(code.co_code[::2], code.co_code[1::2], strict=True)
+    constants = [
+        _fingerprint(c) if isinstance(c, CodeType) else c
+        for c in code.co_consts
+        if not (isinstance(c, str) and "<locals>" in c)
+    ]
+    return code.co_names, code.co_varnames, constants, [w for w in words if w[0] in _OPERATORS]
+
+
+def _has_pytest_asserts(code: CodeType) -> bool:
+    nested = (c for c in code.co_consts if isinstance(c, CodeType))
+    return "@pytest_ar" in code.co_names or any(map(_has_pytest_asserts, nested))
+
+
+def _bare(node: Definition) -> Definition:
+    """A copy without what was evaluated when the function was defined."""
+    node = copy.deepcopy(node)
+    arguments = node.args
+    arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
+    for argument in ast.walk(arguments):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    if isinstance(node, ast.FunctionDef):
+        node.decorator_list, node.returns = [], None
+    return node
+
+
+def definition_of(code: CodeType) -> Definition:
+    """A private copy of the tree of `code`."""
+    file = code.co_filename
+    for _ in range(2):
+        text = "".join(linecache.getlines(file))
+        if not text:
+            raise Unreadable(
+                f"nvdsl rewrites `if` and `for` from a function's source, and Python keeps none "
+                f"for {file}; put the function in a file or a notebook"
+            )
+        try:
+            candidates = _definitions(text).get(code.co_firstlineno, [])
+        except SyntaxError:
+            candidates = []
+        for node in map(_bare, candidates):
+            if getattr(node, "name", "<lambda>") == code.co_name and (
+                _has_pytest_asserts(code)
+                or _fingerprint(compile_in_scope(node, code)) == _fingerprint(code)
+            ):
+                return node
+        linecache.checkcache(file)
+    raise Unreadable(
+        f"the source of `{code.co_name}` in {file} does not match the code that is running; "
+        "if the file was edited, import it again"
+    )

@@ -1,0 +1,223 @@
+"""Kernels, and the roles that their warpgroups play."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mlir import ir
+
+from nvdsl import dtypes, hopper
+from nvdsl.emit.ops import emit
+from nvdsl.errors import TraceError
+from nvdsl.hopper import WARPGROUP_SIZE
+from nvdsl.lang.array import as_index, as_shape
+from nvdsl.lang.control import branch, run_time_region
+from nvdsl.lang.entry import inline, symbol_name
+from nvdsl.lang.ids import thread_rank
+from nvdsl.lang.number import cast, known_value, static_int
+from nvdsl.lang.state import Snapshot
+from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
+from nvdsl.mbarrier import publish_initialisations
+from nvdsl.threads import warpgroup_id
+
+_LAUNCH_ARGUMENTS = 12  # ids and extents of the grid and the block
+
+
+def _three(given: Any, what: str) -> Any:
+    extents = as_shape(given)
+    if not 1 <= len(extents) <= 3:
+        raise TraceError(f"{what} is {given!r}; it takes one to three extents")
+    return (*extents, 1, 1)[:3]
+
+
+def _known(extents: Sequence[Any]) -> Any:
+    known = tuple(map(known_value, extents))
+    return None if None in known else known
+
+
+def kernel(
+    grid: Any,
+    block: Any,
+    smem: int = 0,
+    *,
+    cluster: Any = 1,
+    large_cluster: bool = False,
+    blocks_per_sm: int | None = None,
+    early_launch: bool = False,
+) -> Callable[[Callable[..., Any]], Callable[..., None]]:
+    """Decorate a nested function; calling it then emits a `gpu.launch` of its body.
+
+    `grid`, `block` and `cluster` have one to three extents. `smem` is only for
+    `get_dynamic_shared_memory`: what the kernel allocates is added by itself. `blocks_per_sm`
+    caps the registers so that this many blocks fit. With `early_launch` the kernel may start
+    before the previous one in the stream ends, and must call `wait_for_previous_kernel` before
+    it touches global memory.
+    """
+    grid, block = _three(grid, "grid"), _three(block, "block")
+    cluster = tuple(static_int(n, "a cluster's extent") for n in _three(cluster, "cluster"))
+    manual_bytes = static_int(smem, "smem")
+    hopper.require(manual_bytes >= 0, f"smem is {manual_bytes}; it cannot be negative")
+    hopper.check_shared_bytes(manual_bytes)
+    hopper.check_cluster(cluster, large=large_cluster)
+    if _known(grid):
+        hopper.check_grid(_known(grid), cluster)
+    if _known(block):
+        hopper.check_block(_known(block))
+    if blocks_per_sm is not None and not (_known(block) and 1 <= blocks_per_sm <= 32):
+        raise TraceError(
+            f"blocks_per_sm is {blocks_per_sm}; it takes 1 to 32, and a constant block"
+        )
+    attributes: dict[str, Any] = {
+        "nvdsl.cluster": cluster != (1, 1, 1) and list(cluster),
+        "nvdsl.blocks_per_sm": blocks_per_sm and f"{blocks_per_sm} : i64",
+        "nvdsl.early_launch": bool(early_launch),
+    }
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def launch(*args: Any, **kwargs: Any) -> None:
+            require_host("launching a kernel")
+            extents = [as_index(n, "an extent of a launch") for n in (*grid, *block)]
+            size = cast(manual_bytes, dtypes.i32)
+            op = emit(
+                "gpu.launch",
+                *([], *extents, None, None, None, size),
+                segmented=True,
+                regions=1,
+                function=f"@{symbol_name(function)}",
+                workgroup_attributions="0 : i64",
+                **attributes,
+            )
+            body = op.regions[0].blocks.append(*[ir.IndexType.get()] * _LAUNCH_ARGUMENTS)
+            scope = KernelScope(
+                body, _known(block), cluster, blocks_per_sm, manual_bytes, manual_bytes
+            )
+            _trace_body(scope, lambda: inline(function, *args, **kwargs))
+            size.owner.attributes["value"] = ir.IntegerAttr.get(size.type, scope.shared_bytes)
+
+        return launch
+
+    return decorate
+
+
+def _trace_body(scope: KernelScope, run: Callable[[], Any]) -> None:
+    trace = current()
+    outer, trace.regions, trace.kernel = trace.regions, [], scope
+    try:
+        with ir.InsertionPoint(scope.body):
+            if (returned := run()) is not None:
+                raise TraceError(f"a kernel returns nothing, not {returned!r}; write to an array")
+            emit("gpu.terminator")
+        publish_initialisations(scope)
+    except Exception as error:
+        trace.interrupted = error
+        raise
+    finally:
+        trace.regions, trace.kernel = outer, None
+
+
+def wait_for_previous_kernel() -> None:
+    """`griddepcontrol.wait`: wait until earlier kernels have ended and their writes are visible."""
+    current_kernel("nv.wait_for_previous_kernel")
+    emit("nvvm.griddepcontrol", kind="#nvvm<grid_dep_action wait>")
+
+
+def allow_next_kernel() -> None:
+    """`griddepcontrol.launch_dependents`: let a following `early_launch` kernel start."""
+    current_kernel("nv.allow_next_kernel")
+    emit("nvvm.griddepcontrol", kind="#nvvm<grid_dep_action launch_dependents>")
+
+
+class Warpgroup:
+    """A role: `with` it, code runs only in `count` warpgroups, from thread `primary_thread` on.
+
+    On entry they take `register_size` registers each, through `setmaxnreg`. Reports call the
+    role `name`, or the variable that it is assigned to.
+    """
+
+    def __init__(
+        self,
+        primary_thread: int,
+        register_size: int | None = None,
+        *,
+        count: int = 1,
+        name: str | None = None,
+    ) -> None:
+        scope = current_kernel("a role")
+        first, offset = divmod(static_int(primary_thread, "a role's first thread"), WARPGROUP_SIZE)
+        threads = scope.threads or 0
+        hopper.require(
+            threads and threads % WARPGROUP_SIZE == 0,
+            f"roles need a constant block of whole warpgroups of {WARPGROUP_SIZE}, not {scope.block}",
+        )
+        hopper.require(
+            offset == 0 and first >= 0 and 0 < count <= threads // WARPGROUP_SIZE - first,
+            f"a role of {count} warpgroups starts at thread {primary_thread}; it must start at a "
+            f"multiple of {WARPGROUP_SIZE} and fit in the block's {threads} threads",
+        )
+        if register_size is not None:
+            hopper.check_register_count(static_int(register_size, "a role's register count"))
+        self.warpgroups = range(first, first + count)
+        self.register_size = register_size
+        self.name = name
+        self.is_wg_primary = thread_rank() % WARPGROUP_SIZE == 0
+        self._open: list[Any] = []
+
+    def name_after(self, name: str) -> None:
+        self.name = self.name or name
+
+    @property
+    def index(self) -> Any:
+        """Which of the role's warpgroups this thread is in."""
+        return warpgroup_id() - self.warpgroups.start if len(self.warpgroups) > 1 else 0
+
+    def _condition(self) -> Any:
+        if current_kernel("a role").warpgroups is not None:
+            raise TraceError("a role cannot be entered inside another")
+        mine, group = self.warpgroups, warpgroup_id()
+        return (
+            group == mine.start if len(mine) == 1 else (group >= mine.start) & (group < mine.stop)
+        )
+
+    def _attributes(self) -> dict[str, Any]:
+        name = self.name or f"warpgroup {self.warpgroups.start}"
+        return {
+            "nvdsl.role": ir.StringAttr.get(name),
+            "nvdsl.warpgroups": [self.warpgroups.start, len(self.warpgroups)],
+        }
+
+    def _begin(self) -> None:
+        scope = current_kernel("a role")
+        scope.warpgroups = self.warpgroups
+        if self.register_size is None:
+            return
+        threads = scope.threads or 0
+        entry = hopper.entry_registers(threads * (scope.blocks_per_sm or 1))
+        held = scope.registers.get(self.warpgroups.start, entry)
+        scope.registers |= dict.fromkeys(self.warpgroups, self.register_size)
+        action = "increase" if self.register_size >= held else "decrease"
+        count = f"{self.register_size} : i32"
+        emit("nvvm.setmaxregister", regCount=count, action=f"#nvvm<action {action}>")
+
+    def trace_region(self, body: Callable[[Warpgroup], None]) -> None:
+        def run() -> None:
+            self._begin()
+            body(self)
+            current_kernel("a role").warpgroups = None
+
+        branch(self._condition(), run, **self._attributes())
+
+    # These serve where the source is not rewritten, as in a generator or an ExitStack.
+    def __enter__(self) -> Warpgroup:
+        op = emit("scf.if", self._condition(), regions=2, **self._attributes())
+        self._open.append(run_time_region(op.regions[0].blocks.append(), Snapshot()))
+        self._open[-1].__enter__()
+        self._begin()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        emit("scf.yield")
+        current_kernel("a role").warpgroups = None
+        self._open.pop().__exit__(*exception)
