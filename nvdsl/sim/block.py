@@ -128,7 +128,7 @@ class Cluster:
         self.barrier = ClusterBarrier(self)
         self.running_since = 0  # no other cluster has run from this time on
         self.heard: dict[int, int] = {}  # up to when it is ordered after each other cluster
-        # A fault that a race, found later, would explain better.
+        # A fault that is raised at the end, unless a later one explains it better.
         self.suspicion: Error | None = None
         for block in self.blocks:
             block.start()

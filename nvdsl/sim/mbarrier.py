@@ -28,6 +28,8 @@ class Phase:
     copy_lines: list[SourceLine | None] = field(default_factory=list)
     arrivers: list[tuple[int, int]] = field(default_factory=list)  # an actor and a time for each
     completed_at: int = 0
+    # The last wait that passed in this phase, by each warpgroup's leading strand: time and line.
+    passed: dict[int, tuple[int, Strand, SourceLine | None]] = field(default_factory=dict)
 
 
 class Mbarrier:
@@ -116,8 +118,9 @@ class Mbarrier:
             self.clocks.release(strand, phase.clock, now)
             self._complete_if_full()
 
-    def deliver(self, size: int, site: Site) -> None:
-        """A copy has written `size` bytes, with stamps of this barrier's actor."""
+    def deliver(self, strand: Strand, lane: int, size: int, site: Site) -> None:
+        """A lane's copy has written `size` bytes, with stamps of this barrier's actor."""
+        self.clocks.release(strand, self.phase.clock, [lane])
         self.block.visit(self.actor, site.bits, self.address)
         self.phase.sent_bytes += size
         self.phase.copy_lines.append(site.line)
@@ -126,12 +129,21 @@ class Mbarrier:
     def _complete_if_full(self) -> None:
         phase, cluster = self.phase, self.block.cluster
         if phase.arrivals == self.count and phase.sent_bytes == phase.expected_bytes:
+            self._check_passed_waits()
             phase.completed_at = phase.clock[self.actor] = self.clocks.time.tick()
             self.past = [*self.past[-2:], phase]
             self.phase = Phase(self.clocks.blank())
             self.number += 1
             cluster.run.changes += 1
             cluster.wake_all(self.waiting)
+
+    def _check_passed_waits(self) -> None:
+        """A wait that could come after this phase's end would find its parity gone, and hang."""
+        cluster = self.block.cluster
+        for warpgroup, (time, strand, line) in self.phase.passed.items():
+            threads = self.phase.clock[self.block.actor(Kind.THREAD, 0) :][: self.block.size]
+            if threads[warpgroup * hopper.WARPGROUP_SIZE :][: hopper.WARPGROUP_SIZE].max() < time:
+                cluster.suspicion = cluster.suspicion or reports.lapped(self, strand, line)
 
     def try_wait(self, strand: Strand, parity: int, site: Site) -> bool:
         """If the phase of this parity is over, order the strand after it."""
@@ -142,6 +154,9 @@ class Mbarrier:
         back = 1 if self.number < 2 or self._is_known(strand, self.past[-2]) else 3
         if back <= len(self.past):
             self.clocks.acquire(strand, self.past[-back].clock)
+        passed, warpgroup = self.phase.passed, int(strand.threads[0]) // hopper.WARPGROUP_SIZE
+        if warpgroup not in passed or passed[warpgroup][1].threads[0] == strand.threads[0]:
+            passed[warpgroup] = self.clocks.time.now, strand, site.line
         warps = set(strand.warps.tolist())
         self.last_waits |= dict.fromkeys(warps, (site.line, parity, self.number - back))
         return True

@@ -279,6 +279,20 @@ def early_exit(block: Block, stamp: int, address: int) -> RaceError:
     return _report(RaceError, title, [entry], remedy, site.line)
 
 
+def lapped(mbarrier: Mbarrier, strand: Strand, line: SourceLine | None) -> DeadlockError:
+    number, arrivals = mbarrier.number, lines_text(mbarrier.phase.arrival_lines, line)
+    text = (
+        f"{_does(strand_text(strand), 'waits')} for parity {~number & 1} of {mbarrier.name}\n"
+        f"arrivals from {arrivals} can complete phase {number} first, which flips the parity"
+    )
+    remedy = (
+        "The wait passed here, but hangs if it comes late. Check its parity, and that the next "
+        "phase cannot complete until this wait is over."
+    )
+    title = f"possible deadlock in {strand.cluster.run.kernel.name}"
+    return _report(DeadlockError, title, [_entry(text, line)], remedy, line)
+
+
 def deadlock(clusters: Sequence[Cluster], unstarted: int = 0) -> DeadlockError:
     cluster = clusters[0]
     run = cluster.run

@@ -130,9 +130,10 @@ class Run:
                 if changes == self.changes or not cluster.live:
                     break
         except Error as error:
-            if cluster.suspicion is None or isinstance(error, RaceError):
-                raise
-            raise cluster.suspicion from None
+            # Junk that was read explains a later fault, unless a race explains the junk.
+            if isinstance(cluster.suspicion, MemoryAccessError) and type(error) is not RaceError:
+                raise cluster.suspicion from None
+            raise
         if cluster.suspicion and not cluster.live:
             raise cluster.suspicion
         return not cluster.live

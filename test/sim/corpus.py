@@ -418,6 +418,30 @@ def swap_blocks(x, out, *, bug):
     kernel()
 
 
+@computes(lambda x: x.copy(), integers(2))
+def signal_twice(x, out, *, bug):
+    """A parity stays only until the next phase ends, so a signaller must hear back first."""
+
+    @nv.kernel(grid=1, block=256)
+    def kernel():
+        ready, heard = nv.Mbarriers(), nv.Mbarriers()
+        for barrier in (ready[0], heard[0]):
+            barrier.init(1, predicate=nv.thread_id.x == 0)
+        if nv.thread_id.x == 0:
+            ready[0].arrive()
+            heard[0].try_wait(0)
+            ready[0].arrive()
+        if nv.thread_id.x == 128:
+            if bug == "answers early":
+                heard[0].arrive()
+            ready[0].try_wait(0)
+            if bug != "answers early":
+                heard[0].arrive()
+            out[0], out[1] = x[0], x[1]
+
+    kernel()
+
+
 @computes(lambda x: x.copy(), integers(64))
 def late_initialisation(x, out, *, bug):
     """nvdsl orders an initialisation before later statements, but not within its own."""

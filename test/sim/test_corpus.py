@@ -97,6 +97,9 @@ DIAGNOSES = {
         "block barrier": (RaceError, "mailbox[rank, t] =", "a cluster barrier"),
         "no arrive": (DeadlockError, "cluster's barrier", "missing: threads 0-31 of block (1,"),
     },
+    "signal_twice": {
+        "answers early": (DeadlockError, "thread 128 waits for", "ready[0].try_wait(0)"),
+    },
     "late_initialisation": {
         "unseen": (RaceError, "race on meet[0]", ".init(64", "thread 32 arrives on it"),
     },

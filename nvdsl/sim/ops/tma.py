@@ -165,7 +165,7 @@ def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
             pieces, data = fetch((own or agents)[0], r, address, values)
             for agent, mbarrier in zip(agents, mbarriers, strict=True):
                 mbarrier.block.shared.write(agent, site, pieces, data)
-                mbarrier.deliver(data.size, site)
+                mbarrier.deliver(strand, lane, data.size, site)
         return None
 
     return step
