@@ -103,6 +103,7 @@ class Block:
     def exit(self, strand: Strand) -> None:
         self.running[strand.columns] = False
         self.live -= strand.size
+        strand.registers.clear()
         for barrier in self.barriers.values():
             barrier.complete_if_full()
         self.cluster.wake_all(self.gathering)
@@ -136,6 +137,11 @@ class Cluster:
     @property
     def live(self) -> int:
         return sum(block.live for block in self.blocks)
+
+    def dismantle(self) -> None:
+        """Free the memory now: the collector of cycles does not know how large arrays are."""
+        for part in (*self.blocks, self):
+            vars(part).clear()
 
     def wake(self, strand: Strand) -> None:
         self.blocked.pop(strand, None)

@@ -107,6 +107,7 @@ class Run:
                 else:
                     raise stalled[0].suspicion or reports.deadlock(stalled, self.clusters - started)
                 if self._take_turn(cluster):
+                    cluster.dismantle()
                     self._progress.advance()
                 else:
                     stalled.append(cluster)

@@ -57,6 +57,8 @@ class Join:
             threads = np.sort(np.concatenate([child.threads for child in arrived]))
             parent = parent.narrow(np.searchsorted(parent.threads, threads))
         parent.take_registers(arrived, self.region.results)
+        for child in arrived:
+            child.registers.clear()
         parent.pc = self.region.end + 1
         return parent
 
