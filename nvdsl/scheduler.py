@@ -44,8 +44,8 @@ class TileScheduler:
         self.same_columns = Peers(cluster[0])  # these need the same part of B
         self.same_rows = Peers(cluster[1], stride=cluster[0])  # and these, of A
         self._rows, self._columns = (cdiv(shape[i], tile[i] * cluster[i]) for i in range(2))
-        self._patches = self._rows * self._columns
-        self.grid = minimum(self._patches, max(blocks // self.cluster_size, 1)) * self.cluster_size
+        self.patches = self._rows * self._columns
+        self.grid = minimum(self.patches, max(blocks // self.cluster_size, 1)) * self.cluster_size
         self._turns: tuple[Any, int] = (0, 1)
 
     def __getitem__(self, turns: slice) -> TileScheduler:
@@ -60,7 +60,7 @@ class TileScheduler:
         first, step = self._turns
         clusters = grid_dim.x // self.cluster_size
         start = block_id.x // self.cluster_size + first * clusters
-        return Range(start, self._patches, clusters * step, unroll=1)
+        return Range(start, self.patches, clusters * step, unroll=1)
 
     def count(self) -> Any:
         """How many tiles this block has."""
