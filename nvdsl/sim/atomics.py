@@ -80,8 +80,12 @@ def update(
     combine: Callable[..., Any],
     *values: Any,
     reads: bool = True,
+    acquires: bool = True,
 ) -> Array:
-    """An atomic read-modify-write, or without `reads` an atomic store."""
+    """An atomic read-modify-write, or without `reads` an atomic store.
+
+    An op whose result goes unused learns nothing, so it never `acquires`.
+    """
     operands = [spread(value, strand.size) for value in values]
     size = operands[0].itemsize
     seen = np.empty_like(operands[0])
@@ -95,7 +99,7 @@ def update(
         before = memory.get(local, size)
         seen[lanes] = apply(memory, local, combine, *(operand[lanes] for operand in operands))
         strand.cluster.run.changes += bool((memory.get(local, size) != before).any())
-        _signal(strand, memory, local, acquire=reads, release=True)
+        _signal(strand, memory, local, acquire=reads and acquires, release=True)
     return seen
 
 

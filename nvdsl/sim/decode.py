@@ -134,6 +134,10 @@ class Op:
     def result_type(self) -> Any:
         return self.view.operation.results[0].type
 
+    @property
+    def is_used(self) -> bool:
+        return any(len(list(result.uses)) for result in self.view.operation.results)
+
     def operand_type(self, position: int) -> Any:
         return self._values[position].type
 

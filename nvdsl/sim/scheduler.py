@@ -133,7 +133,7 @@ class Run:
         except Error as error:
             # Junk that was read explains a later fault, unless a race explains the junk.
             if isinstance(cluster.suspicion, MemoryAccessError) and type(error) is not RaceError:
-                raise cluster.suspicion from None
+                raise cluster.suspicion from error
             raise
         if cluster.suspicion and not cluster.live:
             raise cluster.suspicion

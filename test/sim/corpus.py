@@ -357,6 +357,63 @@ def multicast(a, b, out, *, bug):
     kernel()
 
 
+@computes(product, integers((256, 48), np.float16, 5), LONG_B[:48])
+def ping_pong(a, b, out, *, bug):
+    """Two consumers take turns at one ring. Every thread of the producer waits."""
+    load_a, load_b = nv.TMA.tiled(a, (64, 16)), nv.TMA.tiled(b, (16, 16))
+
+    @nv.kernel(grid=1, block=384)
+    def kernel():
+        lefts, rights = load_a.shared_tiles(2), load_b.shared_tiles(2)
+        ring, turn = nv.Pipeline(2), nv.NamedBarrier(256, count=2)
+        with nv.Warpgroup(0, name="producer") as role:
+            for step in nv.range(12):
+                stage = ring.acquire()
+                if role.is_wg_primary:
+                    load_a.load(lefts[stage.index], stage, at=(step // 3 * 64, step % 3 * 16))
+                    load_b.load(rights[stage.index], stage, at=(step % 3 * 16, 0))
+                    ring.commit(stage)
+        with nv.Warpgroup(128, count=2, name="consumer") as role:
+            ring.skip(3 * role.index)
+            for tile in nv.range(role.index, 4, 2):
+                if bug != "no turns" and tile > 0:
+                    turn[role.index].sync()
+                total = nv.accumulator((64, 16))
+                for _ in nv.range(3):
+                    index = ring.wait()
+                    total.mma(lefts[index], rights[index])
+                    nv.wait_wgmma()
+                    ring.release()
+                if bug != "no turns" and tile < 3:
+                    turn[1 - role.index].arrive()
+                ring.skip(3)
+                total.wait().store(out[64 * tile : 64 * tile + 64])
+
+    kernel()
+
+
+@computes(lambda x: x.sum(axis=0), integers((3, 32)))
+def split_sum(x, out, *, bug):
+    """Blocks add to one row through TMA, which needs no order."""
+    tma = nv.TMA((32,), out)
+
+    @nv.kernel(grid=3, block=32)
+    def kernel():
+        row = nv.shared(32, nv.f32)
+        row[nv.thread_id.x] = x[nv.block_id.x, nv.thread_id.x]
+        nv.fence_proxy()
+        nv.sync_block()
+        if nv.elect():
+            if bug == "first overwrites" and nv.block_id.x == 0:
+                tma.store(row, at=(0,))
+            else:
+                tma.store(row, at=(0,), reduce="add")
+            nv.commit_stores()
+            nv.wait_stores()
+
+    kernel()
+
+
 @computes(lambda x: x + 1, integers(32))
 def hand_over(x, out, *, bug):
     """Two warps of one warpgroup part ways, and meet at a named barrier."""

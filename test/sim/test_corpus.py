@@ -86,6 +86,13 @@ DIAGNOSES = {
         "local release": (RaceError, "of rights", "block (0, 0, 0)", "block (1, 0, 0)"),
         "no drain": (RaceError, "may exit", "arrives on ring.empty[", "ring.release()"),
     },
+    "ping_pong": {
+        # The load that the read races with may never be issued.
+        "no turns": ((RaceError, MemoryAccessError), "of lefts", "total.mma"),
+    },
+    "split_sum": {
+        "first overwrites": (RaceError, "of out", "atomically updates", "Blocks run in any order"),
+    },
     "hand_over": {
         "count": (DeadlockError, "named barrier 1", "expects 96 threads, 64 came from lines"),
         "arrive only": (RaceError, "of buffer", "buffer[lane] = x", "out[lane] ="),

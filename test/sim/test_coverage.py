@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import nvdsl
-import nvdsl.sim.ops  # noqa: F401
 from nvdsl.sim.decode import HANDLERS
 
 PACKAGE = Path(nvdsl.__file__).parent

@@ -19,12 +19,14 @@ SHARED = """
 """
 
 
-def pointer(name, length=32):
+def pointer(name):
     return f"""
-        %{name}_index = memref.extract_aligned_pointer_as_index %{name} : memref<{length}xi32> -> index
+        %{name}_index = memref.extract_aligned_pointer_as_index %{name}
+          : memref<32xi32> -> index
         %{name}_int = arith.index_cast %{name}_index : index to i64
         %{name}_base = llvm.inttoptr %{name}_int : i64 to !llvm.ptr<1>
-        %{name}_mine = llvm.getelementptr %{name}_base[%t] : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
+        %{name}_mine = llvm.getelementptr %{name}_base[%t]
+          : (!llvm.ptr<1>, i32) -> !llvm.ptr<1>, i32
     """
 
 
@@ -108,7 +110,8 @@ def test_ldmatrix_gives_each_lane_two_neighbours_of_a_row(layout):
 
 CP_ASYNC = """
     %size = arith.select %first, %i0, %i4 : i32
-    nvvm.cp.async.shared.global %mine, %x_mine, 4, cache = ca, %size : !llvm.ptr<3>, !llvm.ptr<1>, i32
+    nvvm.cp.async.shared.global %mine, %x_mine, 4, cache = ca, %size
+      : !llvm.ptr<3>, !llvm.ptr<1>, i32
     nvvm.cp.async.commit.group
     nvvm.cp.async.wait.group 0
     %v = llvm.load %mine : !llvm.ptr<3> -> i32"""

@@ -143,10 +143,10 @@ def _atomic(op: Op) -> Step:
     kind = llvm.AtomicBinOp(op.attribute("bin_op").value).name.strip("_")
     if kind not in _ATOMICS or op.length():
         raise op.unsupported(f"llvm.atomicrmw {kind} on {op.result_type}")
-    site, combine = op.site("atomically updates", atomic=True), _ATOMICS[kind]
+    site, combine, used = op.site("atomically updates", atomic=True), _ATOMICS[kind], op.is_used
 
     def step(strand: Strand, r: Registers) -> None:
-        r[out] = atomics.update(strand, site, r[pointer], combine, r[value])
+        r[out] = atomics.update(strand, site, r[pointer], combine, r[value], acquires=used)
 
     return step
 

@@ -316,6 +316,7 @@ def _atomic(op: Op) -> Step:
     site, size = op.site("atomically updates", atomic=True), op.dtype().itemsize
     kind = AtomicRMWKind(op.attribute("kind").value).name
     name = kind + "i" if kind in ("maxs", "maxu", "mins", "minu") else kind
+    used = op.is_used
     combine = (lambda old, new: new) if kind == "assign" else BINARY[name]
 
     def step(strand: Strand, r: Registers) -> None:
@@ -323,6 +324,7 @@ def _atomic(op: Op) -> Step:
         if type(ref.base) is Local:
             raise KernelError("an atomic needs global or shared memory", site.line)
         offset = _element_offset(strand, site, ref, [r[index] for index in indices], 1)
-        r[out] = atomics.update(strand, site, ref.base + offset * size, combine, r[value])
+        address = ref.base + offset * size
+        r[out] = atomics.update(strand, site, address, combine, r[value], acquires=used)
 
     return step

@@ -146,7 +146,7 @@ def _uses(
 
 @handles("nvvm.mbarrier.arrive", "nvvm.mbarrier.arrive.expect_tx", "nvvm.mbarrier.expect_tx")
 def _arrive(op: Op) -> Step:
-    if any(len(list(result.uses)) for result in op.view.operation.results):
+    if op.is_used:
         raise op.unsupported("the state that an arrive returns; wait on a parity instead")
     address, predicate = op.operand("addr"), op.operand("predicate", True)
     count, size = op.operand("count", 1), op.operand("txcount", 0)
