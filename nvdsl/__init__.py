@@ -1,6 +1,7 @@
 """nvdsl: a Python DSL for NVIDIA Hopper kernels. Everything public is named here."""
 
 from nvdsl import arrays
+from nvdsl.copies import commit_copies, copy_async, copy_tile_async, wait_copies
 from nvdsl.dtypes import (
     bf16,
     bool_,

@@ -11,6 +11,7 @@ from mlir.dialects import gpu
 from nvdsl import hopper
 from nvdsl.compiler.assembly import expand_to_assembly
 from nvdsl.emit.context import fresh_context, nested_ops, run_passes, source_line
+from nvdsl.emit.ops import value
 from nvdsl.errors import CompileError
 from nvdsl.program import Kernel
 
@@ -55,6 +56,18 @@ def _allow_negative_offsets(module: Any) -> None:
             op.attributes["noWrapFlags"] = ir.IntegerAttr.get(signed_only.type, 0)
         elif "nuw" in str(op):
             op.attributes["overflowFlags"] = signed_only
+
+
+def _take_global_pointers(module: Any, index_bits: int) -> None:
+    """A cast of a memref of rank 0 to a pointer means its descriptor's aligned pointer."""
+    cast = "builtin.unrealized_conversion_cast"
+    for op in nested_ops(module, cast):
+        if isinstance(op.operands[0].type, ir.MemRefType) and str(op.result.type) == "!llvm.ptr<1>":
+            with ir.InsertionPoint(op), op.location:
+                fields = value(cast, f"!llvm.struct<(ptr, ptr, i{index_bits})>", op.operands[0])
+                start = value("llvm.extractvalue", "!llvm.ptr", fields, position=[1])
+                op.result.replace_all_uses_with(value("llvm.addrspacecast", op.result.type, start))
+            op.erase()
 
 
 def _describe_launch(module: Any, kernel: Kernel) -> None:
@@ -111,6 +124,7 @@ def generate(kernel: Kernel, libdevice: str | None) -> tuple[str, str]:
         _keep_pipelines_rolled(module)
         runs_backwards = _has_signed_strides(module)
         expand_to_assembly(module)
+        _take_global_pointers(module, kernel.index_bits)
         run_passes(module, *_to_nvvm(kernel.index_bits))
         _check_fully_lowered(module)
         if runs_backwards:

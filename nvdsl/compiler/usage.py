@@ -23,6 +23,7 @@ _VIEWS = (
     "memref.extract_strided_metadata",
     "builtin.unrealized_conversion_cast",
     "arith.select",
+    "llvm.getelementptr",
 )
 _READS = (
     "memref.load",
@@ -30,6 +31,7 @@ _READS = (
     "vector.load",
     "vector.maskedload",
     "nvvm.prefetch",
+    "nvvm.cp.async.shared.global",
     "nvvm.cp.async.bulk.tensor.shared.cluster.global",
 )
 

@@ -1,0 +1,305 @@
+"""`cp.async`: copies from global to shared memory that threads start and do not wait for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from nvdsl import dtypes, hopper
+from nvdsl.emit import nvvm, warp
+from nvdsl.emit.ops import defining_op
+from nvdsl.errors import TraceError
+from nvdsl.lang.array import Array, as_index
+from nvdsl.lang.control import choose, nothing
+from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.ids import thread_rank
+from nvdsl.lang.loops import Range
+from nvdsl.lang.number import Number, cast, form_of, integer, known_value, static_int, where
+from nvdsl.lang.trace import current_kernel
+from nvdsl.tiles import Tile
+
+_SIZES = (16, 8, 4)
+_SLOW_UNROLL = 8
+
+
+def shared_pointers(
+    matrix: Tile | Array, row: Any, column: Any, spread: int
+) -> Callable[[int, int], Any]:
+    """Pointers at constant steps from an element of a shared matrix, whose column < `spread`."""
+    if isinstance(matrix, Tile):
+        return matrix._pointers_from(row, column, spread)
+    down_bytes, across_bytes = (stride * matrix.dtype.itemsize for stride in matrix.strides)
+    offset = cast(row * down_bytes + column * across_bytes, dtypes.i32)
+    first = Number(nvvm.low_address(matrix), dtypes.i32) + offset
+    return lambda down, across: nvvm.shared_pointer(
+        first + cast(down * down_bytes + across * across_bytes, dtypes.i32)
+    )
+
+
+def is_column_major(matrix: Tile | Array) -> bool:
+    if isinstance(matrix, Tile):
+        return matrix.transposed
+    return matrix.static_strides[0] == 1 != matrix.static_strides[1]
+
+
+def require_shared_matrix(matrix: Any, use: str) -> tuple[int, int]:
+    """The shape of a tile, or of a shared array that could be one."""
+    is_shared = isinstance(matrix, Tile) or isinstance(matrix, Array) and matrix.is_shared
+    shape = [known_value(extent) for extent in matrix.shape] if is_shared else []
+    if len(shape) != 2 or not (shape[0] and shape[1]):
+        raise TraceError(
+            f"{use} takes one matrix of constant shape in shared memory, not {matrix!r}"
+        )
+    return shape[0], shape[1]
+
+
+def _is_local(array: Array) -> bool:
+    op = defining_op(array)
+    while op is not None and op.name in ("memref.subview", "memref.reinterpret_cast"):
+        op = defining_op(op.operands[0])
+    return op is not None and op.name == "memref.alloca"
+
+
+def _check_ends(dest: Any, source: Any) -> None:
+    current_kernel("cp.async")
+    if not isinstance(source, Array) or source.is_shared or _is_local(source):
+        raise TraceError(f"cp.async reads an array in global memory, not {source!r}")
+    if not (isinstance(dest, Tile) or isinstance(dest, Array) and dest.is_shared):
+        raise TraceError(f"cp.async writes a shared array or a tile, not {dest!r}")
+    if dest.dtype is not source.dtype:
+        raise TraceError(f"cp.async cannot convert {source!r} for {dest!r}; their types must agree")
+
+
+def _check_position(at: Any, array: Any, name: str) -> None:
+    if not isinstance(at, Sequence) or len(at) != len(array.shape):
+        raise TraceError(f"{name} is {at!r}; it must have one index for each axis of {array!r}")
+
+
+def _piece_pointer(dest: Tile | Array, to: Sequence[Any] | None, count: int) -> Any:
+    """Where `count` neighbouring elements start."""
+    if to is not None:
+        _check_position(to, dest, "to")
+    if isinstance(dest, Tile):
+        if to is None or dest.transposed:
+            raise TraceError(f"a piece of {dest!r} needs to=(row, column), and a row-major tile")
+        *stack, row, column = to
+        for index, size, extent in zip((row, column), (1, count), dest.shape[-2:], strict=True):
+            if not 0 <= (known_value(index) or 0) <= extent - size:
+                raise TraceError(f"a piece of {count} at {tuple(to)} is not inside {dest!r}")
+        return nvvm.shared_pointer(dest[tuple(stack)].address(row, column))
+    piece = dest if to is None else dest[(*to[:-1], slice(to[-1], to[-1] + count))]
+    if piece.static_shape != (count,) or not piece.is_contiguous:
+        raise TraceError(f"cp.async writes {count} neighbouring elements, unlike {piece!r}")
+    return nvvm.shared_pointer(nvvm.low_address(piece))
+
+
+def copy_async(
+    dest: Tile | Array,
+    source: Array,
+    *,
+    to: Sequence[Any] | None = None,
+    valid: Any = None,
+    keep_in_l1: bool = False,
+) -> None:
+    """`cp.async`: this thread starts to copy a slice of 4, 8 or 16 bytes, aligned to its size.
+
+    `dest` is a slice of the same length, or an array or tile in which the piece starts at `to`.
+    Only the first `valid` elements are read, and the rest become 0; a bool means all or none.
+    """
+    _check_ends(dest, source)
+    count = source.static_shape[0] if source.ndim == 1 and source.is_contiguous else None
+    if count is None or (size := count * source.dtype.itemsize) not in _SIZES:
+        raise TraceError(f"cp.async copies 4, 8 or 16 contiguous bytes, unlike {source!r}")
+    read = None
+    if isinstance(valid, bool) or getattr(valid, "dtype", None) is dtypes.bool_:
+        read = cast(where(valid, size, 0), dtypes.i32)
+    elif valid is not None:
+        read = _bytes_inside(integer(valid, dtypes.i64, "valid"), count, source.dtype.itemsize)
+    target = _piece_pointer(dest, to, count)
+    warp.copy_async(target, warp.global_pointer(source), size, read, keep_in_l1=keep_in_l1)
+
+
+def _bytes_inside(remaining: Any, count: int, item_bytes: int) -> Number:
+    return cast(maximum(minimum(remaining, count), 0) * item_bytes, dtypes.i32)
+
+
+class _TileCopy:
+    """A group of threads that fills `dest` from `source`. Both are matrices, walked by rows."""
+
+    def __init__(
+        self, dest: Any, source: Array, origin: Sequence[Any], threads: int, keep_in_l1: bool
+    ) -> None:
+        self.dest, self.source, self.origin = dest, source, origin
+        self.threads, self.keep_in_l1 = threads, keep_in_l1
+        self.thread = thread_rank() % threads
+        self.item_bytes = source.dtype.itemsize
+
+    def sizes(self) -> list[int]:
+        """The sizes of piece that what is known at compile time allows, widest first."""
+        dest, source = self.dest, self.source
+        lengths = [dest.shape[1], known_value(self.origin[1]) or 0]
+        lengths += [source.static_strides[0] or 0] * (source.static_shape[0] != 1)
+        widest = _SIZES[0] if source.static_strides[1] == 1 else 1
+        if isinstance(dest, Array):
+            lengths.append(form_of(dest.strides[0]).multiple)
+            widest = math.gcd(widest, dest.alignment if dest.static_strides[1] == 1 else 1)
+        widest = math.gcd(widest, *(length * self.item_bytes for length in lengths))
+        return [size for size in _SIZES if self.item_bytes <= size <= widest]
+
+    def is_aligned(self, size: int) -> Any:
+        source, count = self.source, size // self.item_bytes
+        aligned: Any = True
+        for length in (self.origin[1], *source.strides[:1] * (source.static_shape[0] != 1)):
+            if form_of(length).multiple % count:
+                aligned &= length % count == 0
+        if source.alignment % size:
+            aligned &= Number(nvvm.low_address(source), dtypes.i32) % size == 0
+        return aligned
+
+    def is_inside(self) -> Any:
+        inside: Any = True
+        for at, size, extent in zip(self.origin, self.dest.shape, self.source.shape, strict=True):
+            inside &= (at >= 0) & (at <= extent - size)
+        return inside
+
+    def _start(
+        self, size: int, row: Any, column: Any, steps: Sequence[int], *, masked: bool
+    ) -> None:
+        """Copy the piece at (row, column) of the tile, and those `steps` rows below it."""
+        source, item_bytes = self.source, self.item_bytes
+        target = shared_pointers(self.dest, row, column, self.dest.shape[1])
+        top, left = self.origin[0] + row, self.origin[1] + column
+        offset = warp.element_offset(source, [as_index(top), as_index(left)])
+        first = warp.moved(warp.global_pointer(source), offset, item_bytes)
+        if masked:
+            rows, columns = source.shape
+            width = _bytes_inside(
+                where(left < 0, 0, columns - left), size // item_bytes, item_bytes
+            )
+        for down in steps:
+            read = where((top + down >= 0) & (top + down < rows), width, 0) if masked else None
+            pointer = warp.moved(first, as_index(down * source.strides[0]), item_bytes)
+            warp.copy_async(target(down, 0), pointer, size, read, keep_in_l1=self.keep_in_l1)
+
+    def _each_piece(self, count: int, unroll: int | None, body: Callable[[Any, Any], None]) -> None:
+        """Deal out pieces of `count` elements in a loop, unrolled fully if `unroll` is None."""
+        per_row = self.dest.shape[1] // count
+        total = self.dest.shape[0] * per_row
+
+        def turn(first: Any) -> None:
+            piece = first + self.thread
+            exists = total % self.threads == 0 or piece < total
+            choose(exists, lambda: body(piece // per_row, piece % per_row * count), nothing)
+
+        if unroll is None:
+            for first in range(0, total, self.threads):
+                turn(first)
+        else:
+            Range(0, total, self.threads, unroll=unroll).trace_loop(turn)
+
+    def unrolled(self, size: int, *, masked: bool) -> None:
+        count = size // self.item_bytes
+        rows, per_row = self.dest.shape[0], self.dest.shape[1] // count
+        rows_at_once, rest = divmod(self.threads, per_row)
+        if rest or rows % rows_at_once:
+            self._each_piece(count, None, lambda *at: self._start(size, *at, [0], masked=masked))
+        else:
+            row, column = self.thread // per_row, self.thread % per_row * count
+            self._start(size, row, column, range(0, rows, rows_at_once), masked=masked)
+
+    def rolled(self, size: int) -> None:
+        count = size // self.item_bytes
+        self._each_piece(count, 1, lambda *at: self._start(size, *at, [0], masked=True))
+
+    def by_element(self) -> None:
+        """Ordinary loads and stores, for what is not aligned to 4 bytes or not contiguous."""
+        source = self.source
+
+        def move(row: Any, column: Any) -> None:
+            top, left = self.origin[0] + row, self.origin[1] + column
+            inside = (top >= 0) & (top < source.shape[0]) & (left >= 0) & (left < source.shape[1])
+            zero = cast(0, source.dtype)
+            self.dest[row, column] = choose(inside, lambda: source[top, left], lambda: zero)
+
+        self._each_piece(1, _SLOW_UNROLL, move)
+
+
+def _group_size(threads: Any) -> int:
+    kernel = current_kernel("nv.copy_tile_async")
+    present = len(kernel.warpgroups or ()) * hopper.WARPGROUP_SIZE or kernel.threads
+    size = static_int(present if threads is None else threads, "the number of threads that copy")
+    if not 1 <= size <= (present or size):
+        raise TraceError(f"threads is {size}; it must be from 1 to the {present} that run here")
+    return size
+
+
+def copy_tile_async(
+    dest: Tile | Array,
+    source: Array,
+    at: Sequence[Any] | None = None,
+    *,
+    threads: int | None = None,
+    aligned: bool = False,
+    keep_in_l1: bool = False,
+) -> None:
+    """`cp.async`: start to fill a shared matrix from `at` on. Beyond `source`'s edges it gets 0.
+
+    `threads` consecutive threads call it together: by default the role, or else the block.
+    They copy the widest pieces that the alignment allows. `aligned` promises that each of the
+    tile's rows starts at a multiple of 16 bytes, which leaves out the test and the slower ways.
+    """
+    _check_ends(dest, source)
+    shape = require_shared_matrix(dest, "nv.copy_tile_async")
+    if source.ndim != 2 or at is None and source.static_shape != shape:
+        raise TraceError(
+            f"{source!r} cannot fill {dest!r}: it must be a matrix, "
+            "and have the same shape unless at= says where the tile starts"
+        )
+    at = (0, 0) if at is None else at
+    _check_position(at, source, "at")
+    for index in at:
+        as_index(index, "each index of at")
+    if is_column_major(dest):
+        dest, source, at = dest.T, source.T, at[::-1]
+    copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1)
+    sizes = copy.sizes()
+    if aligned and sizes[:1] != [_SIZES[0]]:
+        raise TraceError(
+            f"aligned=True, but {source!r}, with strides {source.strides} and read from "
+            f"{tuple(at)}, does not go into {dest!r} in pieces of 16 bytes"
+        )
+    if not sizes:
+        copy.by_element()
+        return
+    widest, narrowest = sizes[0], sizes[-1]
+
+    def fast() -> None:
+        choose(
+            copy.is_inside(),
+            lambda: copy.unrolled(widest, masked=False),
+            lambda: copy.unrolled(widest, masked=True),
+        )
+
+    def slow() -> None:
+        possible = narrowest < widest and copy.is_aligned(narrowest)
+        choose(possible, lambda: copy.rolled(narrowest), copy.by_element)
+
+    choose(aligned or copy.is_aligned(widest), fast, slow)
+
+
+def commit_copies() -> None:
+    """`cp.async.commit_group`: close a group of the copies that this thread has started."""
+    current_kernel("nv.commit_copies")
+    warp.commit_copies()
+
+
+def wait_copies(pending: int = 0) -> None:
+    """`cp.async.wait_group`: wait for all but the last `pending` of this thread's groups.
+
+    Other threads may read what it copied only after a barrier that follows.
+    """
+    current_kernel("nv.wait_copies")
+    if not isinstance(pending, int) or pending < 0:
+        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+    warp.wait_copies(pending)

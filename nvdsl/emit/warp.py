@@ -1,0 +1,60 @@
+"""The instructions of one thread or warp, shared by the language and the lowering of `nvgpu`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+
+from nvdsl import dtypes
+from nvdsl.emit import nvvm
+from nvdsl.emit.ops import combine, emit, value
+
+_GLOBAL_POINTER = "!llvm.ptr<1>"
+_OPERAND_INDEX = "array<i32: -2147483648>"  # says that the index is an operand
+
+
+def element_offset(array: Any, indices: Sequence[Any]) -> Any:
+    """How many elements lie between a memref's first and the one at `indices`. It needs a rank."""
+    strides = nvvm.strided_metadata(array)[1 + array.type.rank :]
+    offset, *others = (combine("arith.muli", *pair) for pair in zip(indices, strides, strict=True))
+    for other in others:
+        offset = combine("arith.addi", offset, other)
+    return offset
+
+
+def global_pointer(array: Any) -> Any:
+    """A pointer to a memref's first element.
+
+    An index may have 32 bits, too few for an address, so a cast stands for the allocation's start.
+    """
+    offset = nvvm.strided_metadata(array)[0]
+    start = value("builtin.unrealized_conversion_cast", _GLOBAL_POINTER, offset.owner.results[0])
+    return moved(start, offset, dtypes.as_dtype(array.type.element_type).itemsize)
+
+
+def moved(pointer: Any, index: Any, item_bytes: int) -> Any:
+    """`pointer`, `index` elements further on."""
+    return value(
+        "llvm.getelementptr",
+        pointer.type,
+        pointer,
+        value("arith.index_cast", "i64", index),
+        rawConstantIndices=_OPERAND_INDEX,
+        elem_type=ir.TypeAttr.get(ir.IntegerType.get_signless(8 * item_bytes)),
+    )
+
+
+def copy_async(target: Any, source: Any, size: int, read: Any = None, *, keep_in_l1: bool) -> None:
+    """`cp.async` of `size` bytes, of which the first `read` come from `source` and the rest are 0."""
+    cache = f"#nvvm<load_cache_modifier {'ca' if keep_in_l1 or size < 16 else 'cg'}>"
+    emit("nvvm.cp.async.shared.global", target, source, read, size=f"{size} : i32", modifier=cache)
+
+
+def commit_copies() -> None:
+    emit("nvvm.cp.async.commit.group")
+
+
+def wait_copies(pending: int) -> None:
+    emit("nvvm.cp.async.wait.group", n=f"{pending} : i32")
