@@ -72,6 +72,7 @@ class Jit:
         self._seen: Memo[None] = Memo(CALLS_KEPT)
         self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
         self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
+        self._reads_alignment = False  # once a trace asks, alignments are part of every key
 
     def __repr__(self) -> str:
         return f"<nvdsl.jit of {self._function!r}>"
@@ -128,9 +129,8 @@ class Jit:
         if repeat is None or key is None:
             return None
         if plan.only_launches and not any(request.nesting):
-            template = Template(
-                request.device, plan, functions, request.arguments, key[: len(args)]
-            )
+            heads, aligned = key[: len(args)], self._reads_alignment
+            template = Template(request.device, plan, functions, request.arguments, heads, aligned)
             self._templates.keep(key[len(args) :], (guard, template))
         return self._calls.keep(key, _Call(guard, repeat, arrays))
 
@@ -150,20 +150,25 @@ class Jit:
         guard, build = self._traced(request, 64)
         return guard, build, build.plan(request.arguments)
 
-    def _traced(self, request: _Request, index_bits: int) -> tuple[guards.Guard, Build]:
-        bounded = request.bounded_waits
+    def _trace_key(self, request: _Request, index_bits: int) -> Hashable:
         types = tuple([argument.type for argument in request.arguments])
         constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
-        key = types, request.nesting, request.device, index_bits, bounded, *constants
+        alignments = self._reads_alignment and tuple([a.alignment for a in request.arguments])
+        options = request.device, index_bits, request.bounded_waits
+        return types, alignments, request.nesting, *options, *constants
+
+    def _traced(self, request: _Request, index_bits: int) -> tuple[guards.Guard, Build]:
+        key = self._trace_key(request, index_bits)
         if found := self._lookup(key):
             return found
         with _tracing_lock:
             if found := self._lookup(key):
                 return found
-            options = self._trace(request, index_bits), index_bits, bounded
+            options = self._trace(request, index_bits), index_bits, request.bounded_waits
             build = self._builds.get(options) or self._builds.keep(options, Build(*options))
             # Recorded after the trace, so that its own changes are no reason to trace again.
             found = guards.record({**request.keywords, "the function": self._function}), build
+            key = self._trace_key(request, index_bits)
             self._traces.keep(key, [found, *self._traces.get(key, ())][:VARIANTS_KEPT])
             return found
 
@@ -184,9 +189,15 @@ class Jit:
 
             function.__name__ = self._function.__name__
         typed = [(argument.name, argument.type) for argument in request.arguments]
+
+        def measure(position: int) -> Any:
+            self._reads_alignment = True
+            return request.arguments[position].alignment
+
         token = _traced_for.set(request)
         try:
-            return entry.trace(function, typed, request.keywords, index_bits=index_bits)
+            keywords = request.keywords
+            return entry.trace(function, typed, keywords, index_bits=index_bits, measure=measure)
         finally:
             _traced_for.reset(token)
 

@@ -21,6 +21,18 @@ class ArrayType:
 
 
 @dataclass(frozen=True)
+class Alignment:
+    """The powers of two, up to 16, that divide an argument's address and sizes, in bytes.
+
+    A compilation depends on these only if its trace asks for them.
+    """
+
+    start: int
+    strides: int  # all but the unit stride; 0 if the array is empty or runs backwards
+    rows: int  # the length of the contiguous axis
+
+
+@dataclass(frozen=True)
 class Parameter:
     """One argument of an outlined kernel.
 

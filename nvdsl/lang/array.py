@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from mlir import ir
@@ -17,6 +17,7 @@ from nvdsl.lang.affine import Affine
 from nvdsl.lang.functions import maximum, minimum
 from nvdsl.lang.number import Number, cast, form_of, integer, known_value, where
 from nvdsl.lang.trace import active_trace, current, current_kernel
+from nvdsl.program import Alignment
 
 Static = int | None
 
@@ -65,6 +66,14 @@ class Window(NamedTuple):
     size: Any
     step: int = 1
     kept: bool = True
+
+
+class Cut(NamedTuple):
+    """How a view was taken from `parent`: a window on each of its axes, and then an order."""
+
+    parent: Array
+    windows: Sequence[Window] | None  # None: the whole of each axis
+    axes: Sequence[int | None]  # the parent's axis behind each of the view's; None for a new one
 
 
 def window(key: Any, extent: Any, axis: int) -> Window:
@@ -139,6 +148,8 @@ class Array(ir.Value):
         self.shared_offset: Affine | None = None  # in bytes, from the start of shared memory
         self.name = "an array"
         self.marker: Any = None  # the op that records a shared array's name
+        self.cut: Cut | None = None  # of a slice or a transpose
+        self.measure: Callable[[], Alignment] | None = None  # of an argument
         self._identity = object()
 
     def __repr__(self) -> str:
@@ -238,12 +249,14 @@ class Array(ir.Value):
             raw = value("memref.load", self.dtype.mlir, self, self._element(windows))
             return Number(raw, self.dtype)
         view = self._subview(windows)
-        if len(keys) == self.ndim:
-            return view
-        axes = iter(zip(view.shape, view.strides, strict=True))
         kept = [k for k in keys if k is None or isinstance(k, slice)]
-        shape, strides = zip(*((1, 1) if k is None else next(axes) for k in kept), strict=True)
-        return view._restrided(shape, strides)
+        if len(keys) != self.ndim:
+            axes = iter(zip(view.shape, view.strides, strict=True))
+            shape, strides = zip(*((1, 1) if k is None else next(axes) for k in kept), strict=True)
+            view = view._restrided(shape, strides)
+        sliced = (axis for axis, chosen in enumerate(windows) if chosen.kept)
+        view.cut = Cut(self, windows, [k and next(sliced) for k in kept])
+        return view
 
     def __setitem__(self, key: Any, item: Any) -> None:
         keys = full_key(key, self.ndim)
@@ -320,7 +333,9 @@ class Array(ir.Value):
         if sorted(order) != list(range(self.ndim)):
             raise TraceError(f"{axes} is no order of the {self.ndim} axes of {self!r}")
         shape, strides = self.shape, self.strides
-        return self._restrided([shape[a] for a in order], [strides[a] for a in order])
+        view = self._restrided([shape[a] for a in order], [strides[a] for a in order])
+        view.cut = Cut(self, None, order)
+        return view
 
     @property
     def T(self) -> Array:

@@ -21,7 +21,7 @@ from nvdsl.lang.dispatch import callee
 from nvdsl.lang.number import Number
 from nvdsl.lang.rewrite import RESULT
 from nvdsl.lang.trace import Trace, activated, active_trace
-from nvdsl.program import ArrayType
+from nvdsl.program import Alignment, ArrayType
 
 
 def _wrap(raw: Any) -> Any:
@@ -105,9 +105,9 @@ def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], stat
         raise TraceError(f"a host function returns nothing, not {returned!r}; write to an argument")
 
 
-def _verify(module: Any) -> None:
+def verify(root: Any) -> None:
     try:
-        module.operation.verify()
+        root.operation.verify()
     except ir.MLIRError as error:
         message, line = diagnosis(error)
         if "does not dominate" in message:
@@ -121,8 +121,12 @@ def trace(
     keywords: Mapping[str, Any],
     *,
     index_bits: int,
+    measure: Callable[[int], Alignment] | None = None,
 ) -> str:
-    """The module that `function` builds, as text with source locations."""
+    """The module that `function` builds, as text with source locations.
+
+    `measure` gives the alignment of the array at a position, should the trace ask for it.
+    """
     with fresh_context():
         _configure_bindings()
         module = ir.Module.create()
@@ -139,9 +143,12 @@ def trace(
             with activated(state), ir.loc_tracebacks(max_depth=1):
                 raws = iter(body.arguments)
                 values = [kind and _argument(next(raws), name, kind) for name, kind in arguments]
+                for position, argument in enumerate(values):
+                    if measure and isinstance(argument, Array):
+                        argument.measure = functools.partial(measure, position)
                 _run(function, values, keywords, state)
             emit("func.return")
-        _verify(module)
+        verify(module)
         for op in state.abandoned:
             op.erase()
         return as_text(module)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvdsl import dtypes
+from nvdsl import dtypes, hopper
 from nvdsl.dtypes import DType
 from nvdsl.errors import ArgumentError
-from nvdsl.program import ArrayType
+from nvdsl.program import Alignment, ArrayType
 from nvdsl.runtime import strides
 from nvdsl.runtime.adapters import Array, describe, library_of
 
@@ -36,6 +36,22 @@ class Argument(NamedTuple):
             largest = max(high - low, math.prod(value.shape), *value.shape, *value.strides)
             return largest > strides.NARROW_INDEX_LIMIT
         return self.type in (dtypes.i64, dtypes.u64, dtypes.index) and not dtypes.i32.holds(value)
+
+    @property
+    def alignment(self) -> Alignment | None:
+        array, kind = self.value, self.type
+        if not isinstance(kind, ArrayType):
+            return None
+        known = kind.strides or array.strides
+        unit = max((axis for axis, stride in enumerate(known) if stride == 1), default=None)
+        steps = [s for i, s in enumerate(array.strides) if i != unit and array.shape[i] != 1]
+        regular = 0 not in array.shape and min(steps, default=0) >= 0
+        size, most = array.dtype.itemsize, hopper.TMA_ALIGNMENT
+        return Alignment(
+            math.gcd(most, array.address),
+            math.gcd(most, *(step * size for step in steps)) if regular else 0,
+            math.gcd(most, size * (1 if unit is None else array.shape[unit])),
+        )
 
 
 class Signature:

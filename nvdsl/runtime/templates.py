@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
-from nvdsl import dtypes
+from nvdsl import dtypes, hopper
 from nvdsl.program import Launch, TensorMap, View
 from nvdsl.runtime import driver, parameters
 from nvdsl.runtime.adapters import Array, stream_reader
@@ -32,7 +32,8 @@ class Template:
     """The launches of a plan that does nothing else, for flat arguments on one GPU.
 
     An array may move, and a Python number may change if the host only hands it to kernels.
-    `heads` is the start of a call's key, which has an address for each array.
+    `heads` is the start of a call's key, which has an address for each array. If the trace was
+    `aligned` to these arrays, they may move only by multiples of 16 bytes.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class Template:
         functions: Mapping[str, Any],
         arguments: Sequence[Argument],
         heads: Sequence[Hashable],
+        aligned: bool = False,
     ) -> None:
         self._device, self._plan, self._functions = device, plan, functions
         self._arrays = {i: a.value for i, a in enumerate(arguments) if isinstance(a.value, Array)}
@@ -55,12 +57,16 @@ class Template:
             (position, head) for position, head in enumerate(heads) if position not in free
         ]
         self._positions = list(self._arrays)  # by buffer number
+        self._aligned = [(i, array.address) for i, array in self._arrays.items() if aligned]
         self._lock = threading.Lock()
 
     def launch(self, heads: Sequence[Any], args: Sequence[Any]) -> bool:
         """False, with nothing done, if this call needs the full path."""
         for position, head in self._fixed:
             if heads[position] != head:
+                return False
+        for position, address in self._aligned:
+            if (heads[position] - address) % hopper.TMA_ALIGNMENT:
                 return False
         for needed in self._plan.alignments:
             view = needed.view
