@@ -80,7 +80,7 @@ if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
 # IR-COUNT-3: nvgpu.mbarrier.init
 # IR-NEXT: gpu.barrier
 # IR-COUNT-4: nvgpu.tma.async.load
-# IR: scf.for {{.*}} -> (vector<128xf32>)
+# IR: scf.for {{.*}}vector<128xf32>)
 # IR: nvgpu.mbarrier.try_wait.parity
 # IR-COUNT-8: wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16
 # IR: nvvm.wgmma.wait.group.sync.aligned 1

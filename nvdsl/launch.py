@@ -150,7 +150,7 @@ class Warpgroup:
         threads = scope.threads or 0
         hopper.require(
             threads and threads % WARPGROUP_SIZE == 0,
-            f"roles need a constant block of whole warpgroups of {WARPGROUP_SIZE}, not {scope.block}",
+            f"roles need a constant block of whole warpgroups, not {scope.block}",
         )
         hopper.require(
             offset == 0 and first >= 0 and 0 < count <= threads // WARPGROUP_SIZE - first,

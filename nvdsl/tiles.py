@@ -116,7 +116,8 @@ class Tile:
         size = known_value(chosen.size)
         if not size or chosen.step != 1 or not chosen.kept:
             raise TraceError(
-                f"a slice of {self!r} keeps both axes of the matrix, with constant sizes and steps of 1"
+                f"a slice of {self!r} keeps both axes of the matrix, "
+                "with constant sizes and steps of 1"
             )
         return size
 

@@ -172,7 +172,7 @@ class TMA:
         return value("builtin.unrealized_conversion_cast", "!llvm.ptr", self.descriptor())
 
     def prefetch(self, predicate: Any = None) -> None:
-        """`prefetch.tensormap`: fetch the descriptor ahead of its first use. One thread calls it."""
+        """`prefetch.tensormap`: fetch the descriptor ahead of its use. One thread calls it."""
         emit("nvgpu.tma.prefetch.descriptor", self.descriptor(), predicate_of(predicate))
 
     def _origin(self, coords: Any, at: Any, *, storing: bool) -> list[Any]:
@@ -269,7 +269,8 @@ class TMA:
 
         The corner is `at`, in the array's order, or `coords`, innermost first. `mbarrier`, or a
         pipeline's stage, receives all of `dest`'s bytes, even those beyond the array's edges.
-        `multicast` is a mask of the blocks that receive it. `cache` is "evict_first" or "evict_last".
+        `multicast` is a mask of the blocks that receive it.
+        `cache` is "evict_first" or "evict_last".
         """
         origin, condition = self._origin(coords, at, storing=False), predicate_of(predicate)
         _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
@@ -326,7 +327,7 @@ class TMA:
         reduce: str | None = None,
         cache: str | None = None,
     ) -> None:
-        """`cp.async.bulk.tensor`: start to copy `source` out, short of the edges. One thread calls it.
+        """`cp.async.bulk.tensor`: start to copy `source` out, up to the edges, from one thread.
 
         `fence_proxy` and a barrier come before it; `commit_stores` and `wait_stores` after.
         With `reduce`, such as "add", it combines with what the array holds.

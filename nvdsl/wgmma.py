@@ -104,7 +104,8 @@ class WGMMAMatrix(Operators):
         raise TraceError(f"{self!r} has no single truth value; use nv.where")
 
     def _nvgpu_type(self) -> str:
-        return f"!nvgpu.warpgroup.accumulator<fragmented = vector<{self.shape[0]}x{self.shape[1]}xf32>>"
+        rows, columns = self.shape
+        return f"!nvgpu.warpgroup.accumulator<fragmented = vector<{rows}x{columns}xf32>>"
 
     def _registers(self) -> Number:
         if self.matrix_type is not WGMMAType.Accumulator:
@@ -183,7 +184,8 @@ class WGMMAMatrix(Operators):
         )
         hopper.require(
             stored[0] % 8 == 0 and stored[1] % desc.tma_box_shape[-1] == 0,
-            f"{smem!r} must hold whole panels of {desc.tma_box_shape[-1]} columns, in eights of rows",
+            f"{smem!r} must hold whole panels of {desc.tma_box_shape[-1]} columns, "
+            "in eights of rows",
         )
         check_shared_alignment(smem, desc.swizzle)
         return smem, desc

@@ -9,8 +9,9 @@ from mlir import ir
 from mlir.dialects import gpu
 
 from nvdsl import hopper
+from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
-from nvdsl.emit.context import fresh_context, nested_ops, run_passes, source_line
+from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
 from nvdsl.emit.ops import value
 from nvdsl.errors import CompileError
 from nvdsl.program import Kernel
@@ -48,14 +49,11 @@ def _has_signed_strides(module: Any) -> bool:
     return any(stride < 0 for kind in kinds for stride in kind.get_strides_and_offset()[0])
 
 
-def _allow_negative_offsets(module: Any) -> None:
-    """MLIR promises LLVM that an element's offset is never negative."""
-    signed_only = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 1)
-    for op in nested_ops(module, "llvm.getelementptr", "llvm.add", "llvm.mul"):
-        if op.name == "llvm.getelementptr":
-            op.attributes["noWrapFlags"] = ir.IntegerAttr.get(signed_only.type, 0)
-        elif "nuw" in str(op):
-            op.attributes["overflowFlags"] = signed_only
+def _allowing_negative_offsets(module: Any) -> Any:
+    """MLIR promises LLVM that no offset is negative, in flags that only the parser can set."""
+    text = as_text(module)
+    text = text.replace("noWrapFlags = 7 :", "noWrapFlags = 3 :")
+    return ir.Module.parse(text.replace("overflowFlags = 3 :", "overflowFlags = 1 :"))
 
 
 def _take_global_pointers(module: Any, index_bits: int) -> None:
@@ -117,10 +115,13 @@ def _attach_target(module: Any, libdevice: str | None) -> None:
     nested_ops(module, "gpu.module")[0].attributes["targets"] = ir.Attribute.parse(target)
 
 
-def generate(kernel: Kernel, libdevice: str | None) -> tuple[str, str]:
+def generate(kernel: Kernel, libdevice: str | None, isolated: bool = False) -> tuple[str, str]:
     """The kernel in the NVVM dialect, and as PTX."""
     with fresh_context():
         module = ir.Module.parse(kernel.source)
+        if not isolated and (op := isolation.first_unfamiliar(module)) is not None:
+            line = source_line(op.location)
+            return isolation.in_child(op.name, line, generate, kernel, libdevice, True)
         _keep_pipelines_rolled(module)
         runs_backwards = _has_signed_strides(module)
         expand_to_assembly(module)
@@ -128,7 +129,7 @@ def generate(kernel: Kernel, libdevice: str | None) -> tuple[str, str]:
         run_passes(module, *_to_nvvm(kernel.index_bits))
         _check_fully_lowered(module)
         if runs_backwards:
-            _allow_negative_offsets(module)
+            module = _allowing_negative_offsets(module)
         _describe_launch(module, kernel)
         nvvm = module.operation.get_asm(assume_verified=True)
         _attach_target(module, libdevice)

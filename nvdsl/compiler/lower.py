@@ -136,7 +136,8 @@ def _multiply(site: Site) -> Any:
     hopper.require(depth % step == 0, f"wgmma has K = {depth}; it takes a multiple of {step}", line)
     hopper.require(
         result is dtypes.f32 and (a_type.bits == 16 or (a_major and b_major)),
-        f"wgmma of {a_type} into {result}: it must accumulate in f32, and transposes only 16-bit types",
+        f"wgmma of {a_type} into {result}: it must accumulate in f32, "
+        "and transposes only 16-bit types",
         line,
     )
     swizzle = _DIALECT_SWIZZLE

@@ -8,6 +8,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl import hopper
+from nvdsl.compiler.bounded import bound_waits
 from nvdsl.compiler.lower import lower_nvgpu
 from nvdsl.compiler.usage import describe
 from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
@@ -103,7 +104,9 @@ def _drop_unread_pins(function: Any) -> None:
             op.erase()
 
 
-def _lower_kernel(launch: Any, module: Any, options: dict[str, Any], index_bits: int) -> Kernel:
+def _lower_kernel(
+    launch: Any, module: Any, options: dict[str, Any], index_bits: int, bounded_waits: bool
+) -> Kernel:
     function = nested_ops(module, "gpu.func")[0]
     known = _attribute(function, "known_block_size")
     block: Any = None if known is None else tuple(known)
@@ -128,10 +131,12 @@ def _lower_kernel(launch: Any, module: Any, options: dict[str, Any], index_bits:
     run_passes(own, *_SIMPLIFY)
     _drop_unread_pins(function)
     cluster: Any = tuple(options["cluster"] or (1, 1, 1))
+    parameters = tuple(describe(x, function) for x in function.regions[0].blocks[0].arguments)
+    waits = bound_waits(function, clustered=cluster != (1, 1, 1)) if bounded_waits else ()
     return Kernel(
         name=function.attributes["sym_name"].value,
         source=as_text(own),
-        parameters=tuple(describe(x, function) for x in function.regions[0].blocks[0].arguments),
+        parameters=parameters,
         index_bits=index_bits,
         block=block,
         cluster=cluster,
@@ -143,6 +148,7 @@ def _lower_kernel(launch: Any, module: Any, options: dict[str, Any], index_bits:
         sets_registers=sets_registers,
         blocks_per_sm=blocks_per_sm,
         early_launch=options["early_launch"] is not None,
+        waits=waits,
         line=source_line(launch.location),
     )
 
@@ -170,7 +176,8 @@ def build_program(traced: str, index_bits: int, *, bounded_waits: bool = False) 
         kernels = {}
         for launch, chosen in zip(nested_ops(host, "gpu.launch_func"), options, strict=True):
             name = launch.attributes["kernel"].value[0]
-            kernels[name] = _lower_kernel(launch, modules[name].clone(ip=False), chosen, index_bits)
+            own = modules[name].clone(ip=False)
+            kernels[name] = _lower_kernel(launch, own, chosen, index_bits, bounded_waits)
             _pass_tensor_maps_as_pointers(launch)
             _keep_signature_only(modules[name], launch)
         return Program(host.attributes["sym_name"].value, as_text(module), kernels, index_bits)

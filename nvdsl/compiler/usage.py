@@ -69,7 +69,8 @@ def describe(argument: Any, function: Any) -> Parameter:
     )
     if element is None and str(kind) != "!llvm.ptr":
         raise CompileError(
-            f"a kernel uses a {kind} from the host function; it can take only numbers, arrays and TMAs",
+            f"a kernel uses a {kind} from the host function; "
+            "it can take only numbers, arrays and TMAs",
             source_line(function.location),
         )
     if element is not None and not isinstance(kind, ir.MemRefType):

@@ -13,6 +13,7 @@ from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, v
 # The 64-bit L2 policies that `createpolicy.fractional` yields for a fraction of 1.
 CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
+FROM_TABLE = "nvdsl.table"  # marks inline PTX that is nvdsl's own
 _SAME_BASE = ("memref.subview", "memref.reinterpret_cast", "memref.transpose", "memref.cast")
 
 
@@ -26,6 +27,7 @@ def inline_asm(asm: ptx.Asm, result: Any, *operands: Any) -> Any:
         constraints=ir.StringAttr.get(asm.constraints),
         has_side_effects=asm.has_side_effects,
     )
+    op.attributes[FROM_TABLE] = ir.UnitAttr.get()
     return None if result is None else op.result
 
 
