@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from nvdsl import dtypes, hopper
+from nvdsl.emit.warp import arrive_after_copies
 from nvdsl.errors import TraceError
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.ids import thread_rank
@@ -12,7 +13,7 @@ from nvdsl.lang.memory import local
 from nvdsl.lang.number import static_int, where
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.mbarrier import Mbarrier, Mbarriers
-from nvdsl.threads import sync_warp
+from nvdsl.threads import fence_proxy, sync_warp
 
 _RELEASING_THREADS = {"warpgroup": hopper.WARPGROUP_SIZE, "warp": hopper.WARP_SIZE}
 
@@ -62,6 +63,9 @@ class Pipeline:
     stage is free only when the whole cluster has released it. One thread releases for each
     "warpgroup", which suits wgmma; consumers that read with their own threads need
     `release_by="warp"`.
+
+    With `cp_async`, producers may also fill a stage by `nv.copy_async`, `nv.copy_tile_async` and
+    plain stores. Each thread that does so acquires and commits, and counts among `producers`.
     """
 
     def __init__(
@@ -72,6 +76,7 @@ class Pipeline:
         producers: int = 1,
         multicast: bool = False,
         release_by: str = "warpgroup",
+        cp_async: bool = False,
         name: str | None = None,
     ) -> None:
         kernel = current_kernel("a pipeline")
@@ -82,6 +87,7 @@ class Pipeline:
         if release_by not in _RELEASING_THREADS:
             raise TraceError(f'release_by is {release_by!r}; it must be "warpgroup" or "warp"')
         self.stages = static_int(stages, "the number of stages")
+        self._cp_async = cp_async
         self._group = _RELEASING_THREADS[release_by]
         self._blocks = kernel.cluster_size if multicast else 1
         self.full, self.empty = Mbarriers(self.stages), Mbarriers(self.stages)
@@ -109,6 +115,8 @@ class Pipeline:
 
     def commit(self, stage: Stage) -> None:
         """Producer: hand the stage over. Consumers get it when its loads have landed."""
+        if self._cp_async:
+            arrive_after_copies(stage.barrier.address())
         stage.barrier.arrive(stage.nbytes)
 
     def drain(self) -> None:
@@ -120,6 +128,8 @@ class Pipeline:
         """Consumer: wait until the next stage is full, and return its index."""
         index, lap = self._awaited.advance()
         self.full[index].try_wait(lap != 0)
+        if self._cp_async:
+            fence_proxy()  # here, because a producer could fence only by waiting for its copies
         return index
 
     def release(self) -> None:

@@ -58,3 +58,8 @@ def commit_copies() -> None:
 
 def wait_copies(pending: int) -> None:
     emit("nvvm.cp.async.wait.group", n=f"{pending} : i32")
+
+
+def arrive_after_copies(barrier: Any) -> None:
+    """Hold an mbarrier's phase open until this thread's copies so far have landed."""
+    emit("nvvm.cp.async.mbarrier.arrive", nvvm.shared_pointer(barrier))
