@@ -233,15 +233,16 @@ def mlir_func(function: Callable[..., Any]) -> Jit:
     return Jit(function, dynamic=False, integer=dtypes.index)
 
 
-def multiprocessors(array: Any = None) -> int:
+def multiprocessors(array: Any = None, *, cluster: int = 1) -> int:
     """The number of multiprocessors of the device that runs the present call.
 
-    Outside a trace, that of the device that holds `array`, or else of the current device.
+    Outside a trace, that of the device that holds `array`, or else of the current device. With
+    `cluster`, only as many as clusters of that size fill at once, with a block on each.
     """
     if (request := _traced_for.get()) is not None:
-        return devices.multiprocessors(request.device)
+        return devices.multiprocessors(request.device, cluster)
     ordinal = None if array is None else describe(array).device
-    return devices.multiprocessors(devices.choose(ordinal, to_run=False))
+    return devices.multiprocessors(devices.choose(ordinal, to_run=False), cluster)
 
 
 def replay(function: Callable[P, R]) -> Callable[P, R]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from nvdsl import settings
+from nvdsl import hopper, settings
 from nvdsl.errors import ArgumentError, DeviceError
 from nvdsl.runtime import driver
 from nvdsl.runtime.adapters import Array
@@ -57,5 +57,9 @@ def _announce(reason: str) -> None:
     print(f"nvdsl: running on the CPU simulator, because {reason}", file=sys.stderr)
 
 
-def multiprocessors(device: Gpu | None) -> int:
-    return (device or new_simulator()).multiprocessors
+def multiprocessors(device: Gpu | None, cluster: int = 1) -> int:
+    hopper.check_cluster((cluster, 1, 1), large=True)
+    if device is None or cluster <= 2:  # multiprocessors come in pairs
+        return max((device or new_simulator()).multiprocessors // cluster, 1) * cluster
+    with driver.active(device.ordinal):
+        return device.resident_clusters(cluster) * cluster

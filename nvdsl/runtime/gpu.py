@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 from typing import Any
 
 from nvdsl import dtypes, hopper
+from nvdsl.compiler import ptxas
 from nvdsl.program import Kernel, Launch, TensorMap
 from nvdsl.runtime import driver, parameters
 from nvdsl.runtime.driver import checked
@@ -17,6 +18,7 @@ from nvdsl.runtime.memo import Memo
 HOPPER = (9, 0)
 # Scratch memory up to this size stays in the pool between calls.
 POOL_KEEPS_BYTES = 256 << 20
+_EMPTY_KERNEL = ".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry empty() { ret; }"
 
 _ELEMENTS = {
     dtypes.f16: "FLOAT16",
@@ -53,6 +55,7 @@ class Gpu:
         # Modules are never unloaded, because a captured graph may still launch them.
         self._functions: dict[tuple[bytes, int], Any] = {}
         self._tensor_maps: Memo[bytes] = Memo(4096)
+        self._resident_clusters: dict[int, int] = {}
 
     @cached_property
     def pool(self) -> Any:
@@ -69,6 +72,34 @@ class Gpu:
             checked(cuda.cuMemPoolSetAttribute(pool, threshold, keeps), "creating a memory pool")
         return pool
 
+    @cached_property
+    def _empty_kernel(self) -> Any:
+        cuda, doing = self.cuda, "querying the GPU"
+        with driver.outside_capture():
+            module = checked(cuda.cuModuleLoadData(ptxas.assemble(_EMPTY_KERNEL)[0]), doing)
+            function = checked(cuda.cuModuleGetFunction(module, b"empty"), doing)
+            self._allow(function, hopper.SHARED_BYTES, True, doing)
+        return function
+
+    def resident_clusters(self, size: int) -> int:
+        """How many clusters run at once, if each block needs a multiprocessor to itself.
+
+        A cluster stays within one group of multiprocessors, and the groups differ from card to card.
+        """
+        if size not in self._resident_clusters:
+            cuda = self.cuda
+            shape = cuda.CUlaunchAttribute()
+            shape.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            extents = shape.value.clusterDim
+            extents.x, extents.y, extents.z = size, 1, 1
+            config = cuda.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = size * self.multiprocessors, 1, 1
+            config.blockDimX, config.blockDimY, config.blockDimZ = hopper.WARPGROUP_SIZE, 1, 1
+            config.sharedMemBytes, config.attrs, config.numAttrs = hopper.SHARED_BYTES, [shape], 1
+            found = cuda.cuOccupancyMaxActiveClusters(self._empty_kernel, config)
+            self._resident_clusters[size] = checked(found, "querying the GPU")
+        return self._resident_clusters[size]
+
     def function(self, kernel: Kernel, cubin: bytes) -> Any:
         key = cubin, kernel.shared_bytes
         if key not in self._functions:
@@ -80,14 +111,17 @@ class Gpu:
         cuda, doing = self.cuda, f"loading the kernel {kernel.name}"
         module = checked(cuda.cuModuleLoadData(cubin), doing)
         function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()), doing)
-        attributes = {"MAX_DYNAMIC_SHARED_SIZE_BYTES": kernel.shared_bytes}
         x, y, z = kernel.cluster
-        if x * y * z > hopper.PORTABLE_CLUSTER:
+        self._allow(function, kernel.shared_bytes, x * y * z > hopper.PORTABLE_CLUSTER, doing)
+        return function
+
+    def _allow(self, function: Any, shared_bytes: int, large_cluster: bool, doing: str) -> None:
+        cuda, attributes = self.cuda, {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes}
+        if large_cluster:
             attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1
         for name, value in attributes.items():
             which = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
             checked(cuda.cuFuncSetAttribute(function, which, value), doing)
-        return function
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         found = self._tensor_maps.get(tensor_map)

@@ -100,6 +100,11 @@ class Driver(threading.local):
     def cuFuncSetAttribute(self, function, which, value):
         self.attributes[low(which)] = low(value)
 
+    def cuOccupancyMaxActiveClusters(self, out, function, config):
+        attribute = words(config + 40, 1)[0]
+        size = words(attribute + 8, 1, c_uint32)[0]
+        put(out, sum(group // size for group in (18, 18, 18, 18, 16, 16, 16, 12)), c_int)
+
     def cuMemPoolCreate(self, out, properties):
         assert words(properties, 4, c_int) == [1, 0, 1, 0]  # pinned, no export, on device 0
         put(out, 0xB0)

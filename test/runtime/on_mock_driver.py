@@ -62,6 +62,10 @@ def test_copies_and_fills():
         steps.test_memset_of_a_row("cuda", value)
 
 
+def test_large_clusters_leave_multiprocessors_idle():
+    assert [nv.multiprocessors(cluster=size) for size in (1, 2, 4, 8)] == [132, 132, 124, 120]
+
+
 def test_parameter_bytes(monkeypatch):
     a, seen, sizes = DeviceArray(np.zeros(8, np.int32)[::-2]), [], [8, 8, 4, 4, 4, 4, 4, 1]
     kinds = [dtypes.index, dtypes.f32, dtypes.bool_]
