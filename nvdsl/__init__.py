@@ -32,6 +32,7 @@ from nvdsl.errors import (
     RaceError,
     TraceError,
 )
+from nvdsl.exchange import ClusterExchange
 from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.jit import jit, multiprocessors, replay
 from nvdsl.jit import mlir_func as _mlir_func
@@ -71,6 +72,7 @@ from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous
 from nvdsl.layouts import Layout
 from nvdsl.mbarrier import Mbarriers
 from nvdsl.pipeline import Pipeline
+from nvdsl.remote import PeerArray
 from nvdsl.scheduler import TileScheduler
 from nvdsl.threads import (
     NamedBarrier,

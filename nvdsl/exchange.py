@@ -42,7 +42,9 @@ class ClusterExchange:
         if current().regions:
             raise TraceError("an exchange must be created by all threads, outside roles and loops")
         if not kernel.threads or kernel.threads % WARP_SIZE:
-            raise TraceError(f"an exchange needs a constant block of whole warps, not {kernel.block}")
+            raise TraceError(
+                f"an exchange needs a constant block of whole warps, not {kernel.block}"
+            )
         hopper.require(slots in (1, 2), f"an exchange has {slots} slots; it takes 1 or 2")
         self.peers, self._slots = peers or Peers(kernel.cluster_size), slots
         self._warps, self._name = kernel.threads // WARP_SIZE, name

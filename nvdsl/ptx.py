@@ -55,6 +55,15 @@ def pin(dtype: DType) -> Asm:
     return Asm("// pin $0", "=f,0" if dtype is dtypes.f32 else "=r,0")
 
 
+def store_async(words: int) -> Asm:
+    """Store 1, 2 or 4 words in a peer: the operands are the address, the words and the mbarrier."""
+    vector = f".v{words}" if words > 1 else ""
+    return Asm(
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32 [$0], $1, [$2];",
+        "r,r,r,~{memory}",
+    )
+
+
 # The entries below appear only in generated code: the simulator sees the ops that they replace.
 
 # The stock lowering's sleep hint adds a slow path to every wait.

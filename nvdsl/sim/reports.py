@@ -78,6 +78,12 @@ def strand_text(strand: Strand, lane: int | None = None) -> str:
     return _who(strand.cluster.run, strand.block.id, threads)
 
 
+def _copy_text(cluster: Cluster) -> str:
+    """What may signal an mbarrier with bytes in this kernel."""
+    kinds = {"a TMA load": "nvvm.cp.async.bulk", "a peer's send": "st.async"}
+    return " or ".join(kind for kind, op in kinds.items() if cluster.run.code.uses(op))
+
+
 def _actor_text(cluster: Cluster, actor: int, number: int | None = None) -> str:
     """An actor of this cluster, or of the one with another `number`."""
     run = cluster.run
@@ -89,7 +95,7 @@ def _actor_text(cluster: Cluster, actor: int, number: int | None = None) -> str:
         mbarriers = list(cluster.blocks[rank].mbarriers.values())
         name = mbarriers[index].name if index < len(mbarriers) else "an mbarrier"
         place = "" if run.launch.grid == (1, 1, 1) else f" of block {block_id}"
-        return f"a TMA load that signals {name}{place}"
+        return f"{_copy_text(cluster)} that signals {name}{place}"
     size = 128 if kind is Kind.WGMMA else 32
     threads = np.arange(index * size, min((index + 1) * size, run.threads))
     if kind in (Kind.STORE_READ, Kind.STORE_WRITE):
@@ -134,7 +140,7 @@ def race(memory: Memory, agent: Agent, site: Site, conflict: Conflict) -> RaceEr
     where = _bytes_text(memory, int(first_run[0]), int(first_run[-1]) + conflict.cell)
     who = _actor_text(cluster, actor)
     if run.actors.identify(actor)[1] is Kind.MBARRIER:
-        who = f"a TMA load from {_actor_text(cluster, int(agent.threads))}"
+        who = f"{_copy_text(cluster)} from {_actor_text(cluster, int(np.min(agent.threads)))}"
     entries = [
         _entry(f"{_actor_text(cluster, stamp & ACTOR, owner)} {earlier.verb} them", earlier.line),
         _entry(f"{who} {site.verb} them", site.line),

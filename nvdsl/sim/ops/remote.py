@@ -17,11 +17,14 @@ from nvdsl.sim.strand import RETRY, Strand
 @handles_asm("st.async")
 def _store_async(op: Op) -> Step:
     (address, words, barrier), site, signal = op.operands, op.site("writes"), op.site("signals")
+    op.decoder.code.op_names.add("st.async")
 
     def step(strand: Strand, r: Registers) -> int | None:
         targets, pointers = (memory.lane_addresses(strand, r[x]) for x in (address, barrier))
         if ((targets ^ pointers) >> memory.RANK_SHIFT).any():
-            raise KernelError("a store's mbarrier must be in the block that it writes to", site.line)
+            raise KernelError(
+                "a store's mbarrier must be in the block that it writes to", site.line
+            )
         uses = [
             (Mbarrier.at(strand, pointer, signal), (pointers == pointer).nonzero()[0])
             for pointer in np.unique(pointers).tolist()
@@ -35,7 +38,7 @@ def _store_async(op: Op) -> Step:
             agent = replace(memory.agent_of_lanes(strand.agent, lanes), actors=actors)
             memory.store_bytes(agent, site, targets[lanes], data[lanes], data.shape[1])
             strand.cluster.clocks.release(strand, mbarrier.phase.clock, lanes)
-            mbarrier.deliver(data[lanes].size, site)
+            mbarrier.deliver(strand, int(lanes[0]), data[lanes].size, site)
         return None
 
     return step
