@@ -1,0 +1,1 @@
+"""`gemm`: its arguments (api), the choice of a configuration (model), and its kernels."""

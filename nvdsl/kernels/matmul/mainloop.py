@@ -1,0 +1,70 @@
+"""The loop over K: a producer that loads both operands, and consumers that multiply them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.kernels.matmul.config import Config
+
+
+class Operands:
+    """The tensor maps of A and B. Make them in the host function."""
+
+    def __init__(self, a: Any, b: Any, config: Config, tiles: Any = None) -> None:
+        same_rows, same_columns = (tiles.same_rows, tiles.same_columns) if tiles else (None, None)
+        a_shape, b_shape = (config.rows, config.depth), (config.depth, config.columns)
+        self.a = nv.TMA.tiled(a, a_shape, multicast=same_rows, l2promo=config.promotion)
+        self.b = nv.TMA.tiled(b, b_shape, multicast=same_columns, l2promo=config.promotion)
+        self.steps = nv.cdiv(a.shape[1], config.depth)
+
+
+class MainLoop:
+    """The ring of stages between the roles. Make it in the kernel."""
+
+    def __init__(self, operands: Operands, config: Config) -> None:
+        self.operands, self.config = operands, config
+        self.a_tiles = operands.a.shared_tiles(config.stages, name="a_tiles")
+        self.b_tiles = operands.b.shared_tiles(config.stages, name="b_tiles")
+        self.ring = nv.Pipeline(
+            config.stages,
+            consumers=1 if config.ping_pong else config.consumers,
+            multicast=config.cluster != (1, 1),
+            name="ring",
+        )
+
+    def warm_up(self, m: Any, n: Any, first: Any = 0) -> None:
+        """Producer: fetch into the caches what the first loads will need."""
+        self.operands.a.prefetch()
+        self.operands.b.prefetch()
+        for step in nv.range(self.config.prefetch, unroll=1):
+            k = (first + step) * self.config.depth
+            self.operands.a.prefetch_tile(at=(m, k))
+            if not self.config.swap:
+                self.operands.b.prefetch_tile(at=(k, n))
+
+    def load(self, m: Any, n: Any, steps: Any) -> None:
+        """Producer: load these steps of the tile at (m, n)."""
+        a_cache, b_cache = self.config.cache
+        for step in steps:
+            stage, k = self.ring.acquire(), step * self.config.depth
+            self.operands.a.load(self.a_tiles[stage.index], stage, at=(m, k), cache=a_cache)
+            self.operands.b.load(self.b_tiles[stage.index], stage, at=(k, n), cache=b_cache)
+            self.ring.commit(stage)
+
+    def multiply(self, top: Any, steps: Any) -> Any:
+        """Consumer: start to sum `steps` products, at least one, from row `top` of the tile."""
+        rows = self.config.consumer_rows
+        product = nv.accumulator((rows, self.config.columns))
+        for step in nv.range(steps):
+            index = self.ring.wait()
+            product += self.a_tiles[index, top : top + rows] @ self.b_tiles[index]
+            if step > 0:  # the previous multiply has now ended
+                self.ring.release()
+        return product
+
+    def finish(self, product: Any) -> Any:
+        """Consumer: wait for the last multiply, and free its stage."""
+        result = product.wait()
+        self.ring.release()
+        return result

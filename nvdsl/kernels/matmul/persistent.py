@@ -1,0 +1,80 @@
+"""The persistent GEMM: blocks go from tile to tile, loading the next while they write the last."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.kernels.matmul.config import Config
+from nvdsl.kernels.matmul.epilogue import Epilogue
+from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
+
+
+def persistent_gemm(
+    a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue, by_tma: bool
+) -> None:
+    """`out = epilogue(a @ b)`. Unless `by_tma`, threads store the result themselves."""
+    tiles = nv.TileScheduler(
+        out.shape,
+        (config.rows, config.columns),
+        nv.multiprocessors(),
+        cluster=config.cluster,
+        band=config.band,
+    )
+    operands = Operands(a, b, config, tiles)
+    out_tma = nv.TMA.tiled(out, (64, config.piece_columns)) if by_tma else None
+    steps = operands.steps
+    producer_registers, consumer_registers = config.registers
+
+    @nv.kernel(
+        grid=tiles.grid,
+        block=config.threads,
+        cluster=tiles.cluster_size,
+        blocks_per_sm=config.blocks_per_sm,
+        early_launch=True,
+    )
+    def gemm() -> None:
+        loop = MainLoop(operands, config)
+        turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
+
+        with nv.Warpgroup(0, producer_registers, name="producer"):
+            if nv.elect():
+                loop.warm_up(*tiles.corner(nv.block_id.x // tiles.cluster_size))
+                nv.wait_for_previous_kernel()
+                nv.allow_next_kernel()
+                for m, n in tiles:
+                    loop.load(m, n, nv.range(steps))
+                if tiles.cluster_size > 1:
+                    loop.ring.drain()
+
+        with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
+            me = consumer.index
+            top = 0 if config.ping_pong else config.consumer_rows * me
+            writer = nv.TileWriter(out_tma, slots=config.slots) if out_tma else None
+            if config.ping_pong and me == 1:
+                turns[0].arrive()
+                loop.ring.skip(steps)
+            nv.wait_for_previous_kernel()
+
+            for m, n in tiles[me::2] if config.ping_pong else tiles:
+                if config.ping_pong:
+                    turns[me].sync()
+                product = loop.multiply(top, steps)
+                if config.ping_pong:
+                    turns[1 - me].arrive()
+                extras = epilogue.start(product.layout, at=(m + top, n))
+                result = loop.finish(product)
+                if config.ping_pong:
+                    loop.ring.skip(steps)
+
+                for left in range(0, config.columns, config.piece_columns):
+                    columns = slice(left, left + config.piece_columns)
+                    piece = epilogue.apply(result, extras, (m + top, n), columns)
+                    if writer:
+                        writer.write(piece, at=(m + top, n + left))
+                    else:
+                        piece.store(out, at=(m + top, n + left))
+            if writer:
+                writer.drain()
+
+    gemm()
