@@ -14,6 +14,7 @@ from nvdsl.kernels.matmul import model
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.epilogue import Epilogue, Spans
 from nvdsl.kernels.matmul.persistent import persistent_gemm
+from nvdsl.kernels.matmul.split import split_gemm
 
 _DTYPES = (nv.f16, nv.bf16)
 _EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
@@ -137,6 +138,9 @@ def _launch(
     result = nv.scratch((rows, columns), out.dtype) if staged else out
     matrices = (b.T, a.T, result.T) if config.swap else (a, b, result)
     finish = Epilogue(epilogue, extras, spans, config.swap)
-    persistent_gemm(*matrices, config, finish, by_tma)
+    if config.split > 1:
+        split_gemm(*matrices, config, finish)
+    else:
+        persistent_gemm(*matrices, config, finish, by_tma)
     if staged:
         operands.copy(result, out)

@@ -56,6 +56,11 @@ class Config:
         )
 
     @property
+    def scatters(self) -> bool:
+        """Whether each block of a split finishes some columns. If not, the first takes all."""
+        return self.columns % (8 * self.split) == 0
+
+    @property
     def stage_bytes(self) -> int:
         return (self.rows + self.columns) * self.depth * ITEM_BYTES
 
@@ -63,7 +68,8 @@ class Config:
     def stages(self) -> int:
         """As many as fit beside the buffers through which the result leaves."""
         if self.split > 1:
-            leaving = self.rows * max(self.columns, 8 * self.split) * 4
+            parts = (self.split - 1) / self.split if self.scatters else self.split
+            leaving = math.ceil(parts * self.rows * self.columns * 4)
         else:
             leaving = self.consumers * self.slots * 64 * self.piece_columns * ITEM_BYTES
         room = (SHARED_BYTES + 1024) // self.blocks_per_sm - 1024 - leaving - _BARRIER_BYTES

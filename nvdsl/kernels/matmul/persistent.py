@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import nvdsl as nv
@@ -17,7 +18,7 @@ def persistent_gemm(
     tiles = nv.TileScheduler(
         out.shape,
         (config.rows, config.columns),
-        nv.multiprocessors(),
+        nv.multiprocessors(cluster=math.prod(config.cluster)),
         cluster=config.cluster,
         band=config.band,
     )
