@@ -99,8 +99,9 @@ def _run(arguments: tuple[Any, ...], fast_accum: bool, **inputs: arrays.Array) -
         _clear(out)
         return
     is_fp8 = a.dtype in _FP8
-    # wgmma transposes only 16-bit types.
-    b_suits = operands.is_aligned(b, -2) or (not is_fp8 and operands.is_aligned(b))
+    # wgmma transposes only 16-bit types. The strides of a vector do not tell its layout.
+    axes = () if 1 in b.shape[-2:] else (-2,) if is_fp8 else (-2, -1)
+    b_suits = any(operands.is_aligned(b, axis) for axis in axes)
     out_suits = operands.tma_can_write(result)
     in_place = out_suits and not operands.overlaps_any(result, *inputs.values())
     groups = math.prod(b.shape[:-2])
