@@ -15,6 +15,7 @@ from nvdsl.errors import CompileError, SourceLine
 
 # The bindings keep location settings and value casters for the whole process.
 _LOCK = threading.RLock()
+TILE_LABEL = "tile: "  # starts the name of a location that the ops of one tile operation share
 _FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
 
 
