@@ -1,6 +1,29 @@
 """nvdsl: a Python DSL for NVIDIA Hopper kernels. Everything public is named here."""
 
 from nvdsl import arrays
+from nvdsl.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
+from nvdsl.collectives import (
+    ballot,
+    block_reduce,
+    shuffle,
+    shuffle_down,
+    shuffle_up,
+    shuffle_xor,
+    warp_all,
+    warp_any,
+    warp_reduce,
+)
 from nvdsl.copies import commit_copies, copy_async, copy_tile_async, wait_copies
 from nvdsl.dtypes import (
     bf16,
@@ -37,7 +60,7 @@ from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.jit import jit, multiprocessors, replay
 from nvdsl.jit import mlir_func as _mlir_func
 from nvdsl.lang.constants import const, get_type_size
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import Fragment, vector, zeros
 from nvdsl.lang.functions import (
     cdiv,
     ceil,

@@ -138,6 +138,7 @@ def _insert_slice(op: Any) -> Any:
 # Each returns the op's new result, () if it has none, or None to leave the op alone.
 _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(ptx.APPROXIMATIONS, _approximate),
+    "math.ctpop": lambda op: value("llvm.intr.ctpop", op.result.type, op.operands[0]),
     "arith.truncf": _to_fp8,
     "arith.extf": _from_fp8,
     "vector.extract_strided_slice": _extract_slice,

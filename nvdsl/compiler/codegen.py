@@ -8,16 +8,18 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu
 
-from nvdsl import hopper
+from nvdsl import dtypes, hopper
 from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
 from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
-from nvdsl.emit.ops import value
+from nvdsl.emit.nvvm import strided_metadata
+from nvdsl.emit.ops import combine, value
 from nvdsl.errors import CompileError
 from nvdsl.program import Kernel
 
 _SHARED_ALIGNMENT = 1024
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
+_CAST = "builtin.unrealized_conversion_cast"
 _FINAL_DIALECTS = ("llvm.", "nvvm.", "gpu.module", "builtin.module")
 
 
@@ -42,6 +44,34 @@ def _keep_pipelines_rolled(module: Any) -> None:
             loop.attributes["loop_annotation"] = rolled
 
 
+def _compute_element_pointers(module: Any, index_bits: int) -> None:
+    """A cast of a memref and indices stands for the pointer to that element."""
+    word = f"i{index_bits}"
+    for op in nested_ops(module, _CAST):
+        array, *indices = op.operands
+        if not isinstance(array.type, ir.MemRefType):
+            continue
+        with ir.InsertionPoint(op), op.location:
+            offset, *numbers = strided_metadata(array)
+            base = offset.owner.results[0]
+            for index, stride in zip(indices, numbers[len(indices) :], strict=True):
+                offset = combine("arith.addi", offset, combine("arith.muli", index, stride))
+            pointer = "!llvm.ptr" if array.type.memory_space is None else "!llvm.ptr<3>"
+            descriptor = value(_CAST, f"!llvm.struct<({pointer}, {pointer}, {word})>", base)
+            address = value(
+                "llvm.getelementptr",
+                pointer,
+                value("llvm.extractvalue", pointer, descriptor, position=[1]),
+                value("arith.index_cast", word, offset),
+                rawConstantIndices=f"array<i32: {-(2**31)}>",
+                elem_type=f"i{8 * dtypes.as_dtype(array.type.element_type).itemsize}",
+            )
+            if address.type != op.result.type:
+                address = value("llvm.addrspacecast", op.result.type, address)
+        op.result.replace_all_uses_with(address)
+        op.erase()
+
+
 def _has_signed_strides(module: Any) -> bool:
     """Whether some array may run backwards."""
     accesses = nested_ops(module, "memref.load", "memref.store", "vector.load", "vector.store")
@@ -54,18 +84,6 @@ def _allowing_negative_offsets(module: Any) -> Any:
     text = as_text(module)
     text = text.replace("noWrapFlags = 7 :", "noWrapFlags = 3 :")
     return ir.Module.parse(text.replace("overflowFlags = 3 :", "overflowFlags = 1 :"))
-
-
-def _take_global_pointers(module: Any, index_bits: int) -> None:
-    """A cast of a memref of rank 0 to a pointer means its descriptor's aligned pointer."""
-    cast = "builtin.unrealized_conversion_cast"
-    for op in nested_ops(module, cast):
-        if isinstance(op.operands[0].type, ir.MemRefType) and str(op.result.type) == "!llvm.ptr<1>":
-            with ir.InsertionPoint(op), op.location:
-                fields = value(cast, f"!llvm.struct<(ptr, ptr, i{index_bits})>", op.operands[0])
-                start = value("llvm.extractvalue", "!llvm.ptr", fields, position=[1])
-                op.result.replace_all_uses_with(value("llvm.addrspacecast", op.result.type, start))
-            op.erase()
 
 
 def _describe_launch(module: Any, kernel: Kernel) -> None:
@@ -124,8 +142,8 @@ def generate(kernel: Kernel, libdevice: str | None, isolated: bool = False) -> t
             return isolation.in_child(op.name, line, generate, kernel, libdevice, True)
         _keep_pipelines_rolled(module)
         runs_backwards = _has_signed_strides(module)
+        _compute_element_pointers(module, kernel.index_bits)
         expand_to_assembly(module)
-        _take_global_pointers(module, kernel.index_bits)
         run_passes(module, *_to_nvvm(kernel.index_bits))
         _check_fully_lowered(module)
         if runs_backwards:

@@ -26,6 +26,7 @@ _VIEWS = (
     "llvm.getelementptr",
 )
 _READS = (
+    "llvm.load",
     "memref.load",
     "memref.dim",
     "vector.load",

@@ -11,11 +11,11 @@ from mlir import ir
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import DYNAMIC, emit, value
+from nvdsl.emit.ops import DYNAMIC, defining_op, emit, value
 from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
 from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.number import Number, cast, form_of, integer, known_value, where
+from nvdsl.lang.number import Number, cast, form_of, integer, known_value, static_int, where
 from nvdsl.lang.trace import active_trace, current, current_kernel
 from nvdsl.program import Alignment
 
@@ -145,6 +145,8 @@ class Array(ir.Value):
         self.static_offset = None if offset == DYNAMIC else offset
         self.is_shared = str(kind.memory_space) in ("#gpu.address_space<workgroup>", "3 : i64")
         self.alignment = alignment or dtype.itemsize  # known of its first element's address
+        self.stride_multiples = tuple(1 if n is None else abs(n) for n in self.static_strides)
+        self.is_local = (op := defining_op(self)) is not None and op.name == "memref.alloca"
         self.shared_offset: Affine | None = None  # in bytes, from the start of shared memory
         self.name = "an array"
         self.marker: Any = None  # the op that records a shared array's name
@@ -190,8 +192,12 @@ class Array(ir.Value):
         if None not in self.static_strides:
             return self.static_strides
         found = nvvm.strided_metadata(self)[1 + self.ndim :]
-        pairs = zip(self.static_strides, found, strict=True)
-        return tuple(cast(raw, self.trace.integer) if n is None else n for n, raw in pairs)
+
+        def stride(axis: int) -> Number:
+            form = Affine.unknown(None, self.stride_multiples[axis])
+            return cast(Number(found[axis], dtypes.index, form), self.trace.integer)
+
+        return tuple(stride(axis) if n is None else n for axis, n in enumerate(self.static_strides))
 
     @property
     def size(self) -> Any:
@@ -271,12 +277,62 @@ class Array(ir.Value):
             raise TraceError(f"one element cannot hold {item!r}; assign to a slice")
         emit("memref.store", stored, self, indices)
 
-    def _derived(self, raw: Any, shift: Affine | None = Affine()) -> Array:  # noqa: B008
-        """A view that starts `shift` bytes further on; None if that is not known."""
-        known = self.dtype.itemsize if shift is None else shift.multiple
-        view = Array(raw, self.dtype, alignment=math.gcd(self.alignment, known))
-        view.name = self.name
-        if self.shared_offset is not None and shift is not None:
+    def pointer_to(self, key: Any) -> Any:
+        """The LLVM pointer to one element."""
+        keys = full_key(key, self.ndim)
+        if any(k is None or isinstance(k, slice) for k in keys):
+            raise TraceError(f"the index {key!r} does not select one element of {self!r}")
+        kind = "!llvm.ptr<3>" if self.is_shared else "!llvm.ptr<1>"
+        indices = self._element(self._windows(keys))
+        return value("builtin.unrealized_conversion_cast", kind, self, indices)
+
+    def load(self, shape: Any = None, at: Any = None, fill: Any = 0) -> Any:
+        """This thread's copy in registers, as a fragment. Aligned rows move 16 bytes at a time.
+
+        With `shape` and `at`, only the part that starts there; beyond the edges it holds `fill`.
+        """
+        from nvdsl.lang.fragment import Fragment, private_layout
+
+        if shape is None and None in self.static_shape:
+            raise TraceError(f"{self!r} has a run-time size; slice it, or give load() a shape")
+        layout = private_layout(self.static_shape if shape is None else shape)
+        return Fragment.load(layout, self, at, fill)
+
+    def aligned(self, boundary: int = 16) -> Array:
+        """This array, with the promise that each of its rows starts at a multiple of `boundary`.
+
+        Vector loads and stores then need no test. In the host function, a broken promise is an
+        `ArgumentError` before anything runs. In a kernel it is a failed assertion.
+        """
+        size, boundary = self.dtype.itemsize, static_int(boundary, "an alignment")
+        if boundary not in (1, 2, 4, 8, 16) or boundary < size:
+            raise TraceError(f"an alignment is a power of two from {size} to 16, not {boundary}")
+        step, raw = boundary // size, self
+        rows = [axis for axis, stride in enumerate(self.static_strides) if stride != 1]
+        holds: Any = True
+        for axis in rows:
+            holds &= (self.shape[axis] <= 1) | (self.strides[axis] % step == 0)
+        broken = f"the rows of {self.name} do not all start at a multiple of {boundary} bytes"
+        if holds is False:
+            raise TraceError(f"{broken}: its strides are {self.static_strides} elements")
+        if self.trace.kernel is None:
+            raw = value("memref.assume_alignment", self.type, self, alignment=f"{boundary} : i32")
+        elif self.alignment % boundary:
+            holds &= Number(nvvm.low_address(self), dtypes.i32) % boundary == 0
+        if holds is not True:
+            emit("cf.assert", holds, msg=ir.StringAttr.get(broken))
+        multiples = [
+            math.lcm(n, step) if axis in rows else n for axis, n in enumerate(self.stride_multiples)
+        ]
+        view = self._derived(raw, multiples)
+        view.alignment, view._identity = math.lcm(self.alignment, boundary), self._identity
+        return view
+
+    def _derived(self, raw: Any, multiples: Sequence[int], shift: Affine = Affine()) -> Array:  # noqa: B008
+        """A view that starts `shift` bytes further on, with strides that are such multiples."""
+        view = Array(raw, self.dtype, alignment=math.gcd(self.alignment, shift.multiple))
+        view.name, view.is_local, view.stride_multiples = self.name, self.is_local, tuple(multiples)
+        if self.shared_offset is not None:
             view.shared_offset = self.shared_offset + shift
         return view
 
@@ -285,10 +341,11 @@ class Array(ir.Value):
         sizes, size_operands, size_marks = mixed([chosen.size for chosen in windows])
         offset = self.static_offset
         shift = Affine()
-        for chosen, start, stride in zip(windows, starts, self.static_strides, strict=True):
-            moved = _product(start, stride)
+        for axis, (chosen, stride) in enumerate(zip(windows, self.static_strides, strict=True)):
+            moved = _product(starts[axis], stride)
             offset = None if offset is None or moved is None else offset + moved
-            step = Affine.unknown() if stride is None else Affine(stride)
+            multiple = self.stride_multiples[axis]
+            step = Affine.unknown(None, multiple) if stride is None else Affine(stride)
             shift += form_of(chosen.start) * step * Affine(self.dtype.itemsize)
         kept = [axis for axis, chosen in enumerate(windows) if chosen.kept]
         result = memref_type(
@@ -307,7 +364,8 @@ class Array(ir.Value):
             static_sizes=size_marks,
             static_strides=[chosen.step for chosen in windows],
         )
-        return self._derived(raw, shift)
+        multiples = [self.stride_multiples[axis] * abs(windows[axis].step) for axis in kept]
+        return self._derived(raw, multiples, shift)
 
     def _restrided(self, shape: Sequence[Any], strides: Sequence[Any]) -> Array:
         offset = self.static_offset
@@ -325,7 +383,7 @@ class Array(ir.Value):
             static_sizes=size_marks,
             static_strides=step_marks,
         )
-        return self._derived(raw)
+        return self._derived(raw, [form_of(stride).multiple for stride in strides])
 
     def transpose(self, *axes: int) -> Array:
         """A view with the axes in the given order; by default, reversed."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
@@ -17,9 +19,34 @@ from nvdsl.lang import transfer
 from nvdsl.lang.array import Array, full_key
 from nvdsl.lang.functions import maximum, minimum
 from nvdsl.lang.ids import first_position
-from nvdsl.lang.number import Number, Operators, cast, known_value
+from nvdsl.lang.memory import static_shape
+from nvdsl.lang.number import Number, Operators, cast, dtype_of, known_value
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout
+
+_MOST_PRIVATE_VALUES = 4096
+
+
+def private_layout(shape: Any) -> Layout:
+    extents = static_shape(shape, "a fragment")
+    if not extents or math.prod(extents) > _MOST_PRIVATE_VALUES:
+        raise TraceError(
+            f"a thread's fragment has the shape {extents}; it needs an axis, and at most "
+            f"{_MOST_PRIVATE_VALUES:,} values, of which fewer than 255 stay in registers"
+        )
+    return Layout.private(*extents)
+
+
+def zeros(shape: Any, dtype: Any) -> Fragment:
+    """A fragment of zeros, all of it in this thread."""
+    return Fragment.full(private_layout(shape), 0, dtype)
+
+
+def vector(numbers: Iterable[Any]) -> Fragment:
+    """Some of this thread's numbers as a fragment of one axis, to be stored together."""
+    current_kernel("a fragment")
+    numbers = list(numbers)
+    return Fragment(private_layout(len(numbers)), numbers)
 
 
 def shuffle_words(x: Number, kind: str, lane: Any) -> Number:
@@ -149,7 +176,10 @@ class Fragment(Operators):
 
     def apply_elementwise(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
         operands = [x.as_fragment() if hasattr(x, "as_fragment") else x for x in operands]
-        layout = _common_layout([x.layout for x in operands if isinstance(x, Fragment)])
+        layouts = [x.layout for x in operands if isinstance(x, Fragment)]
+        if not any(layout.threads for layout in layouts):
+            return _apply_privately(function, operands)
+        layout = _common_layout(layouts)
 
         def spread(x: Any) -> Any:
             if isinstance(x, Array):
@@ -165,21 +195,19 @@ class Fragment(Operators):
             return Number(pick(x.values, lanes), x.dtype)
 
         result = function(*map(spread, operands))
-        return Fragment(layout, cast(result, result.dtype, len(layout.positions)))
+        return Fragment(layout, cast(result, dtype_of(result), len(layout.positions)))
 
     def __getitem__(self, key: Any) -> Any:
-        """A slice with constant bounds, or an element of a fragment private to one thread."""
+        """A slice with constant bounds. One thread's fragment takes any constant index."""
         keys = full_key(key, len(self.shape))
-        if all(known_value(k) is not None for k in keys) and not self.layout.threads:
-            try:
-                position = tuple(
-                    range(n)[known_value(k) or 0] for k, n in zip(keys, self.shape, strict=True)
+        if not self.layout.threads:
+            constants = tuple(known_value(k) if isinstance(k, Number) else k for k in keys)
+            if any(a is None and b is not None for a, b in zip(constants, keys, strict=True)):
+                raise TraceError(
+                    f"{self!r} lives in registers, so its indices are constants; "
+                    "nv.local takes run-time ones"
                 )
-            except IndexError:
-                raise TraceError(f"index {key} is out of bounds for {self!r}") from None
-            lane = self.layout.positions.index(position)
-            raw = value("vector.extract", self.dtype.mlir, self.values, static_position=[lane])
-            return Number(raw, self.dtype)
+            return self._rearranged(lambda lanes: lanes[constants])
         if not all(isinstance(k, slice) and k.step in (None, 1) for k in keys):
             raise TraceError(f"{self!r} lives in registers, so it takes only constant slices")
         layout, starts = self.layout, []
@@ -196,10 +224,36 @@ class Fragment(Operators):
         wanted = [lanes[tuple(map(operator.add, starts, p))] for p in layout.positions]
         return Fragment(layout, Number(pick(self.values, wanted), self.dtype))
 
-    def __iter__(self) -> Iterator[Number]:
-        if len(self.shape) != 1 or self.layout.threads:
+    def _rearranged(self, move: Callable[[Any], Any]) -> Any:
+        """What `move` does to a NumPy array, done to a private fragment by renaming registers."""
+        lanes = np.empty(self.shape, int)
+        lanes[tuple(zip(*self.layout.positions, strict=True))] = range(lanes.size)
+        try:
+            lanes = move(lanes)
+        except (IndexError, TypeError, ValueError) as error:
+            raise TraceError(f"{self!r}: {error}") from None
+        if not lanes.ndim:
+            raw = value(
+                "vector.extract", self.dtype.mlir, self.values, static_position=[int(lanes)]
+            )
+            return Number(raw, self.dtype)
+        layout = private_layout(lanes.shape)
+        return Fragment(layout, Number(pick(self.values, lanes.ravel().tolist()), self.dtype))
+
+    def reshape(self, *shape: Any) -> Fragment:
+        """One thread's fragment, with another shape."""
+        if self.layout.threads:
+            raise TraceError(f"{self!r} is spread over threads, so it cannot be reshaped")
+        return self._rearranged(lambda lanes: lanes.reshape(*shape))
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.layout.threads:
             raise TraceError(f"{self!r} cannot be iterated; registers() gives this thread's values")
-        return iter(self.registers())
+        return iter(
+            self.registers()
+            if len(self.shape) == 1
+            else [*map(self.__getitem__, range(self.shape[0]))]
+        )
 
     def reduce(self, combine: Callable[[Any, Any], Any], axis: int = -1) -> Fragment:
         """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
@@ -251,6 +305,24 @@ class Fragment(Operators):
     def min(self, axis: int = -1) -> Fragment:
         """The minima along `axis`, which keeps an extent of 1."""
         return self.reduce(minimum, axis)
+
+
+def _apply_privately(function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
+    """Within one thread, anything that NumPy broadcasts combines."""
+    operands = [x.load() if isinstance(x, Array) else x for x in operands]
+    shapes = [x.shape for x in operands if isinstance(x, Fragment)]
+    try:
+        layout = private_layout(np.broadcast_shapes(*shapes))
+    except ValueError:
+        raise TraceError(f"fragments of the shapes {shapes} do not broadcast together") from None
+
+    def spread(x: Any) -> Any:
+        if not isinstance(x, Fragment):
+            return x
+        return x._rearranged(lambda lanes: np.broadcast_to(lanes, layout.shape)).values
+
+    result = function(*map(spread, operands))
+    return Fragment(layout, cast(result, dtype_of(result), len(layout.positions)))
 
 
 def _common_layout(layouts: Sequence[Layout]) -> Layout:

@@ -91,6 +91,10 @@ class Operators:
         """Convert as NumPy does. Floats round to nearest, and to FP8 they saturate."""
         return cast(self, dtypes.as_dtype(dtype))
 
+    def bit_count(self) -> Any:
+        """`popc`: the number of ones in the absolute value, as for Python's integers."""
+        return _count_ones(self)
+
     def view(self, dtype: Any) -> Any:
         """The same bits, as another type of the same width."""
         return _reinterpret(self, dtypes.as_dtype(dtype))
@@ -354,6 +358,14 @@ def _absolute(x: Number) -> Any:
 def _invert(x: Number) -> Any:
     """Logical on a bool, as in NumPy."""
     return x ^ cast(-1, x.dtype)
+
+
+@elementwise
+def _count_ones(x: Number) -> Number:
+    if not x.dtype.is_integer:
+        raise TraceError(f"bit_count() takes an integer, not {x!r}")
+    x = abs(cast(x, dtypes.i64) if x.dtype is dtypes.index else x)
+    return cast(Number(value("math.ctpop", x.type, x), x.dtype), dtypes.i32)
 
 
 @elementwise

@@ -13,7 +13,7 @@ from nvdsl import dtypes
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import combine, elements, emit, from_elements, pick, value, vector_of
 from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, as_index
+from nvdsl.lang.array import Array, as_index, as_shape
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.ids import first_position, holds_original
 from nvdsl.lang.number import Number, cast, form_of, known_value, unify
@@ -36,13 +36,13 @@ class _Placement:
         current_kernel("a fragment's load or store")
         if not isinstance(array, Array):
             raise TraceError(f"expected an array, not {array!r}")
-        rank = len(layout.shape)
+        rank, at = len(layout.shape), None if at is None else as_shape(at)
         if at is None and array.static_shape != layout.shape:
             raise TraceError(
                 f"{array!r} does not have the fragment's shape {layout.shape}; "
                 "slice it, or say where the fragment starts with at="
             )
-        if array.ndim != rank or len(at or layout.shape) != rank:
+        if array.ndim != rank or len(layout.shape if at is None else at) != rank:
             raise TraceError(f"a fragment of rank {rank} cannot be placed at {at} in {array!r}")
         self.layout, self.array = layout, array
         self.origin = [0] * rank if at is None else list(at)
@@ -65,6 +65,8 @@ class _Placement:
                     return False
                 aligned &= number % self.width == 0
         if array.alignment % size:
+            if array.is_local:
+                return False
             aligned &= Number(nvvm.low_address(array), dtypes.i32) % size == 0
         return aligned
 

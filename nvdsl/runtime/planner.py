@@ -170,6 +170,11 @@ class _Planner:
             )
         return operands
 
+    def memref_assume_alignment(self, op: Op, operands: list[Any]) -> list[Any]:
+        if 0 not in operands[0].shape:
+            self.plan.alignments.append(Alignment(operands[0], op.attributes["alignment"], op.line))
+        return operands
+
     def memref_subview(self, op: Op, operands: list[Any]) -> list[Any]:
         view, starts, sizes, steps = _slices(op, operands)
         offset, kept = view.offset, []

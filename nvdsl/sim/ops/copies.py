@@ -15,13 +15,6 @@ from nvdsl.sim.strand import RETRY, Strand
 from nvdsl.sim.values import spread, uniform, varies
 
 
-@handles("builtin.unrealized_conversion_cast")
-def _allocation_start(op: Op) -> Step:
-    if not str(op.operand_type(0)).startswith("memref<") or str(op.result_type) != "!llvm.ptr<1>":
-        raise op.unsupported(f"a cast from {op.operand_type(0)} to {op.result_type}")
-    return op.computes(lambda ref: np.int64(ref.base))
-
-
 @handles("nvvm.cp.async.shared.global")
 def _copy(op: Op) -> Step:
     target, source, size = op.operand("dst"), op.operand("src"), op.attribute("size").value

@@ -310,6 +310,24 @@ def _store(op: Op) -> Step:
     return step
 
 
+@handles("builtin.unrealized_conversion_cast")
+def _element_pointer(op: Op) -> Step:
+    """A cast of a memref and indices gives the address of that element."""
+    (source, *indices), out = op.operands, op.result
+    if not isinstance(op.operand_type(0), ir.MemRefType):
+        raise op.unsupported(f"a cast from {op.operand_type(0)}")
+    site, size = op.site("addresses"), op.dtype(op.operand_type(0)).itemsize
+
+    def step(strand: Strand, r: Registers) -> None:
+        ref = r[source]
+        if type(ref.base) is Local:
+            raise KernelError("an atomic needs global or shared memory", site.line)
+        offset = _element_offset(strand, site, ref, [r[index] for index in indices], 1)
+        r[out] = np.int64(size) * offset + ref.base
+
+    return step
+
+
 @handles("memref.atomic_rmw")
 def _atomic(op: Op) -> Step:
     (value, target, *indices), out = op.operands, op.result
