@@ -57,6 +57,7 @@ from nvdsl.errors import (
 )
 from nvdsl.exchange import ClusterExchange
 from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
+from nvdsl.im2col import Im2col
 from nvdsl.jit import jit, multiprocessors, replay
 from nvdsl.jit import mlir_func as _mlir_func
 from nvdsl.lang.constants import const, get_type_size

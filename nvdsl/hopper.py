@@ -159,6 +159,54 @@ def check_tma_box(
     )
 
 
+def check_im2col_rank(
+    name: str, shape: Sequence[int | None], line: SourceLine | None = None
+) -> None:
+    require(
+        3 <= len(shape) <= 5,
+        f"im2col over {name} of shape {tuple(shape)}: the rank must be 3 to 5, "
+        "with images first and channels last",
+        line,
+    )
+
+
+def check_im2col(
+    name: str,
+    shape: Sequence[int | None],
+    pixels: int,
+    lower: Sequence[int | None],
+    upper: Sequence[int | None],
+    steps: Sequence[int | None],
+    reach: Sequence[int | None],
+    line: SourceLine | None = None,
+) -> None:
+    """Check an im2col map's geometry. `reach` is the last tap's offset; `None` is not yet known."""
+    check_im2col_rank(name, shape, line)
+    what = f"im2col over {name} of shape {tuple(shape)}"
+    require(1 <= pixels <= 1024, f"{what}: a tile has {pixels} places; it takes 1 to 1024", line)
+    require(all((n or 0) <= 2**31 for n in shape), f"{what}: an extent is above 2^31", line)
+    half = 1 << 16 // len(steps) - 1  # the axes share fields of 16 bits
+    axes = zip(shape[1:-1], lower, upper, steps, reach, strict=True)
+    for axis, (extent, low, high, step, far) in enumerate(axes, 1):
+        ranges = {
+            "the stride": (step, 1, 8),
+            "the dilated window, less one pixel,": (far, 0, 2 * half - 1),
+            "the leading padding": (low and -low, 1 - half, half),
+            "the trailing padding, less the dilated window's reach,": (high, -half, half - 1),
+        }
+        for quantity, (number, least, most) in ranges.items():
+            require(
+                number is None or least <= number <= most,
+                f"{what}: on axis {axis}, {quantity} is {number}; it must be {least} to {most}",
+                line,
+            )
+        require(
+            extent is None or low is None or high is None or extent + high > low,
+            f"{what}: on axis {axis}, the window does not fit in the padded image",
+            line,
+        )
+
+
 def check_tensor_map(
     name: str,
     shape: Sequence[int | None],

@@ -124,14 +124,30 @@ class View:
 
 
 @dataclass(frozen=True)
+class PixelBox:
+    """Where an im2col map's window may start, for each axis between the images and the channels.
+
+    Along an axis of n pixels it goes from `lower` to `n - 1 + upper`, in `steps`.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class TensorMap:
-    """What `cuTensorMapEncodeTiled` is told. `box` goes outermost first, as `view.shape` does."""
+    """What the driver's encoder is told. `box` goes outermost first, as `view.shape` does.
+
+    In im2col mode, `box` is the pixels and the channels of one copy.
+    """
 
     view: View
     box: tuple[int, ...]
     swizzle: int = 0  # bytes
     l2_promotion: int = 0  # bytes
     fill_nan: bool = False
+    im2col: PixelBox | None = None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from nvdsl import hopper
 from nvdsl.errors import TraceError
+from nvdsl.im2col import Im2col
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.trace import current_kernel
 from nvdsl.pipeline import Cursor
@@ -21,7 +22,7 @@ class TileWriter:
     memory. All threads of a warpgroup call its methods.
     """
 
-    def __init__(self, tma: TMA, *, slots: int = 2, name: str | None = None) -> None:
+    def __init__(self, tma: TMA | Im2col, *, slots: int = 2, name: str | None = None) -> None:
         kernel = current_kernel("a TileWriter")
         hopper.require(slots >= 1, f"a TileWriter has {slots} slots; it needs at least 1")
         if kernel.threads is None:

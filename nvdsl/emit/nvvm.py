@@ -109,19 +109,21 @@ def tensor_load(
     *,
     multicast: Any = None,
     cache: str | None = None,
+    im2col: Sequence[Any] = (),
 ) -> None:
-    """`cp.async.bulk.tensor` into shared memory. Coordinates go innermost first."""
+    """`cp.async.bulk.tensor` into shared memory. Coordinates and offsets go innermost first."""
     emit(
         "nvvm.cp.async.bulk.tensor.shared.cluster.global",
         value("llvm.inttoptr", "!llvm.ptr<7>", destination),
         tensor_map,
         list(coordinates),
         shared_pointer(barrier),
-        [],
+        list(im2col),
         multicast,
         _cache_policy(cache),
         None,
         segmented=True,
+        mode="#nvvm.tma_load_mode<im2col>" if im2col else None,
     )
 
 
@@ -132,11 +134,14 @@ def tensor_store(
     *,
     reduce: str | None = None,
     cache: str | None = None,
+    im2col: bool = False,
 ) -> None:
     """`cp.async.bulk.tensor`, or `cp.reduce.async.bulk.tensor`, out of shared memory."""
     operands = (tensor_map, shared_pointer(source), list(coordinates), _cache_policy(cache))
+    mode = im2col and "#nvvm.tma_store_mode<im2col>"
     if reduce is None:
-        emit("nvvm.cp.async.bulk.tensor.global.shared.cta", *operands, None, segmented=True)
+        name = "nvvm.cp.async.bulk.tensor.global.shared.cta"
+        emit(name, *operands, None, segmented=True, mode=mode)
     else:
         kind = f"#nvvm.tma_redux_kind<{reduce}>"
-        emit("nvvm.cp.async.bulk.tensor.reduce", *operands, segmented=True, redKind=kind)
+        emit("nvvm.cp.async.bulk.tensor.reduce", *operands, segmented=True, redKind=kind, mode=mode)

@@ -10,7 +10,7 @@ from typing import Any
 
 from nvdsl import dtypes, hopper
 from nvdsl.compiler import ptxas
-from nvdsl.program import Kernel, Launch, TensorMap
+from nvdsl.program import Kernel, Launch, TensorMap, View
 from nvdsl.runtime import driver, parameters
 from nvdsl.runtime.driver import checked
 from nvdsl.runtime.memo import Memo
@@ -19,6 +19,7 @@ HOPPER = (9, 0)
 # Scratch memory up to this size stays in the pool between calls.
 POOL_KEEPS_BYTES = 256 << 20
 _EMPTY_KERNEL = ".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry empty() { ret; }"
+_LARGE_ARRAY_BIT = 85  # of an encoded tensor map
 
 _ELEMENTS = {
     dtypes.f16: "FLOAT16",
@@ -46,6 +47,7 @@ class Gpu:
         self.name: str = name.split(b"\0")[0].decode()
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self._driver_version = checked(cuda.cuDriverGetVersion(), "querying the driver")
         self.why_unusable = None
         if capability != HOPPER:
             self.why_unusable = (
@@ -138,21 +140,38 @@ class Gpu:
         swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
         promotion = f"L2_{tensor_map.l2_promotion}B" if tensor_map.l2_promotion else "NONE"
         fill = "NAN_REQUEST_ZERO_FMA" if tensor_map.fill_nan else "NONE"
-        result = cuda.cuTensorMapEncodeTiled(
+        array = (
             getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
             len(view.shape),
             view.address,
             [cuda.cuuint64_t(extent) for extent in reversed(view.shape)],
             [cuda.cuuint64_t(stride) for stride in reversed(strides)],
-            [cuda.cuuint32_t(extent) for extent in reversed(tensor_map.box)],
-            [cuda.cuuint32_t(1)] * len(view.shape),
+        )
+        modes = (
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
             getattr(cuda.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
         )
+        if (pixels := tensor_map.im2col) is None:
+            box = [cuda.cuuint32_t(extent) for extent in reversed(tensor_map.box)]
+            steps = [cuda.cuuint32_t(1)] * len(view.shape)
+            result = cuda.cuTensorMapEncodeTiled(*array, box, steps, *modes)
+        else:
+            corners = list(pixels.lower[::-1]), list(pixels.upper[::-1])
+            steps = [cuda.cuuint32_t(step) for step in (1, *pixels.steps[::-1], 1)]
+            sizes = tensor_map.box[::-1]
+            result = cuda.cuTensorMapEncodeIm2col(*array, *corners, *sizes, steps, *modes)
         encoded = checked(result, f"encoding the tensor map of {view.name}")
-        return ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES)
+        return self._mended(ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES), view)
+
+    def _mended(self, encoded: bytes, view: View) -> bytes:
+        """Drivers up to CUDA 13.1 set a bit that is right only for arrays of 128 KiB or more."""
+        span = 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
+        if self._driver_version > 13_010 or span * view.dtype.itemsize >= 128 << 10:
+            return encoded
+        bits = int.from_bytes(encoded, "little") & ~(1 << _LARGE_ARRAY_BIT)
+        return bits.to_bytes(len(encoded), "little")
 
 
 @cache

@@ -11,7 +11,7 @@ from typing import Any
 from nvdsl import dtypes, hopper
 from nvdsl.dtypes import BY_MLIR
 from nvdsl.errors import ArgumentError, MemoryAccessError, TraceError
-from nvdsl.program import Launch, Parameter, Program, TensorMap, View
+from nvdsl.program import Launch, Parameter, PixelBox, Program, TensorMap, View
 from nvdsl.runtime import parameters, scalars, strides
 from nvdsl.runtime.adapters import Array
 from nvdsl.runtime.host import Block, HostFunction, Op
@@ -111,7 +111,7 @@ class _Planner:
         return [0]
 
     def builtin_unrealized_conversion_cast(self, op: Op, operands: list[Any]) -> list[Any]:
-        return operands
+        return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
 
     # Control flow
 
@@ -286,10 +286,7 @@ class _Planner:
     # Launches
 
     def nvgpu_tma_create_descriptor(self, op: Op, operands: list[Any]) -> list[Any]:
-        view, text = operands[0], self.types[op.results[0]]
-        modes = dict(_MODE.findall(text))
-        box = tuple(map(int, _BOX.findall(text)[0].split("x")[:-1]))
-        swizzle, promotion = (_bytes_in(modes.get(key, "")) for key in ("swizzle", "l2promo"))
+        view, (box, swizzle, promotion, modes) = operands[0], _descriptor(self.types[op.results[0]])
         fill_nan = modes.get("oob") == "nan"
         rules = {
             "interleaved layouts are not supported": modes.get("interleave", "none") == "none",
@@ -301,6 +298,19 @@ class _Planner:
             hopper.require(holds, f"TMA over {view.name} of shape {view.shape}: {rule}", op.line)
         hopper.check_tma_box(box, view.dtype.itemsize, swizzle, op.line)
         tensor_map = TensorMap(view, box, swizzle, promotion, fill_nan)
+        self.map_lines[tensor_map] = op.line
+        return [tensor_map]
+
+    def _im2col_map(self, op: Op, operands: list[Any]) -> list[Any]:
+        (view, *numbers), (box, swizzle, promotion, _) = (
+            operands,
+            _descriptor(self.types[op.results[0]]),
+        )
+        axes = len(numbers) // 4
+        lower, upper, steps, reach = (tuple(numbers[i * axes :][:axes]) for i in range(4))
+        hopper.check_im2col(view.name, view.shape, box[0], lower, upper, steps, reach, op.line)
+        hopper.check_tma_box(box[1:], view.dtype.itemsize, swizzle, op.line)
+        tensor_map = TensorMap(view, box, swizzle, promotion, im2col=PixelBox(lower, upper, steps))
         self.map_lines[tensor_map] = op.line
         return [tensor_map]
 
@@ -361,6 +371,13 @@ def _slices(op: Op, operands: list[Any]) -> tuple[View, strides.Ints, strides.In
         _merged(op.attributes["static_sizes"], sizes),
         _merged(op.attributes["static_strides"], steps),
     )
+
+
+def _descriptor(text: str) -> tuple[strides.Ints, int, int, dict[str, str]]:
+    """The box, the swizzle and the L2 promotion of a descriptor's type, and all its modes."""
+    modes = dict(_MODE.findall(text))
+    box = tuple(map(int, _BOX.findall(text)[0].split("x")[:-1]))
+    return box, _bytes_in(modes.get("swizzle", "")), _bytes_in(modes.get("l2promo", "")), modes
 
 
 def _bytes_in(mode: str) -> int:

@@ -18,6 +18,7 @@ from nvdsl.sim import atomics
 from nvdsl.sim.block import Block
 from nvdsl.sim.clocks import Agent, Kind, Site
 from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.im2col import Column
 from nvdsl.sim.mbarrier import Mbarrier
 from nvdsl.sim.memory import PIECE, RANK_SHIFT, Allocation, load_bytes, shared_target, store_bytes
 from nvdsl.sim.strand import RETRY, Strand
@@ -43,17 +44,6 @@ class Box:
         view, self.shape = tensor_map.view, tensor_map.box
         self.map, self.item = tensor_map, view.dtype.itemsize
         self.size = math.prod(self.shape) * self.item
-        if len(corner) != len(self.shape):
-            message = (
-                f"TMA gets {len(corner)} coordinates for {view.name}, of rank {len(self.shape)}"
-            )
-            raise KernelError(message, site.line)
-        if corner[-1] * self.item % PIECE:
-            raise MemoryAccessError(
-                f"a TMA box of {view.name} starts at element {corner[-1]} of its row, which is "
-                f"byte {corner[-1] * self.item}; that must be a multiple of {PIECE}",
-                site.line,
-            )
         self.memory: Allocation = strand.cluster.run.allocation(view.address, site)
         low = [max(start, 0) for start in corner]
         high = [min(a + n, end) for a, n, end in zip(corner, self.shape, view.shape, strict=True)]
@@ -171,21 +161,50 @@ def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
     return step
 
 
-def _require_tiled(op: Op) -> None:
-    if (mode := op.word("mode", "tile")) != "tile":
+def _mode(op: Op) -> str:
+    if (mode := op.word("mode", "tile")) not in ("tile", "im2col"):
         raise op.unsupported(f"TMA's {mode} mode")
+    return mode
+
+
+def _covered(
+    strand: Strand,
+    site: Site,
+    tensor_map: TensorMap,
+    mode: str,
+    corner: list[int],
+    offsets: list[int],
+) -> Box | Column:
+    """What a copy reads or writes of its tensor. `corner` and `offsets` go outermost first."""
+    view, start = tensor_map.view, corner[-1] * tensor_map.view.dtype.itemsize
+    if (mode == "tile") != (tensor_map.im2col is None):
+        message = f"a copy in TMA's {mode} mode has a map of {view.name} made for the other mode"
+        raise KernelError(message, site.line)
+    if len(corner) != len(view.shape):
+        message = f"TMA gets {len(corner)} coordinates for {view.name}, of rank {len(view.shape)}"
+        raise KernelError(message, site.line)
+    if start % PIECE:
+        raise MemoryAccessError(
+            f"a TMA box of {view.name} starts at element {corner[-1]} of its row, which is "
+            f"byte {start}; that must be a multiple of {PIECE}",
+            site.line,
+        )
+    if mode == "tile":
+        return Box(strand, site, tensor_map, corner)
+    return Column(strand, site, tensor_map, corner, [offset & 0xFFFF for offset in offsets])
 
 
 @handles("nvvm.cp.async.bulk.tensor.shared.cluster.global")
 def _load_box(op: Op) -> Step:
-    _require_tiled(op)
-    descriptor, site = op.operand("tmaDescriptor"), op.site("reads")
+    descriptor, site, mode = op.operand("tmaDescriptor"), op.site("reads"), _mode(op)
+    offsets, coordinates = op.variadic("im2colOffsets")[::-1], op.variadic("coordinates")[::-1]
 
-    def fetch(agent: Agent, r: Registers, address: int, corner: list[int]) -> tuple[Array, Array]:
-        box = Box(agent.strand, site, r[descriptor], corner[::-1])
+    def fetch(agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[Array, Array]:
+        rank = len(coordinates)
+        box = _covered(agent.strand, site, r[descriptor], mode, values[:rank], values[rank:])
         return _tile_pieces(box.map, address, box.size, site), box.read(agent, site)
 
-    return _loads(op, op.variadic("coordinates"), fetch)
+    return _loads(op, coordinates + offsets, fetch)
 
 
 @handles("nvvm.cp.async.bulk.shared.cluster.global", "nvvm.cp.async.bulk.shared.cluster.shared.cta")
@@ -213,7 +232,7 @@ def _start_store(strand: Strand, lane: int, site: Site, pieces: Array) -> tuple[
 
 @handles("nvvm.cp.async.bulk.tensor.global.shared.cta", "nvvm.cp.async.bulk.tensor.reduce")
 def _store_box(op: Op) -> Step:
-    _require_tiled(op)
+    mode = _mode(op)
     descriptor, predicate = op.operand("tmaDescriptor"), op.operand("predicate", True)
     operands, kind = [op.operand("srcMem"), *op.variadic("coordinates")[::-1]], op.word("redKind")
     if kind and kind not in _REDUCTIONS:
@@ -223,7 +242,7 @@ def _store_box(op: Op) -> Step:
 
     def step(strand: Strand, r: Registers) -> None:
         for lane, (address, *corner) in strand.each_lane(r[predicate], *[r[x] for x in operands]):
-            box, view = Box(strand, write, r[descriptor], corner), r[descriptor].view
+            box, view = _covered(strand, write, r[descriptor], mode, corner, []), r[descriptor].view
             message = f"a TMA store starts at {tuple(corner)}; only a load may start before 0"
             hopper.require(min(corner) >= 0, message, write.line)
             agent, data = _start_store(
