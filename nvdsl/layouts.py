@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from nvdsl.errors import TraceError
 from nvdsl.hopper import WGMMA_M
 
 
@@ -66,6 +67,24 @@ class Layout:
         """A whole row-major tile in each thread."""
         modes = (Mode(extent, axis, 1) for axis, extent in enumerate(shape))
         return Layout(shape, (), tuple(modes)[::-1])
+
+    @staticmethod
+    def interleaved(shape: tuple[int, int], threads: tuple[int, int], run: int = 1) -> Layout:
+        """A matrix dealt to a row-major grid of `threads`, `run` neighbours in a row at a time."""
+        (rows, columns), (down, across) = shape, threads
+        if min(*shape, *threads, run) < 1 or rows % down or columns % (across * run):
+            raise TraceError(
+                f"{threads} threads with runs of {run} do not divide the shape {shape}"
+            )
+        return Layout(
+            (rows, columns),
+            threads=(Mode(across, 1, run), Mode(down, 0, 1)),
+            values=(
+                Mode(run, 1, 1),
+                Mode(columns // (across * run), 1, across * run),
+                Mode(rows // down, 0, down),
+            ),
+        )
 
     @property
     def thread_count(self) -> int:

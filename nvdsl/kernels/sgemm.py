@@ -1,0 +1,117 @@
+"""GEMM in true f32, on the multiprocessors' own FMA units.
+
+Every instruction that is not an FMA takes an FMA's slot, so the work is split in two. A producer
+warpgroup reads operands of any layout and leaves them in shared memory with K as the slow axis.
+The consumers then run one loop for all layouts: 16-byte loads, and outer products in registers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.arrays import describe
+
+_RUN = 4  # the floats in one vector access
+_CONSUMERS = 2
+_SIDE = 16  # the consumers' 256 threads form a square
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    depth: int
+    efficiency: float  # roughly the share of the FMA units' time that its loop uses
+    stages: int = 4
+    unroll: int = 16
+    registers: tuple[int | None, int | None] = (None, None)  # the producer's and a consumer's
+
+    def cost(self, rows: int, columns: int, blocks: int) -> float:
+        waves = nv.cdiv(nv.cdiv(rows, self.rows) * nv.cdiv(columns, self.columns), blocks)
+        return waves * self.rows * self.columns / self.efficiency
+
+
+TILINGS = (
+    Tiling(128, 256, 16, 0.85, registers=(88, 208)),
+    Tiling(128, 128, 32, 0.8),
+    Tiling(64, 128, 32, 0.7),
+    Tiling(64, 64, 64, 0.55),
+)
+
+
+def _is_column_major(matrix: Any) -> bool:
+    return matrix.static_strides[0] == 1 != matrix.static_strides[1]
+
+
+def _read(source: Any, at: tuple[Any, Any], depth: int, width: int) -> Any:
+    """The producer's share of a [K, M or N] tile, which is zero beyond the edges."""
+    if _is_column_major(source):
+        # Two threads share a 32-byte sector, and 16 neighbouring rows then meet in no bank.
+        layout = nv.Layout.interleaved((width, depth), threads=(64, 2), run=_RUN)
+        return nv.Fragment.load(layout, source.T, at[::-1]).T
+    layout = nv.Layout.interleaved((depth, width), threads=(8, 16), run=_RUN)
+    return nv.Fragment.load(layout, source, at)
+
+
+def _runs(row: Any, thread: Any, width: int) -> Any:
+    """One of every 16 runs in a row of a stage, so that a warp's loads meet in no bank."""
+    return row[:width].reshape(-1, _SIDE, _RUN)[:, thread].load().reshape(-1)
+
+
+@nv.jit(dynamic=True)
+def _sgemm(a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int) -> None:
+    if _is_column_major(out):
+        a, b, out = b.T, a.T, out.T
+    rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
+    tiles = nv.TileScheduler(out.shape, (rows, columns), blocks)
+    length = a.shape[1]
+
+    @nv.kernel(grid=tiles.grid, block=128 * (1 + _CONSUMERS))
+    def sgemm() -> None:
+        a_stages = nv.shared((tiling.stages, depth, rows + _RUN), nv.f32)
+        b_stages = nv.shared((tiling.stages, depth, columns + _RUN), nv.f32)
+        ring = nv.Pipeline(tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp")
+
+        with nv.Warpgroup(0, tiling.registers[0], name="producer"):
+            for m, n in tiles:
+                for k in nv.range(0, length, depth):
+                    a_part = _read(a.T, (k, m), depth, rows)
+                    b_part = _read(b, (k, n), depth, columns)
+                    stage = ring.acquire()
+                    a_stages[stage.index, :, :rows] = a_part
+                    b_stages[stage.index, :, :columns] = b_part
+                    ring.commit(stage)
+
+        with nv.Warpgroup(128, tiling.registers[1], count=_CONSUMERS, name="consumer"):
+            # Neighbouring lanes that ask for the same 16 bytes are served together.
+            lane, warp = nv.lane_id(), nv.warp_id() % 8
+            y = warp // 2 * 4 + lane // 16 * 2 + lane // 2 % 2
+            x = warp % 2 * 8 + lane // 4 % 4 * 2 + lane % 2
+            for m, n in tiles:
+                total = nv.zeros((rows // _SIDE, columns // _SIDE), nv.f32)
+                for _ in nv.range(0, length, depth):
+                    index = ring.wait()
+                    for first in nv.range(0, depth, tiling.unroll, unroll=1):
+                        for k in range(tiling.unroll):
+                            left = _runs(a_stages[index, first + k], y, rows)
+                            right = _runs(b_stages[index, first + k], x, columns)
+                            total = nv.fma(left[:, None], right, total)
+                    ring.release()
+                for i in range(0, total.shape[0], _RUN):
+                    for j in range(0, total.shape[1], _RUN):
+                        corner = m + i * _SIDE + y * _RUN, n + j * _SIDE + x * _RUN
+                        total[i : i + _RUN, j : j + _RUN].store(out, at=corner)
+
+    sgemm()
+
+
+def sgemm(a: Any, b: Any, out: Any) -> None:
+    """`out = a @ b`, for checked f32 matrices. None is empty, and `out` overlaps neither input."""
+    found, blocks = describe(out), nv.multiprocessors(out)
+    rows, columns = found.shape
+    if found.strides[0] == 1 != found.strides[1]:
+        rows, columns = columns, rows
+    tiling = min(TILINGS, key=lambda tiling: tiling.cost(rows, columns, blocks))
+    _sgemm(a, b, out, tiling=tiling, blocks=blocks)
