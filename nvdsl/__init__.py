@@ -94,7 +94,9 @@ from nvdsl.lang.memory import get_dynamic_shared_memory, local, scratch, shared
 from nvdsl.lang.number import where
 from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
 from nvdsl.layouts import Layout
+from nvdsl.matrices import load_matrix, store_matrix
 from nvdsl.mbarrier import Mbarriers
+from nvdsl.mma import MMA, pack_sparse
 from nvdsl.pipeline import Pipeline
 from nvdsl.remote import PeerArray
 from nvdsl.scheduler import TileScheduler

@@ -17,41 +17,11 @@ from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.loops import Range
 from nvdsl.lang.number import Number, cast, form_of, integer, known_value, static_int, where
 from nvdsl.lang.trace import current_kernel
+from nvdsl.matrices import is_column_major, pointers_from, row_alignment, shared_shape
 from nvdsl.tiles import Tile
 
 _SIZES = (16, 8, 4)
 _SLOW_UNROLL = 8
-
-
-def shared_pointers(
-    matrix: Tile | Array, row: Any, column: Any, spread: int
-) -> Callable[[int, int], Any]:
-    """Pointers at constant steps from an element of a shared matrix, whose column < `spread`."""
-    if isinstance(matrix, Tile):
-        return matrix._pointers_from(row, column, spread)
-    down_bytes, across_bytes = (stride * matrix.dtype.itemsize for stride in matrix.strides)
-    offset = cast(row * down_bytes + column * across_bytes, dtypes.i32)
-    first = Number(nvvm.low_address(matrix), dtypes.i32) + offset
-    return lambda down, across: nvvm.shared_pointer(
-        first + cast(down * down_bytes + across * across_bytes, dtypes.i32)
-    )
-
-
-def is_column_major(matrix: Tile | Array) -> bool:
-    if isinstance(matrix, Tile):
-        return matrix.transposed
-    return matrix.static_strides[0] == 1 != matrix.static_strides[1]
-
-
-def require_shared_matrix(matrix: Any, use: str) -> tuple[int, int]:
-    """The shape of a tile, or of a shared array that could be one."""
-    is_shared = isinstance(matrix, Tile) or isinstance(matrix, Array) and matrix.is_shared
-    shape = [known_value(extent) for extent in matrix.shape] if is_shared else []
-    if len(shape) != 2 or not (shape[0] and shape[1]):
-        raise TraceError(
-            f"{use} takes one matrix of constant shape in shared memory, not {matrix!r}"
-        )
-    return shape[0], shape[1]
 
 
 def _is_local(array: Array) -> bool:
@@ -140,10 +110,7 @@ class _TileCopy:
         dest, source = self.dest, self.source
         lengths = [dest.shape[1], known_value(self.origin[1]) or 0]
         lengths += [source.static_strides[0] or 0] * (source.static_shape[0] != 1)
-        widest = _SIZES[0] if source.static_strides[1] == 1 else 1
-        if isinstance(dest, Array):
-            lengths.append(form_of(dest.strides[0]).multiple)
-            widest = math.gcd(widest, dest.alignment if dest.static_strides[1] == 1 else 1)
+        widest = row_alignment(dest) if source.static_strides[1] == 1 else 1
         widest = math.gcd(widest, *(length * self.item_bytes for length in lengths))
         return [size for size in _SIZES if self.item_bytes <= size <= widest]
 
@@ -168,7 +135,7 @@ class _TileCopy:
     ) -> None:
         """Copy the piece at (row, column) of the tile, and those `steps` rows below it."""
         source, item_bytes = self.source, self.item_bytes
-        target = shared_pointers(self.dest, row, column, self.dest.shape[1])
+        target = pointers_from(self.dest, row, column, self.dest.shape[1])
         top, left = self.origin[0] + row, self.origin[1] + column
         offset = warp.element_offset(source, [as_index(top), as_index(left)])
         first = warp.moved(warp.global_pointer(source), offset, item_bytes)
@@ -250,7 +217,7 @@ def copy_tile_async(
     tile's rows starts at a multiple of 16 bytes, which leaves out the test and the slower ways.
     """
     _check_ends(dest, source)
-    shape = require_shared_matrix(dest, "nv.copy_tile_async")
+    shape = shared_shape(dest, "nv.copy_tile_async")
     if source.ndim != 2 or at is None and source.static_shape != shape:
         raise TraceError(
             f"{source!r} cannot fill {dest!r}: it must be a matrix, "

@@ -63,3 +63,27 @@ def wait_copies(pending: int) -> None:
 def arrive_after_copies(barrier: Any) -> None:
     """Hold an mbarrier's phase open until this thread's copies so far have landed."""
     emit("nvvm.cp.async.mbarrier.arrive", nvvm.shared_pointer(barrier))
+
+
+def _matrix_attributes(transposed: bool) -> dict[str, Any]:
+    return {
+        "layout": f"#nvvm.mma_layout<{'col' if transposed else 'row'}>",
+        "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
+        "eltType": "#nvvm.ld_st_matrix_elt_type<b16>",
+    }
+
+
+def load_matrices(row: Any, count: int, *, transposed: bool) -> list[Any]:
+    """`ldmatrix`: an i32 of each of 1, 2 or 4 matrices. Lane `8 i + j` points to row j of the ith."""
+    kind = "i32" if count == 1 else f"!llvm.struct<({', '.join(['i32'] * count)})>"
+    words = value(
+        "nvvm.ldmatrix", kind, row, num=f"{count} : i32", **_matrix_attributes(transposed)
+    )
+    if count == 1:
+        return [words]
+    return [value("llvm.extractvalue", "i32", words, position=[i]) for i in range(count)]
+
+
+def store_matrices(row: Any, words: Sequence[Any], *, transposed: bool) -> None:
+    """`stmatrix`, the reverse of `load_matrices`."""
+    emit("nvvm.stmatrix", row, list(words), **_matrix_attributes(transposed))

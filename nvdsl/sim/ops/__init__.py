@@ -9,6 +9,7 @@ from nvdsl.sim.ops import (  # noqa: F401
     llvm,
     math,
     memref,
+    mma,
     remote,
     sync,
     tma,
