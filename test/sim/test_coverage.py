@@ -22,4 +22,6 @@ def test_every_op_that_the_source_names_has_a_handler():
         for name in OP_NAME.findall(path.read_text())
     }
     assert len(named) > 60
-    assert named - HOST - STRUCTURE - HANDLERS.keys() == set()
+    # A pass may match a family of ops by the start of their names.
+    families = {name for name in named if any(op.startswith(f"{name}.") for op in HANDLERS)}
+    assert named - HOST - STRUCTURE - families - HANDLERS.keys() == set()
