@@ -190,3 +190,22 @@ def test_it_compiles_to_the_im2col_instructions():
     assert "im2col" in one_load.compile(x, 0).ptx
     assert "IM2COL" in one_load.compile(x, 0).sass
     assert "im2col_no_offs" in scatter.compile(numbered((PLACES, 64)), x).ptx
+
+
+@nv.jit
+def copy_windows(x, out):
+    windows = x.as_strided(out.shape, (2, 1))
+
+    @nv.kernel(grid=out.shape[0], block=out.shape[1])
+    def kernel():
+        out[nv.block_id.x, nv.thread_id.x] = windows[nv.block_id.x, nv.thread_id.x]
+
+    kernel()
+
+
+def test_as_strided_makes_windows_that_stay_inside_their_array(device):
+    x, out = numbered((8,))[1:], np.zeros((3, 3), np.int16)
+    copy_windows(x, out)
+    assert out.tolist() == [[2, 3, 4], [4, 5, 6], [6, 7, 8]]
+    with pytest.raises(nv.MemoryAccessError, match="leaves x"):
+        copy_windows(x[:-1], out)

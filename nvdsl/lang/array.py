@@ -385,6 +385,19 @@ class Array(ir.Value):
         )
         return self._derived(raw, [form_of(stride).multiple for stride in strides])
 
+    def as_strided(self, shape: Sequence[Any], strides: Sequence[Any]) -> Array:
+        """A view from the same first element, with any shape and strides. It may overlap itself.
+
+        Strides are in elements. In the host function, a view that leaves its array is refused.
+        """
+        shape, strides = as_shape(shape), as_shape(strides)
+        if len(shape) != len(strides) or any((known_value(n) or 0) < 0 for n in shape):
+            raise TraceError(
+                f"a view of {self!r} has the shape {shape} and the strides {strides}; "
+                "each axis takes one stride, and no extent can be negative"
+            )
+        return self._restrided(shape, strides)
+
     def transpose(self, *axes: int) -> Array:
         """A view with the axes in the given order; by default, reversed."""
         order = [a + self.ndim if a < 0 else a for a in axes] or list(range(self.ndim))[::-1]
