@@ -1,0 +1,197 @@
+"""What traced ops depend on, and which arrays they touch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from mlir import ir
+
+from nvdsl.emit.context import nested_ops
+from nvdsl.emit.ops import constant_value, defining_op, value
+
+LOOPS = ("scf.for", "scf.while")
+LOADS = ("memref.load", "vector.load", "vector.maskedload")
+_BOUNDS = 3  # the operands of scf.for that come before the carried values
+_TERMINATORS = ("scf.yield", "scf.condition")
+_READS = (*LOADS, "nvgpu.tma.async.load")
+_SHAPE_QUERIES = (
+    "memref.dim",
+    "memref.extract_strided_metadata",
+    "memref.extract_aligned_pointer_as_index",
+    "nvgpu.tma.prefetch.descriptor",
+)
+_PURE = (
+    *("arith.", "math.", "scf.", "ub.", "nvvm.read.ptx.sreg.", "gpu.block_", "gpu.grid_dim"),
+    *("memref.subview", "memref.reinterpret_cast", "memref.cast", *_SHAPE_QUERIES),
+    *("vector.broadcast", "vector.extract", "vector.from_elements", "vector.to_elements"),
+)
+_PER_THREAD = ("gpu.thread_id", "gpu.lane_id", "nvvm.elect.sync", "nvvm.read.ptx.sreg.tid")
+
+
+def ancestors(op: Any) -> Iterator[Any]:
+    while (op := op.parent) is not None:
+        yield op
+
+
+def is_inside(op: Any, outer: Any) -> bool:
+    return op is not None and any(parent == outer for parent in ancestors(op))
+
+
+def is_in_kernel(op: Any) -> bool:
+    return op is not None and any(parent.name == "gpu.launch" for parent in ancestors(op))
+
+
+def body_of(op: Any, region: int = 0) -> Any:
+    return op.regions[region].blocks[0]
+
+
+def terminator(op: Any, region: int = 0) -> Any:
+    operations = body_of(op, region).operations
+    return operations[len(operations) - 1].operation
+
+
+def _owner(item: Any) -> Any:
+    return defining_op(item) or item.owner.owner.operation
+
+
+def _inputs(item: Any) -> list[Any]:
+    """The values that `item` is computed from or, through a branch or loop, stands for."""
+    op, is_result = _owner(item), defining_op(item) is not None
+    if not op.name.startswith("scf."):
+        return list(op.operands) if is_result else []
+    siblings = op.results if is_result else item.owner.arguments
+    at = [ir.Value(sibling) for sibling in siblings].index(item)
+    if op.name == "scf.for":
+        at -= not is_result
+        return [] if at < 0 else [op.operands[_BOUNDS + at], terminator(op).operands[at]]
+    if op.name != "scf.while":
+        return [terminator(op, side).operands[at] for side in range(len(op.regions))]
+    if is_result or item.owner == body_of(op, 1):
+        return [terminator(op).operands[1 + at]]
+    return [op.operands[at], terminator(op, 1).operands[at]]
+
+
+def _control(op: Any) -> list[Any]:
+    """The values that decide whether, and how often, the inside of `op` runs."""
+    if op.name == "scf.while":
+        return [terminator(op).operands[0]]
+    return list(op.operands)[: _BOUNDS if op.name == "scf.for" else 1]
+
+
+class Slice:
+    """All that some ops need in order to run, short of what lies outside `within`.
+
+    `is_given` marks further ops whose own inputs do not matter.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        within: Any,
+        *,
+        operands: Iterable[Any] | None = None,
+        is_given: Callable[[Any], bool] = lambda op: False,
+    ) -> None:
+        self.roots = list(roots)
+        self.ops: dict[Any, None] = {}
+        self.values: set[Any] = set()
+        self._within = within
+        if operands is None:
+            operands = [operand for op in self.roots for operand in op.operands]
+        self._pending = list(operands)
+        for op in self.roots:
+            self._need(op)
+        while self._pending:
+            item = ir.Value(self._pending.pop())
+            op = _owner(item)
+            if item in self.values or not (op == within or is_inside(op, within)) or is_given(op):
+                continue
+            self.values.add(item)
+            self._need(op)
+            self._pending += _inputs(item)
+
+    def _need(self, op: Any) -> None:
+        for needed in (op, *ancestors(op)):
+            if needed in self.ops or needed.name == "gpu.launch":
+                return
+            self.ops[needed] = None
+            if needed.regions:
+                self._pending += _control(needed)
+            if needed == self._within:
+                return
+
+    def find(self, test: Callable[[Any], bool]) -> Any:
+        """The first op besides the roots that passes `test`, or None."""
+        return next((op for op in self.ops if op not in self.roots and test(op)), None)
+
+    def erase_the_rest(self) -> None:
+        """Leave nothing else inside `within`. Loops carry poison in place of what is gone."""
+        for op in reversed(nested_ops(self._within)[1:]):
+            if op not in self.ops and op.name not in _TERMINATORS and op.parent in self.ops:
+                for result in op.results:
+                    if next(iter(result.uses), None) is not None:
+                        with ir.InsertionPoint(op):
+                            result.replace_all_uses_with(value("ub.poison", result.type))
+                op.erase()
+
+
+def is_pure(op: Any) -> bool:
+    return op.name.startswith(_PURE)
+
+
+def differs_by_thread(op: Any) -> bool:
+    return op.name.startswith(_PER_THREAD)
+
+
+def _is_block_id(op: Any, cluster: tuple[int, ...]) -> bool:
+    """Whether it reads the block's id along an axis of the cluster."""
+    if op.name != "gpu.block_id":
+        return False
+    return cluster["xyz".index(str(op.attributes["dimension"])[-2])] > 1
+
+
+def is_same_in_cluster(
+    roots: list[Any], operands: list[Any], within: Any, cluster: tuple[int, ...]
+) -> bool:
+    """Whether all blocks of a cluster run `roots` equally often, and agree on `operands`."""
+
+    def is_cluster_id(op: Any) -> bool:
+        if op.name not in ("arith.shrsi", "arith.shrui") or cluster[1:] != (1, 1):
+            return False
+        source = defining_op(op.operands[0])
+        while source is not None and source.name == "arith.index_cast":
+            source = defining_op(source.operands[0])
+        divisor = 1 << (constant_value(op.operands[1]) or 0)
+        return source is not None and _is_block_id(source, cluster) and divisor % cluster[0] == 0
+
+    def may_differ(op: Any) -> bool:
+        is_known = is_pure(op) or op.name in LOADS
+        return _is_block_id(op, cluster) or op.name.startswith("nvvm.") or not is_known
+
+    needed = Slice(roots, within, operands=operands, is_given=is_cluster_id)
+    return needed.find(may_differ) is None
+
+
+def _is_array(item: Any) -> bool:
+    return str(item.type).startswith(("memref<", "!nvgpu.tensormap"))
+
+
+def allocations(array: Any) -> set[Any]:
+    """The arguments and allocations that an array, or a tensor map, may be a view of."""
+    found, seen, pending = set(), set(), [array]
+    while pending:
+        if (item := ir.Value(pending.pop())) not in seen:
+            seen.add(item)
+            parents = list(filter(_is_array, _inputs(item)))
+            pending += parents
+            found |= set() if parents else {item}
+    return found
+
+
+def accesses(op: Any) -> Iterator[tuple[Any, bool]]:
+    """The allocations that a low-level op touches, each with whether it may write there."""
+    is_view = any(map(_is_array, op.results))
+    if not (is_view or op.name in _SHAPE_QUERIES or op.name.startswith("scf.")):
+        for array in filter(_is_array, op.operands):
+            yield from ((found, op.name not in _READS) for found in allocations(array))

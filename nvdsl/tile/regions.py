@@ -1,0 +1,211 @@
+"""Slices of arrays, traced back to the array that they were cut from. They may pass its edges."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nvdsl import dtypes, hopper
+from nvdsl.emit.ops import defining_op
+from nvdsl.errors import TraceError
+from nvdsl.lang.array import Array, Cut, Window
+from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.number import form_of, known_value
+from nvdsl.program import Alignment
+from nvdsl.tile.dependence import is_in_kernel
+
+_TMA_RANK = 5
+Limits = tuple[tuple[Any, Any], ...]
+
+
+def _is_whole(chosen: Window, extent: Any) -> bool:
+    return (known_value(chosen.start), chosen.step) == (0, 1) and (
+        form_of(chosen.size) == form_of(extent)
+    )
+
+
+def _windows(cut: Cut) -> list[tuple[Window, bool]]:
+    """The window on each of the parent's axes, and whether it leaves part of a kept axis out."""
+    extents = cut.parent.shape
+    windows = cut.windows or [Window(0, extent) for extent in extents]
+    return [(w, w.kept and not _is_whole(w, n)) for w, n in zip(windows, extents, strict=True)]
+
+
+def _at_least(a: Any, b: Any) -> bool:
+    difference = form_of(a) - form_of(b)
+    return not difference.terms and difference.constant >= 0
+
+
+def _start_alignment(array: Array) -> int:
+    if array.measure is not None:
+        return array.measure().start
+    if array.cut is None:
+        return array.alignment
+    parent, windows, _ = array.cut
+    steps = zip(windows or (), parent.static_strides, strict=False)
+    shifts = [form_of(chosen.start).multiple * (stride or 1) for chosen, stride in steps]
+    return math.gcd(_start_alignment(parent), *(n * array.dtype.itemsize for n in shifts))
+
+
+class Region:
+    """A matrix inside `base`: `axes` are base's along its rows and columns, None for one of 1.
+
+    `starts` has an entry for each axis of base, and so has `limits`: the bounds of the slices that
+    were taken along it, outside which nothing is touched.
+    """
+
+    run_time_fields = ("base", "starts", "limits")
+
+    def __init__(self, view: Array) -> None:
+        if view.ndim not in (1, 2):
+            raise TraceError(f"a tile is cut from one or two axes, unlike {view!r}; index the rest")
+        self.base, self.name = view, view.name
+        self.is_vector = view.ndim == 1
+        self.axes: tuple[int | None, ...] = (None, 0) if self.is_vector else (0, 1)
+        self.shape: tuple[Any, ...] = (1, *view.static_shape)[-2:]
+        self.starts: tuple[Any, ...] = (0,) * view.ndim
+        self.limits: tuple[Limits, ...] = ((),) * view.ndim
+        while self.base.cut is not None and self._rise(self.base.cut):
+            pass
+
+    def _rise(self, cut: Cut) -> bool:
+        """Restate the region in its base's parent, unless the base has edges of its own."""
+        windows = _windows(cut)
+        if not is_in_kernel(defining_op(self.base)):
+            if any(partial for _, partial in windows):
+                return False
+        elif any(chosen.step != 1 for chosen, _ in windows):
+            self._refuse_overhang(cut, windows)
+            return False
+        starts, limits = [], []
+        for axis, (chosen, partial) in enumerate(windows):
+            start, within = chosen.start, []
+            if chosen.kept:
+                below = cut.axes.index(axis)
+                within = [(start + low, start + high) for low, high in self.limits[below]]
+                within += [(start, start + chosen.size)] * partial
+                start = start + self.starts[below]
+            starts.append(start)
+            limits.append(tuple(within))
+        self.axes = tuple(None if axis is None else cut.axes[axis] for axis in self.axes)
+        self.base, self.starts, self.limits = cut.parent, tuple(starts), tuple(limits)
+        return True
+
+    def _refuse_overhang(self, cut: Cut, windows: list[tuple[Window, bool]]) -> None:
+        for (chosen, partial), extent in zip(windows, cut.parent.static_shape, strict=True):
+            is_clipped = extent is not None and known_value(chosen.start) is not None
+            if partial and known_value(chosen.size) is not None and not is_clipped:
+                raise TraceError(
+                    f"a slice of {self.name} with a step cannot be clipped at the array's edges; "
+                    "take the step first, as in x[:, ::2][m : m + 64]"
+                )
+
+    def _with(self, **changes: Any) -> Region:
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        return twin
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def dtype(self) -> dtypes.DType:
+        return self.base.dtype
+
+    @property
+    def T(self) -> Region:
+        return self._with(axes=self.axes[::-1], shape=self.shape[::-1])
+
+    def fitted(self, shape: Sequence[int]) -> Region:
+        """The region as a tile of `shape`, without the limits that such a tile cannot pass."""
+        region = self.T if self.is_vector and shape[0] != 1 and shape[1] == 1 else self
+        limits = list(region.limits)
+        for axis, size, wanted in zip(region.axes, region.shape, shape, strict=True):
+            if size not in (None, wanted) and not (size < wanted and region._ends(axis, size)):
+                raise TraceError(
+                    f"the slice of {self.name} has the shape {self.shape}, but the tile has "
+                    f"{tuple(shape)}; a slice may be smaller only where its array ends"
+                )
+            if axis is not None:
+                start, extent = region.starts[axis], region.base.static_shape[axis]
+                limits[axis] = tuple(
+                    (low, high)
+                    for low, high in limits[axis]
+                    if not (_at_least(start, low) or known_value(low) == 0)
+                    or not (_at_least(high, start + wanted) or extent and _at_least(high, extent))
+                )
+        return region._with(shape=tuple(shape), limits=tuple(limits))
+
+    def _ends(self, axis: int | None, size: int) -> bool:
+        """Whether Python may have clipped the slice."""
+        if axis is None:
+            return False
+        edges = [self.base.static_shape[axis], *(high for _, high in self.limits[axis][1:])]
+        end = self.starts[axis] + size
+        return not size or any(edge is not None and _at_least(end, edge) for edge in edges)
+
+    def _stride(self, axis: int | None) -> int | None:
+        return None if axis is None else self.base.static_strides[axis]
+
+    @property
+    def column_major(self) -> bool:
+        return self._stride(self.axes[0]) == 1 != self._stride(self.axes[1])
+
+    def matrix(self) -> tuple[Array, list[Any]]:
+        """A view whose edges are the region's, and where the region starts in it."""
+        keys, corner = list(self.starts), []
+        for axis in self.axes:
+            if axis is None:
+                corner.append(0)
+                continue
+            low, high = 0, self.base.shape[axis]
+            for first, stop in self.limits[axis]:
+                low, high = maximum(low, first), maximum(minimum(high, stop), 0)
+            keys[axis] = slice(minimum(low, high), high) if self.limits[axis] else slice(None)
+            corner.append(self.starts[axis] - low)
+        present = [axis for axis in self.axes if axis is not None]
+        view = self.base[tuple(keys) if present else (None, None, *keys)]
+        if len(present) == 1:
+            view = view[tuple(None if axis is None else slice(None) for axis in self.axes)]
+        return view.T if present != sorted(present) else view, corner
+
+    def _alignment(self) -> Alignment | None:
+        """That of a host array whose contiguous axis is one of the region's."""
+        base, size = self.base, self.dtype.itemsize
+        units = [axis for axis, stride in enumerate(base.static_strides) if stride == 1]
+        if units[-1:] != [self.axes[not self.column_major]] or is_in_kernel(defining_op(base)):
+            return None
+        if base.measure is not None:
+            return base.measure()
+        shape: Any = base.static_shape
+        steps: Any = [
+            s for i, s in enumerate(base.static_strides) if i != units[-1] and shape[i] != 1
+        ]
+        if not all(shape) or None in steps or min(steps, default=0) < 0:
+            return None
+        most = hopper.TMA_ALIGNMENT
+        strides = math.gcd(most, *(step * size for step in steps))
+        return Alignment(_start_alignment(base), strides, math.gcd(most, shape[units[-1]] * size))
+
+    def suits_tma(self, *, storing: bool) -> bool:
+        if None in self.axes or any(self.limits[axis] for axis in self.axes if axis is not None):
+            return False
+        if self.base.ndim > _TMA_RANK or self.dtype is dtypes.bool_:
+            return False
+        if (found := self._alignment()) is None or not found.strides:
+            return False
+        corner = self.tma_corner()
+        if storing and any((known_value(start) or 0) < 0 for start in corner):
+            return False
+        inner = form_of(corner[-2 if self.column_major else -1]).multiple * self.dtype.itemsize
+        sizes = found.start, found.strides, inner, found.rows * storing
+        return math.gcd(*sizes) % hopper.TMA_ALIGNMENT == 0
+
+    def tma_order(self) -> list[Any]:
+        """The base's axes, with the region's last."""
+        return [*(axis for axis in range(self.base.ndim) if axis not in self.axes), *self.axes]
+
+    def tma_corner(self) -> list[Any]:
+        return [self.starts[axis] for axis in self.tma_order()]
