@@ -101,7 +101,7 @@ class Jit:
         if ptxas.find_tool("ptxas"):  # without it, the stages before PTX can still be read
             for kernel in build.kernels.values():
                 warn_if_slow(kernel)
-        return Compiled(entry.printable(build.traced), list(build.kernels.values()))
+        return Compiled(build.traced, list(build.kernels.values()))
 
     def _launched_from_template(self, key: Any, args: tuple[Any, ...]) -> bool:
         """A call that comes a second time takes the full path instead, and so is remembered."""
@@ -115,7 +115,11 @@ class Jit:
         prints = settings.print_ir()
         request = self._request(args, keywords, to_run=not prints)
         if prints:
-            print(entry.printable(self._traced(request, _index_bits(request))[1].traced))
+            build = self._traced(request, _index_bits(request))[1]
+            if settings.print_tree():
+                print(Compiled(build.traced, list(build.kernels.values())).tree())
+            else:
+                print(entry.printable(build.traced))
             return None
         guard, build, plan = self._planned(request)
         passed = _arrays_in(request.arguments)

@@ -28,8 +28,16 @@ def _whole_number(name: str, default: int) -> int:
 
 
 def print_ir() -> bool:
-    """Whether a call prints its IR instead of running."""
-    return _choice("MLIR_NVDSL_PRINT_IR", "0", ("0", "1")) == "1"
+    """Whether a call prints its IR, as text or as a tree, instead of running."""
+    return _choice("MLIR_NVDSL_PRINT_IR", "0", ("0", "1", "tree")) != "0"
+
+
+def print_tree() -> bool:
+    return os.environ.get("MLIR_NVDSL_PRINT_IR") == "tree"
+
+
+def allows_colour() -> bool:
+    return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def device() -> str:

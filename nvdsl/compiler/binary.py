@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from nvdsl import tree
 from nvdsl.compiler import cache, ptxas
 from nvdsl.emit.context import readable
 from nvdsl.errors import CompileError, PerformanceWarning, user_line
@@ -104,9 +105,21 @@ class Compiled:
     Text is that of all its `kernels`, one after another, and a count is their largest.
     """
 
-    def __init__(self, mlir: str, kernels: Sequence[CompiledKernel]) -> None:
-        self.mlir = mlir
+    def __init__(self, traced: str, kernels: Sequence[CompiledKernel]) -> None:
+        self._traced = traced
         self.kernels = tuple(kernels)
+
+    @cached_property
+    def mlir(self) -> str:
+        """The IR as it was traced."""
+        return readable(self._traced)
+
+    def tree(self, depth: int | None = None, *, colour: bool | None = None) -> str:
+        """Launches, shared memory, roles, loops and operations, each with its Python line.
+
+        `depth` limits the levels. By default it has colour if standard output is a terminal.
+        """
+        return tree.render(self._traced, [each._kernel for each in self.kernels], depth, colour)
 
     def _text(self, stage: str) -> str:
         return "\n".join(getattr(kernel, stage) for kernel in self.kernels)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from mlir import ir
@@ -72,8 +74,12 @@ class Fetcher:
                     name="+".join(map(str, ring.buffers)),
                 )
 
-    def _only_producers(self) -> Any:
-        return only_if(self.leader if self.threads == 1 else None)
+    @contextmanager
+    def _only_producers(self) -> Iterator[None]:
+        with only_if(self.leader if self.threads == 1 else None):
+            if self.threads == 1:
+                _set_title(ir.InsertionPoint.current.block.owner, "one thread")
+            yield
 
     def write_producer(self, consumers: Any) -> None:
         """In the producer's role: the consumers' code, without all that its copies do not need."""
@@ -174,7 +180,7 @@ class Fetcher:
                     part.operands[_BOUNDS + at] = carried[at]
                     cell[()] = part.results[at]
             part.operands[0], part.operands[1] = bounds
-            part.attributes["nvdsl.title"] = ir.StringAttr.get(title)
+            _set_title(part, title)
             part.attributes["loop_annotation"] = ir.Attribute.parse(_NO_UNROLL)
             self._write_copies(part)
 
@@ -224,6 +230,11 @@ class Fetcher:
 
 
 _NO_UNROLL = "#llvm.loop_annotation<unroll = <disable = true>>"
+
+
+def _set_title(op: Any, title: str) -> None:
+    """Name a loop or a branch for the tree view."""
+    op.attributes["nvdsl.title"] = ir.StringAttr.get(title)
 
 
 def _is_poison(item: Any) -> bool:

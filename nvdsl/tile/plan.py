@@ -183,7 +183,9 @@ class Plan:
         scope, name = (self.root, "kernel") if self.specialise else (loop, "loop")
 
         def writer(arrays: set[Any]) -> Any:
-            return next((op for x in arrays for op in self.writers[x] if is_inside(op, scope)), None)
+            return next(
+                (op for x in arrays for op in self.writers[x] if is_inside(op, scope)), None
+            )
 
         def is_unsafe(op: Any) -> bool:
             if op.name in LOADS:
