@@ -64,6 +64,10 @@ def store_async(words: int) -> Asm:
     )
 
 
+# Runs nothing, but its operand is computed by then. A pin would copy one that is used again.
+READY = Asm("// ready $0", "r")
+
+
 # The entries below appear only in generated code: the simulator sees the ops that they replace.
 
 # The stock lowering's sleep hint adds a slow path to every wait.

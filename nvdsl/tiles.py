@@ -188,7 +188,7 @@ class Tile:
             # No bit carries, so the step within a panel commutes with the swizzle.
             panel, within = divmod(across * self.dtype.itemsize, width)
             moved = first ^ within if within else first
-            return nvvm.shared_pointer(moved + (down * width + panel * self.panel_stride))
+            return nvvm.shared_pointer(moved, down * width + panel * self.panel_stride)
 
         return pointer
 

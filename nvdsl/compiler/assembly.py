@@ -123,6 +123,14 @@ def _parity_wait(op: Any) -> Any:
     return ()
 
 
+def _extreme(op: Any) -> Any:
+    """One `max.NaN` or `min.NaN`, where MLIR's expansion takes two comparisons and two selects."""
+    if _element(op.result) not in ("f32", "f16", "bf16"):
+        return None
+    name = op.name.replace("arith", "llvm.intr").removesuffix("f")
+    return value(name, op.result.type, *op.operands)
+
+
 def _extract_slice(op: Any) -> Any:
     source, start = op.operands[0], op.attributes["offsets"][0].value
     lanes = list(range(start, start + op.result.type.shape[0]))
@@ -139,6 +147,8 @@ def _insert_slice(op: Any) -> Any:
 _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(ptx.APPROXIMATIONS, _approximate),
     "math.ctpop": lambda op: value("llvm.intr.ctpop", op.result.type, op.operands[0]),
+    "arith.maximumf": _extreme,
+    "arith.minimumf": _extreme,
     "arith.truncf": _to_fp8,
     "arith.extf": _from_fp8,
     "vector.extract_strided_slice": _extract_slice,

@@ -68,8 +68,15 @@ def low_address(array: Any) -> Any:
     return combine("arith.addi", base, offset)
 
 
-def shared_pointer(address: Any) -> Any:
-    return value("llvm.inttoptr", "!llvm.ptr<3>", address)
+def shared_pointer(address: Any, step: int = 0) -> Any:
+    """A constant `step` becomes the instruction's offset, so nearby accesses share a register."""
+    pointer = value("llvm.inttoptr", "!llvm.ptr<3>", address)
+    if not step:
+        return pointer
+    indices = f"array<i32: {step}>"
+    return value(
+        "llvm.getelementptr", pointer.type, pointer, rawConstantIndices=indices, elem_type="i8"
+    )
 
 
 def peer_pointer(address: Any, rank: Any) -> Any:

@@ -108,9 +108,9 @@ def multiply(
     if isinstance(a, SharedOperand):
         lefts = a.descriptors(rows, depth)
     else:
-        words = pin(a.words)
+        inline_asm(ptx.READY, None, a.words)
         starts = [(row, k) for row in range(0, rows, WGMMA_M) for k in range(0, depth, step)]
-        lefts = {start: pick(words, range(4 * i, 4 * i + 4)) for i, start in enumerate(starts)}
+        lefts = {at: pick(a.words, range(4 * i, 4 * i + 4)) for i, at in enumerate(starts)}
     rights = b.descriptors(1, depth)
     always = constant(1, "i1")
     held = columns // 2

@@ -13,6 +13,7 @@ from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, from_elements, pick, value
+from nvdsl.emit.wgmma import pin
 from nvdsl.errors import TraceError
 from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang import transfer
@@ -22,7 +23,7 @@ from nvdsl.lang.ids import first_position
 from nvdsl.lang.memory import static_shape
 from nvdsl.lang.number import Number, Operators, cast, dtype_of, known_value
 from nvdsl.lang.trace import current_kernel
-from nvdsl.layouts import Layout
+from nvdsl.layouts import Layout, Mode
 
 _MOST_PRIVATE_VALUES = 4096
 
@@ -172,11 +173,17 @@ class Fragment(Operators):
         offsets = Number(
             value("arith.constant", kind, value=f"dense<{steps}> : {kind}"), dtypes.i32
         )
-        return Fragment(layout, offsets + first_position(layout)[axis])
+        if not layout.threads:
+            return Fragment(layout, offsets)
+        # Unpinned, LLVM computes them all ahead of a loop, and holds a register for each.
+        first = pin(cast(first_position(layout)[axis], dtypes.i32, 1))
+        return Fragment(layout, offsets + Number(elements(first)[0], dtypes.i32))
 
     def apply_elementwise(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
         operands = [x.as_fragment() if hasattr(x, "as_fragment") else x for x in operands]
-        layouts = [x.layout for x in operands if isinstance(x, Fragment)]
+        fragments = [x for x in operands if isinstance(x, Fragment)]
+        # Values decide the order of registers, not the mask that chooses among them.
+        layouts = [x.layout for x in sorted(fragments, key=lambda x: x.dtype is dtypes.bool_)]
         if not any(layout.threads for layout in layouts):
             return _apply_privately(function, operands)
         layout = _common_layout(layouts)
@@ -334,9 +341,14 @@ def _common_layout(layouts: Sequence[Layout]) -> Layout:
             layout = Layout(
                 tuple(map(max, layout.shape, other.shape)),
                 tuple(b if a.axis is None else a for a, b in pairs),
-                layout.values + other.values,
+                tuple(sorted(layout.values + other.values, key=_accumulator_order)),
             )
     return layout
+
+
+def _accumulator_order(mode: Mode) -> tuple[int, bool]:
+    """By stride, with neighbours in a row first: it gives an accumulator's own layout back."""
+    return mode.stride, (mode.axis == 0) == (mode.stride == 1)
 
 
 def _are_crosswise(a: Layout, b: Layout) -> bool:

@@ -36,3 +36,8 @@ def _inline_asm(op: Op) -> Step | None:
 @handles_asm("// pin")
 def _pin(op: Op) -> Step:
     return op.computes(lambda value: value)
+
+
+@handles_asm("// ready")
+def _ready(op: Op) -> None:
+    return None
