@@ -89,7 +89,7 @@ def _checked_scales(
 
 
 def _run(arguments: tuple[Any, ...], fast_accum: bool, **inputs: arrays.Array) -> None:
-    """`arguments` are `_product`'s. `inputs` describe those that are checked: all but the output."""
+    """`arguments` are `_product`'s. `inputs` describe all but the output."""
     a, b, out = inputs["a"], inputs["b"], arguments[-1]
     result = operands.checked_output(out, nv.bf16, (a.shape[0], b.shape[-1]))
     operands.on_one_device(**inputs, out=result)
@@ -107,7 +107,7 @@ def _run(arguments: tuple[Any, ...], fast_accum: bool, **inputs: arrays.Array) -
     groups = math.prod(b.shape[:-2])
     _product(
         *arguments,
-        tiling=choose_tiling(*result.shape, groups, nv.multiprocessors(out)),
+        tiling=choose_tiling(a.shape[0], b.shape[-1], groups, nv.multiprocessors(out)),
         accurate=is_fp8 and not fast_accum,
         repack=(not operands.is_aligned(a), not b_suits, not in_place),
     )

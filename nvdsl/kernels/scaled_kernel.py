@@ -103,7 +103,7 @@ class _Scales:
         self.ring = nv.Pipeline(1, consumers=2, producers=_WARP, release_by="warp", name="scales")
 
     def load(self, tile: GroupTile) -> None:
-        """One warp calls it. Past an edge it repeats the last scale, for results that are dropped."""
+        """One warp calls it. Past an edge, where nothing is stored, the last scale repeats."""
         moves = [
             (staged, i, given[nv.minimum(first + i, given.shape[0] - 1)])
             for staged, given, first in (
