@@ -30,7 +30,7 @@ def count_from(first, seen):
 seen = np.zeros(4, np.int32)
 count_from(100, seen)
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(seen, np.arange(100, 104))
     print("PASS")
 

@@ -33,7 +33,7 @@ x, y = rng.standard_normal((2, 1000), np.float32)
 expected = y + 2 * x
 saxpy(x, y, 2.0)  # NumPy arrays are copied in and out; CuPy's and torch's are used in place
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(y, expected)
     print("PASS")
 

@@ -57,7 +57,7 @@ x, y = rng.standard_normal((2, 10, 100), np.float32)
 expected = y + 2 * x
 saxpy(x, y, 2.0)
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(y, expected)
     print("PASS")
 

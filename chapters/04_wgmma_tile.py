@@ -45,7 +45,7 @@ b = rng.integers(-4, 5, (64, 128)).astype(np.float16)
 c = np.zeros((64, 128), np.float32)
 multiply(a, b, c)
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(c, np.maximum(a.astype(np.float32) @ b, 0))
     print("PASS")
 

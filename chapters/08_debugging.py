@@ -81,7 +81,7 @@ b = rng.integers(-2, 3, (256, N)).astype(np.float16)
 c = np.zeros((M, N), np.float16)
 gemm(a, b, c)
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
     for bug, lesson in LESSONS.items():
         try:

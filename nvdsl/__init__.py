@@ -1,6 +1,6 @@
 """nvdsl: a Python DSL for NVIDIA Hopper kernels. Everything public is named here."""
 
-from nvdsl import arrays
+from nvdsl import arrays, tile
 from nvdsl.atomics import (
     atomic_add,
     atomic_and,
