@@ -8,7 +8,6 @@ from typing import Any
 
 from nvdsl import dtypes, hopper
 from nvdsl.emit import nvvm, warp
-from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, as_index
 from nvdsl.lang.control import choose, nothing
@@ -24,16 +23,9 @@ _SIZES = (16, 8, 4)
 _SLOW_UNROLL = 8
 
 
-def _is_local(array: Array) -> bool:
-    op = defining_op(array)
-    while op is not None and op.name in ("memref.subview", "memref.reinterpret_cast"):
-        op = defining_op(op.operands[0])
-    return op is not None and op.name == "memref.alloca"
-
-
 def _check_ends(dest: Any, source: Any) -> None:
     current_kernel("cp.async")
-    if not isinstance(source, Array) or source.is_shared or _is_local(source):
+    if not isinstance(source, Array) or source.is_shared or source.is_local:
         raise TraceError(f"cp.async reads an array in global memory, not {source!r}")
     if not (isinstance(dest, Tile) or isinstance(dest, Array) and dest.is_shared):
         raise TraceError(f"cp.async writes a shared array or a tile, not {dest!r}")

@@ -8,15 +8,16 @@ a tensor map a pointer, and an accumulator a vector of this thread's values.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
 
 from nvdsl import dtypes, hopper
+from nvdsl.compiler.lower_warp import lower_warp_ops
 from nvdsl.emit import nvvm, wgmma
-from nvdsl.emit.context import nested_ops, source_line
+from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import combine, constant, elements, emit, only_if, value, vector_of
 from nvdsl.errors import CompileError
 from nvdsl.layouts import Layout
@@ -188,15 +189,9 @@ _REWRITES: dict[str, Callable[[Site], Any]] = {
 }
 
 
-def _values(op: Any) -> Iterator[Any]:
-    yield from op.results
-    for region in op.regions:
-        for block in region.blocks:
-            yield from block.arguments
-
-
 def lower_nvgpu(function: Any, barrier_offsets: Mapping[Any, int], *, flat_block: bool) -> None:
     """`barrier_offsets` places each group of mbarriers in shared memory."""
+    lower_warp_ops(function)
     ops = nested_ops(function)
     sites = [
         Site(op, [str(operand.type) for operand in op.operands], barrier_offsets, flat_block)
@@ -205,7 +200,7 @@ def lower_nvgpu(function: Any, barrier_offsets: Mapping[Any, int], *, flat_block
     ]
     for op in ops:
         if op.name.startswith(("nvgpu.", "scf.", "gpu.func", "builtin.", "arith.select", "ub.")):
-            for result in _values(op):
+            for result in defined_values(op):
                 if (lowered := _lowered_type(str(result.type))) is not None:
                     result.set_type(lowered)
     signature = ir.FunctionType.get([x.type for x in function.regions[0].blocks[0].arguments], [])

@@ -51,6 +51,14 @@ def nested_ops(root: Any, *names: str) -> list[Any]:
     return found
 
 
+def defined_values(op: Any) -> Iterator[Any]:
+    """An op's results, and the arguments of its blocks."""
+    yield from op.results
+    for region in op.regions:
+        for block in region.blocks:
+            yield from block.arguments
+
+
 def as_text(root: Any) -> str:
     """IR with its source locations. Some custom forms, like `nvvm.barrier`'s, do not parse back."""
     return str(root.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))

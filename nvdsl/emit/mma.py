@@ -80,10 +80,19 @@ class Instruction:
         for message, holds in rules.items():
             hopper.require(holds, message, line)
 
-    def run(self, a: Any, b: Any, c: Any, metadata: Any = None, selector: int = 0) -> list[Any]:
+    def run(
+        self,
+        a: Any,
+        b: Any,
+        c: Any,
+        metadata: Any = None,
+        selector: int = 0,
+        *,
+        ordered: bool = True,
+    ) -> list[Any]:
         """D's elements, from vectors of this thread's elements in the ISA's order.
 
-        `metadata` is an i32 in which each pair of indices rises.
+        `metadata` is an i32, and `ordered` promises that each pair of its indices rises.
         """
         m, n, k = self.shape
         operands = [
@@ -103,7 +112,7 @@ class Instruction:
         }
         if self.sparse:
             extra = (metadata, constant(selector))
-            op = emit("nvvm.mma.sp.sync", *operands, *extra, orderedMetadata=True, **attributes)
+            op = emit("nvvm.mma.sp.sync", *operands, *extra, orderedMetadata=ordered, **attributes)
         else:
             layouts = {"layoutA": "#nvvm.mma_layout<row>", "layoutB": "#nvvm.mma_layout<col>"}
             op = emit("nvvm.mma.sync", *operands, **(attributes | layouts))

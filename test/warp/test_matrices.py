@@ -22,7 +22,7 @@ LAYOUTS = {
 
 def slice_of_a_stack(rows, columns, dtype):
     """A narrow one starts inside a panel."""
-    skip = (16 if columns * dtype.itemsize < 128 else 128) // dtype.itemsize
+    skip = (16 if columns * dtype.itemsize < 64 else 128) // dtype.itemsize
     return nv.shared_tile((2, rows + 8, 192), dtype)[1, 8:, skip : skip + columns]
 
 
