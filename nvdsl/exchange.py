@@ -9,6 +9,7 @@ from functools import reduce
 from typing import Any
 
 from nvdsl import dtypes, hopper
+from nvdsl.collectives import block_reduce
 from nvdsl.errors import TraceError
 from nvdsl.hopper import WARP_SIZE, WARPGROUP_SIZE
 from nvdsl.lang.array import Array
@@ -16,14 +17,15 @@ from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.memory import local, shared
-from nvdsl.lang.number import Number, where
+from nvdsl.lang.number import Number, is_number, where
 from nvdsl.lang.trace import current, current_kernel
-from nvdsl.layouts import Layout
+from nvdsl.layouts import Layout, Mode
 from nvdsl.mbarrier import Mbarrier, Mbarriers
 from nvdsl.remote import PeerArray
 from nvdsl.threads import Peers, cluster_rank, lane_id, sync_warp, warp_id
 
 Combine = Callable[[Any, Any], Any]
+_ONE_FOR_A_WARP = Layout((1,), threads=(Mode(WARP_SIZE, None),), values=())
 
 
 class ClusterExchange:
@@ -83,6 +85,13 @@ class ClusterExchange:
     def reduce(self, fragment: Any, combine: Combine = operator.add) -> Fragment:
         """The peers' fragments, combined in order of rank, so that all get the same bits."""
         return reduce(combine, self.gather(fragment))
+
+    def reduce_all(self, number: Any, combine: Combine = operator.add) -> Number:
+        """As `nv.block_reduce` of one number, over all threads of all peers."""
+        if not is_number(number):
+            raise TraceError(f"reduce_all takes one number from each thread, not {number!r}")
+        own = Fragment(_ONE_FOR_A_WARP, [block_reduce(number, combine)])
+        return reduce(combine, [part.registers()[0] for part in self.gather(own)])
 
     def reduce_scatter(
         self, fragment: Any, combine: Combine = operator.add, *, axis: int = -1

@@ -131,6 +131,22 @@ def test_a_reduction_stays_among_its_peers(device):
     np.testing.assert_array_equal(out[..., 0], [x[i % 2 :: 2].max((0, 3)) for i in range(4)])
 
 
+def test_every_thread_gets_the_clusters_total(device):
+    @nv.jit
+    def total(x):
+        @nv.kernel(grid=3, block=64, cluster=3)
+        def kernel():
+            at = nv.block_id.x, nv.thread_id.x
+            x[at] = nv.ClusterExchange().reduce_all(x[at])
+
+        kernel()
+
+    x = integers(3, 64, dtype=np.int32)
+    expected = x.sum()
+    total(x)
+    np.testing.assert_array_equal(x, np.full((3, 64), expected))
+
+
 def zeros(dtype=nv.f32):
     return nv.Fragment.full(TILE, 0, dtype)
 

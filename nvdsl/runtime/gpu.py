@@ -86,7 +86,7 @@ class Gpu:
     def resident_clusters(self, size: int) -> int:
         """How many clusters run at once, if each block needs a multiprocessor to itself.
 
-        A cluster stays within one group of multiprocessors, and the groups differ from card to card.
+        A cluster stays within one group of multiprocessors, and cards differ in their groups.
         """
         if size not in self._resident_clusters:
             cuda = self.cuda
