@@ -1,6 +1,7 @@
 """Ready-made kernels, written in the public language."""
 
 from nvdsl.kernels.matmul.api import gemm
+from nvdsl.kernels.rows import gemm_layernorm, rms_norm, softmax
 from nvdsl.kernels.scaled import grouped_gemm, scaled_gemm
 
-__all__ = ["gemm", "grouped_gemm", "scaled_gemm"]
+__all__ = ["gemm", "gemm_layernorm", "grouped_gemm", "rms_norm", "scaled_gemm", "softmax"]

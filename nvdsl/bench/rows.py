@@ -1,0 +1,87 @@
+"""Softmax and RMS norm against a plain copy, and the fused layer norm against two kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from nvdsl import kernels
+from nvdsl.bench.case import OURS, Case
+
+WIDTHS = (256, 1024, 4096, 16_384, 65_536, 262_144)
+_INPUT_BYTES = 256 << 20
+_CHECKED_ROWS = 64
+_TOLERANCES = {torch.bfloat16: 5e-3, torch.float32: 1e-6}
+
+
+def _normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def _rows_case(name: str, width: int, dtype: Any, ours: Any, theirs: Any) -> Case:
+    shape = (_INPUT_BYTES // (width * dtype.itemsize), width)
+    return Case(
+        name=f"{name} {str(dtype).removeprefix('torch.')} {shape[0]}x{width}",
+        work=2 * shape[0] * width * dtype.itemsize,
+        unit="TB/s",
+        arguments=lambda: tuple(_normal(*s, dtype=dtype) for s in (shape, (width,), shape)),
+        contenders={
+            "copy": lambda x, weight, out: out.copy_(x),
+            "torch": lambda x, weight, out: theirs(x, weight),
+            OURS: ours,
+        },
+        reference=lambda x, weight, out: theirs(x[:_CHECKED_ROWS].double(), weight.double()),
+        tolerance=_TOLERANCES[dtype],
+        target=0.9,
+        yardsticks=("copy",),
+    )
+
+
+def softmax_case(width: int, dtype: Any = torch.bfloat16) -> Case:
+    return _rows_case(
+        "softmax",
+        width,
+        dtype,
+        ours=lambda x, weight, out: kernels.softmax(x, out=out),
+        theirs=lambda x, weight: x.softmax(-1),
+    )
+
+
+def rms_norm_case(width: int, dtype: Any = torch.bfloat16) -> Case:
+    return _rows_case(
+        "rms_norm",
+        width,
+        dtype,
+        ours=lambda x, weight, out: kernels.rms_norm(x, weight, out=out),
+        theirs=lambda x, weight: functional.rms_norm(x, (width,), weight, 1e-6),
+    )
+
+
+def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
+    def two_kernels(a: Any, b: Any, weight: Any, bias: Any, out: Any = None) -> Any:
+        return functional.layer_norm(a @ b, (n,), weight, bias)
+
+    return Case(
+        name=f"gemm_layernorm {m}x{n}x{k}",
+        work=2 * m * n * k,
+        unit="TFLOP/s",
+        arguments=lambda: (_normal(m, k), _normal(n, k).T, _normal(n), _normal(n), _normal(m, n)),
+        contenders={
+            "torch": two_kernels,
+            OURS: lambda *arguments: kernels.gemm_layernorm(*arguments[:4], out=arguments[4]),
+        },
+        reference=lambda *arguments: two_kernels(*(x.double() for x in arguments[:4])),
+        tolerance=_TOLERANCES[torch.bfloat16],
+        target=target,
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield layernorm_case(32_768, 256, 1024, target=1.8)
+    yield layernorm_case(32_768, 2048, 1024, target=1.2)
+    for case in (softmax_case, rms_norm_case):
+        yield from map(case, WIDTHS)
+        yield from (case(width, torch.float32) for width in (WIDTHS[0], WIDTHS[-1]))

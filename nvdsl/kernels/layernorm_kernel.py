@@ -1,0 +1,130 @@
+"""A persistent GEMM whose epilogue is a layer norm. A cluster holds whole rows of the product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import nvdsl as nv
+
+TILE_K = 64
+WIDEST_TILE = 256
+WIDEST_ROW = 8 * WIDEST_TILE  # the largest portable cluster
+_PIECE = 64  # rows of a consumer, and columns that leave at a time
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A cluster is `down` by `across` tiles of `rows` by `columns`."""
+
+    columns: int
+    across: int = 1
+    down: int = 1
+    rows: int = 128
+    stages: int = 4
+    slots: int = 1
+    piece: int = 64
+    depth: int = 64
+    inboxes: int = 2
+    share_a: bool = True
+    most_blocks: int = 1 << 20
+
+    @staticmethod
+    def for_width(width: int) -> Tiling:
+        across = nv.cdiv(min(width, WIDEST_ROW), WIDEST_TILE)
+        columns = min(nv.cdiv(width, across * _PIECE) * _PIECE, WIDEST_TILE)
+        return Tiling(columns, across, down=2 if across == 1 else 1)
+
+
+def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tiling) -> None:
+    """`out = a @ b`, normalised if `norm` is a weight, a bias and an epsilon."""
+    TILE_K = tiling.depth
+    rows, columns, cluster = tiling.rows, tiling.columns, (tiling.down, tiling.across)
+    blocks = min(nv.multiprocessors(cluster=tiling.down * tiling.across), tiling.most_blocks)
+    tiles = nv.TileScheduler(out.shape, (rows, columns), blocks, cluster=cluster)
+    shares_a = tiling.share_a and rows % (8 * tiling.across) == 0
+    a_tma = nv.TMA.tiled(a, (rows, TILE_K), multicast=tiles.same_rows if shares_a else None)
+    b_tma = nv.TMA.tiled(b, (TILE_K, columns), multicast=tiles.same_columns)
+    out_tma = nv.TMA.tiled(out, (_PIECE, 2 * tiling.piece // out.dtype.itemsize))
+    depth, consumers = a.shape[1], rows // _PIECE
+    multicast = max(a_tma.peers.size, b_tma.peers.size) > 1
+
+    @nv.kernel(
+        grid=tiles.grid, block=128 * (1 + consumers), cluster=tiles.cluster_size, early_launch=True
+    )
+    def gemm_layernorm() -> None:
+        a_tiles, b_tiles = a_tma.shared_tiles(tiling.stages), b_tma.shared_tiles(tiling.stages)
+        ring = nv.Pipeline(tiling.stages, consumers=consumers, multicast=multicast)
+        exchange = nv.ClusterExchange(tiles.same_rows, slots=tiling.inboxes)
+        nv.wait_for_previous_kernel()
+        nv.allow_next_kernel()
+
+        with nv.Warpgroup(0, register_size=40, name="producer"):
+            if nv.elect():
+                for m, n in tiles:
+                    for k in nv.range(0, depth, TILE_K):
+                        stage = ring.acquire()
+                        a_tma.load(a_tiles[stage.index], stage, at=(m, k))
+                        b_tma.load(b_tiles[stage.index], stage, at=(k, n))
+                        ring.commit(stage)
+                if multicast:
+                    ring.drain()
+
+        with nv.Warpgroup(128, register_size=232, count=consumers) as consumer:
+            top = _PIECE * consumer.index
+            writer = nv.TileWriter(out_tma, slots=tiling.slots)
+            if norm is not None:
+                weight, bias, eps = norm
+                affine = _stage_vectors((weight, bias), tiles.same_rows.index * columns, tiling)
+            for m, n in tiles:
+                product = nv.accumulator((_PIECE, columns))
+                for k in nv.range(0, depth, TILE_K):
+                    index = ring.wait()
+                    product += a_tiles[index, top : top + _PIECE] @ b_tiles[index]
+                    if k > 0:
+                        ring.release()
+                tile = product.wait()
+                ring.release()
+                if norm is not None:
+                    tile = _standardised(tile, b.shape[1], eps, exchange)
+                for left in range(0, columns, _PIECE):
+                    piece = tile[:, left : left + _PIECE]
+                    if norm is not None:
+                        piece = nv.fma(piece, *affine[:, left : left + _PIECE])
+                    writer.write(piece, at=(m + top, n + left))
+            writer.drain()
+
+    gemm_layernorm()
+
+
+def _stage_vectors(vectors: tuple[Any, ...], first: Any, tiling: Tiling) -> Any:
+    """The consumers copy their block's columns of each vector to shared memory, as f32."""
+    staged = nv.shared((len(vectors), tiling.columns), nv.f32)
+    threads = 2 * tiling.rows
+    for column in nv.range(nv.thread_rank() % threads, tiling.columns, threads):
+        for i, vector in enumerate(vectors):
+            staged[i, column] = vector[nv.minimum(first + column, vector.shape[0] - 1)]
+    nv.NamedBarrier(threads).sync()
+    return staged
+
+
+def _standardised(tile: Any, width: int, eps: Any, exchange: Any) -> Any:
+    """Scale rows of `width`, of which each block has a `tile`, to a mean of 0 and a variance of 1.
+
+    Each block sums squares about its own mean, so nothing cancels however large that mean is,
+    and one exchange merges the blocks' moments.
+    """
+    columns, peers = tile.shape[1], exchange.peers
+    counts = [min(columns, width - i * columns) for i in range(peers.size)]
+    is_last = nv.const(peers.index, nv.i32) == peers.size - 1
+    count = nv.where(is_last, counts[-1], counts[0])
+    own_mean = tile.sum() / count  # columns past the edge hold zeros
+    tile = tile - own_mean
+    if counts[-1] < columns:
+        tile = nv.where((tile.indices(1) < counts[-1]) | ~is_last, tile, 0)
+    moments = list(zip(counts, exchange.gather(own_mean, (tile * tile).sum()), strict=True))
+    first = moments[0][1][0]
+    mean = first + sum(n / width * (part - first) for n, (part, _) in moments)
+    squares = sum(spread + n * (part - mean) ** 2 for n, (part, spread) in moments)
+    scale = nv.rsqrt(squares / width + eps)
+    return nv.fma(tile, scale, (own_mean - mean) * scale)
