@@ -33,6 +33,11 @@ class Layout:
     threads: tuple[Mode, ...]
     values: tuple[Mode, ...]
 
+    def __post_init__(self) -> None:
+        """A digit may be given as a plain `(extent, axis, stride)`."""
+        for name in ("threads", "values"):
+            object.__setattr__(self, name, tuple(Mode(*mode) for mode in getattr(self, name)))
+
     @staticmethod
     def accumulator(rows: int, columns: int) -> Layout:
         """wgmma's result, spread over one warpgroup."""

@@ -15,7 +15,6 @@ from nvdsl.arrays import describe
 
 _RUN = 4  # the floats in one vector access
 _CONSUMERS = 2
-_SIDE = 16  # the consumers' 256 threads form a square
 
 
 @dataclass(frozen=True)
@@ -55,9 +54,22 @@ def _read(source: Any, at: tuple[Any, Any], depth: int, width: int) -> Any:
     return nv.Fragment.load(layout, source, at)
 
 
-def _runs(row: Any, thread: Any, width: int) -> Any:
-    """One of every 16 runs in a row of a stage, so that a warp's loads meet in no bank."""
-    return row[:width].reshape(-1, _SIDE, _RUN)[:, thread].load().reshape(-1)
+def _outputs(rows: int, columns: int) -> Any:
+    """Who sums what: each thread has one square of 4 x 4 in every 64 x 64.
+
+    Lanes alternate between the axes, since shared memory serves neighbours that ask for the same
+    16 bytes in one go.
+    """
+    lanes = [(2, 1, 4), (2, 0, 4), (4, 1, 8), (2, 0, 8)]
+    warps = [(2, 1, 32), (4, 0, 16)]
+    values = [(_RUN, 1, 1), (columns // 64, 1, 64), (_RUN, 0, 1), (rows // 64, 0, 64)]
+    layout: Any = nv.Layout
+    return layout((rows, columns), lanes + warps, values)
+
+
+def _row(outputs: Any, stage: Any, k: Any) -> Any:
+    """What this thread's outputs need of one row of a stage."""
+    return nv.Fragment.load(outputs.reduced(0), stage[k : k + 1, : outputs.shape[1]])
 
 
 @nv.jit(dynamic=True)
@@ -85,24 +97,17 @@ def _sgemm(a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int) -> None:
                     ring.commit(stage)
 
         with nv.Warpgroup(128, tiling.registers[1], count=_CONSUMERS, name="consumer"):
-            # Neighbouring lanes that ask for the same 16 bytes are served together.
-            lane, warp = nv.lane_id(), nv.warp_id() % 8
-            y = warp // 2 * 4 + lane // 16 * 2 + lane // 2 % 2
-            x = warp % 2 * 8 + lane // 4 % 4 * 2 + lane % 2
+            outputs = _outputs(rows, columns)
             for m, n in tiles:
-                total = nv.zeros((rows // _SIDE, columns // _SIDE), nv.f32)
+                total = nv.Fragment.full(outputs, 0, nv.f32)
                 for _ in nv.range(0, length, depth):
                     index = ring.wait()
                     for first in nv.range(0, depth, tiling.unroll, unroll=1):
                         for k in range(tiling.unroll):
-                            left = _runs(a_stages[index, first + k], y, rows)
-                            right = _runs(b_stages[index, first + k], x, columns)
-                            total = nv.fma(left[:, None], right, total)
+                            left = _row(outputs.transposed(), a_stages[index], first + k).T
+                            total = nv.fma(left, _row(outputs, b_stages[index], first + k), total)
                     ring.release()
-                for i in range(0, total.shape[0], _RUN):
-                    for j in range(0, total.shape[1], _RUN):
-                        corner = m + i * _SIDE + y * _RUN, n + j * _SIDE + x * _RUN
-                        total[i : i + _RUN, j : j + _RUN].store(out, at=corner)
+                total.store(out, at=(m, n))
 
     sgemm()
 
