@@ -1,0 +1,45 @@
+"""Convolution by its definition, a result to a thread, for the geometry that TMA cannot walk."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.kernels.conv.geometry import Axis
+
+_THREADS = 128
+
+
+def _pixel(axis: Axis, result: Any, tap: Any, pixels: Any, transposed: bool) -> tuple[Any, Any]:
+    """The pixel that `tap` multiplies for `result`, and whether there is one."""
+    offset = tap.astype(nv.i64) * axis.dilation - axis.before
+    if transposed:
+        pixel, between = divmod(result - offset, axis.stride)
+    else:
+        pixel, between = result.astype(nv.i64) * axis.stride + offset, 0
+    return pixel.astype(result.dtype), (between == 0) & (pixel >= 0) & (pixel < pixels)
+
+
+def convolve_directly(x: Any, w: Any, out: Any, axes: Sequence[Axis], transposed: bool) -> None:
+    """Fill `out` from `x` and the filters `w`, as [R, S, C, K]. They may have any strides."""
+    size = out.size
+
+    @nv.kernel(grid=nv.cdiv(size, _THREADS), block=_THREADS)
+    def conv2d_direct() -> None:
+        rest = nv.block_id.x * _THREADS + nv.thread_id.x
+        if rest < size:
+            rest, k = divmod(rest, out.shape[3])
+            rest, q = divmod(rest, out.shape[2])
+            n, p = divmod(rest, out.shape[1])
+            total = nv.const(0, nv.f32)
+            for r in nv.range(w.shape[0]):
+                row, has_row = _pixel(axes[0], p, r, x.shape[1], transposed)
+                for s in nv.range(w.shape[1]):
+                    column, has_column = _pixel(axes[1], q, s, x.shape[2], transposed)
+                    for c in nv.range(w.shape[2] if has_row and has_column else 0):
+                        factors = x[n, row, column, c], w[r, s, c, k]
+                        total = nv.fma(*(each.astype(nv.f32) for each in factors), total)
+            out[n, p, q, k] = total
+
+    conv2d_direct()

@@ -1,0 +1,103 @@
+"""Convolution as a persistent GEMM whose left operand TMA gathers from the images."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import nvdsl as nv
+from nvdsl.kernels.conv.geometry import Axis
+from nvdsl.kernels.conv.multiply import sum_by_fma, sum_by_wgmma
+from nvdsl.kernels.conv.tiling import PIECE_BYTES, Tiling
+
+
+def convolve(
+    x: Any, w: Any, out: Any, axes: Sequence[Axis], tiling: Tiling, *, reverse: bool = False
+) -> None:
+    """Fill `out` from `x` and the filters `w`, as [R, S, C, K]. TMA must be able to copy all three.
+
+    With `reverse`, the filters' taps are taken from last to first.
+    """
+    height, width, channels, _ = w.shape
+    x_tma = nv.Im2col(
+        x,
+        (tiling.places, tiling.depth),
+        window=(height, width),
+        stride=[axis.stride for axis in axes],
+        padding=[(axis.before, axis.after) for axis in axes],
+        dilation=[axis.dilation for axis in axes],
+    )
+    out_tma = nv.Im2col(out, (64, PIECE_BYTES // out.dtype.itemsize))
+    tiles = nv.TileScheduler(
+        out_tma.shape,
+        (tiling.places, tiling.filters),
+        nv.multiprocessors(cluster=tiling.cluster),
+        cluster=(tiling.cluster, 1),
+    )
+    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters), multicast=tiles.same_columns)
+    steps = height * width * nv.cdiv(channels, tiling.depth)
+    stages, by_fma = tiling.stages(x.dtype.itemsize), x.dtype is nv.f32
+    producer_registers, consumer_registers = tiling.registers
+
+    @nv.kernel(
+        grid=tiles.grid,
+        block=nv.WARP_GROUP_SIZE * (1 + tiling.consumers),
+        cluster=tiles.cluster_size,
+        early_launch=True,
+    )
+    def conv2d() -> None:
+        x_tiles, w_tiles = x_tma.shared_tiles(stages), w_tma.shared_tiles(stages)
+        ring = nv.Pipeline(
+            stages,
+            consumers=1 if tiling.ping_pong else tiling.consumers,
+            multicast=tiling.cluster > 1,
+            release_by="warp" if by_fma else "warpgroup",
+        )
+        turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
+
+        with nv.Warpgroup(0, producer_registers, name="producer"):
+            if nv.elect():
+                for tma in (x_tma, w_tma, out_tma):
+                    tma.prefetch()
+                nv.wait_for_previous_kernel()
+                nv.allow_next_kernel()
+                for m, n in tiles:
+                    place = x_tma.locate(m)
+                    for r in nv.range(height, unroll=1):
+                        for s in nv.range(width, unroll=1):
+                            tap = (height - 1 - r, width - 1 - s) if reverse else (r, s)
+                            for c in nv.range(0, channels, tiling.depth, unroll=1):
+                                stage = ring.acquire()
+                                x_tma.load(x_tiles[stage.index], stage, at=(*place, c), tap=(r, s))
+                                w_tma.load(w_tiles[stage.index], stage, at=(*tap, c, n))
+                                ring.commit(stage)
+                if tiling.cluster > 1:
+                    ring.drain()
+
+        with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
+            me, rows = consumer.index, tiling.consumer_places
+            top = 0 if tiling.ping_pong else rows * me
+            mine = x_tiles[:, top : top + rows]
+            writer = nv.TileWriter(out_tma, slots=tiling.slots)
+            if tiling.ping_pong and me == 1:
+                turns[0].arrive()
+                ring.skip(steps)
+            nv.wait_for_previous_kernel()
+
+            for m, n in tiles[me::2] if tiling.ping_pong else tiles:
+                if by_fma:
+                    result = sum_by_fma(ring, mine, w_tiles, steps)
+                else:
+                    if tiling.ping_pong:
+                        turns[me].sync()
+                    product = sum_by_wgmma(ring, mine, w_tiles, steps)
+                    if tiling.ping_pong:
+                        turns[1 - me].arrive()
+                    result = product.wait()
+                    ring.release()
+                    if tiling.ping_pong:
+                        ring.skip(steps)
+                writer.write(result, at=(m + top, n))
+            writer.drain()
+
+    conv2d()

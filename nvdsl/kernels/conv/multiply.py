@@ -1,0 +1,52 @@
+"""A consumer's sum over `steps` stages of a ring: on the tensor cores, or in true f32."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import nvdsl as nv
+
+_GROUP = 8  # channels loaded at once: a tile can be cut only every 8 rows
+
+
+def sum_by_wgmma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
+    """Returns an accumulator whose last multiply is pending, and still holds that stage."""
+    product = nv.accumulator((x_tiles.shape[1], w_tiles.shape[2]))
+    for step in nv.range(steps):
+        index = ring.wait()
+        product += x_tiles[index] @ w_tiles[index]
+        if step > 0:  # the previous multiply has now ended
+            ring.release()
+    return product
+
+
+def _layouts(filters: int, channels_adjacent: bool) -> tuple[Any, Any, Any]:
+    """Of a warpgroup's sums, and of the channels of `x` and of `w` that it loads at once.
+
+    Each thread loads along the axis that is contiguous in the tile.
+    """
+    sums = nv.Layout.interleaved((64, filters), (8, 16), run=1 if channels_adjacent else 2)
+    column, row = sums.reduced(1), sums.reduced(0)
+    across, down = nv.Layout.private(1, _GROUP).values, nv.Layout.private(_GROUP, 1).values
+    w_values = down + row.values if channels_adjacent else row.values + down
+    return (
+        sums,
+        nv.Layout((64, _GROUP), column.threads, across + column.values),
+        nv.Layout((_GROUP, filters), row.threads, w_values),
+    )
+
+
+def sum_by_fma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
+    """Returns a fragment, and holds no stage."""
+    _, depth, filters = w_tiles.shape
+    layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
+    sums = nv.Fragment.full(layout, 0, nv.f32)
+    for _ in nv.range(steps, unroll=1):
+        index = ring.wait()
+        for c in range(0, depth, _GROUP):
+            x = nv.Fragment.load(x_layout, x_tiles[index, :, c : c + _GROUP])
+            w = nv.Fragment.load(w_layout, w_tiles[index, c : c + _GROUP])
+            for i in range(_GROUP):
+                sums = nv.fma(x[:, i : i + 1], w[i : i + 1, :], sums)
+        ring.release()
+    return sums
