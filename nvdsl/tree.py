@@ -143,7 +143,7 @@ def _label(op: Any) -> str | None:
 
 
 def _is_structure(op: Any) -> bool:
-    """A launch, or a loop or branch that the user wrote, as opposed to one inside a library call."""
+    """A launch, or a loop or branch that the user wrote, unlike one inside a library call."""
     if not op.regions or _label(op):
         return False
     if op.name == "gpu.launch" or any(_attribute(op, f"nvdsl.{x}") for x in ("role", "title")):

@@ -151,26 +151,20 @@ def _is_block_id(op: Any, cluster: tuple[int, ...]) -> bool:
     return cluster["xyz".index(str(op.attributes["dimension"])[-2])] > 1
 
 
-def is_same_in_cluster(
-    roots: list[Any], operands: list[Any], within: Any, cluster: tuple[int, ...]
-) -> bool:
-    """Whether all blocks of a cluster run `roots` equally often, and agree on `operands`."""
+def is_cluster_id(op: Any, cluster: tuple[int, ...]) -> bool:
+    """Whether it divides the block's id by the cluster's size, as `TileScheduler` does."""
+    if op.name not in ("arith.shrsi", "arith.shrui") or cluster[1:] != (1, 1):
+        return False
+    source = defining_op(op.operands[0])
+    while source is not None and source.name == "arith.index_cast":
+        source = defining_op(source.operands[0])
+    divisor = 1 << (constant_value(op.operands[1]) or 0)
+    return source is not None and _is_block_id(source, cluster) and divisor % cluster[0] == 0
 
-    def is_cluster_id(op: Any) -> bool:
-        if op.name not in ("arith.shrsi", "arith.shrui") or cluster[1:] != (1, 1):
-            return False
-        source = defining_op(op.operands[0])
-        while source is not None and source.name == "arith.index_cast":
-            source = defining_op(source.operands[0])
-        divisor = 1 << (constant_value(op.operands[1]) or 0)
-        return source is not None and _is_block_id(source, cluster) and divisor % cluster[0] == 0
 
-    def may_differ(op: Any) -> bool:
-        is_known = is_pure(op) or op.name in LOADS
-        return _is_block_id(op, cluster) or op.name.startswith("nvvm.") or not is_known
-
-    needed = Slice(roots, within, operands=operands, is_given=is_cluster_id)
-    return needed.find(may_differ) is None
+def differs_by_block(op: Any, cluster: tuple[int, ...]) -> bool:
+    """Whether a pure op may tell the blocks of a cluster apart."""
+    return _is_block_id(op, cluster) or op.name.startswith("nvvm.")
 
 
 def _is_array(item: Any) -> bool:

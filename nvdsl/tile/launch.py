@@ -35,11 +35,13 @@ def kernel(
     specialise: bool = False,
     cluster: Any = 1,
     blocks_per_sm: int | None = None,
+    early_launch: bool = False,
 ) -> Callable[[Callable[..., Any]], Callable[..., None]]:
     """`nv.kernel` for a function that uses tile operations. `block` is a multiple of 128.
 
     With `specialise`, one more warpgroup does the copies of all pipelined loops. In a `cluster`,
-    a tile that all its blocks need is multicast.
+    a tile that all its blocks need is multicast. With `early_launch`, the barriers are set up
+    while the previous kernel ends, and the function starts after it.
     """
     threads = static_int(block, "a tile kernel's block")
     hopper.require(
@@ -51,12 +53,17 @@ def kernel(
         threads + WARPGROUP_SIZE * bool(specialise),
         cluster=cluster,
         blocks_per_sm=blocks_per_sm,
+        early_launch=early_launch,
     )
 
     def decorate(function: Callable[..., Any]) -> Callable[..., None]:
         @functools.wraps(function)
         def build(*args: Any, **kwargs: Any) -> None:
-            _Builder(threads, bool(specialise)).build(lambda: inline(function, *args, **kwargs))
+            builder = _Builder(threads, bool(specialise))
+            if early_launch:
+                launch.wait_for_previous_kernel()
+                launch.allow_next_kernel()
+            builder.build(lambda: inline(function, *args, **kwargs))
 
         return decorate_plainly(build)
 
@@ -95,7 +102,8 @@ class _Builder:
             start, end = self._trace(body)
         self._forget_abandoned()
         root = start.parent
-        plan, maps = Plan(self.recording, root, self.specialise), TensorMaps(self.launch)
+        self._leave_out_of_block_size(root)
+        plan, maps = Plan(self.recording, root, self.specialise), TensorMaps()
         self._allocate(plan)
         fetcher = Fetcher(plan, maps)
         fetcher.create_rings(self.top)
@@ -108,7 +116,7 @@ class _Builder:
             self._interleave(fetcher, start, end)
         Expander(plan, maps, self.top, start, end).run()
         if self.specialise:
-            self._leave_out_producer(root)
+            self._leave_out_of_barriers(root)
             self.scope.warpgroups = None
         for anchor in (self.top, start, end):
             anchor.erase()
@@ -164,16 +172,18 @@ class _Builder:
                 producer = ir.InsertionPoint.current.block.owner.operation
         fetcher.drain(terminator(producer))
 
-    def _leave_out_producer(self, consumers: Any) -> None:
-        """To the user's code, the consumers are the whole block."""
-        threads, barriers = self.recording.threads, nested_ops(consumers, "gpu.barrier")
-        among_consumers = barriers and NamedBarrier(threads)
+    # To the user's code, the consumers are the whole block.
+    def _leave_out_of_barriers(self, consumers: Any) -> None:
+        barriers = nested_ops(consumers, "gpu.barrier")
+        among_consumers = NamedBarrier(self.recording.threads)
         for op in barriers:
             with written_before(op, op.location):
                 among_consumers.sync()
             op.erase()
+
+    def _leave_out_of_block_size(self, consumers: Any) -> None:
         for op in nested_ops(consumers, "gpu.block_dim"):
             if str(op.attributes["dimension"]) == "#gpu<dim x>":
                 with written_before(op, op.location):
-                    op.result.replace_all_uses_with(constant(threads, "index"))
+                    op.result.replace_all_uses_with(constant(self.recording.threads, "index"))
                 op.erase()

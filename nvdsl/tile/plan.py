@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 from mlir import ir
 
 from nvdsl.emit.context import nested_ops, source_line
+from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.trace import current_kernel
 from nvdsl.tile import dependence
 from nvdsl.tile.buffers import Buffer, SharedTile
 from nvdsl.tile.dependence import LOADS, LOOPS, Slice, ancestors, body_of, is_inside, terminator
 from nvdsl.tile.regions import Region
-from nvdsl.tile.steps import STAGES, Recording, Site, Step, is_placeholder
+from nvdsl.tile.steps import STAGES, Recording, Site, Step, is_placeholder, values_in
 
 _FIRST_CARRIED = 1  # a loop's first argument is its counter
 
@@ -87,7 +88,10 @@ class Plan:
     """The decisions for the steps inside `root`, which is the launch or its consumers' role."""
 
     def __init__(self, recording: Recording, root: Any, specialise: bool) -> None:
-        self.recording, self.root, self.specialise = recording, root, specialise
+        self.recording, self.specialise = recording, specialise
+        self._kernel = current_kernel("a tile kernel")
+        self.launch = self._kernel.body.owner.operation
+        self._role_test = defining_op(root.operands[0]) if specialise else None
         self.sites = recording.sites(root)
         self.uses: dict[Buffer, list[Site]] = defaultdict(list)
         for site in self.sites:
@@ -104,6 +108,9 @@ class Plan:
         self.rings = self._plan_rings()
         self.staged = {buffer: ring for ring in self.rings for buffer in ring.buffers}
 
+    def _picks_role(self, op: Any) -> bool:
+        return self._role_test is not None and op == self._role_test
+
     def _check(self, site: Site) -> None:
         step, op = site.step, site.op
         if step.kind == "gemm" and not list(op.result.uses):
@@ -114,12 +121,16 @@ class Plan:
             )
         if step.kind == "copy" and _overlap(step.sources[0], step.target):
             raise TraceError(
-                f"this copies {step.target} into itself; go through tile.load", site.line
+                "this copy reads and writes the same memory; go through tile.load", site.line
             )
         if step.is_collective:
             regions = [x for x in (step.target, *step.sources) if isinstance(x, Region)]
-            places = Step("", None, regions, None).values()
-            needed = Slice([op], self.root, operands=places, is_given=is_placeholder)
+            needed = Slice(
+                [op],
+                self.launch,
+                operands=values_in(regions),
+                is_given=lambda x: is_placeholder(x) or self._picks_role(x),
+            )
             if culprit := needed.find(dependence.differs_by_thread):
                 raise TraceError(
                     "all threads must do a tile operation together and at one place, but this one "
@@ -178,24 +189,23 @@ class Plan:
         loop.turns = list(merged.values())
         return loop
 
+    def _writer(self, arrays: set[Any], scope: Any) -> Any:
+        """An op inside `scope` that may write one of `arrays`, or None."""
+        return next((op for x in arrays for op in self.writers[x] if is_inside(op, scope)), None)
+
+    def _can_run_ahead(self, op: Any, scope: Any) -> bool:
+        if op.name in LOADS:
+            return self._writer(dependence.allocations(op.operands[0]), scope) is None
+        return dependence.is_pure(op)
+
     def _check_source(self, site: Site, loop: Any) -> None:
         """Its data and its position must not depend on anything that it would overtake."""
-        scope, name = (self.root, "kernel") if self.specialise else (loop, "loop")
-
-        def writer(arrays: set[Any]) -> Any:
-            return next(
-                (op for x in arrays for op in self.writers[x] if is_inside(op, scope)), None
-            )
-
-        def is_unsafe(op: Any) -> bool:
-            if op.name in LOADS:
-                return writer(dependence.allocations(op.operands[0])) is not None
-            return not dependence.is_pure(op)
-
+        scope, name = (self.launch, "kernel") if self.specialise else (loop, "loop")
         source = site.step.sources[0]
-        if op := writer(_arrays(source)):
+        if op := self._writer(_arrays(source), scope):
             _refuse(site, f"it would read {source} early, which the {name} writes at {_line(op)}")
-        if op := Slice([site.op], scope).find(is_unsafe):
+        needed = Slice([site.op], scope, is_given=self._picks_role)
+        if op := needed.find(lambda op: not self._can_run_ahead(op, scope)):
             _refuse(
                 site,
                 f"where or whether it copies depends on {_line(op)}, which cannot run ahead. Only "
@@ -284,10 +294,17 @@ class Plan:
 
     def is_same_in_cluster(self, copy: Site, ring: Ring) -> bool:
         """Whether the blocks of a cluster go round the ring in step, and want the same tile."""
-        kernel = current_kernel("a copy")
-        roots = [site.op for turn in ring.turns for site in turn.copies]
-        return kernel.cluster_size > 1 and dependence.is_same_in_cluster(
-            roots, list(copy.op.operands), self.root, kernel.cluster
+        cluster = self._kernel.cluster
+        needed = Slice(
+            [site.op for turn in ring.turns for site in turn.copies],
+            self.launch,
+            operands=copy.op.operands,
+            is_given=lambda op: self._picks_role(op) or dependence.is_cluster_id(op, cluster),
+        )
+        return not needed.find(
+            lambda op: (
+                not self._can_run_ahead(op, self.launch) or dependence.differs_by_block(op, cluster)
+            )
         )
 
 

@@ -7,14 +7,17 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from mlir import ir
+
 from nvdsl import dtypes, hopper
-from nvdsl.emit.ops import defining_op
+from nvdsl.emit.ops import defining_op, emit
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, Cut, Window
 from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.number import form_of, known_value
+from nvdsl.lang.number import cast, form_of, known_value
 from nvdsl.program import Alignment
 from nvdsl.tile.dependence import is_in_kernel
+from nvdsl.tile.steps import on_host
 
 _TMA_RANK = 5
 Limits = tuple[tuple[Any, Any], ...]
@@ -128,6 +131,8 @@ class Region:
                     f"the slice of {self.name} has the shape {self.shape}, but the tile has "
                     f"{tuple(shape)}; a slice may be smaller only where its array ends"
                 )
+            if axis is not None and size is None and not limits[axis]:
+                region._require_at_most(axis, wanted)
             if axis is not None:
                 start, extent = region.starts[axis], region.base.static_shape[axis]
                 limits[axis] = tuple(
@@ -137,6 +142,14 @@ class Region:
                     or not (_at_least(high, start + wanted) or extent and _at_least(high, extent))
                 )
         return region._with(shape=tuple(shape), limits=tuple(limits))
+
+    def _require_at_most(self, axis: int, wanted: int) -> None:
+        """Have each call check that a whole axis, of a dynamic extent, fits in the tile."""
+        if not is_in_kernel(defining_op(self.base)):
+            message = f"axis {axis} of {self.name} is longer than its tile's {wanted}; slice it"
+            with on_host():
+                fits = cast(self.base.shape[axis] <= wanted, dtypes.bool_)
+                emit("cf.assert", fits, msg=ir.StringAttr.get(message))
 
     def _ends(self, axis: int | None, size: int) -> bool:
         """Whether Python may have clipped the slice."""

@@ -17,12 +17,20 @@ from nvdsl.hopper import WARPGROUP_SIZE
 from nvdsl.lang.array import Array
 from nvdsl.lang.number import Number
 from nvdsl.lang.state import flatten, unflatten
+from nvdsl.lang.trace import current, current_kernel
 
 STAGES = "nvdsl.stages"  # the attribute of a pipelined loop
 _PLACEHOLDER = "builtin.unrealized_conversion_cast"
 _INDEX = "nvdsl.step"
 # These may be done by some threads and not by others.
 _PER_THREAD = ("read", "write", "raw")
+
+
+def values_in(item: Any) -> list[Any]:
+    """The run-time values that `item` is made of."""
+    leaves: list[Any] = []
+    flatten(item, leaves)
+    return [leaf for leaf in leaves if isinstance(leaf, ir.Value)]
 
 
 class Step:
@@ -37,9 +45,6 @@ class Step:
     @property
     def is_collective(self) -> bool:
         return self.kind not in _PER_THREAD
-
-    def values(self) -> list[Any]:
-        return [leaf for leaf in self._leaves if isinstance(leaf, ir.Value)]
 
     def operands_at(self, op: Any) -> Any:
         """The target, sources and extra, made of the values that this placeholder has now."""
@@ -83,9 +88,11 @@ class Recording:
         self, kind: str, target: Any, *sources: Any, extra: Any = None, result: Any = "i1"
     ) -> Any:
         """Emit a placeholder, and return its result."""
-        self.steps.append(step := Step(kind, target, sources, extra))
+        self.steps.append(Step(kind, target, sources, extra))
         index: dict[str, Any] = {_INDEX: f"{len(self.steps) - 1} : i64"}
-        return emit(_PLACEHOLDER, step.values(), results=[result], **index).result
+        return emit(
+            _PLACEHOLDER, values_in((target, sources, extra)), results=[result], **index
+        ).result
 
     def sites(self, root: Any) -> list[Site]:
         """The placeholders inside `root`, in program order."""
@@ -114,6 +121,18 @@ def current_recording(what: str) -> Recording:
     if recording is None:
         raise TraceError(f"{what} works only inside a function decorated with tile.kernel")
     return recording
+
+
+@contextmanager
+def on_host() -> Iterator[None]:
+    """Emit ops in the host function, just before the launch of the kernel that is being traced."""
+    trace, kernel = current(), current_kernel("a tile operation")
+    trace.kernel = None
+    try:
+        with ir.InsertionPoint(kernel.body.owner):
+            yield
+    finally:
+        trace.kernel = kernel
 
 
 @contextmanager

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from mlir import ir
@@ -18,11 +16,11 @@ from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.loops import Range
 from nvdsl.lang.number import Number, cast
-from nvdsl.lang.trace import current
 from nvdsl.layouts import Layout
 from nvdsl.threads import Peers
 from nvdsl.tile.buffers import SharedTile
 from nvdsl.tile.regions import Region
+from nvdsl.tile.steps import on_host
 from nvdsl.tiles import Tile
 from nvdsl.tma import TMA
 
@@ -52,19 +50,8 @@ def suits_tma(region: Region, tile: SharedTile, *, storing: bool, blocks: int = 
 class TensorMaps:
     """The tensor maps of one launch, each made in the host function just before it."""
 
-    def __init__(self, launch: Any) -> None:
-        self._launch = launch
+    def __init__(self) -> None:
         self._made: dict[Any, TMA] = {}
-
-    @contextmanager
-    def _on_host(self) -> Iterator[None]:
-        trace = current()
-        kernel, trace.kernel = trace.kernel, None
-        try:
-            with ir.InsertionPoint(self._launch):
-                yield
-        finally:
-            trace.kernel = kernel
 
     def get(
         self, region: Region, shape: tuple[int, ...], swizzle: int | None = None, blocks: int = 1
@@ -72,7 +59,7 @@ class TensorMaps:
         order = region.tma_order()
         key = ir.Value(region.base), tuple(order), shape, swizzle, blocks
         if key not in self._made:
-            with self._on_host():
+            with on_host():
                 array = region.base if order == sorted(order) else region.base.transpose(*order)
                 self._made[key] = TMA.tiled(array, shape, swizzle=swizzle, multicast=Peers(blocks))
         return self._made[key]

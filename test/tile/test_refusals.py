@@ -1,0 +1,187 @@
+"""What the tile layer cannot do safely, it refuses with the reason and the line marked `here`."""
+
+import numpy as np
+import pytest
+
+import nvdsl as nv
+from nvdsl import tile
+
+from .kernels import one_block
+
+CASES = []
+
+
+def refused(reason, specialise=(False, True)):
+    def register(body):
+        CASES.extend(
+            pytest.param(body, reason, way, id=f"{body.__name__}-{way}") for way in specialise
+        )
+
+    return register
+
+
+def staging():
+    return tile.shared((64, 16), nv.f16, name="t")
+
+
+@refused("would read .* early, which the (loop|kernel) writes at line")
+def loop_writes_its_source(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(x[i], t)  # here
+        tile.copy(t, x[i + 1])
+
+
+@refused("would read .* early, which the kernel writes at line", specialise=[True])
+def kernel_writes_its_source(x, y, ids):
+    t = staging()
+    x[0, 0, 0] = 1
+    for i in tile.pipelined(3):
+        tile.copy(x[i], t)  # here
+
+
+@refused("may read what an earlier iteration left in t")
+def read_before_the_copy(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(t, y[i])
+        tile.copy(x[i], t)  # here
+
+
+@refused("may read what an earlier iteration left in t")
+def copy_only_sometimes(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        if i % 2 == 0:
+            tile.copy(x[i], t)  # here
+        tile.copy(t, y[i])
+
+
+@refused("uses t outside the loop")
+def read_after_the_loop(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(x[i], t)  # here
+    tile.copy(t, y[0])
+
+
+@refused("writes t too")
+def written_twice(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(x[i], t)  # here
+        tile.fill(t, 0)
+
+
+@refused("fills only part of t")
+def partial_copy(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(x[i, :32], t[:32])  # here
+
+
+@refused("where or whether it copies depends on line")
+def place_depends_on_the_data(x, y, ids):
+    t, at = staging(), 0
+    for _ in tile.pipelined(3):
+        tile.copy(x[at], t)  # here
+        at = int(t[0, 0])
+
+
+@refused("where or whether it copies depends on line")
+def place_is_written(x, y, ids):
+    t = staging()
+    for i in tile.pipelined(3):
+        tile.copy(x[ids[i]], t)  # here
+        ids[i + 1] = i
+
+
+@refused("another loop fills t")
+def stages_disagree(x, y, ids):
+    t = staging()
+    for stages in (2, 3):
+        for i in tile.pipelined(3, num_stages=stages):
+            tile.copy(x[i], t)  # here
+
+
+@refused("`break` or `return`")
+def early_exit(x, y, ids):
+    for i in tile.pipelined(3):  # here
+        if ids[i]:
+            break
+
+
+@refused("depends on the thread's id")
+def one_warpgroup_only(x, y, ids):
+    if nv.warpgroup_id() == 0:
+        tile.fill(staging(), 0)  # here
+
+
+@refused("depends on the thread's id")
+def each_thread_elsewhere(x, y, ids):
+    tile.copy(x[nv.thread_id.x % 4], staging())  # here
+
+
+@refused("write acc = tile.gemm")
+def product_is_dropped(x, y, ids):
+    t, acc = staging(), tile.fragment((64, 64))
+    for _ in tile.pipelined(3):
+        tile.gemm(t, t.T, acc)  # here
+    tile.copy(acc[:, :16], y[0])
+
+
+@refused("may be smaller only where its array ends")
+def shapes_disagree(x, y, ids):
+    tile.copy(x[0, :32], staging())  # here
+
+
+@refused("reads and writes the same memory")
+def overlapping_copy(x, y, ids):
+    t = staging()
+    tile.copy(t[:32], t[16:48])  # here
+
+
+@refused("take the step first")
+def stepped_slice_may_overhang(x, y, ids):
+    top = ids[0]
+    tile.copy(x[0, top : top + 128 : 2], staging())  # here
+
+
+@refused("rows must be 1 or a multiple of 64")
+def short_fragment(x, y, ids):
+    tile.fragment((32, 8))  # here
+
+
+@refused("wgmma cannot add f32 @ f16")
+def operand_types_disagree(x, y, ids):
+    acc = tile.gemm(tile.fragment((64, 64)), staging())  # here
+    tile.copy(acc, y[0])
+
+
+@refused("bytes of shared memory")
+def too_many_stages(x, y, ids):
+    t = tile.shared((64, 16), nv.f16)  # here
+    for i in tile.pipelined(3, num_stages=200):
+        tile.copy(x[i], t)
+
+
+@refused("the producer does not run it", specialise=[True])
+def own_barriers(x, y, ids):
+    nv.Mbarriers()[0].init(1)  # here
+
+
+@pytest.mark.parametrize(("body", "reason", "specialise"), CASES)
+def test_refusal(body, reason, specialise):
+    x, y = np.zeros((2, 4, 64, 16), np.float16)
+    with pytest.raises((nv.TraceError, nv.LimitError), match=reason) as caught:
+        one_block(body, specialise=specialise)(x, y, np.zeros(4, np.int32))
+    assert caught.value.line.text.endswith("# here")
+
+
+def test_tile_operations_need_a_tile_kernel():
+    @nv.jit
+    def launch():
+        nv.kernel(grid=1, block=128)(staging)()
+
+    with pytest.raises(nv.TraceError, match="decorated with tile.kernel"):
+        launch()
