@@ -337,7 +337,13 @@ class Array(ir.Value):
         return view
 
     def _subview(self, windows: Sequence[Window]) -> Array:
-        starts, start_operands, start_marks = mixed([chosen.start for chosen in windows])
+        # MLIR refuses every constant start on an empty axis, so that one stays a run-time value.
+        starts, start_operands, start_marks = mixed(
+            [
+                Number(as_index(chosen.start), dtypes.index) if extent == 0 else chosen.start
+                for chosen, extent in zip(windows, self.static_shape, strict=True)
+            ]
+        )
         sizes, size_operands, size_marks = mixed([chosen.size for chosen in windows])
         offset = self.static_offset
         shift = Affine()

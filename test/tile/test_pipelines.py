@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
@@ -17,6 +17,7 @@ SEEDED = {
     "derandomize": True,
     "deadline": None,
     "database": None,
+    "phases": [Phase.explicit, Phase.generate],
     "suppress_health_check": list(HealthCheck),
 }
 
@@ -64,7 +65,7 @@ def check_gemm(problem):
     np.testing.assert_array_equal(whole, placed(product(a, b), *places[2])[1])
 
 
-@settings(max_examples=8, **SEEDED)
+@settings(max_examples=10, **SEEDED)
 @given(problems())
 def test_gemm(device, problem):
     check_gemm(problem)
