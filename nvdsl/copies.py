@@ -199,14 +199,13 @@ def copy_tile_async(
     at: Sequence[Any] | None = None,
     *,
     threads: int | None = None,
-    aligned: bool = False,
     keep_in_l1: bool = False,
 ) -> None:
     """`cp.async`: start to fill a shared matrix from `at` on. Beyond `source`'s edges it gets 0.
 
     `threads` consecutive threads call it together: by default the role, or else the block.
-    They copy the widest pieces that the alignment allows. `aligned` promises that each of the
-    tile's rows starts at a multiple of 16 bytes, which leaves out the test and the slower ways.
+    They copy the widest pieces that the alignment allows. What is not known of it is tested at run
+    time; `source.aligned(16)` leaves out that test and the slower ways.
     """
     _check_ends(dest, source)
     shape = shared_shape(dest, "nv.copy_tile_async")
@@ -223,11 +222,6 @@ def copy_tile_async(
         dest, source, at = dest.T, source.T, at[::-1]
     copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1)
     sizes = copy.sizes()
-    if aligned and sizes[:1] != [_SIZES[0]]:
-        raise TraceError(
-            f"aligned=True, but {source!r}, with strides {source.strides} and read from "
-            f"{tuple(at)}, does not go into {dest!r} in pieces of 16 bytes"
-        )
     if not sizes:
         copy.by_element()
         return
@@ -244,7 +238,7 @@ def copy_tile_async(
         possible = narrowest < widest and copy.is_aligned(narrowest)
         choose(possible, lambda: copy.rolled(narrowest), copy.by_element)
 
-    choose(aligned or copy.is_aligned(widest), fast, slow)
+    choose(copy.is_aligned(widest), fast, slow)
 
 
 def commit_copies() -> None:

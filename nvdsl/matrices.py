@@ -29,7 +29,7 @@ Pointers = Callable[[int, int], Any]
 
 def shared_shape(matrix: Any, use: str) -> tuple[int, int]:
     """The shape of a shared matrix. Anything else is refused."""
-    is_shared = matrix.is_shared if isinstance(matrix, Array) else hasattr(matrix, "swizzle")
+    is_shared = matrix.is_shared if isinstance(matrix, Array) else hasattr(matrix, "pointers_from")
     shape = [known_value(extent) for extent in matrix.shape] if is_shared else []
     if len(shape) != 2 or not (shape[0] and shape[1]):
         raise TraceError(
@@ -57,7 +57,7 @@ def row_alignment(matrix: Any) -> int:
 def pointers_from(matrix: Any, row: Any, column: Any, spread: int) -> Pointers:
     """Pointers at constant steps from an element of a row-major matrix, whose column < `spread`."""
     if not isinstance(matrix, Array):
-        pointers: Pointers = matrix._pointers_from(row, column, spread)
+        pointers: Pointers = matrix.pointers_from(row, column, spread)
         return pointers
     pitch, item_bytes = matrix.strides[0], matrix.dtype.itemsize
 

@@ -28,13 +28,16 @@ _GROUP, _KEPT = 4, 2  # a sparse row keeps two of every four elements
 _METADATA_COLUMNS = 16  # that one u16 describes
 
 
-def _by_quads(rows: int, columns: int, run: int) -> Layout:
-    """Four lanes share a row, and each holds `run` neighbours at a time."""
-    return Layout(
-        (rows, columns),
-        threads=(Mode(4, 1, run), Mode(8, 0, 1)),
-        values=(Mode(run, 1, 1), Mode(rows // 8, 0, 8), Mode(columns // (4 * run), 1, 4 * run)),
-    )
+def _by_quads(rows: int, columns: int, run: int, band: int) -> Layout:
+    """Four lanes share a row, and each holds `run` neighbours at a time.
+
+    Values go by bands of one instruction's rows. Then each `ldmatrix` fills registers that an
+    `mma.sync` takes together, and ptxas need not move them.
+    """
+    halves = [Mode(2, 0, 8)] * (band == 16)
+    chunks, bands = Mode(columns // (4 * run), 1, 4 * run), Mode(rows // band, 0, band)
+    threads = (Mode(4, 1, run), Mode(8, 0, 1))
+    return Layout((rows, columns), threads, (Mode(run, 1, 1), *halves, chunks, bands))
 
 
 # m8n8k4 in f16 is four products, one for each value of a lane's bits 2 and 3. Here bit 2 picks
@@ -135,7 +138,7 @@ class MMA:
         return steps[role]
 
     def layout(self, role: str, shape: Sequence[int] | None = None) -> Layout:
-        """The layout of "a" [M, K], "b" [K, N], "c" [M, N] or "metadata"; by default, of one step."""
+        """That of "a" [M, K], "b" [K, N], "c" [M, N] or "metadata"; by default, for one step."""
         step = self._step(role)
         extents = step if shape is None else static_shape(shape, "a fragment")
         hopper.require(
@@ -154,7 +157,8 @@ class MMA:
         if self._is_quartered:
             layout = _quartered_operand(rows, columns, is_a=role == "a")
         else:
-            layout = _by_quads(rows, columns, 2 if role == "c" else max(4 // dtype.itemsize, 1))
+            run = 2 if role == "c" else max(4 // dtype.itemsize, 1)
+            layout = _by_quads(rows, columns, run, step[role == "b"])
         return layout.transposed() if role == "b" else layout
 
     def zeros(self, shape: Sequence[int]) -> Fragment:
@@ -162,7 +166,7 @@ class MMA:
         return Fragment.full(self.layout("c", shape), 0, self._dtype("c"))
 
     def load(self, role: str, source: Any) -> Fragment:
-        """All of a tile or array as that operand: by `ldmatrix` where possible, else plain loads."""
+        """All of a tile or array as that operand: by `ldmatrix` where it can be used."""
         if not hasattr(source, "load_fragment") and not isinstance(source, Array):
             raise TraceError(f"an MMA loads from a tile or an array, not {source!r}")
         layout = self.layout(role, source.shape)

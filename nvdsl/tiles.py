@@ -19,10 +19,11 @@ from nvdsl.errors import TraceError
 from nvdsl.lang.array import Window, full_key, window
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.fragment import Fragment
-from nvdsl.lang.ids import first_position, holds_original, thread_rank
+from nvdsl.lang.ids import first_position, holds_original
 from nvdsl.lang.memory import reserve_shared, static_shape
 from nvdsl.lang.number import Number, cast, form_of, integer, known_value
 from nvdsl.layouts import Layout
+from nvdsl.matrices import moves_as_matrices, store_matrix
 
 _CHUNK_BYTES = 16  # what a swizzle moves as one piece
 _MATRIX_ROWS = 8
@@ -173,7 +174,7 @@ class Tile:
     def _pointer(self, row: Any, column: Any) -> Any:
         return nvvm.shared_pointer(self.address(row, column))
 
-    def _pointers_from(self, row: Any, column: Any, spread: int) -> Callable[[int, int], Any]:
+    def pointers_from(self, row: Any, column: Any, spread: int) -> Callable[[int, int], Any]:
         """Pointers at constant steps from an element whose column is below `spread`."""
         first, width = self.address(row, column), panel_bytes(self.swizzle)
 
@@ -224,7 +225,7 @@ class Tile:
         width = math.gcd(layout.run, _CHUNK_BYTES // self.dtype.itemsize)
         spread = max((m.extent * m.stride for m in layout.threads if m.axis == 1), default=1)
         row, column = first_position(layout)
-        pointer = self._pointers_from(row, column, spread)
+        pointer = self.pointers_from(row, column, spread)
         for lane in range(0, len(layout.positions), width):
             yield range(lane, lane + width), pointer(*layout.positions[lane])
 
@@ -237,12 +238,12 @@ class Tile:
         return Fragment(layout, self._from_bits(from_elements(scalars)))
 
     def store_fragment(self, fragment: Fragment) -> None:
-        """By `stmatrix` for an accumulator's layout and 16-bit elements; otherwise in vectors."""
-        layout, bits = self._stored_layout(fragment.layout), self._to_bits(fragment.values)
-        for transposed, candidate in enumerate((layout, layout.transposed())):
-            if self.dtype.bits == 16 and candidate == Layout.accumulator(*candidate.shape):
-                self._store_matrices(bits, candidate.shape, bool(transposed))
-                return
+        """By `stmatrix` where the layout allows it; otherwise in vectors."""
+        layout = self._stored_layout(fragment.layout)
+        if moves_as_matrices(fragment.layout, self):
+            store_matrix(fragment, self)
+            return
+        bits = self._to_bits(fragment.values)
 
         def write() -> None:
             for lanes, pointer in self._pieces(layout):
@@ -250,30 +251,6 @@ class Tile:
                 emit("llvm.store", pick(bits, lanes), pointer, alignment=alignment)
 
         choose(holds_original(layout), write, nothing)
-
-    def _store_matrices(self, bits: Number, shape: tuple[int, ...], transposed: bool) -> None:
-        """Each warp stores 16 x 16 at a time, as four 8 x 8 matrices whose rows its lanes name."""
-        rows, columns = shape
-        words = iter(
-            elements(value("vector.bitcast", vector_of(rows * columns // 256, "i32"), bits))
-        )
-        thread = thread_rank()
-        row, column = thread // 32 % 4 * 16 + thread // 8 % 2 * 8, thread // 16 % 2 * 8
-        if transposed:
-            pointer = self._pointers_from(column + thread % 8, row, hopper.WGMMA_M)
-        else:
-            pointer = self._pointers_from(row + thread % 8, column, 16)
-        for top in range(0, rows, hopper.WGMMA_M):
-            for left in range(0, columns, 16):
-                count = 4 if columns - left >= 16 else 2
-                emit(
-                    "nvvm.stmatrix",
-                    pointer(left, top) if transposed else pointer(top, left),
-                    [next(words) for _ in range(count)],
-                    layout=f"#nvvm.mma_layout<{'col' if transposed else 'row'}>",
-                    shape="#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
-                    eltType="#nvvm.ld_st_matrix_elt_type<b16>",
-                )
 
 
 def widest_swizzle(row_bytes: int) -> int:

@@ -16,7 +16,7 @@ _OPERAND_INDEX = "array<i32: -2147483648>"  # says that the index is an operand
 
 
 def element_offset(array: Any, indices: Sequence[Any]) -> Any:
-    """How many elements lie between a memref's first and the one at `indices`. It needs a rank."""
+    """How many elements lie between a memref's first and the one at `indices`."""
     strides = nvvm.strided_metadata(array)[1 + array.type.rank :]
     offset, *others = (combine("arith.muli", *pair) for pair in zip(indices, strides, strict=True))
     for other in others:
@@ -25,10 +25,7 @@ def element_offset(array: Any, indices: Sequence[Any]) -> Any:
 
 
 def global_pointer(array: Any) -> Any:
-    """A pointer to a memref's first element.
-
-    An index may have 32 bits, too few for an address, so a cast stands for the allocation's start.
-    """
+    """A pointer to a memref's first element, which, unlike `Array.pointer_to`'s, need not exist."""
     offset = nvvm.strided_metadata(array)[0]
     start = value("builtin.unrealized_conversion_cast", _GLOBAL_POINTER, offset.owner.results[0])
     return moved(start, offset, dtypes.as_dtype(array.type.element_type).itemsize)
@@ -47,7 +44,7 @@ def moved(pointer: Any, index: Any, item_bytes: int) -> Any:
 
 
 def copy_async(target: Any, source: Any, size: int, read: Any = None, *, keep_in_l1: bool) -> None:
-    """`cp.async` of `size` bytes, of which the first `read` come from `source` and the rest are 0."""
+    """`cp.async` of `size` bytes. The first `read` come from `source`, and the rest are 0."""
     cache = f"#nvvm<load_cache_modifier {'ca' if keep_in_l1 or size < 16 else 'cg'}>"
     emit("nvvm.cp.async.shared.global", target, source, read, size=f"{size} : i32", modifier=cache)
 
@@ -74,7 +71,7 @@ def _matrix_attributes(transposed: bool) -> dict[str, Any]:
 
 
 def load_matrices(row: Any, count: int, *, transposed: bool) -> list[Any]:
-    """`ldmatrix`: an i32 of each of 1, 2 or 4 matrices. Lane `8 i + j` points to row j of the ith."""
+    """`ldmatrix`: an i32 of each of 1, 2 or 4 matrices. Each eight lanes name the rows of one."""
     kind = "i32" if count == 1 else f"!llvm.struct<({', '.join(['i32'] * count)})>"
     words = value(
         "nvvm.ldmatrix", kind, row, num=f"{count} : i32", **_matrix_attributes(transposed)

@@ -105,7 +105,8 @@ def test_every_form_becomes_its_instruction():
             for mma, operands in zip(DENSE + SPARSE, arrays, strict=True):
                 roles = ["a", "b", "c", "c", "metadata"][: 4 + mma.sparse]
                 a, b, c, d, *metadata = (
-                    x[tuple(map(slice, mma.layout(role).shape))] for x, role in zip(operands, roles)
+                    x[tuple(map(slice, mma.layout(role).shape))]
+                    for x, role in zip(operands, roles, strict=False)
                 )
                 d[:] = mma(a, b, c, metadata=metadata[0] if metadata else None)
 
