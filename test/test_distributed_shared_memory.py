@@ -31,7 +31,12 @@ def rotate(x, out, *, how, synced=True, waits=True, lingers=True):
         else:
             nv.sync_cluster()
             mine.store(before if how == "store" else tile)
-            if synced:
+            if synced == "by an arrive":
+                nv.sync_block()
+                signalled = (rank - 1) % 3
+                landed[0].arrive(predicate=nv.thread_rank() == 0, peer=signalled)
+                landed[0].try_wait(0)
+            elif synced:
                 nv.sync_cluster()
         nv.Fragment.load(TILE, after if how == "load" else tile).store(out[rank])
         if how == "load" and lingers:
@@ -55,6 +60,8 @@ def test_a_fragment_reaches_a_peer(device, how, dtype):
     ("mistake", "report"),
     [
         ({"how": "store", "synced": False}, "cluster barrier"),
+        ({"how": "store", "synced": "by an arrive"}, "tile may not be visible"),
+        ({"how": "load", "synced": "by an arrive"}, "tile may not be visible"),
         ({"how": "load", "lingers": False}, "may exit"),
         ({"how": "send", "waits": False}, r"landed\[0\]"),
     ],

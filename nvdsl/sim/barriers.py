@@ -104,6 +104,7 @@ class ClusterBarrier:
                     self._clock[mbarrier.actor] = mbarrier.initialised_at
         else:
             clocks.release(strand, self._clock)
+            clocks.release(strand, clocks.published)
         self._arrivals[place] += 1
         self._arrived_at[place] = clocks.time.tick()
         self.complete_if_full()

@@ -113,6 +113,7 @@ class Clocks:
         self.actors = actors
         self.time = time
         self.table = np.full((warps, 2 * actors.count), START, np.int64)
+        self.published = self.blank()  # what has been released with the scope of the cluster
 
     def blank(self) -> Array:
         return np.full(self.table.shape[1], START, np.int64)

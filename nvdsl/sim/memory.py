@@ -15,7 +15,7 @@ import numpy as np
 from nvdsl import hopper
 from nvdsl.errors import MemoryAccessError
 from nvdsl.sim import reports
-from nvdsl.sim.clocks import Agent, Kind, Site
+from nvdsl.sim.clocks import ACTOR, Agent, Kind, Site
 from nvdsl.sim.shadow import Conflict, Shadow
 from nvdsl.sim.values import RAW, Array, spread
 
@@ -144,6 +144,7 @@ class SharedMemory(Memory):
         super().__init__(0, SHARED_START, SHARED_START + kernel.shared_bytes)
         self.bytes.fill(0xFF)  # NaN in every float type
         self.block = block
+        self.is_visited = False  # by the loads and stores of other blocks
         self.buffers = kernel.shared
         # A shadow for each buffer keeps one narrow access from slowing the wide ones elsewhere.
         offsets = {0, *(buffer.offset for buffer in kernel.shared if buffer.offset % PIECE == 0)}
@@ -157,6 +158,24 @@ class SharedMemory(Memory):
     def shadows(self, low: int, high: int, *, writing: bool) -> list[Shadow]:
         starts = self._starts
         return self._shadows[bisect_right(starts, low) - 1 : bisect_right(starts, high - 1)]
+
+    def note_read(self, agent: Agent, site: Site, addresses: Array, size: int) -> None:
+        super().note_read(agent, site, addresses, size)
+        if self.is_visited and agent.warps is not None:
+            for shadow, _, lanes in self.parts(agent, site, addresses, size, writing=False):
+                self._check_published(agent, site, shadow, addresses[lanes], size)
+
+    def _check_published(
+        self, agent: Agent, site: Site, shadow: Shadow, addresses: Array, size: int
+    ) -> None:
+        """Order is not enough between blocks: a write must also be released to the cluster."""
+        clocks, stamps = self.block.cluster.clocks, shadow.last_writes(addresses, size)
+        writers = stamps & ACTOR
+        foreign = writers // clocks.actors.per_block != agent.strand.block.rank
+        hidden = foreign & clocks.actors.is_generic[writers] & (stamps > clocks.published[writers])
+        if hidden.any():
+            name = self.name_at(int(addresses[0]))[0]
+            raise reports.unpublished(name, agent.strand, site, int(stamps[hidden][0]))
 
     def name_at(self, address: int) -> tuple[str, int]:
         offset = address - SHARED_START
@@ -215,6 +234,7 @@ def locate(
         if not block.has_started_for(strand):
             raise reports.early_visit(block, strand, site, address)
         block.visit(agent.actors, site.bits, address)
+        block.shared.is_visited = True
     if address != first:
         addresses = addresses - (first - address)
     return [(block.shared, agent, addresses, slice(None))]

@@ -266,6 +266,20 @@ def early_visit(block: Block, strand: Strand, site: Site, address: int) -> RaceE
     return _report(RaceError, title, [_entry(text, site.line)], remedy, site.line)
 
 
+def unpublished(name: str, strand: Strand, site: Site, stamp: int) -> RaceError:
+    write = strand.cluster.run.code.sites.of(stamp)
+    entries = [
+        _entry(f"{_actor_text(strand.cluster, stamp & ACTOR)} {write.verb} it", write.line),
+        _entry(f"{_does(strand_text(strand), site.verb)} it", site.line),
+    ]
+    remedy = (
+        "An arrive at a peer's mbarrier only hands a buffer back. Put a cluster barrier between "
+        "the two, or send the data with PeerArray.send."
+    )
+    title = f"a write to {name} may not be visible to another block"
+    return _report(RaceError, title, entries, remedy, site.line)
+
+
 def early_exit(block: Block, stamp: int, address: int) -> RaceError:
     cluster = block.cluster
     site, (_, kind, _) = (

@@ -68,6 +68,9 @@ class Shadow:
         cells = self._cells(addresses, size)
         self._check(agent, self.writes.take(cells), cells, after_write=True)
 
+    def last_writes(self, addresses: Array, size: int) -> Array:
+        return self.writes.take(self._cells(addresses, size))
+
     def mark_written(self, addresses: Array, size: int) -> None:
         cells = self._cells(addresses, size)
         self.writes[cells] = np.maximum(self.writes[cells], 1)

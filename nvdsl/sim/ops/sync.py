@@ -23,13 +23,18 @@ from nvdsl.sim.values import Array, uniform, varies
     "nvvm.cp.async.bulk.tensor.prefetch",
     "nvvm.griddepcontrol",  # launches run one after another
     "nvvm.nanosleep",
-    "nvvm.memory.barrier",  # every atomic is taken to release and acquire
-    "nvvm.fence.sc.cluster",
-    "llvm.fence",
     "llvm.intr.assume",
 )
 def _no_effect(op: Op) -> None:
     return None
+
+
+@handles("nvvm.memory.barrier", "nvvm.fence.sc.cluster", "llvm.fence")
+def _fence(op: Op) -> Step | None:
+    """Every atomic is taken to release and acquire, so only peers' shared memory needs a fence."""
+    if op.word("scope") == "cta":
+        return None
+    return lambda strand, r: strand.cluster.clocks.release(strand, strand.cluster.clocks.published)
 
 
 @handles("gpu.barrier", "nvvm.barrier0", "nvvm.barrier", "nvvm.barrier.arrive")
