@@ -149,6 +149,15 @@ class Driver(threading.local):
         self.tensor_maps.append((low(element), address, *layout, low(swizzle), low(fill)))
         ctypes.memset(out, len(self.tensor_maps) % 256, 128)
 
+    def cuTensorMapEncodeIm2col(
+        self, out, element, rank, address, shape, strides, lower, upper, channels, pixels, steps
+    ):
+        rank = low(rank)
+        corners = (words(each, rank - 2, c_int) for each in (lower, upper))
+        walk = low(channels), low(pixels), words(steps, rank, c_uint32)
+        self.tensor_maps.append((words(shape, rank), words(strides, rank - 1), *corners, *walk))
+        ctypes.memset(out, 0xFF, 128)
+
     def cuLaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
         return self._launch([*map(low, (gx, gy, gz, bx, by, bz, shared))], stream, parameters, None)
 

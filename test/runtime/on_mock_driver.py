@@ -85,6 +85,24 @@ def test_tensor_maps_go_innermost_first_and_are_encoded_once():
     assert driver.launches[0].geometry == [3, 1, 1, 1, 1, 1, 1024]
 
 
+@pytest.mark.parametrize(
+    ("version", "images", "bit"), [(13_010, 7, 0), (13_010, 8, 1), (13_020, 7, 1)]
+)
+def test_im2col_maps_and_the_bit_for_large_arrays(monkeypatch, restart, version, images, bit):
+    @jit
+    def prefetch(x):
+        tma = nv.Im2col(x, (24, 64), window=(3, 5), stride=(2, 3), padding=(1, (4, 2)))
+        nv.kernel(grid=1, block=1)(lambda: tma.prefetch())()
+
+    passed = []
+    monkeypatch.setattr(Driver, "version", version)
+    monkeypatch.setattr(driver, "on_launch", lambda get: passed.append(get(0, 128)))
+    prefetch(DeviceArray(np.zeros((images, 8, 16, 64), "f2")))
+    layout = [64, 16, 8, images], [128, 2048, 16_384]
+    assert driver.tensor_maps == [(*layout, [-4, -1], [-2, -1], 64, 24, [1, 3, 2, 1])]
+    assert int.from_bytes(passed[0], "little") == 2**1024 - 1 - (1 - bit << 85)
+
+
 def test_the_stride_of_a_single_row_is_made_legal():
     steps.run_tma(DeviceArray(np.zeros((1, 100), "f2")))
     assert driver.tensor_maps[0][3] == [208]

@@ -38,8 +38,8 @@ def convolve_directly(x: Any, w: Any, out: Any, axes: Sequence[Axis], transposed
                 for s in nv.range(w.shape[1]):
                     column, has_column = _pixel(axes[1], q, s, x.shape[2], transposed)
                     for c in nv.range(w.shape[2] if has_row and has_column else 0):
-                        factors = x[n, row, column, c], w[r, s, c, k]
-                        total = nv.fma(*(each.astype(nv.f32) for each in factors), total)
+                        pixel = x[n, row, column, c].astype(nv.f32)
+                        total = nv.fma(pixel, w[r, s, c, k].astype(nv.f32), total)
             out[n, p, q, k] = total
 
     conv2d_direct()
