@@ -8,7 +8,16 @@ from typing import Any
 from nvdsl import dtypes, ptx
 from nvdsl.dtypes import DType
 from nvdsl.emit.nvvm import inline_asm
-from nvdsl.emit.ops import combine, constant, emit, pick, replace_slice, value
+from nvdsl.emit.ops import (
+    combine,
+    constant,
+    elements,
+    emit,
+    from_elements,
+    pick,
+    replace_slice,
+    value,
+)
 from nvdsl.hopper import WGMMA_K_BYTES, WGMMA_M
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
@@ -46,6 +55,9 @@ class SharedOperand:
         # Stepping in the low word alone spares a 64-bit addition for each instruction.
         start = combine("arith.shrui", combine("arith.andi", self.address, 0x3FFFF), 4)
         low = combine("arith.ori", start, leading >> 4 << 16)
+        if depth > 8 * WGMMA_K_BYTES // self.dtype.itemsize:
+            # Hoisted out of a loop, so many descriptors would fill the uniform registers.
+            low = elements(pin(from_elements([low])))[0]
         high = stride >> 4 << 32 | _SWIZZLE_CODES[self.swizzle] << 62
 
         def descriptor(row: int, k: int) -> Any:

@@ -1,0 +1,233 @@
+"""`attention`, against float64."""
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16, finfo
+
+import nvdsl as nv
+from nvdsl.kernels import attention
+from nvdsl.kernels.flash import api
+
+GUARD = -77.0
+
+
+def problem(queries, keys, d=128, heads=(1, 1), batches=1, dtype=bfloat16):
+    rng = np.random.default_rng([queries, keys, d])
+    q = rng.standard_normal((batches, heads[0], queries, d))
+    k, v = rng.standard_normal((2, batches, heads[1], keys, d))
+    return q.astype(dtype), k.astype(dtype), v.astype(dtype)
+
+
+def reference(q, k, v, causal=False, scale=None):
+    """The result, and the same mean of the values' magnitudes, which bounds its error."""
+    q, k, v = (x.astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
+    logits = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
+    if causal:
+        logits = np.where(np.tri(*logits.shape[2:], dtype=bool), logits, -np.inf)
+    weights = np.exp(logits - logits.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+    return weights @ v, weights @ abs(v)
+
+
+def check(q, k, v, causal=False, scale=None, out=None):
+    expected, magnitude = reference(q, k, v, causal, scale)
+    result = attention(q, k, v, causal, scale, out)
+    assert (result.shape, result.dtype) == (expected.shape, q.dtype)
+    # The weights are rounded once, and so is the result.
+    error, eps = abs(result.astype(np.float64) - expected), float(finfo(q.dtype).eps)
+    assert (error <= eps * magnitude + 1e-7).all()
+    assert np.linalg.norm(error) <= 0.4 * eps * np.linalg.norm(expected)
+    return result
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_ragged_lengths(device, d, causal):
+    check(*problem(270, 300, d), causal)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 257), (400, 3), (129, 128), (64, 500)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_mask_starts_at_the_top_left(device, queries, keys, causal):
+    check(*problem(queries, keys), causal)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_block_goes_from_tile_to_tile(device, causal, monkeypatch):
+    monkeypatch.setattr(nv, "multiprocessors", lambda *_: 2)
+    check(*problem(300, 150, heads=(4, 2), batches=2, dtype=np.float16), causal)
+
+
+def test_batches_broadcast_and_values_have_their_own_heads_and_width(device):
+    q, k, _ = problem(20, 30, 64, heads=(4, 2))
+    check(q, k, problem(20, 30, 128, batches=2)[2])
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, -0.2, 0, np.float32(0.25)])
+def test_scales(device, scale):
+    check(*problem(70, 140), True, scale)
+
+
+def with_logits(logits, dtype):
+    """Inputs on which row i has the logits `logits * (i - 4) / 4`, exactly, at a scale of 1."""
+    q, k, v = problem(16, len(logits), dtype=dtype)
+    q[:], k[:] = 0, 0
+    q[..., 0], k[..., 0] = (np.arange(16) - 4) / 4, logits
+    return q, k, v
+
+
+@pytest.mark.parametrize(
+    "logits",
+    [
+        np.linspace(0, 60000, 600),
+        np.linspace(60000, 0, 600),
+        np.linspace(2, 0, 600),
+        np.linspace(12, 0, 600),
+        np.linspace(-500, -510, 600),
+        np.where(np.arange(600) == 70, 90, 1),
+        np.where(np.arange(600) < 300, np.linspace(-1, 1, 600), -60000),
+    ],
+    ids=["rising", "falling", "creeping", "climbing", "far", "spike", "cliff"],
+)
+def test_the_peak_follows_the_logits(device, logits):
+    check(*with_logits(logits, np.float16), scale=1)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(np.float16, 2**13), (bfloat16, 2.0**50)])
+def test_huge_logits_choose_the_best_keys(device, dtype, size):
+    q, k, v = problem(70, 300)
+    q, k = ((np.sign(x.astype(float)) * size).astype(dtype) for x in (q, k))
+    check(q, k, v.astype(dtype), True)
+
+
+def test_a_nan_stays_in_the_rows_that_see_it(device):
+    q, k, v = problem(200, 200, heads=(2, 2))
+    clean = attention(q, k, v, True)
+    q[0, 0, 5, 0] = k[0, 0, 100, 0] = np.nan
+    result = attention(q, k, v, True)
+    spoilt = np.zeros(result.shape, bool)
+    spoilt[0, 0, 5] = spoilt[0, 0, 100:] = True
+    np.testing.assert_array_equal(np.isnan(result), spoilt)
+    np.testing.assert_array_equal(result[~spoilt], clean[~spoilt])
+
+
+@pytest.mark.parametrize(("batches", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_zero_extents(device, batches, queries, keys):
+    q, k, v = problem(queries, keys, batches=batches)
+    assert (attention(q, k, v, out=np.full_like(q, GUARD)) == 0).all()
+
+
+def view(kind, values):
+    """`values` laid out in some way inside a frame, and that frame."""
+    b, h, n, d = values.shape
+    shape, cut = {
+        "plain": ((b, h, n, d), lambda x: x),
+        "tokens first": ((b, n, h, d), lambda x: x.swapaxes(1, 2)),
+        "padded": ((b, h, n + 2, d + 16), lambda x: x[:, :, 1:-1, 8:-8]),
+        "unaligned": ((b, h, n, d + 1), lambda x: x[..., 1:]),
+        "transposed": ((b, h, d, n), lambda x: x.swapaxes(2, 3)),
+        "reversed": ((b, h, n, d), lambda x: x[:, ::-1, ::-1]),
+    }[kind]
+    frame = np.full(shape, GUARD, values.dtype)
+    cut(frame)[:] = values
+    return cut(frame), frame
+
+
+KINDS = st.sampled_from(["plain", "tokens first", "padded", "unaligned", "transposed", "reversed"])
+LENGTHS = st.integers(1, 140)
+
+
+@settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.tuples(KINDS, KINDS, KINDS, KINDS), LENGTHS, LENGTHS, st.sampled_from([(1, 1), (2, 1)]))
+def test_any_view(device, kinds, queries, keys, heads):
+    inputs = problem(queries, keys, 64, heads)
+    out, frame = view(kinds[3], np.zeros_like(inputs[0]))
+    views = [view(kind, x)[0] for kind, x in zip(kinds, inputs, strict=False)]
+    assert check(*views, out=out) is out
+    assert (frame != GUARD).sum() == out.size
+
+
+def test_the_output_may_be_an_input_and_an_input_may_be_broadcast(device):
+    q, k, _ = problem(150, 150, 64, heads=(2, 1))
+    check(q, np.broadcast_to(k, q.shape), q, out=q)
+
+
+def test_new_extents_compile_nothing():
+    with pytest.MonkeyPatch.context() as patch:
+        check(*problem(10, 10))
+        patch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
+        check(*problem(130, 20, heads=(2, 1), batches=2), scale=0.3)
+
+
+def zeros(*shape, dtype=bfloat16):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"q": zeros(2, 4, 8, 64, dtype="f4")}, "q has the dtype f32"),
+        ({"v": zeros(2, 2, 8, 64, dtype="f2")}, "v has the dtype f16; it must be bf16"),
+        ({"q": zeros(4, 8, 64)}, "q has the shape"),
+        ({"q": zeros(2, 4, 8, 96), "k": zeros(2, 2, 8, 96)}, "q .* must be 64, 128 or 256"),
+        ({"k": zeros(2, 2, 8, 128)}, "k has the shape"),
+        ({"v": zeros(2, 2, 9, 64)}, "v has the shape"),
+        ({"k": zeros(3, 2, 8, 64)}, "k .* batch must be 2 or 1"),
+        ({"k": zeros(2, 3, 8, 64)}, "k .* must divide q's 4"),
+        ({"v": zeros(2, 0, 8, 64)}, "v .* must divide q's 4"),
+        ({"k": [1, 2]}, "k "),
+        ({"scale": np.nan}, "scale is nan"),
+        ({"scale": "1"}, "scale is '1'"),
+        ({"causal": 0.125}, "causal is 0.125"),
+        ({"out": zeros(2, 4, 9, 64)}, "out has the shape"),
+        ({"out": np.broadcast_to(zeros(64), (2, 4, 8, 64))}, "out is read-only"),
+    ],
+)
+def test_bad_arguments_are_named(changes, message):
+    q, k, v = problem(8, 8, 64, heads=(4, 2), batches=2)
+    out = np.full_like(q, GUARD)
+    with pytest.raises(nv.ArgumentError, match=message):
+        attention(**{"q": q, "k": k, "v": v, "out": out, **changes})
+    assert (out == GUARD).all()
+
+
+@pytest.mark.parametrize("causal", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("d", [64, 128, 256])
+def test_it_compiles_without_a_spill_or_a_serialised_wgmma(d, causal, monkeypatch):
+    compiled = []
+    compile_ = api._attend.compile
+    monkeypatch.setattr(api, "_attend", lambda *a, **k: compiled.append(compile_(*a, **k)))
+    attention(*problem(2048, 2048, d), causal)
+    assert compiled[0].spill_bytes == 0
+    assert "C75" not in compiled[0].log
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("d", "causal", "dtype", "spread"),
+    [
+        (64, False, "bfloat16", 1),
+        (64, True, "float16", 3),
+        (128, False, "float16", 30),
+        (128, False, "bfloat16", 3),
+        (128, True, "bfloat16", 1),
+        (256, False, "bfloat16", 6),
+        (256, True, "float16", 1),
+    ],
+)
+def test_long_sequences(d, causal, dtype, spread):
+    torch = pytest.importorskip("torch")
+    from nvdsl.bench.attention import attention_case
+
+    options = {"kv_heads": 4, "dtype": getattr(torch, dtype), "spread": spread}
+    case = attention_case((3, 12, 3001, d), causal, **options)
+    arguments = case.arguments()
+    expected = case.reference(*arguments)
+    theirs, ours = (call(*arguments).clone() for call in case.contenders.values())
+    errors = [(x[:1, : expected.shape[1]] - expected).norm() for x in (ours, theirs)]
+    assert errors[0] <= 1.5 * errors[1]
+    assert (ours - theirs).abs().max() < 0.04
+    for _ in range(200):
+        assert torch.equal(attention(*arguments[:3], causal), ours)
