@@ -14,9 +14,10 @@ from nvdsl.kernels.matmul import model
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.epilogue import Epilogue, Spans
 from nvdsl.kernels.matmul.persistent import persistent_gemm
-from nvdsl.kernels.matmul.split import split_gemm
+from nvdsl.kernels.matmul.split import sliced_gemm, split_gemm
+from nvdsl.kernels.sgemm import sgemm
 
-_DTYPES = (nv.f16, nv.bf16)
+_DTYPES = (nv.f16, nv.bf16, nv.f32)
 _EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
 
 
@@ -91,14 +92,23 @@ def run(
         raise nv.ArgumentError(
             f"epilogue is {epilogue!r}; it must be a function of a tile and the extras"
         )
+    if epilogue is not None and left.dtype is nv.f32:
+        raise nv.ArgumentError("an epilogue needs a and b in f16 or bf16, not f32")
     spans = tuple(_spans(f"extras[{i}]", extra, result) for i, extra in enumerate(extras))
     if not rows or not columns:
         return
     read = [describe(extra) for extra, span in zip(extras, spans, strict=True) if span]
     staged = operands.overlaps_any(result, left, right, *read)
+    if left.dtype is nv.f32:
+        _run_f32(a, b, out, empty=not depth, staged=staged)
+        return
     a_axis, b_axis, out_axis = map(_contiguous_axis, (left, right, result))
     problem = model.Problem(
-        rows, columns, depth, a_axis != 0, b_axis == 0, epilogue is not None, nv.multiprocessors(a)
+        *(rows, columns, depth),
+        a_along_k=a_axis != 0,
+        b_along_k=b_axis == 0,
+        has_epilogue=epilogue is not None,
+        multiprocessors=nv.multiprocessors(a),
     )
     _launch(
         *(a, b, out, extras),
@@ -110,6 +120,25 @@ def run(
         staged=staged,
         by_tma=not staged and out_axis is not None and operands.tma_can_write(result, out_axis),
     )
+
+
+def _run_f32(a: Any, b: Any, out: Any, *, empty: bool, staged: bool) -> None:
+    if empty:
+        _clear(out)
+    elif staged:
+        result = empty_like(out)
+        sgemm(a, b, result)
+        _copy(result, out)
+    else:
+        sgemm(a, b, out)
+
+
+_copy = nv.jit(operands.copy, dynamic=True)
+
+
+@nv.jit(dynamic=True)
+def _clear(out: Any) -> None:
+    operands.copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
 
 
 @nv.jit(dynamic=True)
@@ -127,19 +156,20 @@ def _launch(
     staged: bool,
     by_tma: bool,
 ) -> None:
-    rows, columns = out.shape
     if empty:
-        a = nv.scratch((rows, _EMPTY_DEPTH), out.dtype, zeroed=True)
-        b = nv.scratch((columns, _EMPTY_DEPTH), out.dtype, zeroed=True).T
+        a, b = (nv.scratch((n, _EMPTY_DEPTH), out.dtype, zeroed=True) for n in out.shape)
+        b = b.T
     else:
         a, b = (
             operands.packed(x) if again else x for x, again in zip((a, b), repacked, strict=True)
         )
-    result = nv.scratch((rows, columns), out.dtype) if staged else out
+    result = nv.scratch(out.shape, out.dtype) if staged else out
     matrices = (b.T, a.T, result.T) if config.swap else (a, b, result)
     finish = Epilogue(epilogue, extras, spans, config.swap)
     if config.split > 1:
         split_gemm(*matrices, config, finish)
+    elif config.slices > 1:
+        sliced_gemm(*matrices, config, finish)
     else:
         persistent_gemm(*matrices, config, finish, by_tma)
     if staged:

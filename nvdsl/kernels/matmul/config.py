@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-SHARED_BYTES = 232_448
 ITEM_BYTES = 2
+_SHARED_BYTES = 232_448
 _BARRIER_BYTES = 512
 _MOST_STAGES = 16
+_BAND_ROWS = 2048  # about as tall as one wave of tiles is then wide
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,12 @@ class Config:
     consumers: int = 2  # warpgroups that multiply
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
-    split: int = 1  # blocks that share one tile's K
+    split: int = 1  # blocks of a cluster that share one tile's K
+    slices: int = 1  # parts of K whose sums a second kernel adds up
     swap: bool = False  # compute the transpose, so that a short M need not fill wgmma's 64 rows
-    band: int = 8
-    blocks_per_sm: int = 1
-    prefetch: int = 0  # steps brought into L2 while the previous kernel ends
-    cache: tuple[str | None, str | None] = (None, None)  # the L2 policies of A and B
+    streamed: tuple[bool, bool] = (False, False)  # A or B is read once, so L2 need not keep it
     promotion: int = 128
+    even: bool = True
 
     @property
     def consumer_rows(self) -> int:
@@ -39,8 +39,14 @@ class Config:
 
     @property
     def registers(self) -> tuple[int | None, int | None]:
-        """The producer's and each consumer's, where the even share would not do."""
-        return {2: (40, 232), 3: (32, 160)}.get(self.consumers, (None, None))
+        """The producer's and each consumer's, where an even share would not do."""
+        if self.consumers == 1:
+            return None, None
+        return (24, 240) if self.consumer_rows * self.columns >= 128 * 192 else (40, 232)
+
+    @property
+    def band(self) -> int:
+        return _BAND_ROWS // (self.rows * self.cluster[0])
 
     @property
     def piece_columns(self) -> int:
@@ -49,11 +55,8 @@ class Config:
 
     @property
     def slots(self) -> int:
-        return (
-            1
-            if self.piece_columns == self.columns and self.consumer_rows == 64 or self.columns % 32
-            else 2
-        )
+        """How many such pieces each consumer can hold in shared memory."""
+        return 2 if self.columns % 32 == 0 else 1
 
     @property
     def scatters(self) -> bool:
@@ -72,5 +75,4 @@ class Config:
             leaving = math.ceil(parts * self.rows * self.columns * 4)
         else:
             leaving = self.consumers * self.slots * 64 * self.piece_columns * ITEM_BYTES
-        room = (SHARED_BYTES + 1024) // self.blocks_per_sm - 1024 - leaving - _BARRIER_BYTES
-        return min(room // self.stage_bytes, _MOST_STAGES)
+        return min((_SHARED_BYTES - leaving - _BARRIER_BYTES) // self.stage_bytes, _MOST_STAGES)

@@ -16,7 +16,13 @@ class Operands:
         a_shape, b_shape = (config.rows, config.depth), (config.depth, config.columns)
         self.a = nv.TMA.tiled(a, a_shape, multicast=same_rows, l2promo=config.promotion)
         self.b = nv.TMA.tiled(b, b_shape, multicast=same_columns, l2promo=config.promotion)
-        self.steps = nv.cdiv(a.shape[1], config.depth)
+        self._steps = nv.cdiv(a.shape[1], config.depth)
+
+    def steps(self, part: Any, parts: int) -> tuple[Any, Any]:
+        """The first step of one of `parts` near-equal parts of K, and the step after its last."""
+        if parts == 1:
+            return 0, self._steps
+        return self._steps * part // parts, self._steps * (part + 1) // parts
 
 
 class MainLoop:
@@ -33,19 +39,16 @@ class MainLoop:
             name="ring",
         )
 
-    def warm_up(self, m: Any, n: Any, first: Any = 0) -> None:
-        """Producer: fetch into the caches what the first loads will need."""
+    def start(self) -> None:
+        """Producer: get ready while the previous kernel ends, then let the next do the same."""
         self.operands.a.prefetch()
         self.operands.b.prefetch()
-        for step in nv.range(self.config.prefetch, unroll=1):
-            k = (first + step) * self.config.depth
-            self.operands.a.prefetch_tile(at=(m, k))
-            if not self.config.swap:
-                self.operands.b.prefetch_tile(at=(k, n))
+        nv.wait_for_previous_kernel()
+        nv.allow_next_kernel()
 
     def load(self, m: Any, n: Any, steps: Any) -> None:
         """Producer: load these steps of the tile at (m, n)."""
-        a_cache, b_cache = self.config.cache
+        a_cache, b_cache = ("evict_first" if once else None for once in self.config.streamed)
         for step in steps:
             stage, k = self.ring.acquire(), step * self.config.depth
             self.operands.a.load(self.a_tiles[stage.index], stage, at=(m, k), cache=a_cache)

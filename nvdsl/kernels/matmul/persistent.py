@@ -14,37 +14,42 @@ from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
 def persistent_gemm(
     a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue, by_tma: bool
 ) -> None:
-    """`out = epilogue(a @ b)`. Unless `by_tma`, threads store the result themselves."""
+    """`out = epilogue(a @ b)`. Unless `by_tma`, threads store the result themselves.
+
+    With several slices of K, `out` is a stack that gets the sum over each.
+    """
     tiles = nv.TileScheduler(
-        out.shape,
+        out.shape[-2:],
         (config.rows, config.columns),
-        nv.multiprocessors(cluster=math.prod(config.cluster)),
+        nv.multiprocessors(cluster=math.prod(config.cluster)) // config.slices,
         cluster=config.cluster,
         band=config.band,
     )
     operands = Operands(a, b, config, tiles)
     out_tma = nv.TMA.tiled(out, (64, config.piece_columns)) if by_tma else None
-    steps = operands.steps
+    grid = tiles.grid
+    if config.even:
+        waves = nv.cdiv(tiles.patches, tiles.grid // tiles.cluster_size)
+        grid = nv.cdiv(tiles.patches, waves) * tiles.cluster_size
     producer_registers, consumer_registers = config.registers
 
     @nv.kernel(
-        grid=tiles.grid,
+        grid=(grid, config.slices),
         block=config.threads,
         cluster=tiles.cluster_size,
-        blocks_per_sm=config.blocks_per_sm,
         early_launch=True,
     )
     def gemm() -> None:
         loop = MainLoop(operands, config)
         turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
+        first, last = operands.steps(nv.block_id.y, config.slices)
+        steps = last - first
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
-                loop.warm_up(*tiles.corner(nv.block_id.x // tiles.cluster_size))
-                nv.wait_for_previous_kernel()
-                nv.allow_next_kernel()
+                loop.start()
                 for m, n in tiles:
-                    loop.load(m, n, nv.range(steps))
+                    loop.load(m, n, nv.range(first, last))
                 if tiles.cluster_size > 1:
                     loop.ring.drain()
 
@@ -74,7 +79,9 @@ def persistent_gemm(
                     if writer:
                         writer.write(piece, at=(m + top, n + left))
                     else:
-                        piece.store(out, at=(m + top, n + left))
+                        piece.store(
+                            out if out.ndim == 2 else out[nv.block_id.y], at=(m + top, n + left)
+                        )
             if writer:
                 writer.drain()
 

@@ -1,4 +1,4 @@
-"""Split K: for few tiles, a cluster shares each one's sum and adds up the parts in a fixed order."""
+"""Split K, for a result with few tiles. The parts are always added in the same order."""
 
 from __future__ import annotations
 
@@ -8,6 +8,10 @@ import nvdsl as nv
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.epilogue import Epilogue
 from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
+from nvdsl.kernels.matmul.persistent import persistent_gemm
+
+# Small, so that even a small result spreads over many blocks.
+_SUM_TILE = nv.Layout.interleaved((4, 128), threads=(4, 32), run=4)
 
 
 def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
@@ -20,7 +24,6 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
         grid=down * across * config.split,
         block=config.threads,
         cluster=config.split,
-        blocks_per_sm=config.blocks_per_sm,
         early_launch=True,
     )
     def gemm() -> None:
@@ -29,13 +32,11 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
         rank = nv.cluster_rank()
         row, column = divmod(nv.block_id.x // config.split, across)
         m, n = row * config.rows, column * config.columns
-        first, last = (operands.steps * i // config.split for i in (rank, rank + 1))
+        first, last = operands.steps(rank, config.split)
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
-                loop.warm_up(m, n, first)
-                nv.wait_for_previous_kernel()
-                nv.allow_next_kernel()
+                loop.start()
                 loop.load(m, n, nv.range(first, last))
 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
@@ -52,3 +53,25 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
                 epilogue.apply(total, extras, corner, slice(0, None)).store(out, at=corner)
 
     gemm()
+
+
+def sliced_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
+    """The same by way of global memory, for more parts than clusters can fill the GPU with."""
+    (rows, columns), (tile_rows, tile_columns) = out.shape, _SUM_TILE.shape
+    across = nv.cdiv(columns, tile_columns)
+    parts = nv.scratch((config.slices, rows, nv.cdiv(columns, 4) * 4), nv.f32)[..., :columns]
+    persistent_gemm(a, b, parts, config, Epilogue(None, (), (), swap=False), by_tma=False)
+
+    @nv.kernel(
+        grid=nv.cdiv(rows, tile_rows) * across, block=_SUM_TILE.thread_count, early_launch=True
+    )
+    def add_slices() -> None:
+        row, column = divmod(nv.block_id.x, across)
+        m, n = row * tile_rows, column * tile_columns
+        nv.wait_for_previous_kernel()
+        nv.allow_next_kernel()
+        total = sum(nv.Fragment.load(_SUM_TILE, part, at=(m, n)) for part in parts)
+        extras = epilogue.start(_SUM_TILE, at=(m, n))
+        epilogue.apply(total, extras, (m, n), slice(0, None)).store(out, at=(m, n))
+
+    add_slices()

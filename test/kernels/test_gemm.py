@@ -1,0 +1,199 @@
+"""kernels.gemm equals NumPy's product, in every configuration and for any arrays."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from ml_dtypes import bfloat16
+
+import nvdsl as nv
+from nvdsl import kernels
+from nvdsl.kernels.matmul import api, model
+from nvdsl.kernels.matmul.config import Config
+
+FAMILIES = {
+    "cooperative": Config(128, 48, cluster=(2, 1)),
+    "ping-pong": Config(128, 64, ping_pong=True, cluster=(1, 2)),
+    "swapped": Config(64, 16, 128, consumers=1, swap=True, streamed=(True, False)),
+    "split": Config(128, 32, split=2),
+    "split, narrow": Config(64, 8, 128, consumers=1, split=2, swap=True),
+    "sliced": Config(128, 64, slices=2),
+}
+
+
+def integers(shape, dtype=bfloat16, seed=0):
+    return np.random.default_rng(seed).integers(-2, 3, shape).astype(dtype)
+
+
+def exact(a, b):
+    return a.astype(np.float64) @ b.astype(np.float64)
+
+
+def assert_equal(out, expected):
+    np.testing.assert_array_equal(out.astype("f8"), expected.astype(out.dtype).astype("f8"))
+
+
+def check(config, m, n, k):
+    a, b = integers((m, k), seed=1), integers((n, k), seed=2).T
+    out = np.full((m, n), np.nan, bfloat16)
+    api.run(a, b, out, (), None, config)
+    assert_equal(out, exact(a, b))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_schedule_with_an_epilogue(device, family):
+    m, n, k = (20, 136, 264) if FAMILIES[family].swap else (136, 72, 136)
+    a, b = integers((m, k), seed=1), integers((n, k), seed=2).T
+    extras = integers(n, seed=3), integers((m, 1), "f4", 4), integers((m, n), "f2", 5), 2.0
+    out = np.full((m, n), np.nan, bfloat16)
+
+    def finish(tile, bias, scale, residual, factor):
+        return nv.maximum(tile + bias, 0) * scale + factor * residual
+
+    api.run(a, b, out, extras, finish, FAMILIES[family])
+    bias, scale, residual = (x.astype("f8") for x in extras[:3])
+    assert_equal(out, np.maximum(exact(a, b) + bias, 0) * scale + 2 * residual)
+
+
+@pytest.mark.parametrize("cluster", [(1, 1), (2, 1)])
+def test_ping_pong_takes_turns_over_several_tiles(device, monkeypatch, cluster):
+    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: 2)
+    check(
+        Config(128, 32, ping_pong=True, cluster=cluster),
+        200,
+        168 if cluster == (1, 1) else 152,
+        192,
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", model.schedules(), ids=lambda c: f"{c.rows}x{c.columns}")
+def test_every_configuration_that_the_model_can_pick(device, config):
+    rows, columns = config.rows + 8, 2 * config.columns + 8
+    steps = max(config.stages + 1 if config.slices == 1 else 1, config.split * config.slices)
+    check(config, *((columns, rows) if config.swap else (rows, columns)), steps * config.depth - 8)
+
+
+@st.composite
+def views(draw, shape, dtype, *, writable=False):
+    """A view of that shape, and the whole array that it lies in."""
+    transposed = draw(st.booleans())
+    rows, columns = shape[::-1] if transposed else shape
+    start, pad = draw(st.sampled_from([(0, 0), (0, -columns % 8), (1, 2), (8, -columns % 8)]))
+    step = draw(st.sampled_from([1, 1, 1, 2, -1]))
+    whole = integers((rows + 1, start + abs(step) * columns + pad), dtype, draw(st.integers(0, 9)))
+    view = whole[1:, start : start + abs(step) * columns][:, ::step]
+    if not writable and rows and draw(st.integers(0, 7)) == 0:
+        view = np.broadcast_to(view[:1], view.shape)
+    return (view.T if transposed else view), whole
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_any_view_of_any_shape(device, data):
+    m, n, k = (data.draw(st.sampled_from([24, 70, 1, 7, 0])) for _ in range(3))
+    dtype = data.draw(st.sampled_from([bfloat16, np.float16, np.float32]))
+    (a, _), (b, _) = data.draw(views((m, k), dtype)), data.draw(views((k, n), dtype))
+    out, whole = data.draw(views((m, n), dtype, writable=True))
+    out[...] = exact(a, b).astype(dtype)
+    expected = whole.copy()
+    out[...] = np.nan
+    assert kernels.gemm(a, b, out) is out
+    assert_equal(whole, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_the_result_may_replace_an_operand(device, dtype):
+    a = integers((72, 72), dtype)
+    expected = exact(a, a.T)
+    assert_equal(kernels.gemm(a, a.T, out=a), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_an_empty_sum_is_zero(device, dtype):
+    result = kernels.gemm(np.ones((3, 0), dtype), np.ones((0, 5), dtype))
+    assert (result.dtype, result.tolist()) == (dtype, [[0] * 5] * 3)
+
+
+A = np.ones((8, 16), np.float16)
+
+
+@pytest.mark.parametrize(
+    "arguments, options, words",
+    [
+        ((A.astype("i4"), A.T), {}, "a has the dtype i32"),
+        ((A, A.T.astype(bfloat16)), {}, "b has the dtype bf16; it must be f16"),
+        ((A, A), {}, r"b has the shape \(8, 16\); it must be \(16, any\)"),
+        ((A[0], A.T), {}, r"a has the shape \(16,\)"),
+        (([[1.0]], A.T), {}, "a is a list"),
+        ((A, A.T, np.ones((8, 9), "f2")), {}, "out has the shape"),
+        ((A, A.T, np.broadcast_to(A[0, 0], (8, 8))), {}, "out is read-only"),
+        ((A, A.T, np.lib.stride_tricks.as_strided(A, (8, 8), (2, 2))), {}, "share memory"),
+        ((A, A.T), {"extras": [A]}, "epilogue is None"),
+        ((A, A.T), {"epilogue": max, "extras": [A]}, r"extras\[0\] has the shape"),
+    ],
+)
+def test_what_makes_no_sense_is_refused_by_name(arguments, options, words):
+    with pytest.raises(nv.ArgumentError, match=words) as caught:
+        kernels.gemm(*arguments, **options)
+    assert caught.value.line.file == __file__
+
+
+def test_a_new_m_compiles_nothing(monkeypatch):
+    b = integers((32, 40)).T
+    kernels.gemm(integers((9, 40)), b)
+    monkeypatch.setattr("nvdsl.lang.entry.trace", lambda *_, **__: pytest.fail("traced again"))
+    for rows in (10, 16):
+        assert_equal(kernels.gemm(integers((rows, 40)), b), exact(integers((rows, 40)), b))
+
+
+def test_the_model_has_an_answer_for_any_shape():
+    extents = (1, 40, 1000, 10**6)
+    for *shape, along_k, blocks in itertools.product(*[extents] * 3, (False, True), (16, 114, 132)):
+        problem = model.Problem(*shape, along_k, along_k, multiprocessors=blocks)
+        assert model.suits(problem, model.choose(problem))
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 14336)])
+def test_the_tuned_kernel_is_clean(shape):
+    a, config = np.empty((64, 64), bfloat16), model.choose(model.Problem(*shape))
+    plain = {"epilogue": None, "spans": (), "empty": False, "staged": False, "by_tma": True}
+    compiled = api._launch.compile(
+        a, a.T, a.copy(), (), config=config, repacked=(False,) * 2, **plain
+    )
+    assert compiled.spill_bytes == 0
+    assert "C75" not in compiled.log
+    assert "wgmma.mma_async.sync.aligned.m64" in compiled.ptx
+    assert "cp.async.bulk.tensor.2d.shared::cluster.global" in compiled.ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(4096,) * 3, (1000, 1001, 999), (16, 4096, 14336), (384, 256, 32768)]
+)
+def test_large_products_are_accurate_and_repeat_bit_for_bit(shape):
+    torch = pytest.importorskip("torch")
+    m, n, k = shape
+    a, b = (torch.randn(x, k, device="cuda", dtype=torch.bfloat16) for x in (m, n))
+    first, reference = kernels.gemm(a, b.T), a.double() @ b.T.double()
+    assert (first - reference).norm() <= 1.5 * (a @ b.T - reference).norm()
+    assert all(torch.equal(kernels.gemm(a, b.T), first) for _ in range(200))
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_starts_early_still_sees_the_last_one_s_result():
+    torch = pytest.importorskip("torch")
+    shuffle = torch.eye(1024, device="cuda", dtype=torch.float16)[torch.randperm(1024)]
+    start = torch.randn(512, 1024, device="cuda").half()
+    x, y, expected = start.clone(), torch.empty_like(start), start
+    kernels.gemm(x, shuffle, y)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(25):
+            kernels.gemm(kernels.gemm(x, shuffle, y), shuffle, x)
+    graph.replay()
+    for _ in range(50):
+        expected = expected @ shuffle
+    assert torch.equal(x, expected)
