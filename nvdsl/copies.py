@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from nvdsl import dtypes, hopper
@@ -123,7 +124,7 @@ class _TileCopy:
         return inside
 
     def _start(
-        self, size: int, row: Any, column: Any, steps: Sequence[int], *, masked: bool
+        self, size: int, row: Any, column: Any, steps: Sequence[int] = (0,), *, masked: bool
     ) -> None:
         """Copy the piece at (row, column) of the tile, and those `steps` rows below it."""
         source, item_bytes = self.source, self.item_bytes
@@ -162,14 +163,14 @@ class _TileCopy:
         rows, per_row = self.dest.shape[0], self.dest.shape[1] // count
         rows_at_once, rest = divmod(self.threads, per_row)
         if rest or rows % rows_at_once:
-            self._each_piece(count, None, lambda *at: self._start(size, *at, [0], masked=masked))
+            self._each_piece(count, None, partial(self._start, size, masked=masked))
         else:
             row, column = self.thread // per_row, self.thread % per_row * count
             self._start(size, row, column, range(0, rows, rows_at_once), masked=masked)
 
     def rolled(self, size: int) -> None:
         count = size // self.item_bytes
-        self._each_piece(count, 1, lambda *at: self._start(size, *at, [0], masked=True))
+        self._each_piece(count, 1, partial(self._start, size, masked=True))
 
     def by_element(self) -> None:
         """Ordinary loads and stores, for what is not aligned to 4 bytes or not contiguous."""

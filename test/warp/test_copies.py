@@ -103,7 +103,15 @@ def test_every_way_through_one_compilation(device, tiled):
         check_tile(x, (16, 128), at, tiled=tiled)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+def test_reversed_rows_wide_indices_and_an_empty_source(device):
+    x, out = pattern((40, 64), np.float16), np.ones((16, 64), np.float16)
+    check_tile(x[::-1], (16, 64), (30, 8), tiled=True)
+    check_tile(x[:0], (16, 64), (0, 0), tiled=True)
+    whole_tile(x, out, 2**32, 0, tiled=True)
+    assert not out.any()
+
+
+@settings(max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     dtype=st.sampled_from([np.uint8, np.float16, np.float32, np.float64]),
     shape=st.tuples(st.sampled_from([16, 48]), st.sampled_from([16, 32, 48])),

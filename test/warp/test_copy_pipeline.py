@@ -69,6 +69,12 @@ def test_a_plain_pipeline_does_not_wait_for_the_copies():
         gemm(*operands(64, 64, 100), cp_async=False)
 
 
+def test_the_checker_needs_the_proxy_fence(monkeypatch):
+    monkeypatch.setattr("nvdsl.pipeline.fence_proxy", lambda: None)
+    with pytest.raises(nv.RaceError, match="fence"):
+        gemm(*operands(64, 64, 108))
+
+
 def test_the_arrive_and_the_fence_leave_wgmma_asynchronous():
     compiled = gemm.compile(*operands(64, 64, 300))
     assert "cp.async.mbarrier.arrive.shared" in compiled.ptx

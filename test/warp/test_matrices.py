@@ -60,7 +60,7 @@ def arrays(name):
 
 
 CASES = [
-    (name, memory, flipped)
+    pytest.param(name, memory, flipped, marks=[pytest.mark.slow] * (flipped and memory != "tile"))
     for name, (_, dtype) in LAYOUTS.items()
     for memory in (MEMORIES if len(name) > 2 else ["tile"])
     for flipped in (False, True)[: 1 + (dtype is np.float16)]

@@ -86,7 +86,11 @@ def test_copy_load_and_multiply(device, dtype, total, transposed):
     given = a.astype(dtype), (b if transposed else b.T).astype(dtype, order="C"), c
     three_products(*given, transposed=transposed)
     np.testing.assert_array_equal(c, 3 * a @ b + BIAS)
-    compiled = three_products.compile(*given, transposed=transposed)
+
+
+def test_the_ops_become_their_instructions():
+    a, b, c = np.ones((16, 16), bfloat16), np.ones((8, 16), bfloat16), np.zeros((16, 8), "f4")
+    compiled = three_products.compile(a, b, c)
     assert "nvgpu.mma.sync" in compiled.mlir and "nvgpu." not in compiled.lowered
     assert all(word in compiled.ptx for word in ("cp.async.cg", "ldmatrix", "mma.sync"))
 

@@ -53,7 +53,8 @@ def _four_products(a_layout: str, b_layout: str, half_sums: bool) -> tuple[Place
     a = (_IN_GROUP + high, i) if a_layout == "row" else (i + high, _IN_GROUP)
     b = (_IN_GROUP, i + high) if b_layout == "row" else (i, _IN_GROUP + high)
     c = ((_LANE & 1) + (j & 2) + high, (j & 4) + (_LANE & 2) + (j & 1))
-    return (product, *a), (product, *b), (product, *((_IN_GROUP + high, j) if half_sums else c))
+    c = (_IN_GROUP + high, j) if half_sums else c
+    return (product, *a), (product, *b), (product, *c)
 
 
 def _numbers(data: Array, name: str) -> Array:
