@@ -18,6 +18,7 @@ from nvdsl.runtime.build import Build
 from nvdsl.runtime.calls import Repeat, run_on_gpu
 from nvdsl.runtime.executor import check_arrays, execute
 from nvdsl.runtime.gpu import Gpu
+from nvdsl.runtime.interception import PlannedCall, current_handler
 from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, key_maker
 from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.plan import Plan
@@ -65,6 +66,7 @@ class Jit:
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic, integer: dtypes.DType):
         functools.update_wrapper(self, function, updated=())
         self._function = function
+        self._options = dynamic, integer
         self._signature = Signature(function, dynamic, integer)
         self._make_key = key_maker((), {})
         self._calls: Memo[_Call] = Memo(CALLS_KEPT)
@@ -80,6 +82,8 @@ class Jit:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         if entry.is_tracing():
             return entry.inline(self._function, *args, **keywords)
+        if (handler := current_handler()) is not None:
+            return handler(self, args, keywords)
         key = self._make_key(args, keywords)
         if key is OTHER_CLASSES:
             self._make_key = make_key = key_maker(args, keywords)
@@ -102,6 +106,17 @@ class Jit:
             for kernel in build.kernels.values():
                 warn_if_slow(kernel)
         return Compiled(build.traced, list(build.kernels.values()))
+
+    def _plan_call(
+        self, args: tuple[Any, ...], keywords: dict[str, Any], **how: Any
+    ) -> PlannedCall:
+        """For nvdsl's tools. `how` overrides the request's `device` or `bounded_waits`."""
+        request = self._request(args, keywords, to_run=False)._replace(**how)
+        return PlannedCall(request.arguments, *self._planned(request)[1:], self._reads_alignment)
+
+    def _around(self, function: Callable[..., Any]) -> Jit:
+        """For nvdsl's tools: `function` with this one's dynamic extents and integer type."""
+        return Jit(function, *self._options)
 
     def _launched_from_template(self, key: Any, args: tuple[Any, ...]) -> bool:
         """A call that comes a second time takes the full path instead, and so is remembered."""
@@ -289,6 +304,8 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def wrapper(*args: Any, **keywords: Any) -> Any:
         nonlocal latest_maker
+        if current_handler() is not None:
+            return function(*args, **keywords)
         key = latest_maker(args, keywords)
         if key is OTHER_CLASSES:
             latest_maker = make_key = key_maker(args, keywords)

@@ -26,7 +26,7 @@ class Build:
         self._functions: dict[Gpu, dict[str, Any]] = {}
 
     @cached_property
-    def _lowered(self) -> tuple[Program, host.HostFunction]:
+    def lowered(self) -> tuple[Program, host.HostFunction]:
         def lower() -> tuple[Program, host.HostFunction]:
             from nvdsl.compiler.outline import build_program  # a warm cache needs no compiler
 
@@ -39,12 +39,12 @@ class Build:
 
     @cached_property
     def kernels(self) -> dict[str, CompiledKernel]:
-        return {name: CompiledKernel(each) for name, each in self._lowered[0].kernels.items()}
+        return {name: CompiledKernel(each) for name, each in self.lowered[0].kernels.items()}
 
     def plan(self, arguments: Sequence[Argument]) -> Plan:
         values = [argument.value for argument in arguments]
         key = tuple([value[:3] if isinstance(value, Array) else repr(value) for value in values])
-        return self._plans.get(key) or self._plans.keep(key, make_plan(*self._lowered, arguments))
+        return self._plans.get(key) or self._plans.keep(key, make_plan(*self.lowered, arguments))
 
     def functions(self, device: Gpu) -> dict[str, Any]:
         """The kernels, loaded on `device`, by their source."""
@@ -54,6 +54,6 @@ class Build:
             with driver.active(device.ordinal):
                 self._functions[device] = {
                     kernel.source: device.function(kernel, self.kernels[name].cubin)
-                    for name, kernel in self._lowered[0].kernels.items()
+                    for name, kernel in self.lowered[0].kernels.items()
                 }
         return self._functions[device]

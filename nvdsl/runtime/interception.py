@@ -1,0 +1,63 @@
+"""Lets a tool take over the calls to `jit` functions, however deep in a wrapper they are made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from nvdsl.compiler.binary import Compiled
+from nvdsl.runtime.adapters import Array
+from nvdsl.runtime.build import Build
+from nvdsl.runtime.plan import Plan
+from nvdsl.runtime.signature import Argument
+
+# Takes the `jit` function, its arguments and its keywords. The call runs only if this repeats it.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
+
+_HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
+current_handler = _HANDLER.get
+
+
+class PlannedCall(NamedTuple):
+    """A call that has been traced and checked, but not run."""
+
+    arguments: list[Argument]
+    build: Build
+    plan: Plan
+    reads_alignment: bool  # whether the trace may depend on how the arrays are aligned
+
+    @property
+    def arrays(self) -> list[Argument]:
+        return [each for each in self.arguments if isinstance(each.value, Array)]
+
+    @property
+    def written(self) -> list[Argument]:
+        return [each for number, each in enumerate(self.arrays) if number in self.plan.written]
+
+    @property
+    def compiled(self) -> Compiled:
+        return Compiled(self.build.traced, list(self.build.kernels.values()))
+
+
+@contextmanager
+def _handled_by(handler: Handler | None) -> Iterator[None]:
+    token = _HANDLER.set(handler)
+    try:
+        yield
+    finally:
+        _HANDLER.reset(token)
+
+
+@contextmanager
+def intercepted(handler: Handler) -> Iterator[None]:
+    """Give this thread's calls to `handler`. Those that it makes go to the one before it."""
+    outer = current_handler()
+
+    def handle(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        with _handled_by(outer):
+            handler(function, args, keywords)
+
+    with _handled_by(handle):
+        yield
