@@ -28,7 +28,7 @@ class Alignment:
     """
 
     start: int
-    strides: int  # all but the unit stride; 0 if the array is empty or runs backwards
+    strides: int  # all but the unit stride; 0 if an axis is empty, reversed or too long for TMA
     rows: int  # the length of the contiguous axis
 
 

@@ -146,10 +146,13 @@ def _is_structure(op: Any) -> bool:
     """A launch, or a loop or branch that the user wrote, unlike one inside a library call."""
     if not op.regions or _label(op):
         return False
-    if op.name == "gpu.launch" or any(_attribute(op, f"nvdsl.{x}") for x in ("role", "title")):
+    if "nvdsl.role" in op.attributes or "nvdsl.title" in op.attributes:
         return True
     line = source_line(op.location)
-    return any(source_line(inner.location) != line or _label(inner) for inner in nested_ops(op))
+    return any(
+        inner.name == "gpu.launch" or source_line(inner.location) != line or _label(inner)
+        for inner in nested_ops(op)
+    )
 
 
 def _shared_memory(kernel: Kernel) -> Node:

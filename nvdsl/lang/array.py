@@ -73,7 +73,8 @@ class Cut(NamedTuple):
 
     parent: Array
     windows: Sequence[Window] | None  # None: the whole of each axis
-    axes: Sequence[int | None]  # the parent's axis behind each of the view's; None for a new one
+    # The parent's axis behind each of the view's, with None for a new one. A reshape has none.
+    axes: Sequence[int | None] | None
 
 
 def window(key: Any, extent: Any, axis: int) -> Window:
@@ -150,7 +151,7 @@ class Array(ir.Value):
         self.shared_offset: Affine | None = None  # in bytes, from the start of shared memory
         self.name = "an array"
         self.marker: Any = None  # the op that records a shared array's name
-        self.cut: Cut | None = None  # of a slice or a transpose
+        self.cut: Cut | None = None  # of a slice, a transpose or a reshape
         self.measure: Callable[[], Alignment] | None = None  # of an argument
         self._identity = object()
 
@@ -434,4 +435,6 @@ class Array(ir.Value):
         elif not matches or min(extents, default=0) < 0:
             raise TraceError(f"{self!r} has {size} elements, so it cannot take the shape {shape}")
         strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
-        return self._restrided(extents, strides)
+        view = self._restrided(extents, strides)
+        view.cut = Cut(self, None, None)
+        return view

@@ -45,7 +45,7 @@ class Argument(NamedTuple):
         known = kind.strides or array.strides
         unit = max((axis for axis, stride in enumerate(known) if stride == 1), default=None)
         steps = [s for i, s in enumerate(array.strides) if i != unit and array.shape[i] != 1]
-        regular = 0 not in array.shape and min(steps, default=0) >= 0
+        regular = all(0 < n < 2**31 for n in array.shape) and min(steps, default=0) >= 0
         size, most = array.dtype.itemsize, hopper.TMA_ALIGNMENT
         return Alignment(
             math.gcd(most, array.address),

@@ -47,7 +47,7 @@ class Fetcher:
             site.step
             for turn in plan.turns
             for site in turn.copies
-            if self.threads == 1
+            if self.threads == 1 < self._blocks
             and self._suits_tma(site.step, self._blocks)
             and plan.is_same_in_cluster(site, turn.ring)
         }

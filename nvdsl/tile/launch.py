@@ -17,7 +17,7 @@ from nvdsl.lang.entry import inline, verify
 from nvdsl.lang.number import static_int
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.threads import NamedBarrier, elect
-from nvdsl.tile.dependence import is_inside, terminator
+from nvdsl.tile.dependence import body_of, is_inside, terminator
 from nvdsl.tile.expansion import Expander
 from nvdsl.tile.fetching import Fetcher
 from nvdsl.tile.plan import Plan
@@ -25,6 +25,7 @@ from nvdsl.tile.steps import Recording, recording_into, written_before
 from nvdsl.tile.transfers import TensorMaps
 
 _MOST_REGISTERS = 240
+_TMA_REGISTERS, _COPYING_REGISTERS = 32, 64  # what a producer needs, by who does its copies
 _NEED_WHOLE_BLOCK = ("nvgpu.mbarrier.init", "nvvm.cluster.wait")
 
 
@@ -75,13 +76,13 @@ def _anchor() -> Any:
     return constant(0).owner.operation
 
 
-def _register_split(consumers: int, blocks_per_sm: int) -> tuple[int | None, int | None]:
-    """The producer's registers and each consumer's."""
+def _register_split(consumers: int, blocks_per_sm: int, least: int) -> tuple[int, int] | None:
+    """The producer's registers, `least` or more, and each consumer's. None if none need move."""
     entry = hopper.entry_registers((consumers + 1) * WARPGROUP_SIZE * blocks_per_sm)
-    if not 64 <= entry < _MOST_REGISTERS:
-        return None, None
+    if not least < entry < _MOST_REGISTERS:
+        return None
     budget = entry * (consumers + 1)
-    each = min((budget - 32) // consumers // 8 * 8, _MOST_REGISTERS)
+    each = min((budget - least) // consumers // 8 * 8, _MOST_REGISTERS)
     return min(budget - each * consumers, entry) // 8 * 8, each
 
 
@@ -90,13 +91,12 @@ class _Builder:
         self.recording, self.specialise = Recording(threads), specialise
         self.scope = current_kernel("a tile kernel")
         self.launch = self.scope.body.owner.operation
-        self.registers = _register_split(self.recording.warpgroups, self.scope.blocks_per_sm or 1)
         self.top = _anchor()
 
     def build(self, body: Callable[[], Any]) -> None:
         if self.specialise:
             count = self.recording.warpgroups
-            with launch.Warpgroup(0, self.registers[1], count=count, name="consumer"):
+            with launch.Warpgroup(0, count=count, name="consumer"):
                 start, end = self._trace(body)
         else:
             start, end = self._trace(body)
@@ -165,9 +165,14 @@ class _Builder:
                 "does not run it",
                 source_line(op.location),
             )
+        least = _TMA_REGISTERS if fetcher.threads == 1 else _COPYING_REGISTERS
+        split = _register_split(self.recording.warpgroups, self.scope.blocks_per_sm or 1, least)
+        if split is not None:
+            with ir.InsertionPoint.at_block_begin(body_of(consumers)):
+                count = f"{split[1]} : i32"
+                emit("nvvm.setmaxregister", regCount=count, action="#nvvm<action increase>")
         with ir.InsertionPoint(consumers):
-            role = launch.Warpgroup(self.recording.threads, self.registers[0], name="producer")
-            with role:
+            with launch.Warpgroup(self.recording.threads, split and split[0], name="producer"):
                 fetcher.write_producer(consumers)
                 producer = ir.InsertionPoint.current.block.owner.operation
         fetcher.drain(terminator(producer))

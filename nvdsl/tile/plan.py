@@ -141,17 +141,17 @@ class Plan:
     def _survey_arrays(self, root: Any) -> None:
         self.writers: dict[Any, list[Any]] = defaultdict(list)  # ops, by allocation
         self._stores: dict[Any, list[Site]] = defaultdict(list)
-        read, by_threads = set(), set()
+        used: set[Any] = set()  # other than by a tile operation's store
         for op in nested_ops(root):
             for array, writes in () if is_placeholder(op) else dependence.accesses(op):
-                by_threads.add(array)
+                used.add(array)
                 self.writers[array] += [op] * writes
         for site in self.sites:
             for array in _arrays(site.step.target):
                 self.writers[array].append(site.op)
                 self._stores[array].append(site)
-            read.update(*map(_arrays, site.step.sources))
-        self._ordered = {array for array in read | by_threads if self.writers[array]}
+            used.update(*map(_arrays, site.step.sources))
+        self._ordered = {array for array in used if self.writers[array]}
 
     def is_ordered(self, item: Any) -> bool:
         """Whether the kernel both writes and otherwise uses an array, so that threads must meet."""

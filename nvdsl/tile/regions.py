@@ -75,6 +75,8 @@ class Region:
 
     def _rise(self, cut: Cut) -> bool:
         """Restate the region in its base's parent, unless the base has edges of its own."""
+        if (axes := cut.axes) is None:
+            return False
         windows = _windows(cut)
         if not is_in_kernel(defining_op(self.base)):
             if any(partial for _, partial in windows):
@@ -86,13 +88,13 @@ class Region:
         for axis, (chosen, partial) in enumerate(windows):
             start, within = chosen.start, []
             if chosen.kept:
-                below = cut.axes.index(axis)
+                below = axes.index(axis)
                 within = [(start + low, start + high) for low, high in self.limits[below]]
                 within += [(start, start + chosen.size)] * partial
                 start = start + self.starts[below]
             starts.append(start)
             limits.append(tuple(within))
-        self.axes = tuple(None if axis is None else cut.axes[axis] for axis in self.axes)
+        self.axes = tuple(None if axis is None else axes[axis] for axis in self.axes)
         self.base, self.starts, self.limits = cut.parent, tuple(starts), tuple(limits)
         return True
 
@@ -196,7 +198,7 @@ class Region:
         steps: Any = [
             s for i, s in enumerate(base.static_strides) if i != units[-1] and shape[i] != 1
         ]
-        if not all(shape) or None in steps or min(steps, default=0) < 0:
+        if not all(n and n < 2**31 for n in shape) or None in steps or min(steps, default=0) < 0:
             return None
         most = hopper.TMA_ALIGNMENT
         strides = math.gcd(most, *(step * size for step in steps))
@@ -210,8 +212,8 @@ class Region:
         if (found := self._alignment()) is None or not found.strides:
             return False
         corner = self.tma_corner()
-        if storing and any((known_value(start) or 0) < 0 for start in corner):
-            return False
+        if storing and any(form_of(start).constant < 0 for start in corner):
+            return False  # it looks like a halo, and a TMA store cannot start before its array
         inner = form_of(corner[-2 if self.column_major else -1]).multiple * self.dtype.itemsize
         sizes = found.start, found.strides, inner, found.rows * storing
         return math.gcd(*sizes) % hopper.TMA_ALIGNMENT == 0

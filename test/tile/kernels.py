@@ -1,9 +1,18 @@
 """Tile kernels and data that several test files use."""
 
 import numpy as np
+from hypothesis import HealthCheck, Phase
 
 import nvdsl as nv
 from nvdsl import tile
+
+SEEDED = {
+    "derandomize": True,
+    "deadline": None,
+    "database": None,
+    "phases": [Phase.explicit, Phase.generate],
+    "suppress_health_check": list(HealthCheck),
+}
 
 
 def integers(shape, dtype=np.float16, seed=0):

@@ -29,12 +29,13 @@ def aligned(size, dtype=np.float16):
     [
         (aligned(50 * 24).reshape(50, 24), "TMA"),
         (aligned(40 * 56).reshape(40, 56).T, "TMA"),
+        (np.broadcast_to(aligned(24), (50, 24)), "TMA"),
         (aligned(70 * 36).reshape(70, 36), "cp.async"),
         (aligned(70 * 40 + 1)[1:].reshape(70, 40), "cp.async"),
         (aligned(70 * 40).reshape(70, 40)[::-1], "cp.async"),
         (aligned(70 * 40, np.float32).reshape(70, 40), "threads"),
     ],
-    ids=["rows", "columns", "odd stride", "odd start", "backwards", "conversion"],
+    ids=["rows", "columns", "broadcast", "odd stride", "odd start", "backwards", "conversion"],
 )
 def test_copy_picks_its_way_and_pads_with_zeros(device, x, way):
     launch, out = one_block(through_shared), np.full((66, 40), 7, np.float16)
@@ -53,6 +54,32 @@ def test_one_function_serves_each_alignment(device):
     for shift in (0, 8, 1, 16, 2, 0):
         launch(held[shift : shift + 64 * 32].reshape(64, 32), out)
         assert out.ravel().tolist() == memory[shift : shift + 64 * 32].tolist()
+
+
+@pytest.mark.parametrize(("left", "way"), [(8, "TMA"), (4, "cp.async")])
+def test_a_view_from_the_host_has_its_own_edges_and_alignment(device, left, way):
+    @nv.jit
+    def launch(x, out):
+        tile.kernel(grid=1)(through_shared)(x.reshape(60, 48)[:, left : left + 24], out)
+
+    x, out = aligned(60 * 48), np.ones((64, 32), np.float16)
+    launch(x, out)
+    part = x.reshape(60, 48)[:, left : left + 24]
+    np.testing.assert_array_equal(out, np.pad(part, [(0, 4), (0, 8)]))
+    assert f"-> staging ({way})" in launch.compile(x, out).tree()
+
+
+def test_a_slice_may_start_before_its_array(device):
+    def body(x, out):
+        staging, top = tile.shared((64, 16), nv.f16), 64 * nv.block_id.x - 3
+        tile.copy(x[top : top + 64], staging)
+        tile.copy(staging, out[0])
+        tile.copy(tile.load(staging) + 1, out[1][top : top + 64])
+
+    x, out = integers((64, 16)), np.zeros((2, 64, 16), np.float16)
+    one_block(body)(x, out)
+    np.testing.assert_array_equal(out[0], np.pad(x[:61], [(3, 0), (0, 0)]))
+    np.testing.assert_array_equal(out[1], np.pad(x[:61] + 1, [(0, 3), (0, 0)]))
 
 
 def test_slices_of_slices_keep_every_edge(device):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
@@ -10,16 +10,9 @@ import nvdsl as nv
 from nvdsl import tile
 from nvdsl.kernels import tiled
 
-from .kernels import dynamic_gemm, gemm, integers, one_block, product
+from .kernels import SEEDED, dynamic_gemm, gemm, integers, one_block, product
 
 both_ways = pytest.mark.parametrize("specialise", [False, True], ids=["plain", "specialised"])
-SEEDED = {
-    "derandomize": True,
-    "deadline": None,
-    "database": None,
-    "phases": [Phase.explicit, Phase.generate],
-    "suppress_health_check": list(HealthCheck),
-}
 
 
 def placed(values, order, padding, shift):
