@@ -66,7 +66,8 @@ def check(problem):
                     if first == "registers":
                         registers = tile.load(source)
                     else:
-                        tile.copy(source, held[first])
+                        for _ in nv.range(1):  # so that this copy does not run ahead
+                            tile.copy(source, held[first])
                 elif kind == "fill":
                     tile.fill(held[first], second)
                 elif kind == "gemm":
