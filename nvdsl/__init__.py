@@ -56,6 +56,7 @@ from nvdsl.errors import (
     TraceError,
 )
 from nvdsl.exchange import ClusterExchange
+from nvdsl.frameworks import torch_op
 from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.im2col import Im2col
 from nvdsl.jit import jit, multiprocessors, replay
@@ -98,8 +99,11 @@ from nvdsl.matrices import load_matrix, store_matrix
 from nvdsl.mbarrier import Mbarriers
 from nvdsl.mma import MMA, pack_sparse
 from nvdsl.pipeline import Pipeline
+from nvdsl.profiling import count_bank_conflicts, timeline
 from nvdsl.remote import PeerArray
 from nvdsl.scheduler import TileScheduler
+from nvdsl.shipping.files import export
+from nvdsl.spans import span
 from nvdsl.threads import (
     NamedBarrier,
     Peers,

@@ -17,6 +17,7 @@ MBARRIER_MAX = 2**20 - 1
 NAMED_BARRIERS = 16
 PORTABLE_CLUSTER = 8
 MAX_CLUSTER = 16
+MAX_GRID = (2**31 - 1, 65_535, 65_535)
 WGMMA_M = 64
 WGMMA_K_BYTES = 32
 TMA_ALIGNMENT = 16
@@ -55,8 +56,7 @@ def check_block(block: Sequence[int], line: SourceLine | None = None) -> None:
 def check_grid(grid: Sequence[int], cluster: Sequence[int], line: SourceLine | None = None) -> None:
     """An extent of 0 is allowed: such a launch runs nothing."""
     shape = tuple(grid)
-    limits = (2**31 - 1, 65_535, 65_535)
-    for axis, extent, limit, size in zip("xyz", shape, limits, cluster, strict=True):
+    for axis, extent, limit, size in zip("xyz", shape, MAX_GRID, cluster, strict=True):
         require(0 <= extent <= limit, f"grid {shape}: {axis} must be 0 to {limit:,}", line)
         require(
             extent % size == 0,

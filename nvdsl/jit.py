@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -114,8 +115,11 @@ class Jit:
         request = self._request(args, keywords, to_run=False)._replace(**how)
         return PlannedCall(request.arguments, *self._planned(request)[1:], self._reads_alignment)
 
-    def _around(self, function: Callable[..., Any]) -> Jit:
-        """For nvdsl's tools: `function` with this one's dynamic extents and integer type."""
+    def _with_first_argument(self, function: Any) -> Jit:
+        """For nvdsl's tools: `function`, which takes one more argument and then this one's."""
+        own = inspect.signature(self._function)
+        first = inspect.Parameter("_nv_first", inspect.Parameter.POSITIONAL_ONLY)
+        function.__signature__ = own.replace(parameters=[first, *own.parameters.values()])
         return Jit(function, *self._options)
 
     def _launched_from_template(self, key: Any, args: tuple[Any, ...]) -> bool:

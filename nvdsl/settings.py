@@ -27,6 +27,12 @@ def _whole_number(name: str, default: int) -> int:
     return int(value)
 
 
+def override(name: str, value: str) -> str:
+    """For the command line: change a setting, here and in child processes. Give its old value."""
+    before, os.environ[name] = os.environ.get(name, ""), value
+    return before
+
+
 def print_ir() -> bool:
     """Whether a call prints its IR, as text or as a tree, instead of running."""
     return _choice("MLIR_NVDSL_PRINT_IR", "0", ("0", "1", "tree")) != "0"

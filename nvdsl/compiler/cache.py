@@ -84,7 +84,7 @@ def cached(inputs: Iterable[object], build: Callable[[], T], classes: Iterable[t
         with suppress(OSError):
             _write(path, json.dumps(_encode(value)).encode())
         with suppress(OSError):
-            _evict(path.parent, limit)
+            _evict(limit)
     return value
 
 
@@ -120,16 +120,26 @@ def _write(path: Path, data: bytes) -> None:
             os.unlink(temporary)
 
 
-def _evict(folder: Path, limit: int) -> None:
-    """Remove the least recently used files, those that a killed writer left among them."""
+def entries() -> list[tuple[int, int, str]]:
+    """The last use, size and path of each file, those that a killed writer left among them."""
     files = []
-    with os.scandir(folder) as entries:
-        for entry in entries:
+    with suppress(FileNotFoundError), os.scandir(settings.cache_dir() / FORMAT) as found:
+        for entry in found:
             with suppress(FileNotFoundError):
                 if _OWN_FILE.fullmatch(entry.name):
                     status = entry.stat()
                     files.append((status.st_mtime_ns, status.st_size, entry.path))
-    for _, size, path in sorted(files, reverse=True):
+    return files
+
+
+def clear() -> None:
+    """Remove nvdsl's files, and nothing else that the folder may hold."""
+    _evict(-1)
+
+
+def _evict(limit: int) -> None:
+    """Remove the least recently used files."""
+    for _, size, path in sorted(entries(), reverse=True):
         limit -= size
         if limit < 0:
             with suppress(FileNotFoundError):

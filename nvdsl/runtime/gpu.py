@@ -31,6 +31,17 @@ _ELEMENTS = {
 }
 
 
+def mode_names(dtype: dtypes.DType, swizzle: int, promotion: int, fill_nan: bool) -> list[str]:
+    """The driver's names for a tensor map's element type, swizzle, L2 promotion and fill."""
+    modes = {
+        "DATA_TYPE": _ELEMENTS.get(dtype, f"UINT{8 * dtype.itemsize}"),
+        "SWIZZLE": f"{swizzle}B" if swizzle else "NONE",
+        "L2_PROMOTION": f"L2_{promotion}B" if promotion else "NONE",
+        "FLOAT_OOB_FILL": "NAN_REQUEST_ZERO_FMA" if fill_nan else "NONE",
+    }
+    return [f"CU_TENSOR_MAP_{kind}_{mode}" for kind, mode in modes.items()]
+
+
 class Gpu:
     """Apart from the constructor, methods need `driver.active(ordinal)`."""
 
@@ -136,12 +147,11 @@ class Gpu:
         unused = -(-view.shape[-1] * size // hopper.TMA_ALIGNMENT) * hopper.TMA_ALIGNMENT
         outer = zip(view.shape[:-1], view.strides, strict=False)
         strides = [unused if extent == 1 else stride * size for extent, stride in outer] or [unused]
-        element = _ELEMENTS.get(view.dtype, f"UINT{8 * size}")
-        swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
-        promotion = f"L2_{tensor_map.l2_promotion}B" if tensor_map.l2_promotion else "NONE"
-        fill = "NAN_REQUEST_ZERO_FMA" if tensor_map.fill_nan else "NONE"
+        element, swizzle, promotion, fill = mode_names(
+            view.dtype, tensor_map.swizzle, tensor_map.l2_promotion, tensor_map.fill_nan
+        )
         array = (
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            getattr(cuda.CUtensorMapDataType, element),
             len(view.shape),
             view.address,
             [cuda.cuuint64_t(extent) for extent in reversed(view.shape)],
@@ -149,9 +159,9 @@ class Gpu:
         )
         modes = (
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            getattr(cuda.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_{promotion}"),
-            getattr(cuda.CUtensorMapFloatOOBfill, f"CU_TENSOR_MAP_FLOAT_OOB_FILL_{fill}"),
+            getattr(cuda.CUtensorMapSwizzle, swizzle),
+            getattr(cuda.CUtensorMapL2promotion, promotion),
+            getattr(cuda.CUtensorMapFloatOOBfill, fill),
         )
         if (pixels := tensor_map.im2col) is None:
             box = [cuda.cuuint32_t(extent) for extent in reversed(tensor_map.box)]

@@ -18,8 +18,8 @@ from nvdsl.runtime.host import Block, HostFunction, Op
 from nvdsl.runtime.plan import Alignment, Copy, Fill, Plan, Scratch
 from nvdsl.runtime.signature import Argument
 
-_TERMINATORS = ("func.return", "scf.yield", "scf.condition")
-_KERNEL_OPERANDS = 11  # launch_func's group after the tokens, grid, block, cluster and bytes
+TERMINATORS = ("func.return", "scf.yield", "scf.condition")
+KERNEL_OPERANDS = 11  # launch_func's group after the tokens, grid, block, cluster and bytes
 _BOX = re.compile(r"memref<((?:\d+x)+)")
 _MODE = re.compile(r"(swizzle|l2promo|oob|interleave) = (\w+)")
 
@@ -67,7 +67,7 @@ class _Planner:
             operands = [values[number] for number in op.operands]
             if op.name != "gpu.launch_func":
                 self.read.update(op.operands)
-            if op.name in _TERMINATORS:
+            if op.name in TERMINATORS:
                 return operands
             handler: Callable[..., Any] = getattr(self, op.name.replace(".", "_"), self._scalar)
             for number, value in zip(op.results, handler(op, operands) or (), strict=False):
@@ -176,7 +176,7 @@ class _Planner:
         return operands
 
     def memref_subview(self, op: Op, operands: list[Any]) -> list[Any]:
-        view, starts, sizes, steps = _slices(op, operands)
+        view, starts, sizes, steps = slices(op, operands)
         offset, kept = view.offset, []
         wanted = list(self.types[op.results[0]].shape)
         for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
@@ -196,7 +196,7 @@ class _Planner:
         return [replace(view, offset=offset, shape=shape, strides=spacing)]
 
     def memref_reinterpret_cast(self, op: Op, operands: list[Any]) -> list[Any]:
-        source, (offset,), shape, spacing = _slices(op, operands)
+        source, (offset,), shape, spacing = slices(op, operands)
         whole = self.buffers[source.base]
         low, high = strides.reach(shape, spacing)
         first, end = strides.reach(whole.shape, whole.strides)
@@ -243,7 +243,7 @@ class _Planner:
 
     def gpu_alloc(self, op: Op, operands: list[Any]) -> list[Any]:
         type_ = self.types[op.results[0]]
-        shape = _merged(type_.shape, op.grouped(operands)[1])
+        shape = merged(type_.shape, op.grouped(operands)[1])
         if min(shape, default=0) < 0:
             raise ArgumentError(f"an allocation has the negative shape {shape}", op.line)
         spacing = type_.strides if None not in type_.strides else strides.contiguous(shape)
@@ -286,7 +286,7 @@ class _Planner:
     # Launches
 
     def nvgpu_tma_create_descriptor(self, op: Op, operands: list[Any]) -> list[Any]:
-        view, (box, swizzle, promotion, modes) = operands[0], _descriptor(self.types[op.results[0]])
+        view, (box, swizzle, promotion, modes) = operands[0], descriptor(self.types[op.results[0]])
         fill_nan = modes.get("oob") == "nan"
         rules = {
             "interleaved layouts are not supported": modes.get("interleave", "none") == "none",
@@ -304,7 +304,7 @@ class _Planner:
     def _im2col_map(self, op: Op, operands: list[Any]) -> list[Any]:
         (view, *numbers), (box, swizzle, promotion, _) = (
             operands,
-            _descriptor(self.types[op.results[0]]),
+            descriptor(self.types[op.results[0]]),
         )
         axes = len(numbers) // 4
         lower, upper, steps, reach = (tuple(numbers[i * axes :][:axes]) for i in range(4))
@@ -316,7 +316,7 @@ class _Planner:
 
     def gpu_launch_func(self, op: Op, operands: list[Any]) -> None:
         groups, numbers = op.grouped(operands), op.grouped(list(op.operands))
-        self.read.update(*numbers[:_KERNEL_OPERANDS])
+        self.read.update(*numbers[:KERNEL_OPERANDS])
         (gx,), (gy,), (gz,), (bx,), (by,), (bz,) = groups[1:7]
         kernel = self.program.kernels[op.attributes["kernel"]]
         grid, block, line = (gx, gy, gz), (bx, by, bz), kernel.line or op.line
@@ -330,9 +330,9 @@ class _Planner:
             line,
         )
         if 0 not in grid:
-            pairs = zip(kernel.parameters, groups[_KERNEL_OPERANDS], strict=True)
+            pairs = zip(kernel.parameters, groups[KERNEL_OPERANDS], strict=True)
             arguments = tuple(self._passed(op, parameter, value) for parameter, value in pairs)
-            for index, number in enumerate(numbers[_KERNEL_OPERANDS]):
+            for index, number in enumerate(numbers[KERNEL_OPERANDS]):
                 if number in self.positions:
                     self.plan.forwarded[len(self.plan.steps), index] = self.positions[number]
             self.plan.steps.append(Launch(kernel, grid, block, arguments))
@@ -357,23 +357,23 @@ class _Planner:
         return value
 
 
-def _merged(static: Sequence[int | None], dynamic: Sequence[int]) -> strides.Ints:
+def merged(static: Sequence[int | None], dynamic: Sequence[int]) -> strides.Ints:
     rest = iter(dynamic)
     return tuple(next(rest) if number is None else number for number in static)
 
 
-def _slices(op: Op, operands: list[Any]) -> tuple[View, strides.Ints, strides.Ints, strides.Ints]:
+def slices(op: Op, operands: list[Any]) -> tuple[View, strides.Ints, strides.Ints, strides.Ints]:
     """The source, offsets, sizes and strides of a `subview` or a `reinterpret_cast`."""
     (view,), offsets, sizes, steps = op.grouped(operands)
     return (
         view,
-        _merged(op.attributes["static_offsets"], offsets),
-        _merged(op.attributes["static_sizes"], sizes),
-        _merged(op.attributes["static_strides"], steps),
+        merged(op.attributes["static_offsets"], offsets),
+        merged(op.attributes["static_sizes"], sizes),
+        merged(op.attributes["static_strides"], steps),
     )
 
 
-def _descriptor(text: str) -> tuple[strides.Ints, int, int, dict[str, str]]:
+def descriptor(text: str) -> tuple[strides.Ints, int, int, dict[str, str]]:
     """The box, the swizzle and the L2 promotion of a descriptor's type, and all its modes."""
     modes = dict(_MODE.findall(text))
     box = tuple(map(int, _BOX.findall(text)[0].split("x")[:-1]))

@@ -26,6 +26,8 @@ def new_simulator() -> Any:
 class SimulatorQueue:
     """A new simulator, which lives for one call."""
 
+    launches = 0  # in this process, so that `nvdsl check` can tell if it checked anything
+
     def __init__(self) -> None:
         self._simulator = new_simulator()
 
@@ -51,6 +53,7 @@ class SimulatorQueue:
         self.write(address, np.frombuffer(element * count, np.uint8))
 
     def launch(self, launch: Launch, addresses: tuple[int, ...]) -> None:
+        SimulatorQueue.launches += 1
         self._simulator.launch(placed(launch, addresses))
 
 

@@ -1,0 +1,140 @@
+"""The host function's `arith` and `math` ops as C expressions.
+
+As in `nvdsl.runtime.scalars`, an integer is held as its signed value, here in an `int64_t`, and an
+f32 or f64 in a `double`. C has no narrower floats, so those are held as bits and only passed on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nvdsl import dtypes
+from nvdsl.dtypes import DType
+from nvdsl.runtime import scalars
+from nvdsl.shipping import spelling
+
+# `a` and `b` are the operands as signed numbers, and `ua` and `ub` as unsigned ones.
+_INTEGER = {
+    "addi": "{ua} + {ub}",
+    "subi": "{ua} - {ub}",
+    "muli": "{ua} * {ub}",
+    "andi": "{a} & {b}",
+    "ori": "{a} | {b}",
+    "xori": "{a} ^ {b}",
+    "divsi": "quotient({a}, {b})",
+    "remsi": "{ua} - {ub} * (uint64_t)quotient({a}, {b})",
+    "floordivsi": "floor_quotient({a}, {b})",
+    "ceildivsi": "ceiling_quotient({a}, {b})",
+    "divui": "{ua} / {ub}",
+    "remui": "{ua} % {ub}",
+    "ceildivui": "{ua} / {ub} + ({ua} % {ub} != 0)",
+    "minsi": "{a} < {b} ? {a} : {b}",
+    "maxsi": "{a} > {b} ? {a} : {b}",
+    "minui": "{ua} < {ub} ? {ua} : {ub}",
+    "maxui": "{ua} > {ub} ? {ua} : {ub}",
+    "absi": "{a} < 0 ? 0 - {ua} : {ua}",
+    "shli": "{ub} < 64 ? {ua} << {ub} : 0",
+    "shrui": "{ub} < 64 ? {ua} >> {ub} : 0",
+    "shrsi": "{a} >> ({ub} < 63 ? {ub} : 63)",
+    "ipowi": "power({a}, {b})",
+    "ctpop": "ones({ua})",
+    "ctlz": "{bits} - bit_length({ua})",
+    "cttz": "{ua} ? bit_length({ua} & (0 - {ua})) - 1 : {bits}",
+    **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), "{a}"),
+    **dict.fromkeys(("extui", "index_castui", "uitofp"), "{ua}"),
+}
+DIVISIONS = frozenset(name for name in _INTEGER if "div" in name or "rem" in name)
+_LIBM = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc round copysign sin cos tan "
+    "sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc"
+)
+_FLOAT = {
+    "addf": "{a} + {b}",
+    "subf": "{a} - {b}",
+    "mulf": "{a} * {b}",
+    "divf": "{a} / {b}",
+    "remf": "fmod({all})",
+    "negf": "-{a}",
+    "absf": "fabs({a})",
+    "minimumf": "isunordered({all}) ? NAN : fmin({all})",
+    "maximumf": "isunordered({all}) ? NAN : fmax({all})",
+    "minnumf": "fmin({all})",
+    "maxnumf": "fmax({all})",
+    "powf": "pow({all})",
+    "fpowi": "pow({a}, (double){b})",
+    "roundeven": "nearbyint({a})",
+    "rsqrt": "1 / sqrt({a})",
+    "fma": "fma({all})",
+    **dict.fromkeys(("fptosi", "fptoui"), "whole({a})"),
+    **dict.fromkeys(("extf", "truncf"), "{a}"),
+    **{name: name + "({a}) != 0" for name in ("isnan", "isinf", "isfinite")},
+    **{name: name + "({all})" for name in _LIBM.split()},
+}
+_ORDERS = ("<", "<=", ">", ">=")
+_CMPI = (
+    *(f"{{a}} {sign} {{b}}" for sign in ("==", "!=", *_ORDERS)),
+    *(f"{{ua}} {sign} {{ub}}" for sign in _ORDERS),
+)
+_ORDERED = ("{a} == {b}", "{a} > {b}", "{a} >= {b}", "{a} < {b}", "{a} <= {b}", "{a} != {b}")
+_CMPF = (
+    "0",
+    *(f"!isunordered({{all}}) && {test}" for test in (*_ORDERED, "1")),
+    *(f"isunordered({{all}}) || {test}" for test in (*_ORDERED, "0")),
+    "1",
+)
+
+
+def is_real(dtype: DType) -> bool:
+    return dtype in (dtypes.f32, dtypes.f64)
+
+
+def held_type(dtype: DType) -> str:
+    return "double" if is_real(dtype) else "int64_t"
+
+
+def stored_type(dtype: DType) -> str:
+    """The C type with the same bytes."""
+    if is_real(dtype):
+        return "float" if dtype.bits == 32 else "double"
+    return f"{'' if dtype.is_integer and dtype.is_signed else 'u'}int{8 * dtype.itemsize}_t"
+
+
+def constant(number: Any, dtype: DType) -> str:
+    number = scalars.held(number, dtype)
+    if is_real(dtype):
+        return spelling.real(number)
+    if dtype.is_float:
+        return str(int.from_bytes(scalars.to_bytes(number, dtype), "little"))
+    return spelling.integer(int(number))
+
+
+def held(expression: str, dtype: DType) -> str:
+    """`expression` rounded or wrapped to `dtype`."""
+    if is_real(dtype):
+        return f"({stored_type(dtype)})({expression})"
+    return f"({expression}) & 1" if dtype.bits == 1 else f"(int{dtype.bits}_t)({expression})"
+
+
+def evaluate(
+    name: str, operands: Sequence[str], source: DType, target: DType, predicate: int | None
+) -> str | None:
+    """The op's result, or None if C cannot compute it. `source` is the first operand's type."""
+    if name == "bitcast":
+        if is_real(source) == is_real(target):
+            return held(operands[0], target)
+        direction = f"{source}_to_bits" if is_real(source) else f"bits_to_{target}"
+        return f"{direction}({operands[0]})"
+    if any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
+        return None
+    if predicate is None:
+        form = (_FLOAT if source.is_float else _INTEGER).get(name)
+    else:
+        form = (_CMPF if source.is_float else _CMPI)[predicate]
+    if form is None:
+        return None
+    names: dict[str, object] = {"all": ", ".join(operands), "bits": source.bits}
+    for letter, operand in zip("ab", operands, strict=False):
+        names[letter] = f"(-{operand})" if source.bits == 1 else operand
+        names[f"u{letter}"] = f"low_bits({operand}, {source.bits})"
+    return held(form.format(**names), target)
