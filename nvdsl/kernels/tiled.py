@@ -29,7 +29,7 @@ def gemm(a: Any, b: Any, c: Any) -> None:
 
 
 @nv.jit(dynamic={"q": (0, 2), "k": (0, 2), "v": (0, 2), "out": (0, 2)})
-def attention(q: Any, k: Any, v: Any, out: Any, *, rows: int = 128, step: int = 128) -> None:
+def attention(q: Any, k: Any, v: Any, out: Any, *, rows: int = 192, step: int = 96) -> None:
     """`out = softmax(q @ k.T / sqrt(d)) @ v`, for arrays of [batch, heads, length, d]."""
     batch, heads, queries, d = q.shape
     keys = k.shape[2]

@@ -12,7 +12,7 @@ from nvdsl.emit.ops import constant_value, defining_op, value
 
 LOOPS = ("scf.for", "scf.while")
 LOADS = ("memref.load", "vector.load", "vector.maskedload")
-_BOUNDS = 3  # the operands of scf.for that come before the carried values
+BOUNDS = 3  # the operands of scf.for that come before the carried values
 _TERMINATORS = ("scf.yield", "scf.condition")
 _READS = (*LOADS, "nvgpu.tma.async.load")
 _SHAPE_QUERIES = (
@@ -64,7 +64,7 @@ def _inputs(item: Any) -> list[Any]:
     at = [ir.Value(sibling) for sibling in siblings].index(item)
     if op.name == "scf.for":
         at -= not is_result
-        return [] if at < 0 else [op.operands[_BOUNDS + at], terminator(op).operands[at]]
+        return [] if at < 0 else [op.operands[BOUNDS + at], terminator(op).operands[at]]
     if op.name != "scf.while":
         return [terminator(op, side).operands[at] for side in range(len(op.regions))]
     if is_result or item.owner == body_of(op, 1):
@@ -76,7 +76,7 @@ def _control(op: Any) -> list[Any]:
     """The values that decide whether, and how often, the inside of `op` runs."""
     if op.name == "scf.while":
         return [terminator(op).operands[0]]
-    return list(op.operands)[: _BOUNDS if op.name == "scf.for" else 1]
+    return list(op.operands)[: BOUNDS if op.name == "scf.for" else 1]
 
 
 class Slice:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from nvdsl import dtypes, hopper
@@ -53,6 +52,7 @@ class Expander:
         }
         self._writers: dict[Any, TileWriter] = {}
         self._ways: dict[Step, str] = {}
+        self._arrivals: Any = None
 
     def run(self) -> None:
         fetches = {site.step for turn in self.plan.turns for site in turn.copies}
@@ -187,14 +187,11 @@ class Expander:
 
     def _create_barrier(self, location: Any) -> None:
         """One mbarrier serves every TMA load that is waited for at once."""
-        if "_arrivals" not in vars(self):
+        if self._arrivals is None:
             with written_before(self.top, location, "barrier for single copies"):
+                self._arrivals = Mbarriers(1, name="tile.copy")
                 self._arrivals[0].init(1, elect("block"))
                 self._lap = Cursor(1)
-
-    @cached_property
-    def _arrivals(self) -> Mbarriers:
-        return Mbarriers(1, name="tile.copy")
 
     def _copy(self, site: Site, target: Any, source: Any, _: None) -> None:
         way = self._ways[site.step]

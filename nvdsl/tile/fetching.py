@@ -20,12 +20,12 @@ from nvdsl.lang.trace import current_kernel
 from nvdsl.pipeline import Pipeline
 from nvdsl.threads import elect, sync_block
 from nvdsl.tile import transfers
-from nvdsl.tile.dependence import Slice, body_of, terminator
+from nvdsl.tile.dependence import BOUNDS, Slice, body_of, terminator
 from nvdsl.tile.plan import Loop, Plan, Ring, Turn
 from nvdsl.tile.steps import STAGES, Site, Step, written_before
 from nvdsl.wgmma import wait_wgmma
 
-_BOUNDS = 3
+_NO_UNROLL = "#llvm.loop_annotation<unroll = <disable = true>>"
 
 
 def following(op: Any) -> Any:
@@ -145,7 +145,7 @@ class Fetcher:
         for at, carried in enumerate(list(body_of(clone).arguments)[1:]):
             if ir.Value(carried) not in needed.values:
                 with ir.InsertionPoint(clone):
-                    clone.operands[_BOUNDS + at] = value("ub.poison", carried.type)
+                    clone.operands[BOUNDS + at] = value("ub.poison", carried.type)
             elif not isinstance(carried, Number) or carried.length:
                 raise TraceError(
                     "this loop cannot be pipelined: a copy depends on an array or a fragment that "
@@ -158,7 +158,7 @@ class Fetcher:
         """Without a producer: fill the ring before the loop, and a stage after each iteration."""
         distance = loop.stages - bool(loop.in_flight)
         count, counter = loop.op.operands[1], body_of(loop.op).arguments[0]
-        first_values = list(clone.operands)[_BOUNDS:]
+        first_values = list(clone.operands)[BOUNDS:]
         # What the copies carry is ahead of what the loop carries, so it is kept apart.
         with written_before(loop.op, loop.op.location):
             cells = {
@@ -177,7 +177,7 @@ class Fetcher:
                 carried = {at: cell[()] for at, cell in cells.items()}
                 part = clone.clone().operation
                 for at, cell in cells.items():
-                    part.operands[_BOUNDS + at] = carried[at]
+                    part.operands[BOUNDS + at] = carried[at]
                     cell[()] = part.results[at]
             part.operands[0], part.operands[1] = bounds
             _set_title(part, title)
@@ -217,7 +217,7 @@ class Fetcher:
 
         with written_before(op, op.location):
             for at in loop.accumulators:
-                op.operands[_BOUNDS + at] = instructions.pin(op.operands[_BOUNDS + at])
+                op.operands[BOUNDS + at] = instructions.pin(op.operands[BOUNDS + at])
         with written_before(terminator(op), op.location, f"finish the previous gemm{released}"):
             wait_wgmma(len(loop.in_flight))
             release(counter > 0)
@@ -227,9 +227,6 @@ class Fetcher:
                 pinned = instructions.pin(op.results[at])
                 op.results[at].replace_all_uses_except(pinned, pinned.owner.operation)
             release(count > 0)
-
-
-_NO_UNROLL = "#llvm.loop_annotation<unroll = <disable = true>>"
 
 
 def _set_title(op: Any, title: str) -> None:
