@@ -85,7 +85,12 @@ def two_of_four(a):
     return a * (order < 2).reshape(a.shape)
 
 
-@pytest.mark.parametrize("mma", DENSE + SPARSE, ids=name)
+def case(mma):
+    rare = mma.shape in ("m8n8k16", "m16n8k4", "m16n8k64", "m8n8k128", "m16n8k128")
+    return pytest.param(mma, id=name(mma), marks=[pytest.mark.slow] * rare)
+
+
+@pytest.mark.parametrize("mma", [case(mma) for mma in DENSE + SPARSE])
 def test_exact(device, mma):
     a, b, c = problem(mma)
     a = two_of_four(a) if mma.sparse else a
