@@ -56,7 +56,8 @@ def _to_fp8(op: Any) -> Any:
         return None
     source = _scalars(op.operands[0])
     if _element(op.operands[0]) != "f32":
-        name = "arith.truncf" if _element(op.operands[0]) == "f64" else "arith.extf"
+        resize = "arith.truncf" if _element(op.operands[0]) == "f64" else "arith.extf"
+        name = resize if op.name == "arith.truncf" else op.name
         source = [value(name, "f32", x) for x in source]
     packed = [inline_asm(ptx.to_fp8(dtype), "i16", high, low) for low, high in _pairs(source)]
     bits = elements(
@@ -149,7 +150,9 @@ _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
     "math.ctpop": lambda op: value("llvm.intr.ctpop", op.result.type, op.operands[0]),
     "arith.maximumf": _extreme,
     "arith.minimumf": _extreme,
-    "arith.truncf": _to_fp8,
+    "math.trunc": lambda op: value("llvm.intr.trunc", op.result.type, op.operands[0]),
+    # A conversion from an integer by way of f32 is folded into one.
+    **dict.fromkeys(("arith.truncf", "arith.sitofp", "arith.uitofp"), _to_fp8),
     "arith.extf": _from_fp8,
     "vector.extract_strided_slice": _extract_slice,
     "vector.insert_strided_slice": _insert_slice,

@@ -13,7 +13,7 @@ from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
 from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
 from nvdsl.emit.nvvm import strided_metadata
-from nvdsl.emit.ops import combine, value
+from nvdsl.emit.ops import combine, emit, value
 from nvdsl.errors import CompileError
 from nvdsl.program import Kernel
 
@@ -42,6 +42,22 @@ def _keep_pipelines_rolled(module: Any) -> None:
         waits = nested_ops(loop, "nvvm.mbarrier.try_wait.parity", "nvvm.wgmma.fence.aligned")
         if waits and "loop_annotation" not in loop.attributes:
             loop.attributes["loop_annotation"] = rolled
+
+
+def _access_bools_as_bytes(module: Any) -> None:
+    """MLIR's lowering aborts on a load or store of fewer than 8 bits."""
+    for op in nested_ops(module, "memref.load", "memref.store"):
+        loads = op.name == "memref.load"
+        place = list(op.operands)[0 if loads else 1 :]
+        if str(place[0].type.element_type) == "i1":
+            with ir.InsertionPoint(op), op.location:
+                pointer = value(_CAST, "!llvm.ptr", place)
+                if loads:
+                    bit = value("arith.trunci", "i1", value("llvm.load", "i8", pointer))
+                    op.result.replace_all_uses_with(bit)
+                else:
+                    emit("llvm.store", value("arith.extui", "i8", op.operands[0]), pointer)
+            op.erase()
 
 
 def _compute_element_pointers(module: Any, index_bits: int) -> None:
@@ -142,6 +158,7 @@ def generate(kernel: Kernel, libdevice: str | None, isolated: bool = False) -> t
             return isolation.in_child(op.name, line, generate, kernel, libdevice, True)
         _keep_pipelines_rolled(module)
         runs_backwards = _has_signed_strides(module)
+        _access_bools_as_bytes(module)
         _compute_element_pointers(module, kernel.index_bits)
         expand_to_assembly(module)
         run_passes(module, *_to_nvvm(kernel.index_bits))

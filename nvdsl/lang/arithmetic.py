@@ -103,14 +103,20 @@ def _divide_integers(symbol: str, a: Any, b: Any, dtype: DType, known: int | Non
 
 
 def _divide_floats(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
+    if dtype.bits < 32:  # the steps below would each round
+        a, b = (convert(x, dtype, dtypes.f32) for x in (a, b))
+        return convert(_divide_floats(symbol, a, b, dtypes.f32), dtypes.f32, dtype)
     remainder = combine("arith.remf", a, b)
     wrong = _remainder_has_wrong_sign(remainder, b, dtype)
     if symbol == "%":
-        return select(wrong, combine("arith.addf", remainder, b), remainder)
+        floored = select(wrong, combine("arith.addf", remainder, b), remainder)
+        return combine("math.copysign", floored, b)
     # `floor(a / b)` would round 1.0 // 0.1 up to 10.
     nearly_whole = combine("arith.divf", combine("arith.subf", a, remainder), b)
     quotient = value("math.roundeven", a.type, nearly_whole)
-    return select(wrong, combine("arith.subf", quotient, 1), quotient)
+    floored = select(wrong, combine("arith.subf", quotient, 1), quotient)
+    plain = combine("arith.divf", a, b)
+    return select(compare("==", b, 0, dtype), plain, combine("math.copysign", floored, plain))
 
 
 def _shift(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, bits: int) -> Any:

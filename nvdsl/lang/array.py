@@ -15,11 +15,21 @@ from nvdsl.emit.ops import DYNAMIC, defining_op, emit, value
 from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
 from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.number import Number, cast, form_of, integer, known_value, static_int, where
+from nvdsl.lang.number import (
+    Number,
+    cast,
+    form_of,
+    integer,
+    is_number,
+    known_value,
+    static_int,
+    where,
+)
 from nvdsl.lang.trace import active_trace, current, current_kernel
 from nvdsl.program import Alignment
 
 Static = int | None
+_MOST_FILLED = 256
 
 
 def memref_type(
@@ -268,15 +278,32 @@ class Array(ir.Value):
     def __setitem__(self, key: Any, item: Any) -> None:
         keys = full_key(key, self.ndim)
         if any(k is None or isinstance(k, slice) for k in keys):
-            if not hasattr(item, "assign_to"):
-                raise TraceError(f"only a fragment can be assigned to a slice, not {item!r}")
-            item.assign_to(self[key])
+            self[key]._assign(item)
             return
         indices = self._element(self._windows(keys))
+        if type(item) is int and self.dtype.is_integer and not self.dtype.holds(item):
+            raise TraceError(f"{item} does not fit in an element of {self!r}")
         stored = cast(item, self.dtype)
         if not isinstance(stored, Number) or stored.length:
             raise TraceError(f"one element cannot hold {item!r}; assign to a slice")
         emit("memref.store", stored, self, indices)
+
+    def _assign(self, item: Any) -> None:
+        """This thread writes every element."""
+        if isinstance(item, Array):
+            item = item.load()
+        elif is_number(item):
+            if None in self.static_shape or self.size > _MOST_FILLED:
+                raise TraceError(
+                    f"each thread would fill all of {self!r} by itself; a slice that takes a "
+                    f"number has a constant size of at most {_MOST_FILLED}. Use a loop"
+                )
+            from nvdsl.lang.fragment import Fragment, private_layout
+
+            item = Fragment.full(private_layout(self.static_shape), item, self.dtype)
+        if not hasattr(item, "assign_to"):
+            raise TraceError(f"a slice takes a fragment, an array or a number, not {item!r}")
+        item.assign_to(self)
 
     def pointer_to(self, key: Any) -> Any:
         """The LLVM pointer to one element."""

@@ -16,8 +16,8 @@ from nvdsl import dtypes
 from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError
 from nvdsl.lang import functions, printing, rewrite, source
-from nvdsl.lang.control import branch
-from nvdsl.lang.loops import Range, for_, unless, while_
+from nvdsl.lang.control import branch, choose
+from nvdsl.lang.loops import Range, for_, refuse_outer_iterator, unless, while_
 from nvdsl.lang.number import Number, Operators, cast, truth, where
 from nvdsl.lang.state import NOTHING
 from nvdsl.lang.trace import active_trace, current
@@ -117,26 +117,40 @@ def _extreme(builtin: Any, beats: Callable[[Any, Any], Any]) -> Callable[..., An
 
 def _quantifier(decides: bool) -> Callable[[Any], Any]:
     def quantify(items: Any) -> Any:
-        undecided = []
-        for item in map(truth, items):
-            if item is decides:
-                return decides
-            if isinstance(item, Number):
-                undecided.append(item)
-        combine = operator.or_ if decides else operator.and_
-        return reduce(combine, undecided) if undecided else not decides
+        refuse_outer_iterator(items)
+        truths = map(truth, items)
+        verdict: Any = not decides
+        ended = False
+
+        def following() -> Any:
+            nonlocal ended
+            item = next(truths, None)
+            ended = item is None or item is decides
+            item = not decides if item is None else item
+            return cast(item, dtypes.bool_) if isinstance(verdict, Number) else item
+
+        while not ended:
+            # A generator's next item is computed only if it is needed, as in Python.
+            undecided = not_(verdict) if decides else verdict
+            verdict = choose(undecided, following, lambda: verdict)
+        return verdict
 
     return quantify
 
 
 def _next(iterator: Any, *default: Any) -> Any:
-    if any(id(iterator) in region.iterators for region in current().regions):
-        raise TraceError("a Python iterator cannot advance inside a run-time branch or loop")
+    refuse_outer_iterator(iterator)
     return next(iterator, *default)
 
 
 def _to_integer(x: Number) -> Number:
     return x if x.dtype.is_integer else cast(x, current().integer)
+
+
+def _round(x: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
+        raise TraceError("round() of a run-time value takes no number of digits; scale it first")
+    return _to_integer(functions.rint(x))
 
 
 def _if_traced(builtin: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
@@ -152,7 +166,7 @@ _ON_TRACED: dict[Any, Callable[..., Any]] = {
     bool: truth,
     int: _to_integer,
     float: lambda x: x if x.dtype.is_float else x.astype(dtypes.f32),
-    round: lambda x: _to_integer(functions.rint(x)),
+    round: _round,
     math.floor: lambda x: _to_integer(functions.floor(x)),
     math.ceil: lambda x: _to_integer(functions.ceil(x)),
     math.trunc: _to_integer,

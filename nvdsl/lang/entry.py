@@ -76,17 +76,21 @@ def _argument(raw: Any, name: str, kind: ArrayType | DType) -> Any:
     return array
 
 
-def _explain_unbound(error: NameError, trace: Trace) -> TraceError | None:
-    name = re.search(r"'(\w+)'", str(error))
-    if name is None or name[1] not in trace.unbound:
-        return None
+def _raised_at(error: BaseException) -> SourceLine | None:
     line, step = None, error.__traceback__
     while step is not None:
         if is_user_file(file := step.tb_frame.f_code.co_filename):
             line = SourceLine(file, step.tb_lineno)
         step = step.tb_next
+    return line
+
+
+def _explain_unbound(error: NameError, trace: Trace) -> TraceError | None:
+    name = re.search(r"'(\w+)'", str(error))
+    if name is None or name[1] not in trace.unbound:
+        return None
     subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
-    return TraceError(f"{subject} has no value here: {trace.unbound[name[1]]}", line)
+    return TraceError(f"{subject} has no value here: {trace.unbound[name[1]]}", _raised_at(error))
 
 
 def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], state: Trace) -> None:
@@ -99,7 +103,8 @@ def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], stat
     if state.interrupted is not None:
         raise TraceError(
             f"{state.interrupted!r} was raised inside a run-time branch or loop and caught outside "
-            "it, which a kernel cannot do"
+            "it, which a kernel cannot do",
+            _raised_at(state.interrupted),
         ) from state.interrupted
     if returned is not None:
         raise TraceError(f"a host function returns nothing, not {returned!r}; write to an argument")

@@ -231,6 +231,9 @@ class Fragment(Operators):
         wanted = [lanes[tuple(map(operator.add, starts, p))] for p in layout.positions]
         return Fragment(layout, Number(pick(self.values, wanted), self.dtype))
 
+    def __setitem__(self, key: Any, item: Any) -> None:
+        raise TraceError(f"{self!r} is immutable; compute a new one, or use an nv.local array")
+
     def _rearranged(self, move: Callable[[Any], Any]) -> Any:
         """What `move` does to a NumPy array, done to a private fragment by renaming registers."""
         lanes = np.empty(self.shape, int)

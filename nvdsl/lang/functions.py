@@ -122,4 +122,6 @@ def isinf(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up: how many pieces of `b` cover `a`."""
+    if getattr(getattr(a, "dtype", None), "kind", None) in ("uint", "u", "bool"):
+        return a // b + (a % b != 0)  # an unsigned number cannot be negated
     return -(-a // b)

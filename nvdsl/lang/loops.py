@@ -6,6 +6,7 @@ again with those values as the loop's arguments, until nothing else changes.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sized
 from typing import Any
@@ -154,6 +155,11 @@ class Range:
         self.unroll = unroll
         dtype = common_dtype(*bounds)
         self.dtype = dtype if dtype.bits >= 32 else dtypes.i32
+        self.start, self.stop, self.step = (
+            cast(x, self.dtype) if isinstance(x, Number) else int(x)
+            for x in (self.start, self.stop, self.step)
+        )
+        self.backwards = False
 
     def __iter__(self) -> Iterator[Any]:
         raise TraceError(
@@ -162,8 +168,9 @@ class Range:
         )
 
     def __reversed__(self) -> Range:
-        last = self.start + (self.count() - 1) * self.step
-        return Range(last, last - self.count() * self.step, -self.step, unroll=self.unroll)
+        other = copy.copy(self)
+        other.backwards = not self.backwards
+        return other
 
     def count(self) -> Any:
         """How many times it runs."""
@@ -181,16 +188,19 @@ class Range:
         start, stop, step, dtype = self.start, self.stop, self.step, self.dtype
         stride, end = known_value(step), known_value(stop)
         multiple = math.gcd(form_of(start).multiple, form_of(step).multiple)
-        if stopped is not None:
-            count, done = self.count(), cast(0, dtype)
+        if self.backwards:
+            turns = Range(cast(self.count(), dtype), unroll=self.unroll)
+            turns.trace_loop(lambda i: body(start + (turns.stop - 1 - i) * step), stopped)
+        elif stopped is not None:
+            count, done = cast(self.count(), dtype), cast(0, dtype)
 
             def advance() -> Any:
                 nonlocal done
                 body(start + done * step)
                 done = done + 1
-                return (done < count) & ~cast(stopped(), dtypes.bool_)
+                return (done != count) & ~cast(stopped(), dtypes.bool_)
 
-            device_while(done < count, advance)
+            device_while(done != count, advance)
         elif dtype.is_signed and (stride == 1 or _cannot_overflow(end, stride)):
             self._for(
                 start, stop, step, lambda i: body(Number(i, dtype, Affine.unknown(None, multiple)))
@@ -254,11 +264,17 @@ def unless(jumped: Any, rest: Callable[[], Any]) -> None:
     branch(jumped, skipped, rest)
 
 
+def refuse_outer_iterator(iterator: Any) -> None:
+    if any(id(iterator) in region.iterators for region in current().regions):
+        raise TraceError("a Python iterator cannot advance inside a run-time branch or loop")
+
+
 def for_(iterable: Any, body: Body, stopped: Stopped = None) -> None:
     """A `for` statement. An iterable with a `trace_loop` method makes its own device loop."""
     if hasattr(iterable, "trace_loop"):
         iterable.trace_loop(body, stopped)
         return
+    refuse_outer_iterator(iterable)
     unrolling = _Unrolling(len(iterable) if isinstance(iterable, Sized) else 0)
     for item in iterable:
         unrolling.run(lambda: unless(stopped is not None and stopped(), lambda: body(item)))

@@ -91,10 +91,11 @@ def local(shape: Any, dtype: Any) -> Array:
     """
     kernel = current_kernel("nv.local")
     extents, dtype = static_shape(shape, "a local array"), dtypes.as_dtype(dtype)
-    size = math.prod(extents) * dtype.itemsize
+    kernel.local_bytes += math.prod(extents) * dtype.itemsize
     hopper.require(
-        size <= _LOCAL_BYTES,
-        f"a local array needs {size:,} bytes; a thread has {_LOCAL_BYTES:,} of local memory",
+        kernel.local_bytes <= _LOCAL_BYTES,
+        f"the kernel's local arrays need {kernel.local_bytes:,} bytes; "
+        f"a thread has {_LOCAL_BYTES:,} of local memory",
     )
     with kernel.at_entry():
         kind = memref_type(extents, dtype)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, NoReturn, ParamSpec
 
+import ml_dtypes
 import numpy as np
 from mlir import ir
 
@@ -135,10 +136,17 @@ class Number(ir.Value):
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}{f' x {self.length}' if self.length else ''}>"
 
-    __str__ = __repr__
+    def _refuse_unrewritten_print(self) -> None:
+        if reason := self.trace.unreadable.get(sys._getframe(2).f_code.co_filename):
+            raise TraceError(f"{self!r} cannot be printed here: {reason}")
+
+    def __str__(self) -> str:
+        self._refuse_unrewritten_print()
+        return repr(self)
 
     def __format__(self, spec: str) -> str:
         """A mark that `print` replaces with the value."""
+        self._refuse_unrewritten_print()
         self.trace.formatted.append((self, spec))
         return f"{FORMAT_MARK}{len(self.trace.formatted) - 1}{FORMAT_MARK}"
 
@@ -215,17 +223,29 @@ def common_dtype(*numbers: Any) -> DType:
     return dtype
 
 
+def _literal(x: Any, dtype: DType) -> int | float:
+    if not dtype.is_float:
+        if dtype.is_integer and not isinstance(x, int) and not math.isfinite(x):
+            raise TraceError(f"{x} cannot be converted to {dtype}")
+        return bool(x) if dtype is dtypes.bool_ else int(x)
+    if dtype.bits == 8:  # as at run time, FP8 saturates
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        return float(np.clip(float(x), -largest, largest))
+    return float(x)
+
+
 @elementwise
 def cast(x: Any, dtype: DType, length: int | None = None) -> Number:
     """`x` as a run-time number of `dtype`, repeated `length` times if it is a scalar."""
     x = _checked(x)
     if not isinstance(x, Number):
-        literal = float(x) if dtype.is_float else bool(x) if dtype is dtypes.bool_ else int(x)
+        literal = _literal(x, dtype)
         raw = constant(literal, vector_of(length, dtype.mlir) if length else dtype.mlir)
         exact = dtype.is_integer and dtype.holds(int(literal))
         return Number(raw, dtype, Affine(int(literal)) if exact else None)
     if x.dtype is not dtype:
         keeps = x.dtype.is_integer and dtype.is_integer and min(x.dtype.bits, dtype.bits) >= 32
+        keeps = keeps and bool(x.form.terms or dtype.holds(x.form.constant))
         x = Number(arithmetic.convert(x, x.dtype, dtype), dtype, x.form if keeps else None)
     if length is None or x.length == length:
         return x
@@ -313,6 +333,10 @@ def binary(symbol: str, left: Any, right: Any) -> Any:
     if symbol == "**":
         return _power(left, right)
     if symbol in arithmetic.COMPARISONS:
+        # As in Python, an integer is not rounded to meet a float.
+        for x in (left, right):
+            if dtype.is_float and isinstance(x, Number) and x.dtype.is_integer:
+                dtype = dtypes.promote(dtype, dtypes.f64 if x.dtype.bits > 16 else dtypes.f32)
         a, b = unify(left, right, dtype=dtype)
         return Number(arithmetic.compare(symbol, a, b, dtype), dtypes.bool_)
     if symbol == "/" and not dtype.is_float and dtype is not dtypes.index:

@@ -9,7 +9,7 @@ import dis
 import linecache
 import sys
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nvdsl.errors import is_user_file
@@ -17,16 +17,17 @@ from nvdsl.errors import is_user_file
 Definition = ast.FunctionDef | ast.Lambda
 # Kernels call these at trace time, and their code never sees a run-time value.
 _LIBRARIES = frozenset({"numpy", "ml_dtypes", "torch", "cupy", "jax", "hypothesis", "_pytest"})
-_OPERATORS = {dis.opmap[name] for name in ("BINARY_OP", "COMPARE_OP", "CONTAINS_OP", "IS_OP")}
+# These vary with the code round a function, which a notebook compiles separately.
+_INCIDENTAL = frozenset({"EXTENDED_ARG", "JUMP_FORWARD", "NOP", "PUSH_NULL"})
 
 
 class Unreadable(Exception):
     """A function's source is not to be had. The argument says why."""
 
 
-def is_users(item: FunctionType | type) -> bool:
-    """Whether a function or class is written in nvdsl's language, as opposed to beneath it."""
-    module = getattr(item, "__module__", None) or ""
+def is_users(item: FunctionType | type | ModuleType) -> bool:
+    """Whether a function, class or module is written in nvdsl's language, not beneath it."""
+    module = item.__name__ if isinstance(item, ModuleType) else item.__module__ or ""
     if module.partition(".")[0] in _LIBRARIES:
         return False
     if isinstance(item, FunctionType):
@@ -65,14 +66,19 @@ def compile_in_scope(node: Definition, original: CodeType, *extra: str) -> CodeT
 
 
 def _fingerprint(code: CodeType) -> Any:
-    """What an edit would change. The whole bytecode varies with how a notebook compiles it."""
-    words = zip(code.co_code[::2], code.co_code[1::2], strict=True)
-    constants = [
-        _fingerprint(c) if isinstance(c, CodeType) else c
-        for c in code.co_consts
-        if not (isinstance(c, str) and "<locals>" in c)
-    ]
-    return code.co_names, code.co_varnames, constants, [w for w in words if w[0] in _OPERATORS]
+    """What tells two lambdas on one line apart, and what an edit would change."""
+    steps = {}
+    for step in dis.get_instructions(code):
+        name, operand = step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), step.argval
+        if isinstance(operand, CodeType):
+            operand = _fingerprint(operand)
+        elif step.opcode in dis.hasjrel or (isinstance(operand, str) and "<locals>" in operand):
+            operand = None
+        elif not isinstance(operand, frozenset):
+            operand = repr(operand)  # 1, 1.0 and True are equal
+        if name not in _INCIDENTAL:
+            steps[name, operand, step.positions] = name, operand  # a block may be duplicated
+    return code.co_varnames, tuple(steps.values())
 
 
 def _has_pytest_asserts(code: CodeType) -> bool:

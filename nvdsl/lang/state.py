@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from nvdsl.errors import TraceError
+from nvdsl.errors import TraceError, is_user_file
 from nvdsl.lang.number import LITERALS, Number
 from nvdsl.lang.source import is_users
 
@@ -99,8 +108,13 @@ class Snapshot:
         self._tables: list[tuple[dict[Any, Any], str]] = []  # these may gain keys
         self._fixed: list[tuple[Any, Any, str]] = []  # these cannot change at run time
         self._pending = deque((function, "") for function in functions)
+        self._modules: list[ModuleType] = []
+        self._names: set[str] = set()  # the attributes and globals that the user's code mentions
         while self._pending:
             self._visit(*self._pending.popleft())
+            for module in () if self._pending else self._modules:
+                for name in sorted(self._names & vars(module).keys()):
+                    self._watch(vars(module), name, f"{module.__name__}.{name}")
 
     def _watch(self, holder: Any, key: Any, name: str) -> None:
         slot = Slot(holder, key, name)
@@ -137,7 +151,10 @@ class Snapshot:
             for attribute in vars(item) if is_users(item) else ():
                 if not attribute.startswith("_abc") and attribute[:2] != "__":
                     self._watch(item, attribute, f"{item.__name__}.{attribute}")
-        elif is_users(type(item)):
+        elif isinstance(item, ModuleType):
+            if is_users(item):
+                self._modules.append(item)
+        elif isinstance(item, SimpleNamespace) or is_users(type(item)):
             self._visit_object(item, name)
         elif "__wrapped__" in getattr(item, "__dict__", ()):
             self._pending.append((item.__wrapped__, name))
@@ -148,7 +165,10 @@ class Snapshot:
             self._watch(cell, None, name)
         if is_users(function):
             self._pending += [(default, "a default") for default in function.__defaults__ or ()]
+            for attribute in vars(function).keys() - {"__wrapped__"}:
+                self._watch(vars(function), attribute, f"{function.__name__}.{attribute}")
             for name in _global_names(code):
+                self._names.add(name)
                 if name in function.__globals__:
                     self._watch(function.__globals__, name, name)
 
@@ -158,8 +178,10 @@ class Snapshot:
             self._tables.append((vars(item), name + ".{}"))
             for attribute in vars(item):
                 self._watch(vars(item), attribute, f"{name}.{attribute}")
-        for attribute in getattr(item, "__slots__", ()):
-            self._watch(item, attribute, f"{name}.{attribute}")
+        for cls in type(item).__mro__:
+            for attribute, member in vars(cls).items():
+                if isinstance(member, MemberDescriptorType) and "__slots__" in vars(cls):
+                    self._watch(item, attribute, f"{name}.{attribute}")
 
     def changes(self) -> dict[Slot, Any]:
         """The new value of each slot that has one."""
@@ -182,12 +204,42 @@ class Snapshot:
                 slot.set(self.values[slot])
 
     def other_name_of(self, item: Any, changed: Any) -> str | None:
-        """A variable, not among the `changed`, that holds the mutable `item`."""
+        """A place, not among the `changed`, that holds a mutable part of `item`."""
+        mutables = {id(part) for part in _mutable_parts(item)}
+        if not mutables:
+            return None
+        for slot, held in self.values.items():
+            if id(held) in mutables and slot not in changed and id(slot.holder) not in mutables:
+                return slot.name
+        rebound = {slot.name for slot in changed}
+        others = (name for name, held in _variables_in_scope() if id(held) in mutables)
+        return next((name for name in others if name not in rebound and name[:4] != "_nv_"), None)
+
+
+def _mutable_parts(item: Any) -> Iterator[Any]:
+    """What a merge would copy, though it can be changed in place."""
+    parameters = getattr(type(item), "__dataclass_params__", None)
+    if parameters is not None and is_users(type(item)) and hasattr(item, "__dict__"):
+        yield from () if parameters.frozen else (item, vars(item))
+        parts: Any = () if parameters.frozen else vars(item).values()
+    else:
         if isinstance(item, (list, dict)) or getattr(item, "changes_in_place", False):
-            for slot, held in self.values.items():
-                if held is item and slot.is_variable and slot not in changed:
-                    return slot.name
-        return None
+            yield item
+        parts = item.values() if isinstance(item, dict) else item
+        parts = parts if isinstance(item, (tuple, list, dict)) else ()
+    for part in parts:
+        yield from _mutable_parts(part)
+
+
+def _variables_in_scope() -> Iterator[tuple[str, Any]]:
+    """Those of the user's innermost function, whose blocks the rewrite made into functions."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            yield from frame.f_locals.items()
+            if not frame.f_code.co_name.startswith(("_nv_do", "<lambda>")):
+                return
+        frame = frame.f_back
 
 
 def _unchanged(slot: Slot, old: Any, new: Any) -> bool:

@@ -27,6 +27,7 @@ class KernelScope:
     blocks_per_sm: int | None
     manual_bytes: int  # the shared memory that `smem=` asked for, which comes first
     shared_bytes: int
+    local_bytes: int = 0
     named_barriers: int = 1  # id 0 is the block's own
     syncs_warpgroups: bool = False
     registers: dict[int, int] = field(default_factory=dict)  # by warpgroup, after setmaxnreg
@@ -103,12 +104,12 @@ def require_host(what: str) -> None:
 
 @contextmanager
 def tentatively() -> Iterator[list[bool]]:
-    """Give back the shared memory and barriers taken inside, unless the list is left non-empty."""
+    """Give back the memory and barriers taken inside, unless the list is left non-empty."""
     kernel, keep = current().kernel, list[bool]()
     if kernel is None:
         yield keep
         return
-    taken = (kernel.shared_bytes, kernel.named_barriers, dict(kernel.registers))
+    taken = (kernel.shared_bytes, kernel.local_bytes, kernel.named_barriers, dict(kernel.registers))
     yield keep
     if not keep:
-        kernel.shared_bytes, kernel.named_barriers, kernel.registers = taken
+        kernel.shared_bytes, kernel.local_bytes, kernel.named_barriers, kernel.registers = taken

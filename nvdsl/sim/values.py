@@ -30,6 +30,18 @@ class Ref(NamedTuple):
     offset: Any
     shape: tuple[Any, ...]
     strides: tuple[Any, ...]
+    # Of a view that sticks out of its array: the half-open range, on each axis, that does not.
+    clipped: tuple[tuple[Any, Any], ...] = ()
+
+    def ranges(self) -> tuple[tuple[Any, Any], ...]:
+        return self.clipped or tuple((0, extent) for extent in self.shape)
+
+
+def alike(parts: Sequence[Any]) -> Sequence[Any]:
+    """Tuples that can be combined item by item."""
+    if any(type(part) is Ref and part.clipped for part in parts):
+        return [part._replace(clipped=part.ranges()) for part in parts]
+    return parts
 
 
 @dataclass(slots=True, eq=False)
@@ -116,7 +128,7 @@ def merge_lanes(parts: Sequence[Any], places: Sequence[Array], lanes: int) -> An
     if any(part is None for part in parts):
         return None
     if isinstance(first, tuple):
-        columns = zip(*parts, strict=True)
+        columns = zip(*alike(parts), strict=True)
         return _like(first, [merge_lanes(column, places, lanes) for column in columns])
     if pending := [part.writers for part in parts if type(part) is Pending]:
         data = [part.data if type(part) is Pending else part for part in parts]

@@ -74,7 +74,15 @@ class Writer:
         return head + body + tail
 
     def statement(self, depth, in_loop):
-        kinds = ["set", "set", "copy", "swap", "note", "jump", *["if", "loop", "loop"] * (depth > 0)]
+        kinds = [
+            "set",
+            "set",
+            "copy",
+            "swap",
+            "note",
+            "jump",
+            *["if", "loop", "loop"] * (depth > 0),
+        ]
         kind = self.pick(kinds + ["call"] * self.has_helper)
         x, y = self.random.sample(NAMES, 2)
         if kind == "loop":
@@ -95,7 +103,9 @@ class Writer:
         }[kind]
 
     def jump(self, in_loop):
-        return self.pick([f"return {self.atom()}, {self.atom()}", *["break", "continue"] * 2 * in_loop])
+        return self.pick(
+            [f"return {self.atom()}, {self.atom()}", *["break", "continue"] * 2 * in_loop]
+        )
 
     def block(self, depth, in_loop, most=2):
         count = self.random.randint((most + 1) // 2, most)

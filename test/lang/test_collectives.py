@@ -79,3 +79,13 @@ def test_block_reductions_in_a_loop(device, threads):
 def test_refusals(body, threads, words):
     with pytest.raises(nv.Error, match=words):
         run(body, threads=threads)
+
+
+def test_a_reduction_after_some_lanes_returned_is_reported():
+    def body(out):
+        if nv.thread_id.x >= 20:
+            return
+        out[0] = nv.warp_reduce(nv.thread_id.x)
+
+    with pytest.raises(nv.KernelError, match="has exited"):
+        run(body, np.zeros(1, np.int32), threads=32)

@@ -13,7 +13,7 @@ import numpy as np
 from nvdsl.errors import KernelError
 from nvdsl.sim.accumulators import data_of, moving
 from nvdsl.sim.decode import Op, Step, handles
-from nvdsl.sim.values import RAW, Pending, Ref, reinterpret, uniform, varies
+from nvdsl.sim.values import RAW, Pending, Ref, alike, reinterpret, uniform, varies
 
 Function = Callable[..., Any]
 
@@ -194,7 +194,7 @@ def _select(condition: Any, a: Any, b: Any) -> Any:
     if not varies(condition):
         return a if condition else b
     if isinstance(a, tuple):
-        items = [_select(condition, x, y) for x, y in zip(a, b, strict=True)]
+        items = [_select(condition, x, y) for x, y in zip(*alike([a, b]), strict=True)]
         return Ref(*items) if type(a) is Ref else tuple(items)
     if type(a) is Pending or type(b) is Pending:
         writers = moving(np.maximum)(a, b).writers

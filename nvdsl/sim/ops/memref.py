@@ -110,15 +110,35 @@ def _kept_axes(op: Op) -> list[int]:
     return kept
 
 
+def _clipped(windows: list[Any], kept: list[int]) -> tuple[tuple[Any, Any], ...]:
+    """What a subview may touch. To take it is no fault: a masked access may never use the rest."""
+    ranges, whole = [], True
+    for start, size, step, (low, high) in windows:
+        ends = low - start, high - 1 - start
+        near, far = ends if np.all(step > 0) else ends[::-1]
+        first, stop = -(-near // step), far // step + 1
+        fits = (first <= 0) & (stop >= size)
+        if fits if type(fits) is bool else fits.all():
+            ranges.append((0, size))
+        else:
+            ranges.append((_wide(np.maximum(first, 0)), _wide(np.minimum(stop, size))))
+            whole = False
+    if whole:
+        return ()
+    exists = math.prod(low < high for axis, (low, high) in enumerate(ranges) if axis not in kept)
+    return tuple((ranges[axis][0], ranges[axis][1] * exists) for axis in kept)
+
+
 @handles("memref.subview")
 def _subview(op: Op) -> Step:
     (offsets, sizes, steps), kept = _slicing(op), _kept_axes(op)
 
     def subview(ref: Ref, r: Registers) -> Ref:
-        shape, step = sizes(r), steps(r)
-        offset = ref.offset + sum(a * b for a, b in zip(offsets(r), ref.strides, strict=True))
+        start, shape, step = offsets(r), sizes(r), steps(r)
+        offset = ref.offset + sum(a * b for a, b in zip(start, ref.strides, strict=True))
         strides = tuple([ref.strides[axis] * step[axis] for axis in kept])
-        return Ref(ref.base, offset, tuple([shape[axis] for axis in kept]), strides)
+        clipped = _clipped(list(zip(start, shape, step, ref.ranges(), strict=True)), kept)
+        return Ref(ref.base, offset, tuple([shape[axis] for axis in kept]), strides, clipped)
 
     return _derives(op, subview)
 
@@ -212,8 +232,8 @@ def _out_of_bounds(
 ) -> Exception:
     ends = [0] * (len(indices) - 1) + [length - 1]
     outside = np.zeros(strand.size, bool)
-    for index, end, extent in zip(indices, ends, ref.shape, strict=True):
-        outside |= (index < 0) | (index + end >= extent)
+    for index, end, (low, high) in zip(indices, ends, ref.ranges(), strict=True):
+        outside |= (index < low) | (index + end >= high)
     lane = int(outside.argmax())
 
     def in_lane(values: Sequence[Any]) -> list[int]:
@@ -228,10 +248,14 @@ def _out_of_bounds(
     position = list(map(str, in_lane(indices)))
     if length > 1:
         position[-1] += f":{int(position[-1]) + length}"
+    shape, ranges = in_lane(ref.shape), [in_lane(pair) for pair in ref.ranges()]
+    reason = f"{name}, which has shape {tuple(shape)} here"
+    if ranges != [[0, extent] for extent in shape]:
+        part = ", ".join(f"{low}:{high}" for low, high in ranges)
+        inside = f"only [{part}]" if all(low < high for low, high in ranges) else "nothing"
+        reason = f"a view with shape {tuple(shape)}, of which {inside} lies inside {name}"
     return MemoryAccessError(
-        f"{strand_text(strand, lane)} {site.verb} [{', '.join(position)}] of {name}, "
-        f"which has shape {tuple(in_lane(ref.shape))} here",
-        site.line,
+        f"{strand_text(strand, lane)} {site.verb} [{', '.join(position)}] of {reason}", site.line
     )
 
 
@@ -249,6 +273,9 @@ def _element_offset(strand: Strand, site: Site, ref: Ref, indices: list[Any], le
         else:
             index = int(index)
             inside = index >= 0 and (index < limit if type(limit) is int else np.all(index < limit))
+        if inside and ref.clipped:
+            low, high = ref.clipped[axis]
+            inside = np.all((index >= low) & (index + (length - 1) * (axis == last) < high))
         if not inside:
             raise _out_of_bounds(strand, site, ref, indices, length)
         offset = offset + index * stride

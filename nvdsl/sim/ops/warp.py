@@ -13,6 +13,7 @@ from nvdsl.sim import memory
 from nvdsl.sim.clocks import Agent
 from nvdsl.sim.decode import Op, Registers, Step, handles
 from nvdsl.sim.ops.arith import BINARY
+from nvdsl.sim.reports import strand_text
 from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import Array, spread, stack, uniform, varies
 
@@ -73,6 +74,18 @@ def _source_lanes(kind: str, lane: Array, offset: Any, control: Any) -> tuple[Ar
     return np.where(valid, source, lane), valid
 
 
+def _require_partners(strand: Strand, sources: Array, line: Any) -> None:
+    """Other shuffles may discard what they read, but a butterfly is a reduction."""
+    absent = ~np.isin(strand.threads & -32 | sources, strand.threads)
+    if absent.any():
+        lane = int(absent.argmax())
+        raise KernelError(
+            f"{strand_text(strand, lane)} shuffles with lane {sources[lane]}, which has exited or "
+            "does not exist; keep every lane in a reduction, with a neutral value if need be",
+            line,
+        )
+
+
 @handles("nvvm.shfl.sync")
 def _shfl(op: Op) -> Step:
     (mask, value, offset, control), out, kind = op.operands, op.result, op.word("kind")
@@ -80,6 +93,8 @@ def _shfl(op: Op) -> Step:
 
     def action(strand: Strand, r: Registers) -> None:
         sources, valid = _source_lanes(kind, strand.threads & 31, r[offset], r[control])
+        if kind == "bfly" and not strand.has_whole_warps:
+            _require_partners(strand, sources, op.line)
         moved = _from_lanes(strand, r[value], sources)
         r[out] = (moved, valid) if with_validity else moved
 
