@@ -135,7 +135,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(device):
     assert not np.isnan(conv2d(x, w, stride=2)).any()
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+@pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.places}x{t.filters}")
 def test_each_tiling_goes_from_tile_to_tile(device, tiling):
     x, w = whole_numbers((9, 11, 12, 24), bfloat16), whole_numbers((264, 2, 1, 24), bfloat16, 1)
     out = np.zeros((9, 10, 12, 264), bfloat16)

@@ -1,7 +1,7 @@
 """Images with few channels: treat a window's whole row as the channels of one wide pixel.
 
-TMA reads the wide pixels where they overlap, so the copy that aligns them is no larger than the
-padded images. A 7 x 7 window over 3 channels then takes 7 steps, not 49.
+TMA reads the wide pixels where they overlap, so the copy that aligns them holds each pixel only
+once. A 7 x 7 window over 3 channels then takes 7 steps, not 49.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.kernels.conv.geometry import Axis
 from nvdsl.kernels.conv.multiply import sum_by_fma, sum_by_wgmma
-from nvdsl.kernels.conv.tiling import PIECE_BYTES, Tiling
+from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, Tiling
 
 
 def convolve(
@@ -28,29 +28,18 @@ def convolve(
         dilation=[axis.dilation for axis in axes],
     )
     out_tma = nv.Im2col(out, (64, PIECE_BYTES // out.dtype.itemsize))
-    tiles = nv.TileScheduler(
-        out_tma.shape,
-        (tiling.places, tiling.filters),
-        nv.multiprocessors(cluster=tiling.cluster),
-        cluster=(tiling.cluster, 1),
-    )
-    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters), multicast=tiles.same_columns)
+    tiles = nv.TileScheduler(out_tma.shape, (tiling.places, tiling.filters), nv.multiprocessors())
+    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters))
     steps = height * width * nv.cdiv(channels, tiling.depth)
     stages, by_fma = tiling.stages(x.dtype.itemsize), x.dtype is nv.f32
     producer_registers, consumer_registers = tiling.registers
 
-    @nv.kernel(
-        grid=tiles.grid,
-        block=nv.WARP_GROUP_SIZE * (1 + tiling.consumers),
-        cluster=tiles.cluster_size,
-        early_launch=True,
-    )
+    @nv.kernel(tiles.grid, block=nv.WARP_GROUP_SIZE * (1 + tiling.consumers), early_launch=True)
     def conv2d() -> None:
         x_tiles, w_tiles = x_tma.shared_tiles(stages), w_tma.shared_tiles(stages)
         ring = nv.Pipeline(
             stages,
             consumers=1 if tiling.ping_pong else tiling.consumers,
-            multicast=tiling.cluster > 1,
             release_by="warp" if by_fma else "warpgroup",
         )
         turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
@@ -71,14 +60,12 @@ def convolve(
                                 x_tma.load(x_tiles[stage.index], stage, at=(*place, c), tap=(r, s))
                                 w_tma.load(w_tiles[stage.index], stage, at=(*tap, c, n))
                                 ring.commit(stage)
-                if tiling.cluster > 1:
-                    ring.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
             me, rows = consumer.index, tiling.consumer_places
             top = 0 if tiling.ping_pong else rows * me
             mine = x_tiles[:, top : top + rows]
-            writer = nv.TileWriter(out_tma, slots=tiling.slots)
+            writer = nv.TileWriter(out_tma, slots=SLOTS)
             if tiling.ping_pong and me == 1:
                 turns[0].arrive()
                 ring.skip(steps)

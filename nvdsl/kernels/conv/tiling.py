@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import nvdsl as nv
 
 PIECE_BYTES = 128  # the result leaves in pieces of 64 rows this long
+SLOTS = 2  # pieces that each consumer has on their way
 _SHARED_BYTES = 232_448 - 512  # less the barriers
 _MOST_STAGES = 12
 
@@ -21,8 +22,6 @@ class Tiling:
     depth: int = 64
     consumers: int = 2
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
-    cluster: int = 1  # blocks that share their loads of the filters
-    slots: int = 2
 
     @property
     def consumer_places(self) -> int:
@@ -34,20 +33,31 @@ class Tiling:
         return (40, 232) if self.consumers == 2 else (32, 160)
 
     def stages(self, item_bytes: int) -> int:
-        room = _SHARED_BYTES - self.consumers * self.slots * 64 * PIECE_BYTES
+        room = _SHARED_BYTES - self.consumers * SLOTS * 64 * PIECE_BYTES
         return min(room // ((self.places + self.filters) * self.depth * item_bytes), _MOST_STAGES)
 
 
-TILINGS = (Tiling(128, 256, cluster=2), Tiling(128, 128), Tiling(128, 64, ping_pong=True))
+WIDE = Tiling(128, 256)
+SQUARE = Tiling(128, 128, ping_pong=True)
+TALL = Tiling(192, 128, consumers=3)
+NARROW = Tiling(128, 64, ping_pong=True)
+TILINGS = (WIDE, SQUARE, TALL, NARROW)
 
 
 def choose(
     dtype: Any, places: int, filters: int, channels: int, taps: int, multiprocessors: int
 ) -> Tiling:
+    """The tiling whose busiest block ends first."""
     if dtype is nv.f32:
-        return Tiling(128, 64 if filters <= 64 else 128, 16)
-    if filters <= 64:
-        return Tiling(128, 64, 32 if channels <= 32 else 64, ping_pong=True)
-    if filters <= 128 or places * filters <= 128 * 128 * multiprocessors:
-        return Tiling(128, 128)
-    return Tiling(128, 256, cluster=2)
+        costs = {Tiling(128, 128, 16): 1.0, Tiling(128, 64, 16): 1.15}
+    else:
+        # For each result. A wide tile loads least, but no multiply runs while it leaves.
+        is_long = taps * channels >= 1024
+        costs = {SQUARE: 1.0, WIDE: 0.95 if is_long else 1.05, TALL: 1.02, NARROW: 1.3}
+
+    def time(tiling: Tiling) -> float:
+        tiles = nv.cdiv(places, tiling.places) * nv.cdiv(filters, tiling.filters)
+        return nv.cdiv(tiles, multiprocessors) * tiling.places * tiling.filters * costs[tiling]
+
+    best = min(costs, key=time)
+    return replace(best, depth=min(best.depth, 32)) if channels <= 32 else best
