@@ -123,6 +123,7 @@ from nvdsl.threads import (
 )
 from nvdsl.tiles import shared_tile
 from nvdsl.tma import TMA, commit_stores, wait_stores
+from nvdsl.tuning.tuner import autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
 from nvdsl.writer import TileWriter
 

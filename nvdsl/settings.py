@@ -71,6 +71,12 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nvdsl"
 
 
+def tuning_dir() -> Path:
+    if folder := os.environ.get("NVDSL_TUNING_DIR"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "nvdsl/tuning"
+
+
 def ptxas() -> str | None:
     """The ptxas to use instead of the first one found."""
     return os.environ.get("NVDSL_PTXAS") or None

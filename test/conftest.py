@@ -32,6 +32,7 @@ def private_environment(tmp_path_factory):
         for name in ("MLIR_NVDSL_PRINT_IR", "NVDSL_BOUNDED_WAITS", "NVDSL_CACHE_MB"):
             patch.delenv(name, raising=False)
         patch.setenv("NVDSL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NVDSL_TUNING_DIR", str(tmp_path_factory.mktemp("tuning")))
         paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
         patch.setenv("PYTHONPATH", os.pathsep.join(paths))
         # Tests of wrong kernels must never reach a GPU by accident.

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
 from nvdsl import tree
 from nvdsl.compiler import cache, ptxas
+from nvdsl.compiler.isolation import in_child
 from nvdsl.emit.context import readable
 from nvdsl.errors import CompileError, PerformanceWarning, user_line
 from nvdsl.program import Kernel
+
+_MOST_WORKERS = 16
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,35 @@ class CompiledKernel:
     @property
     def spill_bytes(self) -> int:
         return ptxas.spill_bytes(self.log)
+
+
+def _build_each(kernels: Sequence[Kernel]) -> list[_Binary | str]:
+    built: list[_Binary | str] = []
+    for kernel in kernels:
+        try:
+            built.append(CompiledKernel(kernel)._binary)
+        except CompileError as error:
+            built.append(error.message)
+    return built
+
+
+def build_side_by_side(kernels: Sequence[CompiledKernel]) -> list[CompileError | None]:
+    """Build in child processes, since MLIR holds the interpreter's lock. Return what failed."""
+    workers = min(len(kernels), os.cpu_count() or 1, _MOST_WORKERS)
+    failures: list[CompileError | None] = [None] * len(kernels)
+
+    def work(first: int) -> None:
+        share = kernels[first::workers]
+        results = in_child("a kernel", None, _build_each, [kernel._kernel for kernel in share])
+        for i, result in zip(range(first, len(kernels), workers), results, strict=True):
+            if isinstance(result, str):
+                failures[i] = CompileError(result, kernels[i]._kernel.line)
+            else:
+                kernels[i]._binary = result
+
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        list(pool.map(work, range(workers)))
+    return failures
 
 
 def warn_if_slow(compiled: CompiledKernel) -> None:

@@ -22,6 +22,14 @@ _STREAMED = frozenset({"torch", "cupy"})
 _WRONG_CONTEXT = ("CUDA_ERROR_INVALID_CONTEXT", "CUDA_ERROR_INVALID_HANDLE")
 
 
+def is_capturing(device: Gpu, arguments: Sequence[Argument]) -> bool:
+    """Whether a call with these arguments would go into a CUDA graph."""
+    libraries = frozenset(getattr(argument.value, "library", "") for argument in arguments)
+    with driver.active(device.ordinal):
+        stream = stream_reader(libraries & _STREAMED or _started(), device.ordinal)()
+        return StreamQueue(device, stream, {}, Memo(1)).is_capturing
+
+
 def run_on_gpu(
     device: Gpu, plan: Plan, functions: Mapping[str, Any], arguments: Sequence[Argument]
 ) -> Repeat | None:
