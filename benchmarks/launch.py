@@ -1,18 +1,14 @@
-"""Host time of one call with three arrays, beside CuPy's RawKernel, and the cost of a first call.
+"""Host time of one call with three arrays, beside CuPy's RawKernel.
 
     python benchmarks/launch.py
 
-The targets: a repeated call within 1.5x of RawKernel, and a first call from a warm disk cache
-within 0.3x of a cold one.
+The target is a repeated call within 1.5x of RawKernel.
 """
 
 import importlib.util
 import itertools
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 
 import cupy
@@ -49,11 +45,6 @@ def seconds_per_call(function, args):
 
 def main():
     libraries = {"CuPy": [cupy.zeros((SIZE, SIZE), "float16") for _ in range(3)]}
-    if "--first-call" in sys.argv:
-        start = time.perf_counter()
-        kernels.gemm(*libraries["CuPy"])
-        print(time.perf_counter() - start)
-        return
     if importlib.util.find_spec("torch"):
         import torch
 
@@ -64,6 +55,7 @@ def main():
     for library, arrays in libraries.items():
         contenders[f"nv.jit, {library}"] = add, arrays
         contenders[f"kernels.gemm, {library}"] = kernels.gemm, arrays
+        contenders[f"kernels.gemm, {library}, no out"] = kernels.gemm, arrays[:2]
     # More outputs than a function remembers, so that every call patches its arguments.
     outputs = itertools.cycle(cupy.zeros((8192, SIZE, SIZE), "float16"))
     contenders["nv.jit, CuPy, new address"] = (
@@ -79,13 +71,7 @@ def main():
     for name, samples in times.items():
         pairs = zip(samples, times["RawKernel"], strict=True)
         ratio = statistics.median(own / peer for own, peer in pairs)
-        print(f"  {name:28}{statistics.median(samples) * 1e6:7.2f} us {ratio:6.2f}x")
-
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--first-call"]
-        environment = {**os.environ, "NVDSL_CACHE_DIR": folder}
-        cold, warm = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
-    print(f"First gemm: {cold:.3f} s cold, {warm:.3f} s from the disk cache, {warm / cold:.2f}x")
+        print(f"  {name:32}{statistics.median(samples) * 1e6:7.2f} us {ratio:6.2f}x")
 
 
 if __name__ == "__main__":

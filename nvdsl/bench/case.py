@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nvdsl import timing
@@ -29,6 +29,8 @@ class Case:
     tolerance: float  # of the relative error in the 2-norm
     target: float | None = None  # the speed-up over the peer that nvdsl aims for
     yardsticks: tuple[str, ...] = ()  # contenders that compute something else
+    # Peers with a timer of their own. Given the rounds, each returns its seconds and speed-up.
+    timed_apart: Mapping[str, Callable[[int], tuple[float, float]]] = field(default_factory=dict)
 
 
 def _error(result: Any, expected: Any) -> float:
@@ -49,6 +51,8 @@ def measure(case: Case, rounds: int) -> dict[str, Any]:
             if not errors[name] <= case.tolerance:
                 raise Error(f"{case.name}: {name} has a relative error of {errors[name]:.3g}")
     times = timing.compare(case.contenders, timing.rotation(*arguments), rounds=rounds)
+    for name, own_timer in case.timed_apart.items():
+        times[name] = timing.Timing(*own_timer(rounds), rounds=())
     return {
         "name": case.name,
         "unit": case.unit,

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import nvdsl as nv
 from nvdsl import kernels
+from nvdsl.bench import mosaic_gemm
 from nvdsl.bench.case import OURS, Case
 
 # N and K of the fused QKV, the attention output, the fused gate and up, and the down projection.
@@ -53,6 +56,21 @@ def _case(group: str, m: int, n: int, k: int, layout: str = "a, b.T", target: fl
     )
 
 
+def _square_case(size: int) -> Case:
+    """With Triton and Mosaic GPU beside it, where they are installed."""
+    case = _case("square", size, size, size, target=1.03 if size >= 4096 else 0.92)
+    if find_spec("triton"):
+        from nvdsl.bench import triton_gemm
+
+        tile = (128, 256) if size >= 2048 else (64, 128)
+        case = replace(
+            case, contenders={**case.contenders, "Triton": partial(triton_gemm.gemm, tile=tile)}
+        )
+    if find_spec("jax") and size >= 4096:
+        case = replace(case, timed_apart={"Mosaic GPU": partial(mosaic_gemm.measure, size)})
+    return case
+
+
 def bias_gelu(tile: Any, bias: Any) -> Any:
     """GELU in its tanh form, which is also what cuBLAS fuses."""
     x = tile + bias
@@ -90,8 +108,7 @@ def _epilogue_case(size: int) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    for size in (512, 1024, 2048, 4096, 8192):
-        yield _case("square", size, size, size, target=1.03 if size >= 4096 else 0.92)
+    yield from map(_square_case, (512, 1024, 2048, 4096, 8192))
     for layout in ("a, b", "a.T, b", "a.T, b.T"):
         yield _case(f"layout {layout}", 4096, 4096, 4096, layout)
     for group, shapes in OTHERS.items():
