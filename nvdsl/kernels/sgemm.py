@@ -10,6 +10,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 import nvdsl as nv
 from nvdsl.arrays import describe
 
@@ -25,7 +27,6 @@ class Tiling:
     efficiency: float  # roughly the share of the FMA units' time that its loop uses
     stages: int = 4
     unroll: int = 16
-    registers: tuple[int | None, int | None] = (None, None)  # the producer's and a consumer's
 
     def cost(self, rows: int, columns: int, blocks: int) -> float:
         waves = nv.cdiv(nv.cdiv(rows, self.rows) * nv.cdiv(columns, self.columns), blocks)
@@ -33,10 +34,9 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(128, 256, 16, 0.85, registers=(88, 208)),
     Tiling(128, 128, 32, 0.8),
-    Tiling(64, 128, 32, 0.7),
-    Tiling(64, 64, 64, 0.55),
+    Tiling(64, 128, 32, 0.65),
+    Tiling(64, 64, 64, 0.5),
 )
 
 
@@ -69,7 +69,17 @@ def _outputs(rows: int, columns: int) -> Any:
 
 def _row(outputs: Any, stage: Any, k: Any) -> Any:
     """What this thread's outputs need of one row of a stage."""
-    return nv.Fragment.load(outputs.reduced(0), stage[k : k + 1, : outputs.shape[1]])
+    row = nv.Fragment.load(outputs.reduced(0), stage[k : k + 1, : outputs.shape[1]])
+    return nv.vector(row.registers())
+
+
+def _snake(rows: int, columns: int) -> Any:
+    """The row and column of each of a thread's FMAs, to and fro.
+
+    Each then shares an operand with the last, and need not read it from the register file again.
+    """
+    i, j = np.divmod(np.arange(rows * columns), columns)
+    return i, np.where(i % 2, columns - 1 - j, j)
 
 
 @nv.jit(dynamic=True)
@@ -80,13 +90,13 @@ def _sgemm(a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int) -> None:
     tiles = nv.TileScheduler(out.shape, (rows, columns), blocks)
     length = a.shape[1]
 
-    @nv.kernel(grid=tiles.grid, block=128 * (1 + _CONSUMERS))
+    @nv.kernel(grid=tiles.grid, block=128 * (1 + _CONSUMERS), blocks_per_sm=1)
     def sgemm() -> None:
         a_stages = nv.shared((tiling.stages, depth, rows + _RUN), nv.f32)
         b_stages = nv.shared((tiling.stages, depth, columns + _RUN), nv.f32)
         ring = nv.Pipeline(tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp")
 
-        with nv.Warpgroup(0, tiling.registers[0], name="producer"):
+        with nv.Warpgroup(0, name="producer"):
             for m, n in tiles:
                 for k in nv.range(0, length, depth):
                     a_part = _read(a.T, (k, m), depth, rows)
@@ -96,18 +106,23 @@ def _sgemm(a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int) -> None:
                     b_stages[stage.index, :, :columns] = b_part
                     ring.commit(stage)
 
-        with nv.Warpgroup(128, tiling.registers[1], count=_CONSUMERS, name="consumer"):
+        with nv.Warpgroup(128, count=_CONSUMERS, name="consumer"):
             outputs = _outputs(rows, columns)
+            i, j = _snake(rows // 16, columns // 16)
             for m, n in tiles:
-                total = nv.Fragment.full(outputs, 0, nv.f32)
+                sums = nv.zeros(len(i), nv.f32)
                 for _ in nv.range(0, length, depth):
                     index = ring.wait()
                     for first in nv.range(0, depth, tiling.unroll, unroll=1):
                         for k in range(tiling.unroll):
-                            left = _row(outputs.transposed(), a_stages[index], first + k).T
-                            total = nv.fma(left, _row(outputs, b_stages[index], first + k), total)
+                            left = _row(outputs.transposed(), a_stages[index], first + k)
+                            right = _row(outputs, b_stages[index], first + k)
+                            sums = nv.fma(left[i], right[j], sums)
                     ring.release()
-                total.store(out, at=(m, n))
+                # A vector store needs neighbouring registers. Adding 0 gives it copies, which leaves
+                # ptxas free to put each sum in another bank than its factors.
+                total = sums[np.lexsort((j, i))] + 0.0
+                nv.Fragment(outputs, total.registers()).store(out, at=(m, n))
 
     sgemm()
 

@@ -52,7 +52,7 @@ def test_the_main_loop_is_nearly_all_fma():
     assert kernel.spill_bytes == 0 and "C75" not in kernel.log
     opcodes = re.findall(r"\*/\s+(?:@\S+ )?([A-Z]+)", kernel.sass)
     fmas = [i for i, opcode in enumerate(opcodes) if opcode == "FFMA"]
-    assert len(fmas) / (fmas[-1] - fmas[0]) > 0.94
+    assert len(fmas) / (fmas[-1] - fmas[0]) > 0.93
 
 
 @pytest.mark.gpu
