@@ -170,9 +170,6 @@ class Computation:
 
     gpu_wait = gpu_host_register = gpu_host_unregister = gpu_dealloc = ub_poison
 
-    def builtin_unrealized_conversion_cast(self, op: Op, operands: list[str]) -> list[str]:
-        return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
-
     # Control flow
 
     def _assign(self, targets: Sequence[int], sources: Sequence[int]) -> None:
@@ -248,7 +245,7 @@ class Computation:
         return operands
 
     @staticmethod
-    def _view_of(v: str, offset: object, shape: Sequence[Any], strides: Sequence[Any]) -> str:
+    def _view_of(v: object, offset: object, shape: Sequence[Any], strides: Sequence[Any]) -> str:
         same = (f"{v}.{field}" for field in ("base", "item_bytes", "low", "high"))
         return f"(view){braces([*same, offset, len(shape), braces(shape), braces(strides)])}"
 

@@ -113,7 +113,8 @@ def _split(name: str, value: Any, arrays: list[Argument]) -> Any:
 def _recorded(
     function: Any, examples: Sequence[tuple[Any, ...]], constants: Mapping[str, Any]
 ) -> list[Example]:
-    recorded, outlines = [], set()
+    recorded: list[Example] = []
+    outlines = set()
     for example in examples:
         arrays: list[Argument] = []
         named = zip(_parameter_names(function, len(example)), example, strict=True)

@@ -60,6 +60,9 @@ class Routine(Computation):
     def nvgpu_tma_create_descriptor(self, op: Op, operands: list[str]) -> list[str]:
         return [self._tensor_map(op)]
 
+    def builtin_unrealized_conversion_cast(self, op: Op, operands: list[str]) -> list[str]:
+        return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
+
     def _im2col_map(self, op: Op, operands: list[str]) -> list[str]:
         numbers, made = operands[1:], f"map{op.results[0]}"
         axes = len(numbers) // 4

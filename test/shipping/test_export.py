@@ -1,0 +1,280 @@
+"""Exported C gives what Python gives, and refuses what Python refuses."""
+
+import ctypes
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from mlir.dialects import gpu
+
+import nvdsl as nv
+from nvdsl import kernels
+from nvdsl.compiler import ptxas
+from nvdsl.compiler.binary import CompiledKernel
+
+from ..runtime.kernels import axpy
+from .c_driver import Library, Refused, SimulatedDriver, array_struct, compile_c
+
+pytestmark = pytest.mark.skipif(not ptxas.find_tool("ptxas"), reason="needs ptxas")
+EXAMPLE = Path(__file__).parents[2] / "examples" / "shipping"
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    """A mock driver that knows the kernel behind each cubin that the test builds."""
+    known, read = {}, CompiledKernel.cubin.fget
+
+    def cubin(compiled):
+        known[read(compiled)] = compiled._kernel
+        return read(compiled)
+
+    monkeypatch.setattr(CompiledKernel, "cubin", property(cubin))
+    return SimulatedDriver(known)
+
+
+@pytest.fixture
+def exported(device, mock, tmp_path):
+    def build(function, *examples, **constants):
+        nv.export(tmp_path / "f", function, *examples, **constants)
+        library = Library(tmp_path, [tmp_path / "f.c"], mock if device == "sim" else None)
+        return lambda *args: library.run("f", *args)
+
+    return build
+
+
+def integers(*shape, dtype=bfloat16):
+    return rng.integers(-2, 3, shape).astype(dtype)
+
+
+def test_the_example_program_on_the_mock_driver(mock, tmp_path, monkeypatch):
+    sizes = ["--rows", "130", "--columns", "136", "--depth", "72"]
+    monkeypatch.setattr(sys, "argv", ["export.py", str(tmp_path), *sizes])
+    runpy.run_path(EXAMPLE / "export.py")
+    library = Library(tmp_path, [EXAMPLE / "main.c", tmp_path / "linear.c"], mock)
+    main = library.c.main
+    assert main(4, (ctypes.c_char_p * 4)(b"main", b"130", b"136", b"72")) == 0
+    assert len(mock.launches) == 1
+    assert main(4, (ctypes.c_char_p * 4)(b"main", b"131", b"136", b"72")) == 2
+
+
+@pytest.mark.gpu
+def test_the_example_program_on_a_gpu(tmp_path):
+    subprocess.run([sys.executable, EXAMPLE / "export.py", tmp_path], check=True)
+    sources, program = [EXAMPLE / "main.c", tmp_path / "linear.c"], tmp_path / "main"
+    compile_c("-O2", f"-I{tmp_path}", *sources, "-l:libcuda.so.1", "-lm", "-o", program)
+    for rows in ("1", "4096"):
+        assert subprocess.check_output([program, rows, "4096", "4096"]).startswith(b"PASS")
+
+
+def test_dynamic_extents_and_strides(exported):
+    example = np.zeros(8, "f4")[::2], np.zeros(4, "f4"), 1.0
+    run = exported(nv.jit(axpy, dynamic=True), example)
+    for n in (0, 1, 70):
+        x, y = integers(3 * n, dtype="f4")[::-3], integers(n + 2, dtype="f4")
+        expected = y + np.pad(2.5 * x, 1)
+        run(x, y[1:-1], 2.5)
+        np.testing.assert_array_equal(y, expected)
+    with pytest.raises(Refused, match="BAD_ARGUMENT: y must be contiguous"):
+        run(x, x, 1.0)
+
+
+@nv.jit
+def host_arithmetic(out, reals, a, b, x, flag):
+    low, high = a, b
+    for _ in nv.range(abs(b) % 4):
+        low, high = high, low + 1
+    turns = 0
+    while high > 0:
+        high, turns = high // 3, turns + 1
+    chosen = a + 1 if flag else a ^ b
+    wide, unsigned = a.astype(nv.i64) * b * 2**33, a.astype(nv.u32)
+    whole = [a // b, a % b, nv.cdiv(a, b), min(a, b), a >> 2, a << 3, a & b | 5, low, turns, chosen]
+    whole += [wide, unsigned // 7, unsigned >> 3, unsigned < 9, a.astype(nv.i8), int(x), x > a]
+    real = [x * a / 3, nv.sqrt(abs(x)), nv.maximum(x, 0.5), nv.floor(x), unsigned.astype(nv.f32)]
+
+    @nv.kernel(grid=1, block=1)
+    def kernel():
+        for i, number in enumerate(whole):
+            out[i] = number
+        for i, number in enumerate(real):
+            reals[i] = number
+
+    kernel()
+
+
+def test_host_arithmetic_is_pythons(exported):
+    ours, theirs = ((np.zeros(17, "i8"), np.zeros(5, "f4")) for _ in range(2))
+    run = exported(host_arithmetic, (*ours, 1, 1, 1.0, True))
+    for numbers in [(-7, 2, -2.7, True), (7, -3, 0.1, False), (8, 1001, 1e6, True)]:
+        run(*ours, *numbers)
+        host_arithmetic(*theirs, *numbers)
+        assert [each.tolist() for each in ours] == [each.tolist() for each in theirs]
+        assert ours[0][:2].tolist() == list(divmod(*numbers[:2]))
+    with pytest.raises(Refused, match=r"divisor zero \(test_export.py:\d+\)"):
+        run(*ours, 1, 0, 1.0, True)
+    with pytest.raises(Refused, match="TOO_LARGE"):
+        run(*ours, 2**31 - 1, 1, 1.0, True)
+
+
+@nv.jit(dynamic=True)
+def through_scratch(x, out, start, blocks, threads):
+    staged = nv.scratch(x.shape, x.dtype, zeroed=True)
+    gpu.memset(None, [], out[:, 0], nv.const(2**40 + 7, nv.i64))
+    gpu.memcpy(None, [], staged[1:], x[1:])
+    assert start != 1, 'no "1"??/ \\ */ %s é'
+    rest = out[:, start : start + 3]
+
+    @nv.kernel(grid=blocks, block=threads, cluster=2)
+    def kernel():
+        if nv.block_id.x < x.shape[0] and nv.thread_id.x < 3:
+            rest[nv.block_id.x, nv.thread_id.x] = staged[nv.block_id.x, nv.thread_id.x]
+
+    kernel()
+
+
+def test_scratch_copies_fills_and_refusals_that_write_nothing(exported):
+    x, out = integers(4, 8, dtype="i8")[:, :3], np.ones((4, 6), "i8")
+    run = exported(through_scratch, (x, out, 2, 4, 32))
+    for numbers, message in {
+        (1, 4, 32): r'BAD_ARGUMENT: no "1"\?\?/ \\ \*/ %s é',
+        (2, 3, 32): "OVER_LIMIT: the grid's x .* cluster's 2",
+        (2, 4, 1025): "OVER_LIMIT: a block must have",
+    }.items():
+        with pytest.raises(Refused, match=message):
+            run(x, out, *numbers)
+    with pytest.raises(Refused, match="OUT_OF_BOUNDS|BAD_ARGUMENT"):
+        run(x, out, 4, 4, 32)
+    assert (out == 1).all()
+    run(x, out, 2, 4, 32)
+    assert out.tolist() == [[2**40 + 7, 1, *row, 1] for row in [[0] * 3, *x[1:].tolist()]]
+
+
+@nv.jit(dynamic=True)
+def first_tile(x, out):
+    source, target = nv.TMA.tiled(x, (8, 64)), nv.TMA.tiled(out, (8, 64))
+
+    @nv.kernel(grid=1, block=1)
+    def kernel():
+        tile, full = source.shared_tiles(1)[0], nv.Mbarriers(1)[0]
+        full.init(1)
+        source.load(tile, full, at=(0, 0))
+        full.arrive(8 * 64 * 2)
+        full.try_wait()
+        target.store(tile, at=(0, 0))
+        nv.commit_stores()
+        nv.wait_stores()
+
+    kernel()
+
+
+def test_tensor_maps_and_their_limits(exported):
+    x, out = integers(5, 104), np.zeros((8, 64), bfloat16)
+    run = exported(first_tile, (x, out))
+    for arrays, rule in [
+        ((integers(5, 100), out), "TMA over x: .* multiples of 16 bytes"),
+        ((x[:, 1:], out), "TMA over x: .* 16-byte boundary"),
+        ((x[:0], out), "TMA over x: every extent"),
+        ((x, out[:, :60]), "TMA over out: a store needs rows"),
+    ]:
+        with pytest.raises(Refused, match=f"OVER_LIMIT: {rule}"):
+            run(*arrays)
+    run(x[:, 8:50], out)
+    np.testing.assert_array_equal(out, np.pad(x[:, 8:50], ((0, 3), (0, 22))))
+
+
+def test_a_library_kernel_takes_exactly_its_examples(exported):
+    a, b, out = integers(60, 30), integers(30, 24), np.zeros((60, 24), bfloat16)  # a is repacked
+    bias = integers(24, dtype="f4")
+
+    def linear(a, b, bias, out):
+        kernels.gemm(a, b, out, epilogue=lambda tile, bias: tile + bias, extras=[bias])
+
+    run = exported(linear, *[(a[:m], b, bias, out[:m]) for m in (40, 43, 46, 49, 50)])
+    for m in (37, 41, 52):
+        with pytest.raises(Refused, match="no exported example"):
+            run(a[:m], b, bias, out[:m])
+    with pytest.raises(Refused, match="no exported example"):
+        run(a[1:41], b, bias, out[:40])
+    with pytest.raises(Refused, match="b and out must lie apart"):
+        run(a[:40], out[:30], bias, out[:40])
+    for m in (46, 50):
+        run(a[:m], b, bias, out[:m])
+        expected = (a.astype("f4") @ b.astype("f4") + bias).astype(bfloat16)
+        np.testing.assert_array_equal(out, np.where(np.arange(60)[:, None] < m, expected, 0))
+
+
+def test_im2col(exported):
+    x, weights = integers(1, 7, 9, 64), integers(8, 3, 3, 64)
+    expected = kernels.conv2d(x, weights, stride=(2, 1), padding=(1, 0))
+    out = np.zeros_like(expected)
+
+    def convolve(x, weights, out):
+        kernels.conv2d(x, weights, stride=(2, 1), padding=(1, 0), out=out)
+
+    exported(convolve, (x, weights, out))(x, weights, out)
+    assert expected.any() and (out == expected).all()
+
+
+def test_the_driver_and_the_device_are_checked(mock, tmp_path):
+    x, out = np.zeros((4, 3), "i8"), np.ones((4, 6), "i8")
+    nv.export(tmp_path / "f", through_scratch, (x, out, 2, 4, 32))
+    library = Library(tmp_path, [tmp_path / "f.c"], mock)
+    huge = array_struct(256, (2**29, 6), (6, 1))
+    for fact, value, arrays, message in [
+        ("version", 12_080, (x, out), "UNFIT_DEVICE: .*CUDA 13.0"),
+        ("capability", (8, 0), (x, out), "UNFIT_DEVICE: .*Hopper"),
+        ("memory_limit", 200, (x, out), "DRIVER_ERROR: allocating scratch"),
+        ("version", 13_000, (x, huge), "TOO_LARGE: out needs 64-bit indices"),
+        ("version", 13_000, (array_struct(0, (4, 3), (3, 1)), out), "x must not be null"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(Refused, match=message):
+            patch.setattr(mock, fact, value)
+            library.run("f", *arrays, 2, 4, 32)
+    assert (out == 1).all() and not mock.launches
+
+
+def test_any_python_name_gives_valid_c_and_cpp(tmp_path):
+    @nv.jit
+    def größe(int, stream, errno, ñ):
+        @nv.kernel(grid=1, block=1)
+        def default():
+            int[0] = stream + errno + ñ
+
+        default()
+
+    example = np.zeros(1, "f4"), 1, np.float16(1), True
+    for name in ("int", "other"):
+        header, source, cubin = nv.export(tmp_path / name, größe, example)
+    assert cubin.read_bytes() == größe.compile(*example).cubin
+    assert "#define NVDSL_EXPORT_FORMAT 1" in header.read_text() and source.read_text().isascii()
+    (tmp_path / "both.cpp").write_text('#include <cerrno>\n#include "int.h"\n#include "other.h"\n')
+    compile_c("-fsyntax-only", tmp_path / "int.c")
+    compile_c("-fsyntax-only", tmp_path / "both.cpp", compiler="c++")
+
+
+def test_what_cannot_be_exported_writes_nothing(tmp_path):
+    x, y, function = np.zeros(4, "f4"), np.zeros(4, "f4"), nv.jit(axpy)
+
+    def wrapper(x, y, alpha):
+        function(x, y, alpha)
+
+    for name, arguments, message in [
+        ("f.c", (function, (x, y, 1.0)), "no extension"),
+        ("cuda", (function, (x, y, 1.0)), "system header"),
+        ("f", (function, x, y, 1.0), "a tuple of positional arguments"),
+        ("f", (function, (x, y, 1.0), (x, y, 2.0)), "one example"),
+        ("f", (wrapper, (x, y, 1.0), (x, y, 2.0)), "example 1 differs"),
+        ("f", (wrapper, (x, x, 1.0)), "x and y share memory"),
+        ("f", (lambda x: function(x, y, 1.0), (x,)), "as y, an array that is not among"),
+        ("f", (lambda x: None, (x,)), "nothing to export"),
+    ]:
+        with pytest.raises(nv.ArgumentError, match=message):
+            nv.export(tmp_path / name, *arguments)
+    with pytest.raises(nv.CompileError, match="cannot do arith.truncf on f32 and f16"):
+        nv.export(tmp_path / "f", nv.jit(lambda y, a: axpy(y, y, a.astype(nv.f16))), (y, 1.0))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,187 @@
+"""Kernels as torch operators. Without torch, only the first test runs."""
+
+import os
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nvdsl as nv
+from nvdsl.compiler import cache
+
+from ..runtime.kernels import axpy
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+WATCHES_IMPORTS = """
+import sys
+asked = set()
+sys.addaudithook(lambda event, args: event == "import" and asked.add(args[0].split(".")[0]))
+import numpy as np, nvdsl as nv, nvdsl.cli.main, nvdsl.compat, nvdsl.kernels, nvdsl.timing
+nv.kernels.softmax(np.ones((1, 8), "f4"))
+try:
+    nv.torch_op(writes="y")
+except nv.ArgumentError as error:
+    print(error.message)
+print(sorted(asked & {"torch", "jax", "numpy"}))
+"""
+
+
+def test_no_framework_is_imported_or_even_looked_for():
+    command = [sys.executable, "-c", WATCHES_IMPORTS]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    assert lines == ["nv.torch_op needs torch; import it first", "['numpy']"]
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def place(torch, device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch has no CUDA")
+    return "cuda" if device == "cuda" else "cpu"
+
+
+@pytest.fixture
+def operators(torch):
+    @nv.torch_op(writes="y")
+    @nv.jit(dynamic=True)
+    def add_scaled(x, y, alpha: float):
+        axpy(x, y, alpha)
+
+    @nv.torch_op(returns={"out": "x", "first": lambda x: x.new_empty(1)})
+    @nv.jit(dynamic=True)
+    def power(x, out, first, shift=None, *, exponent=2):
+        @nv.kernel(grid=nv.cdiv(x.shape[0], 32), block=32)
+        def kernel():
+            i = nv.block_id.x * 32 + nv.thread_id.x
+            if i < x.shape[0]:
+                out[i] = x[i] ** exponent + (0 if shift is None else shift[0])
+            if i == 0:
+                first[0] = x[0]
+
+        kernel()
+
+    return add_scaled, power
+
+
+def model_of(operators):
+    add_scaled, power = operators
+
+    def model(x):
+        y = x + 1
+        before = y * 1
+        add_scaled(x, y, 2.0)
+        cubes, first = power(y[::2], exponent=3)
+        return before, cubes, power(x, first)[0]
+
+    def expected(x):
+        return x + 1, (3 * x + 1)[::2] ** 3, x**2 + 3 * x[0] + 1
+
+    return model, expected
+
+
+def test_torchs_own_checks_pass(torch, operators, place):
+    x, y = torch.arange(10.0, device=place).view(2, 5)
+    torch.library.opcheck(operators[0], (x.clone(), y.clone(), 0.5))
+    torch.library.opcheck(operators[1], (x, y), {"exponent": 3})
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_graph_serves_every_size(torch, operators, place, backend):
+    model, expected = model_of(operators)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    for size, stance in ((6, "default"), (40, "fail_on_recompile")):
+        x = torch.arange(1.0, size + 1, device=place)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x), expected(x), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["capture", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_cuda_graphs_replay_with_changed_input(torch, operators, how):
+    model, expected = model_of(operators)
+    x = torch.ones(40, device="cuda")
+    if how == "capture":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # the first call, so it compiles during the capture
+            results = model(x)
+    else:
+        compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    for value in range(2, 6):
+        x.fill_(value)
+        if how == "capture":
+            graph.replay()
+        else:
+            results = compiled(x)
+        torch.testing.assert_close(results, expected(x), rtol=0, atol=0)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+def test_an_undeclared_write_is_refused_before_it_happens(torch):
+    function = nv.jit(axpy)
+    operator = nv.torch_op(writes="x")(lambda x, y: function(x[:2], y[2:], 1.0))
+    y = torch.zeros(4)
+    for _ in range(2):
+        with pytest.raises(nv.ArgumentError, match="writes to y, but torch has not been told"):
+            operator(torch.ones(4), y)
+    assert not y.any()
+
+
+def test_functions_of_one_name_stay_apart_and_take_a_backward(torch):
+    function = nv.jit(axpy)
+
+    def scaling(alpha):
+        @nv.torch_op(returns={"out": lambda x: torch.zeros_like(x)})
+        def scale(x, out):
+            function(x, out, alpha)
+
+        scale.register_autograd(lambda context, gradient: scale(gradient.contiguous()))
+        return scale
+
+    double, triple, x = scaling(2.0), scaling(3.0), torch.ones(2, requires_grad=True)
+    (double(x) + 10 * triple(x)).sum().backward()
+    assert x.grad.tolist() == [32, 32]
+
+
+@pytest.mark.parametrize(
+    ("options", "function", "message"),
+    [
+        ({}, lambda x: None, "no output"),
+        ({"writes": "z"}, lambda x, n=1: None, "writes names 'z'.* only x\n"),
+        ({"returns": {"out": lambda z: z}}, lambda x, out: None, "names 'z'"),
+        ({"writes": "x"}, lambda x, *rest: None, r"cannot take .*\*rest"),
+        ({"writes": "x"}, lambda x, *, epilogue=None: None, "cannot take .*epilogue"),
+    ],
+)
+def test_a_bad_declaration_is_refused(torch, options, function, message):
+    with pytest.raises(nv.ArgumentError, match=message):
+        nv.torch_op(**options)(function)
+
+
+@pytest.mark.parametrize("argv", [[], ["--compile", "aot_eager"]])
+def test_the_transformer_matches_torch(torch, place, argv, monkeypatch, capsys):
+    if place == "cpu":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    runpy.run_path(EXAMPLES / "transformer.py")["main"](argv)
+    assert capsys.readouterr().out.endswith("PASS\n")
+
+
+def test_two_ranks_share_a_cold_cache(place, cache_dir):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if place == "cpu" else {}
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", EXAMPLES / "two_ranks.py"]
+    output = subprocess.check_output(command, env=environment, text=True, timeout=300)
+    assert "rank 0: PASS" in output and "rank 1: PASS" in output
+    # One entry for the lowered function, and on a GPU one for its cubin.
+    assert len(cache.entries()) == (2 if place == "cuda" else 1)
