@@ -28,12 +28,13 @@ _LOOPS = (ast.For, ast.While)
 
 def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
     """`nodes` and what they hold, short of the insides of nested functions and classes."""
-    for node in nodes:
-        yield node
+    pending = list(nodes)
+    while pending:
+        yield (node := pending.pop())
         if isinstance(node, ast.comprehension):
-            yield from _own_nodes([node.iter, *node.ifs])
-        elif not isinstance(node, _FUNCTIONS):
-            yield from _own_nodes(list(ast.iter_child_nodes(node)))
+            pending += [node.iter, *node.ifs]
+        elif not isinstance(node, (*_FUNCTIONS, ast.Name, ast.Constant)):
+            pending += ast.iter_child_nodes(node)
 
 
 def _bound_names(nodes: Sequence[ast.AST]) -> set[str]:

@@ -4,10 +4,11 @@ from __future__ import annotations
 import __future__
 
 import ast
-import copy
 import dis
 import linecache
+import pickle
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -38,11 +39,19 @@ def is_users(item: FunctionType | type | ModuleType) -> bool:
     return is_user_file(file)
 
 
+def _statements(node: Any) -> Iterator[Any]:
+    for field in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, field, ()):
+            yield child
+            yield from _statements(child)
+
+
 @lru_cache(maxsize=64)
-def _definitions(text: str) -> dict[int, list[Definition]]:
-    """The functions in a file, by their first line."""
+def _definitions(text: str, lambdas: bool) -> dict[int, list[Definition]]:
+    """The functions in a file, by their first line. Lambdas take a longer search."""
     found: dict[int, list[Definition]] = {}
-    for node in ast.walk(ast.parse(text)):
+    tree = ast.parse(text)
+    for node in ast.walk(tree) if lambdas else _statements(tree):
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):
             first = (getattr(node, "decorator_list", None) or [node])[0]
             found.setdefault(first.lineno, []).append(node)
@@ -81,6 +90,22 @@ def _fingerprint(code: CodeType) -> Any:
     return code.co_varnames, tuple(steps.values())
 
 
+def _identical(a: Any, b: Any) -> bool:
+    if not isinstance(a, CodeType) or not isinstance(b, CodeType):
+        return repr(a) == repr(b)
+    parts = ("co_code", "co_names", "co_varnames", "co_freevars", "co_cellvars")
+    same = all(getattr(a, part) == getattr(b, part) for part in parts)
+    return (
+        same
+        and len(a.co_consts) == len(b.co_consts)
+        and all(map(_identical, a.co_consts, b.co_consts))
+    )
+
+
+def _match(a: CodeType, b: CodeType) -> bool:
+    return _identical(a, b) or _fingerprint(a) == _fingerprint(b)
+
+
 def _has_pytest_asserts(code: CodeType) -> bool:
     nested = (c for c in code.co_consts if isinstance(c, CodeType))
     return "@pytest_ar" in code.co_names or any(map(_has_pytest_asserts, nested))
@@ -88,7 +113,7 @@ def _has_pytest_asserts(code: CodeType) -> bool:
 
 def _bare(node: Definition) -> Definition:
     """A copy without what was evaluated when the function was defined."""
-    node = copy.deepcopy(node)
+    node = pickle.loads(pickle.dumps(node))  # several times faster than deepcopy
     arguments = node.args
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
     for argument in ast.walk(arguments):
@@ -110,13 +135,12 @@ def definition_of(code: CodeType) -> Definition:
                 f"for {file}; put the function in a file or a notebook"
             )
         try:
-            candidates = _definitions(text).get(code.co_firstlineno, [])
+            candidates = _definitions(text, code.co_name == "<lambda>").get(code.co_firstlineno, [])
         except SyntaxError:
             candidates = []
         for node in map(_bare, candidates):
             if getattr(node, "name", "<lambda>") == code.co_name and (
-                _has_pytest_asserts(code)
-                or _fingerprint(compile_in_scope(node, code)) == _fingerprint(code)
+                _has_pytest_asserts(code) or _match(compile_in_scope(node, code), code)
             ):
                 return node
         linecache.checkcache(file)
