@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nvdsl import arrays, dtypes, spans
+from nvdsl import arrays, dtypes, settings, spans
 from nvdsl.emit.ops import constant, emit
 from nvdsl.errors import ArgumentError, SourceLine
 from nvdsl.jit import Jit
 from nvdsl.lang import entry
 from nvdsl.runtime import mirrors
+from nvdsl.runtime.adapters import library_of
 from nvdsl.runtime.executor import check_arrays, execute
 from nvdsl.runtime.interception import intercepted
 from nvdsl.runtime.queues import SimulatorQueue
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from nvdsl.sim.banks import BankConflicts
 
 FORMAT = 1
+_MOST_KERNELS = 1024
 _LAUNCH_GAP = 1000.0  # ns
 
 
@@ -135,9 +137,7 @@ class Timeline:
         tracks = {}
         for block, warpgroup in zip(*np.nonzero(records[:, :, 1, 0]), strict=True):
             track = records[block, warpgroup]
-            track = track[: 1 + np.count_nonzero(track[1:, 0])]
-            # If the host launched the kernel again, older records may follow the newer ones.
-            track = track[(track[:, 3] - track[0, 3]).view(np.int32) >= 0]
+            track = track[: 1 + np.argmin(track[1:, 0])]
             self.dropped += max(int(track[-1, 0] >> spans.SPAN_BITS) + 1 - len(track), 0)
             tracks[int(block), int(warpgroup)] = track
         if not tracks:
@@ -199,7 +199,7 @@ def timeline(blocks: int = 4, capacity: int = 4096) -> Iterator[Timeline]:
         if not isinstance(number, int) or number < 1:
             raise ArgumentError(f"{name} is {number!r}; it must be a whole number of at least 1")
     recorded = Timeline()
-    shape = blocks, spans.WARPGROUPS, capacity + 1, spans.WORDS
+    shape = blocks, spans.WARPGROUPS, capacity + 2, spans.WORDS
     with intercepted(functools.partial(_record_call, recorded, shape)):
         yield recorded
 
@@ -211,7 +211,6 @@ def _record_call(
     args: tuple[Any, ...],
     keywords: dict[str, Any],
 ) -> None:
-    plain = function._plan_call(args, keywords)
     kernels: list[spans.KernelSpans] = []
 
     def with_records(records: Any, *own: Any, **keywords: Any) -> None:
@@ -220,13 +219,22 @@ def _record_call(
         with spans.recording(records, kernels):
             entry.inline(function._function, *own, **keywords)
 
-    like = plain.arrays[0].given if plain.arrays else np.empty(0)
-    count = max(len(plain.build.kernels), 1)
-    records = arrays.empty_like(like, (count, *shape), dtypes.i32)
-    function._with_first_argument(with_records)(records, *args, **keywords)
+    given = [each.given for each in function._signature.read(args)[0]]
+    like = next(filter(library_of, given), np.empty(0))
+    instrumented = function._with_first_argument(with_records)
+    # Only a trace tells how many kernels have spans.
+    trial = arrays.empty_like(
+        like, (_MOST_KERNELS, 1, spans.WARPGROUPS, 3, spans.WORDS), dtypes.i32
+    )
+    instrumented._plan_call((trial, *args), keywords)
+    if not kernels or settings.print_ir():
+        function(*args, **keywords)
+        return
+    records = arrays.empty_like(like, (len(kernels), *shape), dtypes.i32)
+    instrumented(records, *args, **keywords)
     (mirror,) = mirrors.group({0: arrays.describe(records)})
-    words = mirror.load().view(np.uint32).reshape(count, *shape)
-    for kernel, own in zip(kernels, words, strict=False):
+    words = mirror.load().view(np.uint32).reshape(-1, *shape)
+    for kernel, own in zip(kernels, words, strict=True):
         recorded._add(kernel, own)
 
 

@@ -22,6 +22,7 @@ from nvdsl.lang.trace import KernelScope, current_kernel
 WARPGROUPS = 8
 # A record is four words: a tag, the clock at the span's start and end, and the global timer at its
 # end. The tag's low bits number the span from 1, and its others count the track's records.
+# A track has a first record that ties its clock to the timer, and ends at a tag of 0.
 WORDS = 4
 SPAN_BITS = 10
 
@@ -43,7 +44,7 @@ class _Recorder:
     count: Any = None  # of the present kernel's track, in a register
 
     def enter(self, scope: KernelScope) -> None:
-        """Begin each track of a new kernel with a record that ties its clock to the timer."""
+        """If the kernel is new, write each track's first record at its entry."""
         if scope is self.scope:
             return
         name = scope.body.owner.attributes["function"].value
@@ -57,15 +58,17 @@ class _Recorder:
         words = start, _register("clock"), _register("globaltimer.lo")
         x, y, z = block_id
         block = (z * grid_dim.y + y) * grid_dim.x + x
-        _, blocks, _, capacity, _ = self.records.shape
+        _, blocks, _, slots, _ = self.records.shape
         warpgroup, thread = divmod(thread_rank(), hopper.WARPGROUP_SIZE)
         with only_if((thread == 0) & (block >= 0) & (block < blocks)):
             count = self.count[0]
             self.count[0] = count + 1
             # Once the track is full, its last record is rewritten, and so keeps the count.
-            slot = minimum(count, capacity - 1)
+            slot = minimum(count, slots - 2)
+            track = self.records[len(self.kernels) - 1, block, warpgroup]
             for i, word in enumerate((count << SPAN_BITS | number, *words)):
-                self.records[len(self.kernels) - 1, block, warpgroup, slot, i] = word
+                track[slot, i] = word
+            track[slot + 1, 0] = 0  # an earlier launch may have left more
 
 
 _RECORDER: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)

@@ -208,16 +208,49 @@ def test_a_library_kernel_takes_exactly_its_examples(exported):
         np.testing.assert_array_equal(out, np.where(np.arange(60)[:, None] < m, expected, 0))
 
 
-def test_im2col(exported):
-    x, weights = integers(1, 7, 9, 64), integers(8, 3, 3, 64)
-    expected = kernels.conv2d(x, weights, stride=(2, 1), padding=(1, 0))
+def fp8(*shape):
+    return integers(*shape, dtype=nv.e4m3.numpy)
+
+
+LIBRARY = {
+    "conv2d": lambda: (integers(1, 7, 9, 64), integers(8, 3, 3, 64), (2, 1), (1, 0), 1),
+    "gemm": lambda: (integers(9, 20, dtype="f4"), integers(20, 5, dtype="f4")),
+    "attention": lambda: (*(integers(1, 2, 20, 64) for _ in range(3)), True, 0.3),
+    "rms_norm": lambda: (integers(3, 100), integers(100), 0.5),
+    "gemm_layernorm": lambda: (integers(9, 64), integers(64, 40), integers(40), integers(40), 0.5),
+    "scaled_gemm": lambda: (fp8(9, 128), fp8(16, 128).T, np.ones(9, "f4"), np.ones(16, "f4")),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["conv2d", *(pytest.param(name, marks=pytest.mark.slow) for name in [*LIBRARY][1:])]
+)
+def test_library_kernels_give_pythons_bits(exported, name):
+    function, inputs = getattr(kernels, name), LIBRARY[name]()
+    expected = function(*inputs)
     out = np.zeros_like(expected)
-
-    def convolve(x, weights, out):
-        kernels.conv2d(x, weights, stride=(2, 1), padding=(1, 0), out=out)
-
-    exported(convolve, (x, weights, out))(x, weights, out)
+    run = exported(lambda inputs, out: function(*inputs, out=out), (inputs, out))
+    run(*(each for each in inputs if isinstance(each, np.ndarray)), out)
     assert expected.any() and (out == expected).all()
+
+
+def test_a_trace_that_asked_for_alignment_needs_as_much(exported):
+    @nv.jit(dynamic=True)
+    def doubled(x, out):
+        @nv.tile.kernel(grid=1, block=128)
+        def kernel():
+            staged = nv.tile.shared((64, 64), x.dtype)
+            nv.tile.copy(x[:64, :64], staged)
+            nv.tile.copy(nv.tile.load(staged) * 2, out[:64, :64])
+
+        kernel()
+
+    x, out = integers(64, 72), np.zeros((64, 64), bfloat16)
+    run = exported(doubled, (x[:, :64], out))
+    with pytest.raises(Refused, match="x must be as aligned as the example"):
+        run(x[:, 1:65], out)
+    run(x[:, 8:], out)
+    np.testing.assert_array_equal(out, 2 * x[:, 8:])
 
 
 def test_the_driver_and_the_device_are_checked(mock, tmp_path):

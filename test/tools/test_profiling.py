@@ -16,6 +16,8 @@ import nvdsl as nv
 from nvdsl import profiling, spans
 from nvdsl.compiler import ptxas
 
+from ..runtime.kernels import store
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "timeline.py"
 needs_ptxas = pytest.mark.skipif(not ptxas.find_tool("ptxas"), reason="needs ptxas")
 
@@ -64,6 +66,37 @@ def test_a_full_track_counts_what_it_dropped(device):
         two_kernels(np.zeros(4, "i4"), 10)
     assert (len(timeline.spans), timeline.dropped) == (4, 8)
     assert "8 more spans did not fit" in str(timeline)
+
+
+def test_a_host_loop_keeps_its_last_launch(device):
+    @nv.jit
+    def launches(out, count):
+        total = 0  # it starts as an integer, so the loop is traced twice
+        for left in nv.range(count, 0, -1):
+            total += 0.5
+
+            @nv.kernel(grid=1, block=1)
+            def kernel():
+                for _ in nv.range(left + 1):
+                    with nv.span("turn"):
+                        out[0] = total
+
+            kernel()
+
+    out = np.zeros(1, "f4")
+    with nv.timeline() as timeline:
+        launches(out, 4)
+    assert (out[0], len(timeline.spans), timeline.dropped) == (2, 2, 0)
+
+
+def test_nothing_is_recorded_without_spans_or_while_printing(monkeypatch, capsys):
+    out = np.zeros(4, "i4")
+    with nv.timeline() as timeline:
+        nv.jit(store)(out, 3)
+        monkeypatch.setenv("MLIR_NVDSL_PRINT_IR", "1")
+        two_kernels(out, 2)
+    assert out[0] == 3 and str(timeline) == "no spans were recorded"
+    assert "gpu.launch" in capsys.readouterr().out
 
 
 def test_clocks_that_wrap_and_differ_are_lined_up():
