@@ -37,6 +37,9 @@ class Layout:
         """A digit may be given as a plain `(extent, axis, stride)`."""
         for name in ("threads", "values"):
             object.__setattr__(self, name, tuple(Mode(*mode) for mode in getattr(self, name)))
+        for extent, axis, _ in self.threads + self.values:
+            if extent < 1 or axis not in (None, *range(len(self.shape))):
+                raise TraceError(f"a layout of {self.shape} has a digit of {extent} on axis {axis}")
 
     @staticmethod
     def accumulator(rows: int, columns: int) -> Layout:

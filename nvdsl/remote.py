@@ -10,10 +10,11 @@ from nvdsl import dtypes, hopper, ptx
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import elements, emit, from_elements, pick, value, vector_of
 from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, full_key, window
+from nvdsl.lang.array import Array
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.ids import first_position, holds_original
+from nvdsl.lang.indexing import full_key, window
 from nvdsl.lang.number import Number, cast, form_of, integer, known_value
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout

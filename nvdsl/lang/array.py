@@ -14,7 +14,7 @@ from nvdsl.emit import nvvm
 from nvdsl.emit.ops import DYNAMIC, defining_op, emit, value
 from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
-from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.indexing import Window, full_key, window
 from nvdsl.lang.number import (
     Number,
     cast,
@@ -69,15 +69,6 @@ def _product(a: Static, b: Static) -> Static:
     return 0 if 0 in (a, b) else None if a is None or b is None else a * b
 
 
-class Window(NamedTuple):
-    """What an index selects along one axis."""
-
-    start: Any
-    size: Any
-    step: int = 1
-    kept: bool = True
-
-
 class Cut(NamedTuple):
     """How a view was taken from `parent`: a window on each of its axes, and then an order."""
 
@@ -85,59 +76,6 @@ class Cut(NamedTuple):
     windows: Sequence[Window] | None  # None: the whole of each axis
     # The parent's axis behind each of the view's, with None for a new one. A reshape has none.
     axes: Sequence[int | None] | None
-
-
-def window(key: Any, extent: Any, axis: int) -> Window:
-    """Constants behave as in Python. Run-time indices do not wrap, and a slice whose size is
-    static keeps that size, so it must lie inside the array."""
-    if not isinstance(key, slice):
-        if isinstance(key, bool) or not isinstance(key, Number):
-            key = _constant_index(key, extent, axis)
-        return Window(key, 1, kept=False)
-    step = 1 if key.step is None else known_value(key.step)
-    if not step:
-        raise TraceError(f"a slice's step must be a constant other than 0, not {key.step!r}")
-    if not any(isinstance(x, Number) for x in (key.start, key.stop, extent)):
-        chosen = range(extent)[key.start : key.stop : step]
-        return Window(chosen.start if chosen else 0, len(chosen), step)
-
-    def bound(given: Any, default: Any) -> Any:
-        if given is None:
-            return default
-        return given + extent if not isinstance(given, Number) and given < 0 else given
-
-    start = bound(key.start, 0 if step > 0 else extent - 1)
-    stop = bound(key.stop, extent if step > 0 else -1)
-    length = form_of(stop) - form_of(start)
-    if not length.terms:
-        return Window(start, len(range(0, length.constant, step)), step)
-    low, high = (0, extent) if step > 0 else (-1, extent - 1)
-    if key.stop is not None:
-        stop = maximum(minimum(stop, high), low)
-    if key.start is not None:
-        start = maximum(minimum(start, high), low)
-    if key.start is None and key.stop is None and step == 1:
-        return Window(0, extent)
-    return Window(start, maximum(-((start - stop) // step), 0), step)
-
-
-def _constant_index(key: Any, extent: Any, axis: int) -> Any:
-    index = None if isinstance(key, bool) else known_value(key)
-    if index is None:
-        raise TraceError(f"an index must be an integer or a slice, not {key!r}")
-    if isinstance(extent, int) and not -extent <= index < extent:
-        raise TraceError(f"index {index} is out of bounds for axis {axis} of size {extent}")
-    return index + extent if index < 0 else index
-
-
-def full_key(key: Any, rank: int) -> list[Any]:
-    """One index for each axis, with the `None`s left in."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    missing = rank - sum(k is not None and k is not Ellipsis for k in keys)
-    if missing < 0:
-        raise TraceError(f"{rank - missing} indices for an array of rank {rank}")
-    at = next((i for i, k in enumerate(keys) if k is Ellipsis), len(keys))
-    return keys[:at] + [slice(None)] * missing + keys[at + 1 :]
 
 
 class Array(ir.Value):
@@ -432,8 +370,9 @@ class Array(ir.Value):
             )
         return self._restrided(shape, strides)
 
-    def transpose(self, *axes: int) -> Array:
+    def transpose(self, *axes: Any) -> Array:
         """A view with the axes in the given order; by default, reversed."""
+        axes = as_shape(axes[0]) if len(axes) == 1 else axes
         order = [a + self.ndim if a < 0 else a for a in axes] or list(range(self.ndim))[::-1]
         if sorted(order) != list(range(self.ndim)):
             raise TraceError(f"{axes} is no order of the {self.ndim} axes of {self!r}")

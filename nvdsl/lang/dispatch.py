@@ -171,9 +171,14 @@ _ON_TRACED: dict[Any, Callable[..., Any]] = {
     math.ceil: lambda x: _to_integer(functions.ceil(x)),
     math.trunc: _to_integer,
     math.fabs: abs,
+    math.pow: lambda x, y: (x * 1.0) ** y,
+    math.isfinite: lambda x: abs(x) < math.inf,
+    math.log: lambda x, *base: (
+        functions.log(x) / functions.log(*base) if base else functions.log(x)
+    ),
     **{
         getattr(math, name): getattr(functions, name)
-        for name in "exp exp2 expm1 log log2 log1p sqrt sin cos tan tanh erf isnan isinf".split()
+        for name in "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh erf isnan isinf".split()
     },
 }
 _BUILTINS: dict[int, Callable[..., Any]] = {

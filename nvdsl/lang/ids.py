@@ -9,6 +9,7 @@ from typing import Any
 from nvdsl import dtypes
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import value
+from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
 from nvdsl.lang.number import Number, cast
 from nvdsl.lang.trace import current, current_kernel
@@ -59,6 +60,11 @@ def first_position(layout: Layout) -> list[Any]:
     """Where this thread's first value of `layout` lies, along each axis."""
     position: list[Any] = [0] * len(layout.shape)
     rest = thread_rank() if layout.threads else 0
+    if layout.threads and layout.thread_count > (current_kernel("a fragment").threads or 1024):
+        raise TraceError(
+            f"a fragment of {layout.shape} is spread over {layout.thread_count} threads, "
+            "which is more than the block has"
+        )
     for extent, axis, stride in layout.threads:
         if axis is not None:
             position[axis] += rest % extent * stride

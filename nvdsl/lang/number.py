@@ -365,13 +365,13 @@ def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
 
 
 @elementwise
-def _negate(x: Number) -> Any:
+def _negate(x: Any) -> Any:
     _require_arithmetic(x.dtype)
     return Number(value("arith.negf", x.type, x), x.dtype) if x.dtype.is_float else 0 - x
 
 
 @elementwise
-def _absolute(x: Number) -> Any:
+def _absolute(x: Any) -> Any:
     _require_arithmetic(x.dtype)
     if x.dtype.is_float:
         return Number(value("math.absf", x.type, x), x.dtype)
@@ -379,13 +379,13 @@ def _absolute(x: Number) -> Any:
 
 
 @elementwise
-def _invert(x: Number) -> Any:
+def _invert(x: Any) -> Any:
     """Logical on a bool, as in NumPy."""
     return x ^ cast(-1, x.dtype)
 
 
 @elementwise
-def _count_ones(x: Number) -> Number:
+def _count_ones(x: Any) -> Number:
     if not x.dtype.is_integer:
         raise TraceError(f"bit_count() takes an integer, not {x!r}")
     x = abs(cast(x, dtypes.i64) if x.dtype is dtypes.index else x)
@@ -393,7 +393,7 @@ def _count_ones(x: Number) -> Number:
 
 
 @elementwise
-def _reinterpret(x: Number, dtype: DType) -> Number:
+def _reinterpret(x: Any, dtype: DType) -> Number:
     if dtype.bits != x.dtype.bits or dtypes.index in (dtype, x.dtype):
         raise TraceError(f"{x.dtype} cannot be viewed as {dtype}: their widths differ")
     if dtype.mlir == x.dtype.mlir:

@@ -61,7 +61,8 @@ class Slot:
         return getattr(self.holder, self.key, UNBOUND)
 
     def set(self, item: Any) -> None:
-        holder, key = (self.holder, "cell_contents" if self.is_variable else self.key)
+        holder = self.holder
+        key: Any = "cell_contents" if self.is_variable else self.key
         if isinstance(holder, (dict, list)):
             if item is UNBOUND:
                 holder.pop(key)

@@ -10,7 +10,7 @@ from nvdsl import dtypes, hopper
 from nvdsl.dtypes import DType
 from nvdsl.errors import SourceLine, TraceError
 from nvdsl.lang.affine import Affine
-from nvdsl.lang.array import full_key, window
+from nvdsl.lang.indexing import full_key, window
 from nvdsl.lang.number import Number, cast, known_value
 from nvdsl.tile.steps import current_recording
 from nvdsl.tiles import Tile, shared_tile, widest_swizzle

@@ -12,8 +12,9 @@ from mlir import ir
 from nvdsl import dtypes, hopper
 from nvdsl.emit.ops import defining_op, emit
 from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, Cut, Window
+from nvdsl.lang.array import Array, Cut
 from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.indexing import Window
 from nvdsl.lang.number import cast, form_of, known_value
 from nvdsl.program import Alignment
 from nvdsl.tile.dependence import is_in_kernel

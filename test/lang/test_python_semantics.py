@@ -137,6 +137,10 @@ def a_finally_runs_after_a_return(a, b):
     return inner() + box[0]
 
 
+def the_math_module(a, b):
+    return round(math.pow(a, 2) + math.log(b + 4, 3) + math.sqrt(abs(a))) + math.isfinite(a / b)
+
+
 def builtins(a, b):
     return min(a, b, 1) + max([a, b]) + abs(a) ** 2 + round(a / 2) + int(a / b) + math.floor(a / b)
 
@@ -156,6 +160,7 @@ def builtins(a, b):
         attributes_and_items,
         an_attribute_of_a_module,
         a_finally_runs_after_a_return,
+        the_math_module,
         builtins,
     ],
 )

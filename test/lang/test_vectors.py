@@ -68,6 +68,24 @@ def test_edges_are_filled_and_dropped(device):
     assert whole.tolist() == [0, 1, 2, 3, 4, -1, -1, -1, -1, -1, 0, 0]
 
 
+@pytest.mark.parametrize("dtype", [nv.bool_, nv.u8, nv.e4m3, nv.f64])
+def test_a_fragment_passes_through_every_kind_of_memory(device, dtype):
+    def body(x, out):
+        t = nv.thread_id.x
+        block, own = nv.shared((2, 4), dtype), nv.local(4, dtype)
+        block[t] = x[t]
+        nv.sync_block()
+        own[:] = block[1 - t]
+        own[t] = 0
+        out[t] = own
+
+    x = (np.arange(8).reshape(2, 4) % 5).astype(dtype.numpy)
+    out = np.zeros_like(x)
+    run(body, x, out, threads=2)
+    assert (out.astype(float) == x[::-1].astype(float) * (1 - np.eye(2, 4))).all()
+    assert compiled(body, x, out, threads=2).cubin
+
+
 def test_a_private_fragment_behaves_as_a_numpy_array(device):
     def compute(a, b, total):
         total += a[0][:, None] * b + a.T[::-1].reshape(2, 4)[1]
@@ -96,6 +114,9 @@ def test_a_private_fragment_behaves_as_a_numpy_array(device):
         (lambda x: x[nv.thread_id.x :].load(), "run-time size"),
         (lambda x: x.aligned(12), "power of two"),
         (lambda x: x[::2].aligned(), r"strides are \(2,\)"),
+        (lambda x: nv.Fragment.load(nv.Layout.interleaved((1, 8), (1, 8)), x[None]), "8 threads"),
+        (lambda x: nv.Layout.interleaved((1, 8), (1, 3)), "do not divide"),
+        (lambda x: nv.Layout((8,), [], [(8, 1, 1)]), "on axis 1"),
         (lambda x: nv.zeros((128, 128), nv.f32), "at most 4,096"),
     ],
 )

@@ -15,7 +15,7 @@ VIEWS = {
     "past the end": lambda x: x[2:99, -99:3],
     "backwards from the middle": lambda x: x[3:0:-2, 99:-99:-3],
     "new axis": lambda x: x[-2, None, ...],
-    "reshaped": lambda x: x.reshape(2, -1, 4).transpose(2, 0, 1)[1:, 1],
+    "reshaped": lambda x: x.reshape(2, -1, 4).transpose((2, 0, 1))[1:, 1],
 }
 
 
@@ -47,6 +47,31 @@ def test_a_slice_of_constant_size_is_not_cut_to_a_dynamic_extent():
     x = np.zeros((6, 8), np.int32)
     with pytest.raises(nv.MemoryAccessError, match="takes 97 elements"):
         copy_on_host(x, x.copy(), view=VIEWS["past the end"])
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_run_time_bounds_count_from_the_end_and_are_cut_off(device, step):
+    def digest(x, start, stop):
+        found, part = 0, x[start:stop:step]
+        for i in range(part.shape[0]):
+            found = 10 * found + part[i]
+        return found
+
+    def body(x, out):
+        out[nv.thread_id.y, nv.thread_id.x] = digest(x, nv.thread_id.y - 6, nv.thread_id.x - 6)
+
+    x, out = np.int32([1, 2, 3, 4]), np.zeros((13, 13), np.int32)
+    run(body, x, out, threads=(13, 13))
+    assert out.tolist() == [[digest(x, i, j) for j in range(-6, 7)] for i in range(-6, 7)]
+
+
+def test_a_grid_and_a_block_of_three_axes(device):
+    def body(out):
+        out[(*nv.block_id, *nv.thread_id)] = nv.thread_rank() + 100 * nv.grid_dim.z * nv.block_id.z
+
+    out = np.zeros((2, 1, 3, 4, 3, 2), np.int32)
+    run(body, out, blocks=(2, 1, 3), threads=(4, 3, 2))
+    assert (out == np.arange(24).reshape(2, 3, 4).T + 300 * np.arange(3).reshape(3, 1, 1, 1)).all()
 
 
 def test_a_broadcast_argument(device):
