@@ -60,8 +60,6 @@ def print_(*items: Any, sep: str = " ", end: str = "\n", **options: Any) -> None
         print(text, end="", **options)
         return
     if FORMAT_MARK in re.sub(rf"{FORMAT_MARK}\d+{FORMAT_MARK}", "", text):
-        f"[^{FORMAT_MARK}]*({FORMAT_MARK}\\d+{FORMAT_MARK}[^{FORMAT_MARK}]*)*", text
-    ):
         raise TraceError("a kernel cannot print a NUL character")
     pattern, arguments = "", []
     for i, piece in enumerate(text.split(FORMAT_MARK)):
