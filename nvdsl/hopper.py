@@ -224,8 +224,8 @@ def check_tensor_map(
     what = f"TMA over {name} of shape {tuple(shape)}"
     require(1 <= len(shape) <= 5, f"{what}: the rank must be 1 to 5", line)
     require(
-        all(extent is None or 1 <= extent <= 2**32 for extent in shape),
-        f"{what}: every extent must be 1 to 2^32",
+        all(extent is None or 1 <= extent <= 2**31 for extent in shape),
+        f"{what}: every extent must be 1 to 2^31, which a signed 32-bit coordinate can reach",
         line,
     )
     require(

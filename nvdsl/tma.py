@@ -10,7 +10,7 @@ from mlir import ir
 
 from nvdsl import dtypes, hopper
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import DYNAMIC, emit, only_if, value
+from nvdsl.emit.ops import emit, only_if, value
 from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, as_index, memref_type
@@ -139,13 +139,12 @@ class TMA:
     def create_descriptor(self, device_ptr: Array) -> None:
         """`nvgpu.tma.create.descriptor`: encode the map for this array, in the host function."""
         require_host("creating a TMA descriptor")
-        kind = getattr(device_ptr, "type", None)
+        kind: Any = getattr(device_ptr, "type", None)
         expected = (self.memref_ty.rank, self.memref_ty.element_type)
         if not isinstance(device_ptr, Array) or (kind.rank, kind.element_type) != expected:
             raise TraceError(f"this TMA is for a {self.memref_ty}, not {device_ptr!r}")
-        shape = [None if extent == DYNAMIC else extent for extent in kind.shape]
         hopper.check_tensor_map(
-            device_ptr.name, shape, device_ptr.static_strides, self.dtype.itemsize
+            device_ptr.name, device_ptr.static_shape, device_ptr.static_strides, self.dtype.itemsize
         )
         box = memref_type(self.tma_box_shape, self.dtype, space=ir.Attribute.parse("3"))
         swizzle = f"swizzle_{self.swizzle}b" if self.swizzle else "none"
@@ -217,23 +216,13 @@ class TMA:
         box = self.tma_box_shape
         box_rows, (rows, columns) = math.prod(box[:-1]), buffer.stored_shape
         self._check_tile(buffer, box_rows * peers.size)
-        for row, panel, corner in self._corners(origin, rows, columns, box_rows, peers):
-            offset = buffer.offset + row * panel_bytes(self.swizzle) + panel * buffer.panel_stride
-            yield shared_view(box, self.dtype, offset), corner
-
-    def _corners(
-        self, origin: list[Any], rows: int, columns: int, box_rows: int, peers: Peers
-    ) -> Iterator[tuple[Any, int, list[Any]]]:
-        """The stored row, the panel and the coordinates of each of this block's boxes."""
-        share = rows // peers.size
-        for panel, column in enumerate(range(0, columns, self.tma_box_shape[-1])):
+        share, width = rows // peers.size, panel_bytes(self.swizzle)
+        for panel, column in enumerate(range(0, columns, box[-1])):
             for step in range(0, share, box_rows):
                 row = peers.index * share + step
-                yield (
-                    row,
-                    panel,
-                    [origin[-1] + column, *(x + row for x in origin[-2:-1]), *origin[-3::-1]],
-                )
+                offset = buffer.offset + row * width + panel * buffer.panel_stride
+                corner = [origin[-1] + column, *(x + row for x in origin[-2:-1]), *origin[-3::-1]]
+                yield shared_view(box, self.dtype, offset), corner
 
     def _check_tile(self, tile: Tile, rows_at_once: int) -> None:
         tile.require_matrix("TMA")
@@ -315,17 +304,6 @@ class TMA:
                     mbarrier.address(),
                 )
                 nvvm.tensor_load(*target, multicast=mask, cache=cache)
-
-    def prefetch_tile(self, at: Sequence[Any]) -> None:
-        """`cp.async.bulk.prefetch.tensor`: bring this block's share of a tile into L2.
-
-        It reads nothing that a program can see, so it may precede `wait_for_previous_kernel`.
-        """
-        origin, box = self._origin(None, at, storing=False), self.tma_box_shape
-        rows, columns = self.tile_shape[::-1] if self._transposed else (1, *self.tile_shape)[-2:]
-        for _, _, corner in self._corners(origin, rows, columns, math.prod(box[-2:-1]), self.peers):
-            operands = (self._pointer(), _as_i32(corner), [], None)
-            emit("nvvm.cp.async.bulk.tensor.prefetch", *operands, segmented=True)
 
     @staticmethod
     def _mask(multicast: Any) -> Any:

@@ -318,7 +318,8 @@ def _check_operands(a: Any, b: Any) -> None:
 
 
 def _register_operand(a: Fragment) -> RegisterOperand:
-    if a.layout != Layout.wgmma_operand(*a.shape, a.dtype.itemsize):
+    rows, depth = a.shape
+    if a.layout != Layout.wgmma_operand(rows, depth, a.dtype.itemsize):
         raise TraceError(
             f"{a!r} is not laid out as wgmma's A; a 16-bit accumulator is, "
             "and so is a load with Layout.wgmma_operand"

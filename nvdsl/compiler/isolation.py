@@ -54,6 +54,7 @@ def in_child(
 
 def serve() -> None:
     function, args = pickle.load(sys.stdin.buffer)
+    outcome: tuple[Any, Any]
     try:
         outcome = function(*args), None
     except Error as error:

@@ -110,7 +110,7 @@ class Routine(Computation):
         elif parameter.kind == "tensor_map":
             v = f"v{number}.array"
             rules = {
-                f"tma_takes_extents(&{v})": "every extent must be 1 to 2^32",
+                f"tma_takes_extents(&{v})": "every extent must be 1 to 2^31",
                 f"tma_takes_strides(&{v})": "one axis must be contiguous, and the other strides "
                 "multiples of 16 bytes, from 0 to below 2^40",
                 f"address(&{v}) % 16 == 0": "it must start on a 16-byte boundary",

@@ -234,7 +234,7 @@ static inline CUresult store(const pass *p, const view *target, const view *sour
 
 static inline int tma_takes_extents(const view *v) {
     for (int axis = 0; axis < v->rank; axis++)
-        if (v->shape[axis] < 1 || v->shape[axis] > INT64_C(1) << 32) return 0;
+        if (v->shape[axis] < 1 || v->shape[axis] > INT64_C(1) << 31) return 0;
     return 1;
 }
 

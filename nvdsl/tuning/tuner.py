@@ -160,7 +160,7 @@ class Tuned:
                 [kernel for _, kernel in built]
             )
             for (candidate, _), failure in zip(built, failures, strict=True):
-                candidate.dropped = candidate.dropped or (failure and failure.message)
+                candidate.dropped = candidate.dropped or (failure.message if failure else None)
 
     def _check(self, candidates: list[_Candidate], trial: Trial, runner: Any) -> None:
         """Drop those that disagree with the first that fits."""

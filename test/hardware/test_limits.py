@@ -41,7 +41,7 @@ def tile(*shape, dtype=nv.f16):
         (tiled, HALVES[:, ::2], "stride of 2 elements"),
         (tiled, HALVES[::-1], "-256-byte stride"),
         (tiled, HALVES[:, 1:], "2 bytes past a 16-byte boundary"),
-        (tiled, HALVES[:0], "every extent must be 1 to 2^32"),
+        (tiled, HALVES[:0], "every extent must be 1 to 2^31"),
         (lambda x: nv.TMA((1,) * 5 + (8,), x), np.zeros((1,) * 5 + (8,), "f2"), "rank 6"),
         (lambda x: nv.TMA((8,), x), HALVES, "its array has rank 2"),
         (lambda x: nv.TMA((257, 8), x), HALVES, "1 to 256"),
