@@ -12,7 +12,7 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import SHARED_SPACE, emit, only_if, value
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import as_index
-from nvdsl.lang.number import Number, cast, integer, known_value, predicate_of, static_int
+from nvdsl.lang.number import Number, cast, integer, known_value, predicate_of, static_int, whole
 from nvdsl.lang.trace import KernelScope, current_kernel
 
 _INITIALISES = "nvgpu.mbarrier.init"
@@ -124,6 +124,10 @@ class Mbarrier:
 
     def expect(self, *buffers: Any, predicate: Any = None) -> None:
         """Arrive, and have this phase wait until TMA has filled all of `buffers`."""
+        if not all(hasattr(buffer, "nbytes") for buffer in buffers):
+            raise TraceError(
+                f"expect takes shared tiles or arrays, not {buffers}; arrive takes bytes"
+            )
         self.arrive(sum(buffer.nbytes for buffer in buffers), predicate)
 
     def try_wait(self, phase: Any = False, ticks: Any = 10_000_000) -> None:
@@ -133,7 +137,7 @@ class Mbarrier:
         """
         sleep = as_index(ticks, "ticks")
         is_flag = isinstance(phase, bool) or getattr(phase, "dtype", None) is dtypes.bool_
-        parity = cast(phase if is_flag else phase % 2, dtypes.bool_)
+        parity = cast(phase if is_flag else whole(phase, "a phase") % 2, dtypes.bool_)
         emit("nvgpu.mbarrier.try_wait.parity", self.group.mbar_group_op, parity, sleep, self.index)
 
 

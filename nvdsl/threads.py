@@ -152,6 +152,7 @@ class NamedBarrier:
             f"{hopper.WARP_SIZE}, up to the block's {most}",
         )
         self.count = static_int(count, "a number of named barriers")
+        hopper.require(self.count >= 1, f"count is {count}; there must be at least 1 barrier")
         self._id: Any = kernel.named_barriers
         kernel.named_barriers += self.count
         _check_barrier_ids(kernel)

@@ -15,7 +15,7 @@ from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, as_index, memref_type
 from nvdsl.lang.memory import shared_view, static_shape
-from nvdsl.lang.number import cast, form_of, integer, known_value, predicate_of
+from nvdsl.lang.number import cast, form_of, integer, known_value, predicate_of, whole
 from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.mbarrier import Mbarrier
 from nvdsl.threads import Peers
@@ -184,7 +184,7 @@ class TMA:
             or len(given) != rank
         ):
             raise TraceError(f"give {rank} coordinates, as either coords or at=, not {given!r}")
-        origin = list(given if coords is None else given[::-1])
+        origin = [whole(x, "a TMA coordinate") for x in (given if coords is None else given[::-1])]
         if self._transposed:
             origin[-2:] = origin[-1], origin[-2]
         for known in map(known_value, origin):
@@ -314,7 +314,7 @@ class TMA:
             known is None or 0 < known < 1 << blocks,
             f"the multicast mask is {known or 0:#b}; it must name blocks of a cluster of {blocks}",
         )
-        return cast(multicast, dtypes.u16)
+        return cast(whole(multicast, "a multicast mask"), dtypes.u16)
 
     def store(
         self,

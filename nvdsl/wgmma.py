@@ -58,6 +58,8 @@ class WGMMAMatrix(Operators):
             (kernel.threads or 0) % hopper.WARPGROUP_SIZE == 0,
             f"wgmma needs whole warpgroups of 128 threads, but the block is {kernel.block}",
         )
+        if not isinstance(matrix_type, WGMMAType):
+            raise TraceError(f"matrix_type is {matrix_type!r}; it must be a WGMMAType")
         self.matrix_type, self.desc, self.smem, self.acc_op = matrix_type, desc, smem, acc_op
         self.transposed = False
         if shape is None and acc_op is not None:
@@ -72,7 +74,10 @@ class WGMMAMatrix(Operators):
             return
         self.dtype = dtypes.as_dtype(dtypes.f32 if ty is None else ty)
         self._check_accumulator()
-        if acc_op is None and self.dtype is dtypes.f32:
+        if isinstance(acc_op, ir.Value):
+            if str(acc_op.type) not in (self._nvgpu_type(), f"vector<{self._held}x{self.dtype}>"):
+                raise TraceError(f"acc_op has the type {acc_op.type}, which does not hold {self!r}")
+        elif acc_op is None and self.dtype is dtypes.f32:
             self.acc_op = value("nvgpu.warpgroup.mma.init.accumulator", self._nvgpu_type())
         elif acc_op is None:
             self.acc_op = Number(instructions.pin(cast(0, self.dtype, self._held)), self.dtype)

@@ -25,6 +25,8 @@ class TileWriter:
     def __init__(self, tma: TMA | Im2col, *, slots: int = 2, name: str | None = None) -> None:
         kernel = current_kernel("a TileWriter")
         hopper.require(slots >= 1, f"a TileWriter has {slots} slots; it needs at least 1")
+        if not isinstance(tma, TMA):
+            raise TraceError(f"a TileWriter takes the TMA of its array, not {tma!r}")
         if kernel.threads is None:
             raise TraceError("a TileWriter needs a constant block size")
         groups = kernel.warpgroups or range(kernel.threads // hopper.WARPGROUP_SIZE)
@@ -38,6 +40,8 @@ class TileWriter:
 
     def write(self, fragment: Any, at: Sequence[Any], **options: Any) -> None:
         """Convert `fragment` and start to store it from `at` on. `options` are `TMA.store`'s."""
+        if not hasattr(fragment, "as_fragment") or not isinstance(at, Sequence) or len(at) < 2:
+            raise TraceError(f"write takes a fragment and its corner, not {fragment!r} and {at!r}")
         fragment = fragment.as_fragment()
         rows, columns = self._tma.tile_shape
         if fragment.shape[0] % rows or fragment.shape[1] % columns:

@@ -23,8 +23,8 @@ def const(value: Any, ty: Any = None) -> Any:
         raise TraceError(f"a constant must be a number, not {value!r}")
     default = dtype_of(value) if dtype_of(value).is_float else dtypes.index
     dtype = default if ty is None else dtypes.as_dtype(ty)
-    if dtype is dtypes.index:
-        return integer(value, dtype, "an index constant")
+    if dtype is dtypes.index or (dtype.is_integer and dtype_of(value).is_float):
+        return integer(value, dtype, f"a constant of {dtype}")
     return cast(value, dtype)
 
 

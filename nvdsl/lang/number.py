@@ -262,12 +262,21 @@ def unify(*numbers: Any, dtype: DType | None = None) -> list[Number]:
     return [cast(x, dtype, length) for x in numbers]
 
 
+def whole(x: Any, what: str) -> Any:
+    """`x` itself, where `what` must be an integer."""
+    if not isinstance(x, (int, np.integer)) and not (
+        isinstance(x, Number) and not x.dtype.is_float and x.length is None
+    ):
+        raise TraceError(f"{what} must be an integer, not {x!r}")
+    return x
+
+
 def integer(x: Any, dtype: DType, what: str) -> Number:
     """`x` as `dtype`, where `what` must be a whole number."""
-    whole = isinstance(x, (int, np.integer)) or (
+    is_whole = isinstance(x, (int, np.integer)) or (
         isinstance(x := _checked(x), Number) and x.dtype.is_integer and x.length is None
     )
-    if not whole:
+    if not is_whole:
         raise TraceError(f"{what} must be an integer, not {x!r}")
     if not isinstance(x, Number) and not dtype.holds(int(x)):
         raise TraceError(f"{what} is {x}, which does not fit in {dtype}")
