@@ -57,7 +57,7 @@ class SharedOperand:
         low = combine("arith.ori", start, leading >> 4 << 16)
         if depth > 8 * WGMMA_K_BYTES // self.dtype.itemsize:
             # Hoisted out of a loop, so many descriptors would fill the uniform registers.
-            low = elements(pin(from_elements([low])))[0]
+            low = pin_scalar(low)
         high = stride >> 4 << 32 | _SWIZZLE_CODES[self.swizzle] << 62
 
         def descriptor(row: int, k: int) -> Any:
@@ -86,6 +86,11 @@ def pin(registers: Any) -> Any:
     """The same vector, which LLVM can neither compute later nor use earlier than here."""
     dtype = dtypes.as_dtype(registers.type.element_type)
     return inline_asm(ptx.pin(dtype), registers.type, registers)
+
+
+def pin_scalar(register: Any) -> Any:
+    """As `pin`: what is computed from the result stays in the loop that needs it."""
+    return elements(pin(from_elements([register])))[0]
 
 
 def wait(pending: int) -> None:

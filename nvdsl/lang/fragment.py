@@ -13,7 +13,7 @@ from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, from_elements, pick, value
-from nvdsl.emit.wgmma import pin
+from nvdsl.emit.wgmma import pin_scalar
 from nvdsl.errors import TraceError
 from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang import transfer
@@ -176,8 +176,8 @@ class Fragment(Operators):
         if not layout.threads:
             return Fragment(layout, offsets)
         # Unpinned, LLVM computes them all ahead of a loop, and holds a register for each.
-        first = pin(cast(first_position(layout)[axis], dtypes.i32, 1))
-        return Fragment(layout, offsets + Number(elements(first)[0], dtypes.i32))
+        first = pin_scalar(cast(first_position(layout)[axis], dtypes.i32))
+        return Fragment(layout, offsets + Number(first, dtypes.i32))
 
     def apply_elementwise(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
         operands = [x.as_fragment() if hasattr(x, "as_fragment") else x for x in operands]

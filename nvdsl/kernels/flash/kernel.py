@@ -8,7 +8,7 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.flash.schedule import Schedule, Work
-from nvdsl.kernels.flash.softmax import ROWS, Softmax, normalised
+from nvdsl.kernels.flash.softmax import ROWS, Softmax
 
 _REGISTERS = {2: (24, 240), 3: (32, 160)}  # of the producer and the consumers, by their number
 
@@ -20,7 +20,8 @@ class Tiling:
     keys: int
     consumers: int = 2
     cluster: int = 1  # blocks that share each load of K and V
-    stages: int = 2  # of K, and of V
+    key_stages: int = 2
+    value_stages: int = 2
     queries_in_registers: bool = True
     query_stages: int = 1
     output_slots: int = 2
@@ -95,7 +96,8 @@ def launch(
         my_turn, next_turn = turns[me], turns[nv.where(me == consumers - 1, 0, me + 1)]
         sums = nv.accumulator((ROWS, v.shape[3]))
         weights = nv.Fragment.full(nv.Layout.accumulator(ROWS, width), 0, v.dtype)
-        totals, corner = Softmax.empty(scale).totals, (0, 0, query_count)
+        normaliser = nv.Fragment.full(sums.layout.reduced(1), 0, nv.f32)
+        corner = (0, 0, query_count)  # of the tile that is yet to be written: none
 
         def next_scores(query: Any) -> Any:
             """Also starts to add the values of the step before, by its weights."""
@@ -115,7 +117,7 @@ def launch(
 
         def write(result: Any) -> None:
             if corner[2] < query_count:
-                writer.write(normalised(result, totals), at=(*corner, 0))
+                writer.write(result * normaliser, at=(*corner, 0))
 
         if me == consumers - 1:
             next_turn.arrive()
@@ -128,8 +130,7 @@ def launch(
 
             # The first step of these queries is also the last step of those before.
             scores = masked(next_scores(query), top, last * width)
-            softmax = Softmax.empty(scale)
-            softmax.raise_peak(scores)
+            softmax = Softmax(scores, scale)
             first_weights = softmax.weigh(scores - softmax.peak, 0.0)
             finished = wait_for_sums()
             weights = first_weights.astype(v.dtype)
@@ -150,7 +151,7 @@ def launch(
 
             if not tiling.queries_in_registers:
                 queries.ring.release()
-            totals, corner = softmax.totals, (work.batch, work.head, top)
+            normaliser, corner = softmax.normaliser(), (work.batch, work.head, top)
 
         sums.mma(weights, values.wait())
         write(wait_for_sums())
@@ -165,8 +166,8 @@ def launch(
         readers = "warp" if tiling.queries_in_registers else "warpgroup"
         streams = (
             Stream("queries", q_tma, tiling.query_stages, consumers=consumers, release_by=readers),
-            Stream("keys", k_tma, tiling.stages, consumers=consumers),
-            Stream("values", v_tma, tiling.stages, consumers=consumers),
+            Stream("keys", k_tma, tiling.key_stages, consumers=consumers),
+            Stream("values", v_tma, tiling.value_stages, consumers=consumers),
         )
         turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, consumers)
         few, many = _REGISTERS[consumers]

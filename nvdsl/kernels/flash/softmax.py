@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
@@ -20,25 +19,23 @@ def _strips(tile: Any) -> list[Any]:
     return [tile[:, left : left + 8] for left in range(0, tile.shape[1], 8)]
 
 
-@dataclass
 class Softmax:
     """A score's weight is `2 ** ((score - peak) * scale)`, for a positive `scale`.
 
     Any `peak` gives the same quotient of weight and total. So it follows the row's maximum only
-    when a score passes `limit`, which after the first few tiles is rare.
+    when a score passes a limit, which after the first few tiles is rare.
     """
 
-    scale: Any
-    peak: Any
-    limit: Any  # the bits of an f32
-    totals: Any  # of the weights, by column modulo 8
+    def __init__(self, first_scores: Any, scale: Any) -> None:
+        self.scale = scale
+        self.peak = nv.maximum(first_scores.max(), _NO_PEAK)
+        self.totals = nv.Fragment.full(nv.Layout.accumulator(ROWS, 8), 0, nv.f32)
+        self.limit = self._limit_bits()
 
-    @staticmethod
-    def empty(scale: Any) -> Softmax:
-        strip = nv.Layout.accumulator(ROWS, 8)
-        peak = nv.Fragment.full(strip.reduced(1), _NO_PEAK, nv.f32)
-        limit = nv.Fragment.full(strip.reduced(1), _ALWAYS, nv.i32)
-        return Softmax(scale, peak, limit, nv.Fragment.full(strip, 0, nv.f32))
+    def _limit_bits(self) -> Any:
+        limit = self.peak + nv.divide(_HEADROOM, self.scale, fast=True)
+        usable = (limit > 0) & (self.peak * self.scale < _LARGEST_SHIFT)
+        return nv.where(usable, limit.view(nv.i32), _ALWAYS)
 
     def is_outgrown(self, scores: Any) -> Any:
         """Whether a score of this warp's passes its limit."""
@@ -51,10 +48,8 @@ class Softmax:
         """Move to the maxima. Return the factor by which all earlier weights shrink."""
         peak = nv.maximum(self.peak, scores.max())
         factor = nv.exp2((self.peak - peak) * self.scale, fast=True)
-        limit = peak + nv.divide(_HEADROOM, self.scale, fast=True)
-        usable = (limit > 0) & (peak * self.scale < _LARGEST_SHIFT)
         self.peak, self.totals = peak, self.totals * factor
-        self.limit = nv.where(usable, limit.view(nv.i32), _ALWAYS)
+        self.limit = self._limit_bits()
         return factor
 
     def weigh(self, scores: Any, peak: Any) -> Any:
@@ -63,8 +58,7 @@ class Softmax:
         self.totals = sum(_strips(weights), self.totals)
         return weights
 
-
-def normalised(values: Any, totals: Any) -> Any:
-    """The weighted mean, from the weighted sum. A row with no weight at all is zero."""
-    total = totals.sum()
-    return values * nv.where(total == 0, 0, nv.divide(1, total, fast=True))
+    def normaliser(self) -> Any:
+        """What turns a weighted sum into a mean. A row with no weight at all becomes zero."""
+        total = self.totals.sum()
+        return nv.where(total == 0, 0, nv.divide(1, total, fast=True))
