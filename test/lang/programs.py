@@ -51,7 +51,7 @@ class Writer:
 
     def range(self):
         def bound():
-            return self.pick([str(self.random.randint(-2, 3)), f"{self.atom()} % 7 - 2"])
+            return self.pick([str(self.random.randint(-2, 4)), f"{self.pick(NAMES)} % 8 - 2"])
 
         step = self.pick(["1", "2", "3", "-1", "-2", f"{self.atom()} % 5 - 2 or 1"])
         arguments = self.pick([[bound()], [bound(), bound()], [bound(), bound(), step]])
@@ -68,7 +68,7 @@ class Writer:
             head = [f"{counter} = 0", f"while {test}:", f"    {counter} += 1"]
             head += [f"    if {counter} > {self.atom()} % 3:", "        break"]
         self.counters.append(counter)
-        body = self.block(depth - 1, True)
+        body = [f"    note(log, {counter})", *self.block(depth - 1, True), "    note(log, 1)"]
         self.counters.pop()
         tail = ["else:", *self.block(depth - 1, in_loop)] if self.random.random() < 0.25 else []
         return head + body + tail
@@ -80,7 +80,7 @@ class Writer:
             "copy",
             "swap",
             "note",
-            "jump",
+            *["jump"] * (1 + 2 * in_loop),
             *["if", "loop", "loop"] * (depth > 0),
         ]
         kind = self.pick(kinds + ["call"] * self.has_helper)
@@ -93,7 +93,9 @@ class Writer:
                 lines += [head, *self.block(depth - 1, in_loop)] * (self.random.random() < 0.4)
             return lines
         if kind == "jump":
-            return [f"if {self.condition()}:", f"    {self.jump(in_loop)}"]
+            # Most lanes must get past it, or the rest of the program tests nothing.
+            rarely = f"log[0] % {3 if in_loop else 7} == 1"
+            return [f"if {rarely}:", f"    {self.jump(in_loop)}"]
         return {
             "set": [f"{x} = {self.number()} % 61 - 30"],
             "copy": [f"{x} = {self.atom()}"],
@@ -115,7 +117,7 @@ class Writer:
         return [f"    {line}" for line in lines]
 
     def function(self, name, depth, most):
-        head = [f"def {name}(log, a, b):", "    c, state = 1, [2, a]"]
+        head = [f"def {name}(log, a, b):", "    c, state = 1, [2, note(log, a)]"]
         tail = ["    note(log, c + 3 * state[0] + 5 * state[1])", "    return a, b"]
         return "\n".join([*head, *self.block(depth, False, most), *tail])
 

@@ -11,7 +11,7 @@ from .helpers import run
 from .programs import Writer
 
 THREADS = 64
-QUICK = 16
+QUICK = 24
 
 
 @pytest.mark.parametrize(
