@@ -21,7 +21,8 @@ from nvdsl.matrices import is_column_major, pointers_from, row_alignment, shared
 from nvdsl.tiles import Tile
 
 _SIZES = (16, 8, 4)
-_SLOW_UNROLL = 8
+# Unrolling keeps more loads in flight, but takes registers from the whole loop around the copy.
+_UNROLL_IF_ONLY_WAY, _UNROLL_IF_FALLBACK = 8, 1
 
 
 def _check_ends(dest: Any, source: Any) -> None:
@@ -172,7 +173,7 @@ class _TileCopy:
         count = size // self.item_bytes
         self._each_piece(count, 1, partial(self._start, size, masked=True))
 
-    def by_element(self) -> None:
+    def by_element(self, unroll: int) -> None:
         """Ordinary loads and stores, for what is not aligned to 4 bytes or not contiguous."""
         source = self.source
 
@@ -182,7 +183,7 @@ class _TileCopy:
             zero = cast(0, source.dtype)
             self.dest[row, column] = choose(inside, lambda: source[top, left], lambda: zero)
 
-        self._each_piece(1, _SLOW_UNROLL, move)
+        self._each_piece(1, unroll, move)
 
 
 def _group_size(threads: Any) -> int:
@@ -224,7 +225,7 @@ def copy_tile_async(
     copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1)
     sizes = copy.sizes()
     if not sizes:
-        copy.by_element()
+        copy.by_element(_UNROLL_IF_ONLY_WAY)
         return
     widest, narrowest = sizes[0], sizes[-1]
 
@@ -237,7 +238,9 @@ def copy_tile_async(
 
     def slow() -> None:
         possible = narrowest < widest and copy.is_aligned(narrowest)
-        choose(possible, lambda: copy.rolled(narrowest), copy.by_element)
+        choose(
+            possible, lambda: copy.rolled(narrowest), lambda: copy.by_element(_UNROLL_IF_FALLBACK)
+        )
 
     choose(copy.is_aligned(widest), fast, slow)
 

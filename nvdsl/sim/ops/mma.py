@@ -52,9 +52,9 @@ def _four_products(a_layout: str, b_layout: str, half_sums: bool) -> tuple[Place
     product, high, i, j = _GROUP % 4, _LANE // 16 * 4, np.arange(4), np.arange(8)
     a = (_IN_GROUP + high, i) if a_layout == "row" else (i + high, _IN_GROUP)
     b = (_IN_GROUP, i + high) if b_layout == "row" else (i, _IN_GROUP + high)
-    c = ((_LANE & 1) + (j & 2) + high, (j & 4) + (_LANE & 2) + (j & 1))
+    c: tuple[Array, Array] = ((_LANE & 1) + (j & 2) + high, (j & 4) + (_LANE & 2) + (j & 1))
     c = (_IN_GROUP + high, j) if half_sums else c
-    return (product, *a), (product, *b), (product, *c)
+    return (product, *a), (product, *b), (product, c[0], c[1])
 
 
 def _numbers(data: Array, name: str) -> Array:
