@@ -72,7 +72,7 @@ if timing.gpu_name():
     for name, time in timing.compare(contenders, [(x, y.T, z) for x, y, z in inputs]).items():
         print(f"{name}: {time.tflops(2 * size**3):.0f} TFLOP/s")
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     np.testing.assert_array_equal(c, (a.astype(np.float32) @ b.astype(np.float32)).astype(bfloat16))
     print("PASS")
 

@@ -98,7 +98,7 @@ if timing.gpu_name():
     for name, time in timing.compare(contenders, large).items():
         print(f"{name}: {time.seconds * 1e6:.0f} us")
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     a, b, weight, bias = (x.astype(np.float64) for x in inputs)
     x = a @ b
     x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5)

@@ -89,7 +89,7 @@ scale_b = rng.integers(1, 9, (len(sizes), 136)).astype(np.float32) / 4
 c = np.zeros((len(a), 136), bfloat16)
 grouped_gemm(a, b, np.cumsum(sizes, dtype=np.int32), scale_a, scale_b, c)
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     expert = np.repeat(range(len(sizes)), sizes)
     product = np.einsum("mk,mkn->mn", a.astype(np.float32), b.astype(np.float32)[expert])
     expected = product * scale_a[:, None] * scale_b[expert]

@@ -110,7 +110,7 @@ if timing.gpu_name():
     for name, time in timing.compare({"chapter": attention, "library": library}, inputs).items():
         print(f"{name}: {time.tflops(2 * math.prod(shape) * shape[1]):.0f} TFLOP/s")
 
-if os.getenv("MLIR_NVDSL_PRINT_IR") != "1":
+if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
     logits = q.astype(float) @ k.astype(float).swapaxes(1, 2) / math.sqrt(D)
     exact = np.tril(np.exp(logits))
     np.testing.assert_allclose(out, exact / exact.sum(2, keepdims=True) @ v, atol=2e-3)
