@@ -4,7 +4,7 @@
 
 In rung 6 neighbouring lanes read 32 bytes apart, so a 16-byte load uses half the banks, twice. Here
 a warp owns 32 x 64 of the result, as four quarters, and a lane owns 4 x 4 in each quarter: the lanes
-of a load then cover one run of memory. `nvdsl.sim.count_bank_conflicts` shows the difference.
+of a load then cover one run of memory. `nv.count_bank_conflicts` shows the difference.
 """
 
 import os

@@ -194,7 +194,7 @@ class Library:
         result = getattr(self.c, name)(*(c_uint64(x) if isinstance(x, int) else x for x in args))
         assert result == 0, f"{name} gave {result}"
 
-    def _checked(self, name, *args):
+    def checked(self, name, *args):
         function = getattr(self.c, name)
         function.restype = Status
         status = function(*args)
@@ -209,8 +209,8 @@ class Library:
         self.driver("cuCtxPushCurrent_v2", context)
         try:
             passed = [self._passed(each, copies) for each in args]
-            self._checked(f"{name}_load", ctypes.byref(module))
-            self._checked(f"{name}_launch", module, None, *passed)
+            self.checked(f"{name}_load", ctypes.byref(module))
+            self.checked(f"{name}_launch", module, None, *passed)
         finally:
             for (host, size), device in copies.items():
                 self.driver("cuMemcpyDtoH_v2", host, device, size)

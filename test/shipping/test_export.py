@@ -154,6 +154,25 @@ def test_scratch_copies_fills_and_refusals_that_write_nothing(exported):
     assert out.tolist() == [[2**40 + 7, 1, *row, 1] for row in [[0] * 3, *x[1:].tolist()]]
 
 
+@pytest.mark.gpu
+def test_a_cuda_graph_captures_a_call_with_scratch(tmp_path):
+    cupy = pytest.importorskip("cupy")
+    x, out, module = cupy.zeros((4, 3), "i8"), cupy.zeros((4, 6), "i8"), ctypes.c_void_p()
+    nv.export(tmp_path / "f", through_scratch, (x, out, 2, 4, 32))
+    library = Library(tmp_path, [tmp_path / "f.c"], None)
+    library.checked("f_load", ctypes.byref(module))
+    arrays = [array_struct(each.data.ptr, each.shape, (each.shape[1], 1)) for each in (x, out)]
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        library.checked("f_launch", module, ctypes.c_void_p(stream.ptr), *arrays, 2, 4, 32)
+        graph = stream.end_capture()
+        for value in (5, 6):
+            x.set(np.full((4, 3), value))
+            graph.launch(stream)
+            assert out.get()[:, 2].tolist() == [0, value, value, value]
+
+
 @nv.jit(dynamic=True)
 def first_tile(x, out):
     source, target = nv.TMA.tiled(x, (8, 64)), nv.TMA.tiled(out, (8, 64))

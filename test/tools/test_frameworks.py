@@ -124,6 +124,18 @@ def test_cuda_graphs_replay_with_changed_input(torch, operators, how):
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
+def test_annotations_and_defaults_give_the_schema(torch):
+    @nv.torch_op(writes="y", name="tests::annotated")
+    def annotated(x: torch.Tensor, y, n: "int", scale: float | None = None, *, mode="add", on=True):
+        nv.jit(axpy)(x, y, n * (scale or 1.0) * {"add": 1, "sub": -1}[mode] * on)
+
+    x, y = torch.ones(2), torch.zeros(2)
+    annotated(x, y, 3)
+    torch.ops.tests.annotated(x, y, 2, 0.25, mode="sub")
+    annotated(x, y, 7, on=False)
+    assert y.tolist() == [2.5, 2.5]
+
+
 def test_an_undeclared_write_is_refused_before_it_happens(torch):
     function = nv.jit(axpy)
     operator = nv.torch_op(writes="x")(lambda x, y: function(x[:2], y[2:], 1.0))
