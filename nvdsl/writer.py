@@ -25,7 +25,7 @@ class TileWriter:
     def __init__(self, tma: TMA | Im2col, *, slots: int = 2, name: str | None = None) -> None:
         kernel = current_kernel("a TileWriter")
         hopper.require(slots >= 1, f"a TileWriter has {slots} slots; it needs at least 1")
-        if not isinstance(tma, TMA):
+        if not isinstance(tma, TMA | Im2col):
             raise TraceError(f"a TileWriter takes the TMA of its array, not {tma!r}")
         if kernel.threads is None:
             raise TraceError("a TileWriter needs a constant block size")

@@ -119,6 +119,14 @@ def test_f32_keeps_all_its_bits(device):
     np.testing.assert_array_equal(conv2d(x, w).ravel(), x[0, 1, 0, 33] * w[:, 1, 0, 33])
 
 
+def test_a_long_f32_sum_stays_accurate(device):
+    """One running sum of these 2,048 products is off by 8e-7."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal((n, 2, 2, 512), np.float32) for n in (16, 64))
+    exact = expected_conv(x, w)
+    assert np.linalg.norm(conv2d(x, w) - exact) < 3e-7 * np.linalg.norm(exact)
+
+
 def test_named_paddings(device):
     x, w = whole_numbers((2, 5, 6, 40), bfloat16), whole_numbers((8, 2, 3, 40), bfloat16, 1)
     padded = np.pad(x, [(0, 0), (1, 2), (3, 3), (0, 0)])  # an odd total has its extra row last
@@ -308,7 +316,8 @@ def test_large_problems_repeat_and_are_as_exact_as_cudnn(
         return y.permute(0, 2, 3, 1)
 
     first, exact = ours(x, w, **geometry), peer(x.double(), w.double())
-    assert (first - exact).norm() <= 1.5 * (peer(x, w) - exact).norm()
+    error, peer_error = (float((y - exact).norm()) for y in (first, peer(x, w)))
+    assert error <= 1.5 * peer_error
     out = torch.empty_like(first)
     for _ in range(200):
         assert torch.equal(ours(x, w, out=out.fill_(float("nan")), **geometry), first)

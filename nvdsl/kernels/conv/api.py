@@ -152,9 +152,9 @@ def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometr
         launch.direct(x, w, out, *down, *across, transpose=False, staged=aliased)
         return out
     if folded := folded_channels(channels, dtype.itemsize, width, across):
-        copies, width, channels = copies._replace(x=False, w=False), 1, width * folded
+        copies, channels = copies._replace(x=False, w=False), width * folded
     places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
-    tiling = tiling or choose(dtype, places, filters, channels, height * width, blocks)
+    tiling = tiling or choose(dtype, places, filters, channels, blocks)
     launch.forward(x, w, out, *down, *across, tiling=tiling, copies=copies, folded=folded)
     return out
 
@@ -176,12 +176,11 @@ def _conv2d_transpose(x: Any, w: Any, out: Any, **geometry: Any) -> Any:
         launch.direct(x, w, out, *down, *across, transpose=True, staged=aliased)
         return out
     places = problem.shape[0] * rows[0].results * columns[0].results
-    taps = rows[0].taps * columns[0].taps
     launch.transposed(
         *(x, w, out, down.before, across.before),
         stride=(down.stride, across.stride),
         dilation=(down.dilation, across.dilation),
-        tiling=choose(problem.x.dtype, places, filters, channels, taps, nv.multiprocessors(x)),
+        tiling=choose(problem.x.dtype, places, filters, channels, nv.multiprocessors(x)),
         copies=copies,
         has_gaps=len(rows) * len(columns) < down.stride * across.stride,
     )

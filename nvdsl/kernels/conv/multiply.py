@@ -7,6 +7,7 @@ from typing import Any
 import nvdsl as nv
 
 _GROUP = 8  # channels loaded at once: a tile can be cut only every 8 rows
+_RUN = 8  # steps summed apart before they join the total, so that less rounding error builds up
 
 
 def sum_by_wgmma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
@@ -40,13 +41,16 @@ def sum_by_fma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
     """Returns a fragment, and holds no stage."""
     _, depth, filters = w_tiles.shape
     layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
-    sums = nv.Fragment.full(layout, 0, nv.f32)
-    for _ in nv.range(steps, unroll=1):
-        index = ring.wait()
-        for c in range(0, depth, _GROUP):
-            x = nv.Fragment.load(x_layout, x_tiles[index, :, c : c + _GROUP])
-            w = nv.Fragment.load(w_layout, w_tiles[index, c : c + _GROUP])
-            for i in range(_GROUP):
-                sums = nv.fma(x[:, i : i + 1], w[i : i + 1, :], sums)
-        ring.release()
-    return sums
+    total = nv.Fragment.full(layout, 0, nv.f32)
+    for first in nv.range(0, steps, _RUN, unroll=1):
+        sums = nv.Fragment.full(layout, 0, nv.f32)
+        for _ in nv.range(nv.minimum(steps - first, _RUN), unroll=1):
+            index = ring.wait()
+            for c in range(0, depth, _GROUP):
+                x = nv.Fragment.load(x_layout, x_tiles[index, :, c : c + _GROUP])
+                w = nv.Fragment.load(w_layout, w_tiles[index, c : c + _GROUP])
+                for i in range(_GROUP):
+                    sums = nv.fma(x[:, i : i + 1], w[i : i + 1, :], sums)
+            ring.release()
+        total += sums
+    return total

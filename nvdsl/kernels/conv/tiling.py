@@ -37,23 +37,18 @@ class Tiling:
         return min(room // ((self.places + self.filters) * self.depth * item_bytes), _MOST_STAGES)
 
 
-WIDE = Tiling(128, 256)
 SQUARE = Tiling(128, 128, ping_pong=True)
 TALL = Tiling(192, 128, consumers=3)
 NARROW = Tiling(128, 64, ping_pong=True)
-TILINGS = (WIDE, SQUARE, TALL, NARROW)
+TILINGS = (SQUARE, TALL, NARROW)
 
 
-def choose(
-    dtype: Any, places: int, filters: int, channels: int, taps: int, multiprocessors: int
-) -> Tiling:
-    """The tiling whose busiest block ends first."""
+def choose(dtype: Any, places: int, filters: int, channels: int, multiprocessors: int) -> Tiling:
+    """The tiling whose busiest block ends first. Its cost is for each result."""
     if dtype is nv.f32:
         costs = {Tiling(128, 128, 16): 1.0, Tiling(128, 64, 16): 1.15}
     else:
-        # For each result. A wide tile loads least, but no multiply runs while it leaves.
-        is_long = taps * channels >= 1024
-        costs = {SQUARE: 1.0, WIDE: 0.95 if is_long else 1.05, TALL: 1.02, NARROW: 1.3}
+        costs = {SQUARE: 1.0, TALL: 1.02, NARROW: 1.3}
 
     def time(tiling: Tiling) -> float:
         tiles = nv.cdiv(places, tiling.places) * nv.cdiv(filters, tiling.filters)
