@@ -55,9 +55,10 @@ def test_the_mask_starts_at_the_top_left(device, queries, keys, causal):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_a_block_goes_from_tile_to_tile(device, causal, monkeypatch):
+@pytest.mark.parametrize("d", [128, *(pytest.param(d, marks=pytest.mark.slow) for d in (64, 256))])
+def test_a_block_goes_from_tile_to_tile(device, d, causal, monkeypatch):
     monkeypatch.setattr(nv, "multiprocessors", lambda *_: 2)
-    check(*problem(300, 150, heads=(4, 2), batches=2, dtype=np.float16), causal)
+    check(*problem(300, 150, d, heads=(4, 2), batches=2, dtype=np.float16), causal)
 
 
 def test_batches_broadcast_and_values_have_their_own_heads_and_width(device):

@@ -14,11 +14,7 @@ from nvdsl.kernels import operands
 from nvdsl.kernels.flash import kernel
 from nvdsl.kernels.flash.kernel import Tiling
 
-TILINGS = {
-    64: Tiling(keys=96, consumers=3),
-    128: Tiling(keys=128),
-    256: Tiling(keys=64, queries_in_registers=False),
-}
+_HEAD_SIZES = (64, 128, 256)
 _SCALES = (1e-30, 1e30)  # the magnitudes of a scale other than 0
 _LEADING = (0, 1, 2)
 
@@ -44,7 +40,7 @@ def _checked_inputs(q: Any, k: Any, v: Any) -> tuple[arrays.Array, arrays.Array,
     for name, array in {"q": queries, "k": keys, "v": values}.items():
         own_batches, own_heads, _, d = array.shape
         problem = f"{name} has the shape {array.shape}"
-        if d not in TILINGS:
+        if d not in _HEAD_SIZES:
             raise nv.ArgumentError(f"{problem}; its last extent must be 64, 128 or 256")
         if own_batches not in (1, batches):
             raise nv.ArgumentError(f"{problem}; its batch must be {batches} or 1")
@@ -69,6 +65,16 @@ def _checked_scale(scale: Any, d: int) -> float:
     return float(scale)
 
 
+def _choose_tiling(d: int, causal: bool) -> Tiling:
+    if d == 64:
+        # The softmax takes as long as the multiplies, so hiding it takes a third consumer.
+        return Tiling(keys=96, consumers=3)
+    if d == 256:
+        return Tiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
+    # A causal block starts new tiles twice as often, and each would first copy Q to registers.
+    return Tiling(128, queries_in_registers=False, query_stages=2) if causal else Tiling(128)
+
+
 @nv.replay
 def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, out: Any) -> Any:
     inputs = queries, keys, values = _checked_inputs(q, k, v)
@@ -87,7 +93,7 @@ def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, out: A
         *(q, k, v, out, (abs(scale) or 1) * math.log2(math.e)),
         sign=(scale > 0) - (scale < 0),
         causal=bool(causal),
-        tiling=TILINGS[max(keys.shape[3], values.shape[3])],
+        tiling=_choose_tiling(max(keys.shape[3], values.shape[3]), causal),
         blocks=nv.multiprocessors(out),
         repack=(*(not operands.is_aligned(x) for x in inputs), not in_place),
     )

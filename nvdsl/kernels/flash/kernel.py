@@ -10,6 +10,7 @@ import nvdsl as nv
 from nvdsl.kernels.flash.schedule import Schedule, Work
 from nvdsl.kernels.flash.softmax import ROWS, Softmax
 
+_STAGES = 2  # of K, and of V
 _REGISTERS = {2: (24, 240), 3: (32, 160)}  # of the producer and the consumers, by their number
 
 
@@ -19,12 +20,8 @@ class Tiling:
 
     keys: int
     consumers: int = 2
-    cluster: int = 1  # blocks that share each load of K and V
-    key_stages: int = 2
-    value_stages: int = 2
     queries_in_registers: bool = True
     query_stages: int = 1
-    output_slots: int = 2
 
 
 class Stream:
@@ -32,7 +29,7 @@ class Stream:
 
     def __init__(self, name: str, tma: nv.TMA, stages: int, **options: Any) -> None:
         self.tma, self.tiles = tma, tma.shared_tiles(stages, name=name)
-        self.ring = nv.Pipeline(stages, multicast=tma.peers.size > 1, name=name, **options)
+        self.ring = nv.Pipeline(stages, name=name, **options)
 
     def load(self, batch: Any, head: Any, row: Any) -> None:
         stage = self.ring.acquire()
@@ -58,10 +55,10 @@ def launch(
     """Softmax in base 2 of `sign * scale * q @ k.T`, times `v`. `scale` is positive."""
     rows, width, consumers = ROWS * tiling.consumers, tiling.keys, tiling.consumers
     query_count, key_count = q.shape[2].astype(nv.i32), k.shape[2].astype(nv.i32)
-    schedule = Schedule(out, key_count, rows, tiling.cluster, blocks, causal)
+    schedule = Schedule(out, key_count, rows, blocks, causal)
     q_tma = nv.TMA.tiled(q, (rows, q.shape[3]))
-    k_tma = nv.TMA.tiled(k, (width, k.shape[3]), multicast=schedule.peers)
-    v_tma = nv.TMA.tiled(v, (width, v.shape[3]), multicast=schedule.peers)
+    k_tma = nv.TMA.tiled(k, (width, k.shape[3]))
+    v_tma = nv.TMA.tiled(v, (width, v.shape[3]))
     out_tma = nv.TMA.tiled(out, (ROWS, 64))
 
     def last_key_tile(work: Work) -> Any:
@@ -73,8 +70,6 @@ def launch(
             matrix, last = schedule.matrix_of(array, work), last_key_tile(work)
             for step in nv.range(last + 1):
                 stream.load(*matrix, (last - step) * width)
-        if tiling.cluster > 1:
-            stream.ring.drain()
 
     def produce(queries: Stream, keys: Stream, values: Stream) -> None:
         """A warp for each array, so that none waits behind another's ring."""
@@ -92,7 +87,7 @@ def launch(
         return nv.where(scores.indices(1) < end - left, scores, -math.inf)
 
     def consume(me: Any, queries: Stream, keys: Stream, values: Stream, turns: Any) -> None:
-        writer = nv.TileWriter(out_tma, slots=tiling.output_slots)
+        writer = nv.TileWriter(out_tma)
         my_turn, next_turn = turns[me], turns[nv.where(me == consumers - 1, 0, me + 1)]
         sums = nv.accumulator((ROWS, v.shape[3]))
         weights = nv.Fragment.full(nv.Layout.accumulator(ROWS, width), 0, v.dtype)
@@ -139,7 +134,7 @@ def launch(
 
             for step in nv.range(last):
                 scores, left = next_scores(query), (last - 1 - step) * width
-                if causal and width % (rows * tiling.cluster) and left + width - 1 > top:
+                if causal and width % rows and left + width - 1 > top:
                     scores = masked(scores, top, left)
                 outgrown, peak = softmax.is_outgrown(scores), softmax.peak
                 so_far = wait_for_sums()
@@ -161,13 +156,13 @@ def launch(
 
     threads = nv.WARP_GROUP_SIZE * (1 + consumers)
 
-    @nv.kernel(grid=schedule.grid, block=threads, cluster=tiling.cluster, early_launch=True)
+    @nv.kernel(grid=schedule.grid, block=threads, early_launch=True)
     def attend() -> None:
         readers = "warp" if tiling.queries_in_registers else "warpgroup"
         streams = (
             Stream("queries", q_tma, tiling.query_stages, consumers=consumers, release_by=readers),
-            Stream("keys", k_tma, tiling.key_stages, consumers=consumers),
-            Stream("values", v_tma, tiling.value_stages, consumers=consumers),
+            Stream("keys", k_tma, _STAGES, consumers=consumers),
+            Stream("values", v_tma, _STAGES, consumers=consumers),
         )
         turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, consumers)
         few, many = _REGISTERS[consumers]

@@ -9,7 +9,7 @@ import nvdsl as nv
 
 
 class Work(NamedTuple):
-    """A block's tile of queries, from row `top` on. Its cluster sees the first `keys` keys."""
+    """A block's tile of queries, from row `top` on. They see the first `keys` keys."""
 
     batch: Any
     head: Any
@@ -30,17 +30,13 @@ class Schedule:
     equally long: under a causal mask, a job is a late tile of a head and then an early one.
     """
 
-    def __init__(
-        self, out: Any, keys: Any, rows: int, cluster: int, blocks: int, causal: bool
-    ) -> None:
+    def __init__(self, out: Any, keys: Any, rows: int, blocks: int, causal: bool) -> None:
         self._batches, self._heads, queries = (n.astype(nv.i32) for n in out.shape[:3])
         self._keys, self._rows, self._causal = keys.astype(nv.i32), rows, causal
-        self.peers = nv.Peers(cluster)
-        self._tiles = nv.cdiv(queries, rows * cluster)
+        self._tiles = nv.cdiv(queries, rows)
         self._jobs_of_a_head = nv.cdiv(self._tiles, 2) if causal else self._tiles
         self._jobs = self._batches * self._heads * self._jobs_of_a_head
-        self._clusters = nv.minimum(self._jobs, max(blocks // cluster, 1))
-        self.grid = self._clusters * cluster
+        self.grid = nv.minimum(self._jobs, blocks)
 
     def matrix_of(self, array: Any, work: Work) -> tuple[Any, Any]:
         """The batch and head of `array` that serve `work`, where it has fewer than the output."""
@@ -54,9 +50,9 @@ class Schedule:
             batch, head = _divmod(matrix, self._heads)
 
             def run_tile(tile: Any) -> None:
-                top, span = tile * self.peers.size * self._rows, self.peers.size * self._rows
-                keys = nv.minimum(self._keys, top + span) if self._causal else self._keys
-                body(Work(batch, head, top + self.peers.index * self._rows, keys))
+                top = tile * self._rows
+                keys = nv.minimum(self._keys, top + self._rows) if self._causal else self._keys
+                body(Work(batch, head, top, keys))
 
             if not self._causal:
                 return run_tile(number)
@@ -65,8 +61,8 @@ class Schedule:
             parts = nv.range(nv.where(early < 0, 1, 2))
             parts.trace_loop(lambda part: run_tile(nv.where(part == 0, late, early)), stopped)
 
-        first = nv.block_id.x.astype(nv.i32) // self.peers.size
-        nv.range(first, self._jobs, self._clusters).trace_loop(run_job, stopped)
+        first = nv.block_id.x.astype(nv.i32)
+        nv.range(first, self._jobs, self.grid).trace_loop(run_job, stopped)
 
     def __iter__(self) -> Iterator[Work]:
         return iter(nv.range(self._jobs))  # which explains that this is no Python loop
