@@ -124,11 +124,16 @@ def _bare(node: Definition) -> Definition:
     return node
 
 
+def _typed_lines(code: CodeType) -> list[str]:
+    """Python's newest prompts keep what was typed by code object, and offer no public way to it."""
+    return getattr(linecache, "_getlines_from_code", lambda code: [])(code)
+
+
 def definition_of(code: CodeType) -> Definition:
     """A private copy of the tree of `code`."""
     file = code.co_filename
     for _ in range(2):
-        text = "".join(linecache.getlines(file))
+        text = "".join(linecache.getlines(file) or _typed_lines(code))
         if not text:
             raise Unreadable(
                 f"nvdsl rewrites `if` and `for` from a function's source, and Python keeps none "

@@ -104,3 +104,8 @@ def test_lambdas_on_one_line_are_told_apart():
     out = np.zeros(4, np.int32)
     run(body, out)
     assert out.tolist() == [3, -3, -5, -6]
+
+
+def test_the_interactive_prompt_runs_a_branch_or_says_why_not():
+    said = python("-i", script=KERNEL.format(statement="out[t] = 7 if t < 2 else 1"))
+    assert ("[7 7 1 1]" if sys.version_info >= (3, 13) else "Python keeps none for <stdin>") in said
