@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +12,9 @@ from torch.nn import functional
 from nvdsl import kernels
 from nvdsl.bench.case import OURS, Case
 
-WIDTHS = (256, 1024, 4096, 16_384, 65_536, 262_144)
+WIDTHS = (256, 1024, 4096, 16_384, 50_257, 65_536, 262_144)
 _INPUT_BYTES = 256 << 20
+_ROUND_BYTES = 4096
 _CHECKED_ROWS = 64
 _TOLERANCES = {torch.bfloat16: 5e-3, torch.float32: 1e-6}
 
@@ -22,7 +24,10 @@ def _normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
 
 
 def _rows_case(name: str, width: int, dtype: Any, ours: Any, theirs: Any) -> Case:
-    shape = (_INPUT_BYTES // (width * dtype.itemsize), width)
+    # The driver's copy is much slower for sizes that are not round, which would flatter the rest.
+    row_bytes = width * dtype.itemsize
+    step = _ROUND_BYTES // math.gcd(row_bytes, _ROUND_BYTES)
+    shape = (_INPUT_BYTES // row_bytes // step * step, width)
     return Case(
         name=f"{name} {str(dtype).removeprefix('torch.')} {shape[0]}x{width}",
         work=2 * shape[0] * width * dtype.itemsize,
@@ -71,7 +76,9 @@ def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
         arguments=lambda: (_normal(m, k), _normal(n, k).T, _normal(n), _normal(n), _normal(m, n)),
         contenders={
             "torch": two_kernels,
-            OURS: lambda *arguments: kernels.gemm_layernorm(*arguments[:4], out=arguments[4]),
+            OURS: lambda a, b, weight, bias, out: kernels.gemm_layernorm(
+                a, b, weight, bias, out=out
+            ),
         },
         reference=lambda *arguments: two_kernels(*(x.double() for x in arguments[:4])),
         tolerance=_TOLERANCES[torch.bfloat16],

@@ -7,45 +7,43 @@ from typing import Any
 
 import nvdsl as nv
 
-TILE_K = 64
+TILE_M, TILE_K = 128, 64
 WIDEST_TILE = 256
 WIDEST_ROW = 8 * WIDEST_TILE  # the largest portable cluster
+_SWIZZLE_BYTES = 128
 _PIECE = 64  # rows of a consumer, and columns that leave at a time
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A cluster is `down` by `across` tiles of `rows` by `columns`."""
+    """A cluster is `down` by `across` tiles. Each consumer writes through `slots` pieces."""
 
     columns: int
     across: int = 1
     down: int = 1
-    rows: int = 128
     stages: int = 4
     slots: int = 1
-    piece: int = 64
-    depth: int = 64
-    inboxes: int = 2
-    share_a: bool = True
     most_blocks: int = 1 << 20
 
     @staticmethod
     def for_width(width: int) -> Tiling:
         across = nv.cdiv(min(width, WIDEST_ROW), WIDEST_TILE)
         columns = min(nv.cdiv(width, across * _PIECE) * _PIECE, WIDEST_TILE)
-        return Tiling(columns, across, down=2 if across == 1 else 1)
+        # Wide rows write much more, so room for the way out is worth more than a stage.
+        return (
+            Tiling(columns, down=2) if across == 1 else Tiling(columns, across, stages=3, slots=4)
+        )
 
 
 def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tiling) -> None:
     """`out = a @ b`, normalised if `norm` is a weight, a bias and an epsilon."""
-    TILE_K = tiling.depth
-    rows, columns, cluster = tiling.rows, tiling.columns, (tiling.down, tiling.across)
+    rows, columns, cluster = TILE_M, tiling.columns, (tiling.down, tiling.across)
     blocks = min(nv.multiprocessors(cluster=tiling.down * tiling.across), tiling.most_blocks)
     tiles = nv.TileScheduler(out.shape, (rows, columns), blocks, cluster=cluster)
-    shares_a = tiling.share_a and rows % (8 * tiling.across) == 0
+    shares_a = rows % (8 * tiling.across) == 0
     a_tma = nv.TMA.tiled(a, (rows, TILE_K), multicast=tiles.same_rows if shares_a else None)
     b_tma = nv.TMA.tiled(b, (TILE_K, columns), multicast=tiles.same_columns)
-    out_tma = nv.TMA.tiled(out, (_PIECE, 2 * tiling.piece // out.dtype.itemsize))
+    out_tma = nv.TMA.tiled(out, (_PIECE, _SWIZZLE_BYTES // out.dtype.itemsize))
     depth, consumers = a.shape[1], rows // _PIECE
     multicast = max(a_tma.peers.size, b_tma.peers.size) > 1
 
@@ -55,7 +53,7 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
     def gemm_layernorm() -> None:
         a_tiles, b_tiles = a_tma.shared_tiles(tiling.stages), b_tma.shared_tiles(tiling.stages)
         ring = nv.Pipeline(tiling.stages, consumers=consumers, multicast=multicast)
-        exchange = nv.ClusterExchange(tiles.same_rows, slots=tiling.inboxes)
+        exchange = nv.ClusterExchange(tiles.same_rows)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
@@ -100,7 +98,7 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
 def _stage_vectors(vectors: tuple[Any, ...], first: Any, tiling: Tiling) -> Any:
     """The consumers copy their block's columns of each vector to shared memory, as f32."""
     staged = nv.shared((len(vectors), tiling.columns), nv.f32)
-    threads = 2 * tiling.rows
+    threads = TILE_M // _PIECE * nv.WARP_GROUP_SIZE
     for column in nv.range(nv.thread_rank() % threads, tiling.columns, threads):
         for i, vector in enumerate(vectors):
             staged[i, column] = vector[nv.minimum(first + column, vector.shape[0] - 1)]

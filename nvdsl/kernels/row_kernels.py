@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import nvdsl as nv
 
@@ -21,7 +21,7 @@ def softmax(row: Row) -> None:
         return nv.exp(x - top, fast=row.dtype.bits == 16)
 
     scale = 1 / row.reduce(power)
-    row.write(lambda x: power(x) * scale)  # a row that is held keeps its powers
+    row.write(lambda x: power(x) * scale)  # the compiler reuses powers that are in registers
 
 
 def rms_norm(row: Row, eps: Any) -> None:
@@ -39,20 +39,26 @@ def layer_norm(row: Row, eps: Any) -> None:
 class Spread:
     """A row is dealt, `vector` elements at a time, to `threads` threads in each of `blocks` blocks.
 
-    Each thread holds `held` vectors. A row longer than all those is read once for each pass.
+    A thread takes a batch of `batch` vectors into registers. A row of several batches is read
+    again for each pass: from shared memory if it is `parked` there, or else from the array. With a
+    parked row of one batch, the weights are loaded into registers while the row arrives.
     """
 
     vector: int
-    held: int
+    batch: int
     threads: int
     blocks: int = 1
     rows: int = 1  # in a block; more than one only if a row takes a warp or less
-    resident: int | None = None  # blocks on a multiprocessor, which caps the registers
-    early: bool = False
+    parked: bool = False
+    # If rows start between vectors: by how many elements the first does, in both `x` and `out`.
+    skew: int | None = None
 
     @property
     def step(self) -> int:
         return self.vector * self.threads * self.blocks
+
+    def aligned(self, array: Any) -> Any:
+        return array.aligned(min(16, self.vector * array.dtype.itemsize))
 
 
 def launch(
@@ -64,9 +70,9 @@ def launch(
     spread: Spread,
 ) -> None:
     """Call `algorithm(row, *numbers)` for each row. `vectors` have an element for each column."""
-    x, out, *aligned = (
-        array.aligned(min(16, spread.vector * array.dtype.itemsize)) for array in (x, out, *vectors)
-    )
+    arrays = [x, out, *vectors]
+    if spread.skew is None:
+        arrays = [spread.aligned(array) for array in arrays]
     count = math.prod(x.shape[:-1])
 
     @nv.kernel(
@@ -74,72 +80,130 @@ def launch(
         block=spread.threads * spread.rows,
         cluster=spread.blocks,
         large_cluster=spread.blocks > 8,
-        blocks_per_sm=spread.resident,
     )
     def normalise_rows() -> None:
         number = nv.block_id.x // spread.blocks * spread.rows + nv.thread_id.x // spread.threads
         # Threads without a row stay, because their warp's shuffles need them.
         exists = spread.rows == 1 or number < count
-        rest, position = nv.where(exists, number, 0), []
-        for extent in x.shape[-2:0:-1]:
-            rest, index = divmod(rest, extent)
-            position.append(index)
-        at = (rest, *position[::-1])
-        row = Row(x[at], out[at], aligned, spread, exists)
+        at = _position(nv.where(exists, number, 0), x.shape[:-1])
+        offset = sum(index * stride for index, stride in zip(at, x.strides, strict=False))
+        row = Row([arrays[0][at], arrays[1][at], *arrays[2:]], offset, spread, exists)
         row.begin()
         algorithm(row, *numbers)
 
     normalise_rows()
 
 
-class Row:
-    """One thread's share of a row. Functions get its vectors one by one, as fragments of f32."""
+def _position(number: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    inner: tuple[Any, ...] = ()
+    for extent in shape[:0:-1]:
+        number, index = divmod(number, extent)
+        inner = (index, *inner)
+    return (number, *inner)
 
-    def __init__(
-        self, source: Any, target: Any, vectors: list[Any], spread: Spread, exists: Any
-    ) -> None:
-        self.width, self.dtype = source.shape[0], target.dtype
-        self._source, self._target, self._vectors = source, target, vectors
-        self._spread, self._exists = spread, exists
-        self._span = spread.step * spread.held
-        thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
-        self._first = thread * spread.vector
+
+class _Piece(NamedTuple):
+    """Neighbouring elements of a row: their values, and their slices of the other arrays."""
+
+    exists: Any
+    values: Any
+    target: Any
+    vectors: list[Any]
+
+
+class Row:
+    """One thread's share of a row. Functions get it piece by piece, as fragments of f32.
+
+    `arrays` are the row's source and target, and then the vectors. The row's body is its whole,
+    aligned vectors; if it is skewed, one thread takes each element before and after that.
+    """
+
+    def __init__(self, arrays: list[Any], offset: Any, spread: Spread, exists: Any) -> None:
+        self.width, self.dtype = arrays[0].shape[0], arrays[1].dtype
+        self._arrays, self._spread, self._exists = arrays, spread, exists
+        self._thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
+        self._head, self._body, longest_head = 0, arrays, 0
+        if spread.skew is not None:
+            self._head, longest_head = -(offset + spread.skew) % spread.vector, spread.vector - 1
+            body = [array[self._head :] for array in arrays]
+            self._body = [*map(spread.aligned, body[:2]), *body[2:]]
+        self._length, self._shortest, longest = (
+            (self.width - head) // spread.vector * spread.vector
+            for head in (self._head, longest_head, 0)
+        )
+        self._turns = nv.cdiv(longest, spread.step)
 
     def begin(self) -> None:
-        self._held = self._read(0) if self.width <= self._span else None
-        self._early = self._spread.early and [self._others(c, i) for c, i, _ in self._held]
+        spread = self._spread
+        self._parked = self._park() if spread.parked else None
+        self._held = self._batch(0) if self._turns <= spread.batch and not spread.parked else None
+        self._ends = [] if spread.skew is None else [self._end()]
+        self._ahead = None
+        if spread.parked and self._turns <= spread.batch:
+            columns = [self._column(turn)[0] for turn in range(self._turns)]
+            self._ahead = [
+                [vector[column : column + spread.vector].load() for vector in self._body[2:]]
+                for column in columns
+            ]
         # Last, so that the loads are under way while the cluster starts.
-        self._exchange = nv.ClusterExchange() if self._spread.blocks > 1 else None
+        self._exchange = nv.ClusterExchange() if spread.blocks > 1 else None
+        if spread.parked:
+            nv.wait_copies()
 
-    def _load(self, array: Any, column: Any) -> Any:
-        return array[column : column + self._spread.vector].load()
+    def _column(self, turn: Any) -> tuple[Any, Any]:
+        """Where in the body this thread's vector number `turn` is, and whether it has one."""
+        spread = self._spread
+        column = turn * spread.step + self._thread * spread.vector
+        turns = (
+            turn + 1 if isinstance(turn, int) else nv.cdiv(self._turns, spread.batch) * spread.batch
+        )
+        exists = self._exists & (turns * spread.step <= self._shortest or column < self._length)
+        return nv.where(exists, column, 0), exists
 
-    def _read(self, start: Any) -> list[tuple[Any, Any, Any]]:
-        """The column of each vector from `start` on, whether it is in the row, and its values."""
+    def _park(self) -> Any:
+        """Start to copy this thread's vectors to shared memory. No other thread reads them."""
+        spread, source = self._spread, self._body[0]
+        parked = nv.shared((self._turns, spread.threads, spread.vector), source.dtype)
+        for turn in range(self._turns):
+            column, exists = self._column(turn)
+            if exists:
+                nv.copy_async(parked[turn, nv.thread_id.x], source[column : column + spread.vector])
+        nv.commit_copies()
+        return parked[:, nv.thread_id.x]
+
+    def _batch(self, first: Any) -> list[_Piece]:
         spread, pieces = self._spread, []
-        for offset in range(0, min(self._span, self.width), spread.step):
-            column = start + offset + self._first
-            inside = start + offset + spread.step <= self.width or column < self.width
-            values = nv.zeros(spread.vector, self._source.dtype)
-            if inside & self._exists:
-                values = self._load(self._source, column)
-            pieces.append((column, inside, values))
+        for i in range(min(spread.batch, self._turns)):
+            column, exists = self._column(first + i)
+            source, *others = [array[column : column + spread.vector] for array in self._body]
+            if self._parked is not None:
+                source = self._parked[nv.where(exists, first + i, 0)]
+            pieces.append(_read(exists, source, *others))
         return pieces
 
-    def _starts(self) -> Any:
-        return [0] if self._held else nv.range(0, self.width, self._span, unroll=1)
+    def _end(self) -> _Piece:
+        column = self._thread + nv.where(self._thread < self._head, 0, self._length)
+        exists = self._exists & (column < self.width)
+        column = nv.where(exists, column, 0)
+        return _read(exists, *[array[column : column + 1] for array in self._arrays])
+
+    def _batches(self) -> Any:
+        """The first turn of each."""
+        turns, batch = self._turns, self._spread.batch
+        return [0] if turns <= batch else nv.range(0, turns, batch, unroll=1)
 
     def reduce(
         self, function: Callable[..., Any], combine: Any = operator.add, identity: float = 0.0
     ) -> Any:
         """`function` of every element, combined over the whole row."""
-        total = nv.const(identity, nv.f32)
-        for start in self._starts():
-            parts = [
-                nv.where(inside, function(values.astype(nv.f32)).reduce(combine)[0], identity)
-                for _, inside, values in self._held or self._read(start)
-            ]
-            total = combine(total, reduce(combine, parts))
+
+        def fold(total: Any, piece: _Piece) -> Any:
+            part = function(piece.values.astype(nv.f32)).reduce(combine)[0]
+            return nv.where(piece.exists, combine(total, part), total)
+
+        total = reduce(fold, self._ends, nv.const(identity, nv.f32))
+        for first in self._batches():
+            total = reduce(fold, self._held or self._batch(first), total)
         if self._exchange is not None:
             return self._exchange.reduce_all(total, combine)
         if self._spread.threads > _WARP:
@@ -148,14 +212,20 @@ class Row:
 
     def write(self, function: Callable[..., Any]) -> None:
         """Store `function` of each element and of its column's element of each vector."""
-        for start in self._starts():
-            pieces = self._held or self._read(start)
-            # A load cannot pass a store that might alias it, so all loads come first.
-            others = self._early or [self._others(column, inside) for column, inside, _ in pieces]
-            for (column, inside, values), more in zip(pieces, others, strict=True):
-                result = function(*(x.astype(nv.f32) for x in (values, *more)))
-                if inside & self._exists:
-                    self._target[column : column + self._spread.vector] = result
+        for first in self._batches():
+            _write(function, self._held or self._batch(first), self._ahead)
+        _write(function, self._ends)
 
-    def _others(self, column: Any, inside: Any) -> list[Any]:
-        return [self._load(vector, nv.where(inside, column, 0)) for vector in self._vectors]
+
+def _read(exists: Any, source: Any, target: Any, *vectors: Any) -> _Piece:
+    values = source.load() if exists else nv.zeros(source.shape, source.dtype)
+    return _Piece(exists, values, target, list(vectors))
+
+
+def _write(function: Callable[..., Any], pieces: list[_Piece], loaded: Any = None) -> None:
+    # A load cannot pass a store that might alias it, so all loads come first.
+    loaded = loaded or [[vector.load() for vector in piece.vectors] for piece in pieces]
+    for piece, operands in zip(pieces, loaded, strict=True):
+        result = function(*(x.astype(nv.f32) for x in (piece.values, *operands)))
+        if piece.exists:
+            result.store(piece.target)

@@ -1,4 +1,4 @@
-"""Softmax and norms over the last axis: their arguments, and how a row is dealt to threads."""
+"""Softmax and norms over the last axis: their arguments, and what needs repacking."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import layernorm_kernel, operands, row_kernels
-from nvdsl.kernels.layernorm_kernel import WIDEST_ROW, Tiling
+from nvdsl.kernels import layernorm_kernel, operands, row_kernels, spreads
+from nvdsl.kernels.layernorm_kernel import WIDEST_ROW, WIDEST_TILE, Tiling
 from nvdsl.kernels.row_kernels import Spread
 
 _HALVES = (nv.f16, nv.bf16)
@@ -85,35 +85,22 @@ def _over_rows(x: Any, weight: Any, eps: float | None, out: Any) -> Any:
     # A thread writes only elements that it alone reads, so `out` may be `x` itself.
     is_x = (target.address, target.strides) == (source.address, source.strides)
     staged = operands.overlaps_any(target, None if is_x else source, *vectors.values())
-    vector = min(_widest_vector(source), _widest_vector(target))
+    spread = spreads.choose(
+        width,
+        source.dtype.itemsize,
+        *spreads.widest_vector(source, target),
+        weighted=bool(vectors),
+        has_large_clusters=lambda: nv.multiprocessors(x, cluster=16) > 0,
+    )
     _rows_of_rank(len(source.shape))(
         x,
         weight,
         eps,
         out,
-        spread=choose_spread(width, vector, source.dtype.itemsize),
+        spread=spread,
         repack=(not all(map(operands.is_aligned, vectors.values())), staged),
     )
     return out
-
-
-def _widest_vector(array: arrays.Array) -> int:
-    """How many elements of any row can move as one."""
-    size, leading = array.dtype.itemsize, zip(array.shape[:-1], array.strides, strict=False)
-    if array.strides[-1] != 1:
-        return 1
-    steps = [stride for extent, stride in leading if extent > 1]
-    return math.gcd(operands.ALIGNMENT // size, array.address // size, array.shape[-1], *steps)
-
-
-def choose_spread(width: int, vector: int, itemsize: int) -> Spread:
-    vectors = width // vector
-    threads = 1 << (nv.cdiv(width, 32) - 1).bit_length()
-    threads = min(max(threads, min(8, 1 << (vectors - 1).bit_length())), 4096)
-    held = min(nv.cdiv(vectors, threads), 64 // vector)
-    if threads <= 32:
-        return Spread(vector, held, threads, rows=128 // threads)
-    return Spread(vector, held, min(threads, 256), blocks=max(threads // 256, 1))
 
 
 @cache
@@ -171,8 +158,8 @@ def _normalise_product(
         layernorm_kernel.launch(a, b, result, (weight, bias, eps), Tiling.for_width(width))
     else:
         product = operands.padded_scratch(out.shape, nv.f32)
-        layernorm_kernel.launch(a, b, product, None, Tiling.for_width(256))
-        spread = choose_spread(width, math.gcd(width, 4), nv.f32.itemsize)
+        layernorm_kernel.launch(a, b, product, None, Tiling(WIDEST_TILE, down=2, stages=3, slots=4))
+        spread = spreads.choose(width, nv.f32.itemsize, math.gcd(width, 4), weighted=True)
         vectors = operands.packed(weight), operands.packed(bias)
         rows = product[:, :width], result[:, :width]
         row_kernels.launch(row_kernels.layer_norm, *rows, vectors, (eps,), spread)

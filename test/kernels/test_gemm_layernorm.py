@@ -1,6 +1,5 @@
 """The GEMM with a layer norm as its epilogue."""
 
-import dataclasses
 import warnings
 
 import numpy as np
@@ -39,6 +38,7 @@ def assert_close(found, expected, atol=2e-5):
         (140, 256, 72),
         (70, 520, 64),
         (3, 2059, 8),
+        pytest.param((3, 8200, 8), marks=pytest.mark.slow),
         pytest.param((130, 1800, 136), marks=pytest.mark.slow),
         pytest.param((130, 1030, 64), marks=pytest.mark.slow),
     ],
@@ -51,7 +51,7 @@ def test_one_block_a_cluster_and_two_kernels(device, shape):
 def test_a_cluster_goes_from_tile_to_tile(device):
     @nv.jit
     def on_one_cluster(a, b, weight, bias, out):
-        tiling = dataclasses.replace(layernorm_kernel.Tiling(64, across=2), most_blocks=2)
+        tiling = layernorm_kernel.Tiling(64, across=2, most_blocks=2)
         layernorm_kernel.launch(a, b, out, (weight, bias, 1e-5), tiling)
 
     inputs, out = arguments(400, 104, 136), np.zeros((400, 104), bfloat16)
@@ -71,7 +71,7 @@ def test_a_huge_mean_does_not_drown_the_variance(device):
 
 def viewed(array, how):
     """The same values in other memory, and the whole of that memory."""
-    whole = np.full([2 * n + 8 - 2 * n % 8 + 8 for n in array.shape], 7, array.dtype)
+    whole = np.full([n // 4 * 8 + 16 for n in array.shape], 7, array.dtype)
     whole = whole.T.copy().T if how == "transposed" else whole
     start, step = {"shifted": (1, 1), "every second": (0, 2)}.get(how, (0, 1))
     view = whole[tuple(slice(start, start + n * step, step) for n in array.shape)]

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16, finfo
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.kernels import row_kernels, rows
+from nvdsl.kernels import row_kernels, rows, spreads
 from nvdsl.kernels.row_kernels import Spread
 
 DTYPES = [np.float16, bfloat16, np.float32]
@@ -67,10 +67,25 @@ def test_lanes_blocks_and_clusters(device, name, shape, dtype):
     check(name, shape, dtype)
 
 
+@pytest.mark.parametrize(
+    ("name", "width", "dtype"),
+    [("rms_norm", 257, bfloat16), ("softmax", 1024, np.float32), ("softmax", 16_389, np.float16)],
+)
+def test_rows_that_start_between_vectors(device, name, width, dtype):
+    ours, reference = FUNCTIONS[name]
+    x, weight = normal((9, width + 2 | 1), dtype), normal(width, dtype)
+    canvas = np.full_like(x, 7)
+    x, out = x[:, 1 : width + 1], canvas[:, 1 : width + 1]
+    assert spreads.widest_vector(*map(nv.arrays.describe, (x, out))) == (16 // x.itemsize, 1)
+    assert_close(ours(x, weight, out=out), reference(x, weight))
+    assert (canvas[:, 0] == 7).all() and (canvas[:, width + 1 :] == 7).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
-    ("width", "dtype"), [(50_257, np.float16), (262_144, np.float32), (600_008, bfloat16)]
+    ("width", "dtype"),
+    [(50_257, np.float16), (262_144, np.float32), (262_144, np.float16), (900_001, bfloat16)],
 )
 def test_the_widest_rows(device, name, width, dtype):
     check(name, (2, width), dtype)
@@ -188,22 +203,26 @@ def test_bad_arguments_are_named(change, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("softmax", np.float32), ("softmax", bfloat16), ("rms_norm", bfloat16)]
+    ("name", "width", "dtype"),
+    [("softmax", 8192, bfloat16), ("softmax", 50_257, bfloat16), ("rms_norm", 262_144, np.float32)],
 )
-def test_the_widest_row_stays_in_registers(name, dtype):
-    x = np.empty((2, 262_144), dtype)
-    more = (x[0], 1e-6) if name == "rms_norm" else (None, None)
-    spread = rows.choose_spread(x.shape[1], 16 // x.itemsize, x.itemsize)
+def test_rows_stay_on_chip_without_spills(name, width, dtype):
+    x, weighted = np.empty((2, width), dtype), name == "rms_norm"
+    vector = spreads.widest_vector(*[nv.arrays.describe(x)] * 2)
+    options = {"weighted": weighted, "has_large_clusters": lambda: True}
+    spread = spreads.choose(width, x.itemsize, *vector, **options)
+    assert spread.vector * x.itemsize == 16
+    assert spread.parked or spread.step * spread.batch >= width
+    more = (x[0], 1e-6) if weighted else (None, None)
     with warnings.catch_warnings(action="error", category=nv.PerformanceWarning):
         compiled = rows._rows_of_rank(2).compile(x, *more, x, spread=spread, repack=(False, False))
         assert compiled.spill_bytes == 0
-    assert spread.step * spread.held >= x.shape[1]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(
-    ("width", "dtype"), [(1000, "float16"), (131_080, "bfloat16"), (262_144, "float32")]
+    ("width", "dtype"), [(1000, "float16"), (50_257, "bfloat16"), (262_144, "float32")]
 )
 def test_large_inputs_repeat_and_match_torch(name, width, dtype):
     torch = pytest.importorskip("torch")

@@ -1,0 +1,61 @@
+"""How the rows of a softmax or a norm are dealt to threads, from their width and alignment."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import nvdsl as nv
+from nvdsl.arrays import Array
+from nvdsl.kernels.operands import ALIGNMENT
+from nvdsl.kernels.row_kernels import Spread
+
+_THREADS = 256
+_BATCH = 4
+_MOST_WEIGHT_VECTORS = 16  # that a thread loads ahead
+_NARROWEST_SKEWED = 256  # so that there is a thread for each element at a row's ends
+_WIDEST_IN_REGISTERS = 8192
+# Small shares keep many blocks on a multiprocessor, so that some load while others reduce.
+_SMALL_SHARE, _LARGE_SHARE, _LARGEST_SHARE = 32 << 10, 72 << 10, 104 << 10
+
+
+def widest_vector(x: Array, out: Array) -> tuple[int, int | None]:
+    """How many elements of both arrays can move as one, and the `Spread.skew` that this takes."""
+    if (x.strides[-1], out.strides[-1]) != (1, 1):
+        return 1, None
+    size, width = x.dtype.itemsize, x.shape[-1]
+    axes = [axis for axis, extent in enumerate(x.shape[:-1]) if extent > 1]
+    source, target = ([a.address // size, *(a.strides[i] for i in axes)] for a in (x, out))
+    full = ALIGNMENT // size
+    vector = math.gcd(full, width, *source, *target)
+    in_step = all((a - b) % full == 0 for a, b in zip(source, target, strict=True))
+    if vector < full and in_step and width >= _NARROWEST_SKEWED:
+        return full, source[0] % full
+    return vector, None
+
+
+def choose(
+    width: int,
+    itemsize: int,
+    vector: int,
+    skew: int | None = None,
+    *,
+    weighted: bool,
+    has_large_clusters: Callable[[], bool] = bool,
+) -> Spread:
+    size = width * itemsize
+    if width <= _WIDEST_IN_REGISTERS or vector * itemsize < ALIGNMENT:
+        # 16 elements for each thread of one block, and then 32 for each of several.
+        threads = min(1 << (nv.cdiv(width, 16) - 1).bit_length(), _THREADS)
+        blocks = min(nv.cdiv(width, 32 * _THREADS), 8)
+        batch = min(nv.cdiv(width, vector * threads * blocks), 32 // vector)
+        rows = 128 // threads if threads <= 32 else 1
+        return Spread(vector, batch, threads, blocks, rows, skew=skew)
+    blocks = min(nv.cdiv(size, _SMALL_SHARE), 8)
+    if size > blocks * _LARGE_SHARE and size <= 16 * _LARGEST_SHARE and has_large_clusters():
+        blocks = 16
+    parked, turns = size <= blocks * _LARGEST_SHARE, nv.cdiv(width // vector, _THREADS * blocks)
+    if parked and weighted and turns <= _MOST_WEIGHT_VECTORS:
+        return Spread(vector, turns, _THREADS, blocks, parked=True, skew=skew)
+    batch = nv.cdiv(turns, nv.cdiv(turns, _BATCH))  # so that the last batch is nearly full
+    return Spread(vector, batch, _THREADS, blocks, parked=parked, skew=skew)
