@@ -55,6 +55,7 @@ def attention_case(
 
 
 def cases() -> Iterator[Case]:
+    torch.backends.cudnn.benchmark = True
     for causal in (False, True):
         for batches, length in ((4, 8192), (8, 4096), (2, 16384)):
             yield attention_case((batches, 16, length, 128), causal, target=1.02)
