@@ -16,7 +16,7 @@ from nvdsl.kernels.matmul.config import Config
 FAMILIES = {
     "cooperative": Config(128, 48, cluster=(2, 1)),
     "ping-pong": Config(128, 64, ping_pong=True, cluster=(1, 2)),
-    "swapped": Config(64, 16, 128, consumers=1, swap=True, streamed=(True, False)),
+    "swapped": Config(64, 16, 128, consumers=1, swap=True, streamed=(True, False, True)),
     "split": Config(128, 32, split=2),
     "split, narrow": Config(64, 8, 128, consumers=1, split=2, swap=True),
     "sliced": Config(128, 64, slices=2),

@@ -25,9 +25,7 @@ class Config:
     split: int = 1  # blocks of a cluster that share one tile's K
     slices: int = 1  # parts of K whose sums a second kernel adds up
     swap: bool = False  # compute the transpose, so that a short M need not fill wgmma's 64 rows
-    streamed: tuple[bool, bool] = (False, False)  # A or B is read once, so L2 need not keep it
-    promotion: int = 128
-    even: bool = True
+    streamed: tuple[bool, bool, bool] = (False, False, False)  # L2 need not keep A, B or the result
 
     @property
     def consumer_rows(self) -> int:
@@ -43,6 +41,10 @@ class Config:
         if self.consumers == 1:
             return None, None
         return (24, 240) if self.consumer_rows * self.columns >= 128 * 192 else (40, 232)
+
+    @property
+    def cache_policies(self) -> list[str | None]:
+        return ["evict_first" if once else None for once in self.streamed]
 
     @property
     def band(self) -> int:

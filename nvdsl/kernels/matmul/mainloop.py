@@ -14,15 +14,13 @@ class Operands:
     def __init__(self, a: Any, b: Any, config: Config, tiles: Any = None) -> None:
         same_rows, same_columns = (tiles.same_rows, tiles.same_columns) if tiles else (None, None)
         a_shape, b_shape = (config.rows, config.depth), (config.depth, config.columns)
-        self.a = nv.TMA.tiled(a, a_shape, multicast=same_rows, l2promo=config.promotion)
-        self.b = nv.TMA.tiled(b, b_shape, multicast=same_columns, l2promo=config.promotion)
+        self.a = nv.TMA.tiled(a, a_shape, multicast=same_rows)
+        self.b = nv.TMA.tiled(b, b_shape, multicast=same_columns)
         self._steps = nv.cdiv(a.shape[1], config.depth)
 
-    def steps(self, part: Any, parts: int) -> tuple[Any, Any]:
-        """The first step of one of `parts` near-equal parts of K, and the step after its last."""
-        if parts == 1:
-            return 0, self._steps
-        return self._steps * part // parts, self._steps * (part + 1) // parts
+    def steps(self, part: Any, parts: int) -> Any:
+        """The steps of one of `parts` parts of K. They interleave, so memory is read in long runs."""
+        return nv.range(part if parts > 1 else 0, self._steps, parts)
 
 
 class MainLoop:
@@ -48,7 +46,7 @@ class MainLoop:
 
     def load(self, m: Any, n: Any, steps: Any) -> None:
         """Producer: load these steps of the tile at (m, n)."""
-        a_cache, b_cache = ("evict_first" if once else None for once in self.config.streamed)
+        a_cache, b_cache, _ = self.config.cache_policies
         for step in steps:
             stage, k = self.ring.acquire(), step * self.config.depth
             self.operands.a.load(self.a_tiles[stage.index], stage, at=(m, k), cache=a_cache)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -12,6 +13,7 @@ from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 
 _FEWEST_STAGES = 4
 _LINE_BYTES = 128
+_CACHE_BYTES = 50 << 20
 
 
 class Problem(NamedTuple):
@@ -28,31 +30,32 @@ class Problem(NamedTuple):
 class Costs:
     """In nanoseconds. benchmarks/fit_gemm_model.py fits them to a sweep of shapes and tiles."""
 
-    launch: float = 1990
+    launch: float = 1320
+    cluster: float = 453  # more for a launch with multicast
+    second_kernel: float = 1620  # which adds up the slices
+    slice: float = 5.63  # and that for each slice, squared
     # For one block, and one step of 64 in K:
-    multiply: float = 1.24  # each column of 64 rows
-    shared_traffic: float = 0.0648  # each 128 bytes read or written in shared memory
-    arrival: float = 0.2  # each 128 bytes that reach the multiprocessor
-    handshake: float = 77.2
-    latency: float = 47.4  # of a load, which the stages share between them
-    # For the whole GPU, and a million bytes or operations:
-    memory: float = 215
-    uneven: float = 0.252
-    cache: float = 63.2
-    power: float = 0.798
-    cache_power: float = 0.858
-    misaligned: float = 1.77  # the factor on cache traffic when rows straddle lines
+    multiply: float = 1.1  # each column of 64 rows
+    ping_pong: float = 0.892  # the factor on that when one warpgroup has the whole tile
+    arrival: float = 0.223  # each row of A or B that reaches the multiprocessor
+    fill: float = 3.98  # and each that TMA fills with zeros
+    latency: float = 1160  # of a load, which the stages share between them
     # For one tile:
-    tile: float = 32.9
-    write: float = 0.0354  # each element through TMA
-    store: float = 0.261  # each element from registers
-    hidden: float = 0.524  # the part of that which ping-pong does not hide
-    ping_pong: float = 0.932
-    exchange: float = 75.8
-    cluster: float = 49.3
-    second_kernel: float = 2000
-    slice: float = 1  # each thousand elements of the slices' sums
-    sharpness: float = 2.87  # how fully the slowest resource hides the others
+    tile: float = 553
+    write: float = 0.00913  # each element through TMA
+    narrow: float = 0.00762  # and more for each, the narrower its boxes are
+    store: float = 0.136  # each element from registers
+    turn: float = 0.0617  # the part of the writing that ping-pong does not hide
+    exchange: float = 142  # each further block of a split
+    relaunch: float = 3930  # each further wave of split tiles
+    # For the whole GPU, and a million bytes or operations:
+    memory: float = 212
+    reread: float = 0.391
+    uneven: float = 0.596
+    cache: float = 85.8
+    misaligned: float = 117  # and that when rows straddle lines
+    power: float = 1.01
+    sharpness: float = 2.57  # how fully the slowest resource hides the others
 
 
 COSTS = Costs()
@@ -77,11 +80,10 @@ def schedules() -> tuple[Config, ...]:
                 depth = 128 if rows + columns <= 160 else 64
                 yield Config(rows, columns, depth, rows // 64, split=2)
                 yield Config(rows, columns, depth, rows // 64, split=4)
-        for slices in (2, 4, 8, 16, 32):
+        for slices in (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32):
             yield Config(64, 64, 128, consumers=1, slices=slices)
-            yield Config(128, 64, slices=slices)
-            yield Config(128, 128, cluster=(2, 1), slices=slices)
-            yield Config(128, 256, cluster=(2, 1), slices=slices)
+            yield Config(128, 64, 128, slices=slices)
+            yield Config(128, 128, slices=slices)
 
     return tuple(
         replace(config, swap=swap)
@@ -94,16 +96,18 @@ def schedules() -> tuple[Config, ...]:
 def _oriented(problem: Problem, config: Config) -> Problem:
     if not config.swap:
         return problem
-    rows, columns, depth, a_along_k, b_along_k, *rest = problem
-    return Problem(columns, rows, depth, b_along_k, a_along_k, *rest)
+    rows, columns, depth, a_along_k, b_along_k, has_epilogue, multiprocessors = problem
+    return Problem(columns, rows, depth, b_along_k, a_along_k, has_epilogue, multiprocessors)
 
 
 def suits(problem: Problem, config: Config) -> bool:
-    """An operand that is contiguous along M or N is loaded 64 of those at a time, or slowly."""
     problem = _oriented(problem, config)
     parts = config.split * config.slices
     return (
+        # An operand that is contiguous along N is loaded 64 columns at a time, or slowly.
         (problem.b_along_k or config.columns % 64 == 0)
+        # An epilogue needs registers of its own.
+        and not (problem.has_epilogue and config.consumer_rows * config.columns > 128 * 128)
         and cdiv(problem.depth, config.depth) >= parts * (parts > 1)
         and parts * config.cluster[0] * config.cluster[1] <= problem.multiprocessors
     )
@@ -113,65 +117,89 @@ def _blend(sharpness: float, *times: float) -> float:
     return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
-def estimate(problem: Problem, config: Config, costs: Costs = COSTS) -> float:
-    """Nanoseconds."""
-    problem = _oriented(problem, config)
+def _step(problem: Problem, config: Config, costs: Costs) -> float:
+    """One block's time for 64 of K."""
     rows, columns, (tall, wide) = config.rows, config.columns, config.cluster
-    down, across = cdiv(problem.rows, rows * tall), cdiv(problem.columns, columns * wide)
-    size, parts = tall * wide * config.split, config.split * config.slices
-    # Clusters of more than two leave some multiprocessors of most groups idle.
-    usable = problem.multiprocessors if size <= 2 else problem.multiprocessors * 10 // 11
-    waves = cdiv(down * across, max(usable // config.slices // size, 1))
-    steps = cdiv(cdiv(problem.depth, config.depth), parts) * config.depth / 64
-
-    contiguous = (
-        problem.depth if along_k else extent
-        for along_k, extent in zip(problem[3:5], problem[:2], strict=True)
-    )
-    straddles = any(extent * ITEM_BYTES % _LINE_BYTES for extent in contiguous)
-    real_rows, real_columns = min(rows, problem.rows), min(columns, problem.columns)
-    step = _blend(
+    zeros = max(rows - problem.rows / tall, 0) + max(columns - problem.columns / wide, 0)
+    return _blend(
         costs.sharpness,
         costs.multiply * rows / 64 * columns * (costs.ping_pong if config.ping_pong else 1),
-        costs.shared_traffic * (rows / 64 * (64 + columns) + rows + columns),
-        costs.arrival * (real_rows + real_columns),
-        (costs.handshake + costs.latency / config.stages) * 64 / config.depth,
+        costs.arrival * (rows + columns) + costs.fill * zeros,
+        costs.latency / config.stages * 64 / config.depth,
     )
-    leaving = costs.tile + rows * columns * (
-        costs.store / config.split if parts > 1 else costs.write
-    )
-    leaving *= 2 if problem.has_epilogue else 1
-    leaving += (costs.exchange + costs.launch * (waves > 1)) * (config.split > 1)
-    exposed = (waves - 1) * (costs.hidden if config.ping_pong else 1)
-    one_block = waves * steps * step + exposed * leaving
 
-    memory = (problem.rows + problem.columns) * problem.depth + problem.rows * problem.columns
-    loaded = (problem.rows * across + problem.columns * down) * problem.depth * ITEM_BYTES / 1e6
-    loaded *= costs.misaligned if straddles else 1
-    operations = 2 * cdiv(problem.rows, 64) * 64 * problem.columns * problem.depth / 1e6
+
+def _leaving(problem: Problem, config: Config, costs: Costs) -> float:
+    """The time to write one tile."""
+    if config.split * config.slices > 1:
+        each = costs.store / config.split
+    else:
+        each = costs.write + costs.narrow * (64 / math.gcd(config.columns, 64) - 1)
+    each *= (2 if config.ping_pong else 1) * (3 if problem.has_epilogue else 1)
+    return costs.tile + each * config.rows * config.columns + costs.exchange * (config.split - 1)
+
+
+def _traffic(problem: Problem, down: int, across: int, costs: Costs) -> tuple[float, float]:
+    """The megabytes that memory and L2 deliver, for `down` x `across` clusters."""
+    rows, columns, depth = problem[:3]
+    # What several clusters read is fetched into both halves of L2.
+    a, b = rows * (1 + costs.reread * (across > 1)), columns * (1 + costs.reread * (down > 1))
+    memory, cached = rows * columns + (a + b) * depth, (rows * across + columns * down) * depth
+    return memory * ITEM_BYTES / 1e6, cached * ITEM_BYTES / 1e6
+
+
+def _straddles(problem: Problem) -> bool:
+    """Whether an operand's rows start anywhere in a line of L2, so that each piece takes two."""
+    a = problem.depth if problem.a_along_k else problem.rows
+    b = problem.depth if problem.b_along_k else problem.columns
+    return any(extent * ITEM_BYTES % _LINE_BYTES for extent in (a, b))
+
+
+def estimate(problem: Problem, config: Config, costs: Costs = COSTS) -> float:
+    """Nanoseconds."""
+    problem, (tall, wide) = _oriented(problem, config), config.cluster
+    down = cdiv(problem.rows, config.rows * tall)
+    across = cdiv(problem.columns, config.columns * wide)
+    size = tall * wide * config.split
+    # Clusters of more than two leave some multiprocessors of most groups idle.
+    usable = problem.multiprocessors if size <= 2 else problem.multiprocessors * 10 // 11
+    at_once = max(usable // config.slices // size, 1)
+    waves = cdiv(down * across, at_once)
+    steps = cdiv(cdiv(problem.depth, config.depth), config.split * config.slices)
+    looping = steps * config.depth / 64 * _step(problem, config, costs)
+    leaving = _leaving(problem, config, costs)
+    if config.ping_pong:
+        between = costs.turn * leaving + max(leaving - looping, 0)
+    else:
+        between = leaving + costs.relaunch * (config.split > 1)
+
     # Memory serves each pair of multiprocessors alike, whether one of them is at work or both.
-    blocks = cdiv(down * across, waves) * size * config.slices
-    lonely = 2 - 2 * blocks / usable if usable // 2 < blocks < usable else 0
+    last_wave = (down * across - (waves - 1) * at_once) * size * config.slices
+    lonely = max(2 - 2 * last_wave / usable, 0) if last_wave > usable // 2 else 0
+    memory, cached = _traffic(problem, down, across, costs)
     busy = _blend(
         costs.sharpness,
-        one_block,
-        costs.memory * memory * ITEM_BYTES / 1e6 * (1 + costs.uneven * lonely),
-        costs.cache * loaded,
-        costs.power * operations + costs.cache_power * loaded,
+        waves * looping + (waves - 1) * between,
+        costs.memory * memory * (1 + costs.uneven * lonely / waves),
+        costs.misaligned * cached * _straddles(problem),
+        costs.power * 2 * cdiv(problem.rows, 64) * 64 * problem.columns * problem.depth / 1e6,
     )
-    summing = (
-        costs.second_kernel + costs.slice * config.slices * problem.rows * problem.columns / 1e3
-    )
-    last = leaving * (2 if config.ping_pong else 1)
-    return costs.launch + busy + last + costs.cluster * (size - 1) + summing * (config.slices > 1)
+    busy = max(busy, costs.cache * cached)
+    summing = costs.second_kernel + costs.slice * config.slices**2
+    fixed = costs.launch + costs.cluster * (tall * wide > 1) + summing * (config.slices > 1)
+    return fixed + busy + leaving + config.swap  # a tie goes to the plain order
 
 
 def with_cache_policy(problem: Problem, config: Config) -> Config:
-    """An operand streams if it is the large one, and one cluster spans the other."""
+    """An operand streams if it is the large one, and one cluster spans the other.
+
+    The result streams if it would crowd the operands out of L2.
+    """
     rows, columns = _oriented(problem, config)[:2]
     a_once = columns <= config.columns * config.cluster[1] and rows >= 8 * columns
     b_once = rows <= config.rows * config.cluster[0] and columns >= 8 * rows
-    return replace(config, streamed=(a_once, b_once))
+    crowds = rows * columns * ITEM_BYTES > _CACHE_BYTES / (4 if a_once or b_once else 1)
+    return replace(config, streamed=(a_once, b_once, crowds))
 
 
 def _rounded(rows: int) -> int:

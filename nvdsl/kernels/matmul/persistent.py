@@ -27,14 +27,10 @@ def persistent_gemm(
     )
     operands = Operands(a, b, config, tiles)
     out_tma = nv.TMA.tiled(out, (64, config.piece_columns)) if by_tma else None
-    grid = tiles.grid
-    if config.even:
-        waves = nv.cdiv(tiles.patches, tiles.grid // tiles.cluster_size)
-        grid = nv.cdiv(tiles.patches, waves) * tiles.cluster_size
     producer_registers, consumer_registers = config.registers
 
     @nv.kernel(
-        grid=(grid, config.slices),
+        grid=(tiles.grid, config.slices),
         block=config.threads,
         cluster=tiles.cluster_size,
         early_launch=True,
@@ -42,14 +38,14 @@ def persistent_gemm(
     def gemm() -> None:
         loop = MainLoop(operands, config)
         turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
-        first, last = operands.steps(nv.block_id.y, config.slices)
-        steps = last - first
+        steps = operands.steps(nv.block_id.y, config.slices)
+        length = steps.count()
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 loop.start()
                 for m, n in tiles:
-                    loop.load(m, n, nv.range(first, last))
+                    loop.load(m, n, steps)
                 if tiles.cluster_size > 1:
                     loop.ring.drain()
 
@@ -59,25 +55,25 @@ def persistent_gemm(
             writer = nv.TileWriter(out_tma, slots=config.slots) if out_tma else None
             if config.ping_pong and me == 1:
                 turns[0].arrive()
-                loop.ring.skip(steps)
+                loop.ring.skip(length)
             nv.wait_for_previous_kernel()
 
             for m, n in tiles[me::2] if config.ping_pong else tiles:
                 if config.ping_pong:
                     turns[me].sync()
-                product = loop.multiply(top, steps)
+                product = loop.multiply(top, length)
                 if config.ping_pong:
                     turns[1 - me].arrive()
                 extras = epilogue.start(product.layout, at=(m + top, n))
                 result = loop.finish(product)
                 if config.ping_pong:
-                    loop.ring.skip(steps)
+                    loop.ring.skip(length)
 
                 for left in range(0, config.columns, config.piece_columns):
                     columns = slice(left, left + config.piece_columns)
                     piece = epilogue.apply(result, extras, (m + top, n), columns)
                     if writer:
-                        writer.write(piece, at=(m + top, n + left))
+                        writer.write(piece, at=(m + top, n + left), cache=config.cache_policies[2])
                     else:
                         piece.store(
                             out if out.ndim == 2 else out[nv.block_id.y], at=(m + top, n + left)

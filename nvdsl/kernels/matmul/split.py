@@ -32,17 +32,17 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
         rank = nv.cluster_rank()
         row, column = divmod(nv.block_id.x // config.split, across)
         m, n = row * config.rows, column * config.columns
-        first, last = operands.steps(rank, config.split)
+        steps = operands.steps(rank, config.split)
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 loop.start()
-                loop.load(m, n, nv.range(first, last))
+                loop.load(m, n, steps)
 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
             top = config.consumer_rows * consumer.index
             nv.wait_for_previous_kernel()
-            partial = loop.multiply(top, last - first).wait()
+            partial = loop.multiply(top, steps.count()).wait()
             if config.scatters:
                 total = exchange.reduce_scatter(partial)
                 corner = (m + top, n + rank * total.shape[1])
