@@ -13,6 +13,7 @@ from nvdsl import dtypes, guards, settings
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.lang import entry
+from nvdsl.lang.trace import active_trace
 from nvdsl.runtime import devices
 from nvdsl.runtime.adapters import Array, describe, library_of
 from nvdsl.runtime.build import Build
@@ -81,7 +82,7 @@ class Jit:
         return f"<nvdsl.jit of {self._function!r}>"
 
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        if entry.is_tracing():
+        if active_trace() is not None:
             return entry.inline(self._function, *args, **keywords)
         if (handler := current_handler()) is not None:
             return handler(self, args, keywords)

@@ -10,7 +10,7 @@ from nvdsl.errors import TraceError
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.memory import local
-from nvdsl.lang.number import static_int, where
+from nvdsl.lang.number import static_int, where, whole
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.mbarrier import Mbarrier, Mbarriers
 from nvdsl.threads import fence_proxy, sync_warp
@@ -115,6 +115,8 @@ class Pipeline:
 
     def commit(self, stage: Stage) -> None:
         """Producer: hand the stage over. Consumers get it when its loads have landed."""
+        if not isinstance(stage, Stage):
+            raise TraceError(f"commit takes the stage that acquire returned, not {stage!r}")
         if self._cp_async:
             arrive_after_copies(stage.barrier.address())
         stage.barrier.arrive(stage.nbytes)
@@ -147,5 +149,5 @@ class Pipeline:
 
     def skip(self, count: Any) -> None:
         """Consumer: pass over `count` stages that are another consumer's. It must hold none."""
-        self._awaited.advance(count)
+        self._awaited.advance(whole(count, "a number of stages"))
         self._released.advance(count)

@@ -94,6 +94,8 @@ def manual(offset):
         (lambda tma: nv.TileWriter(tma).write(tile(64, 64), (0, 0)), "takes a fragment"),
         (lambda _: bar().try_wait(0.5), "integer, not 0.5"),
         (lambda _: bar().expect(128), "arrive takes bytes"),
+        (lambda _: nv.Pipeline(2).skip(0.5), "integer, not 0.5"),
+        (lambda _: nv.Pipeline(2).commit(0), "the stage that acquire returned"),
         (lambda _: nv.NamedBarrier(64, count=0), "at least 1"),
         (lambda _: nv.const(1.5, nv.i32), "integer, not 1.5"),
         (lambda _: nv.Warpgroup(0, 20), "24 to 256"),

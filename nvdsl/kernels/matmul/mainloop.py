@@ -19,7 +19,7 @@ class Operands:
         self._steps = nv.cdiv(a.shape[1], config.depth)
 
     def steps(self, part: Any, parts: int) -> Any:
-        """The steps of one of `parts` parts of K. They interleave, so memory is read in long runs."""
+        """The steps of one part of K. Parts interleave, so that memory is read in long runs."""
         return nv.range(part if parts > 1 else 0, self._steps, parts)
 
 
