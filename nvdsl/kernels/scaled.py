@@ -8,11 +8,9 @@ from typing import Any
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.kernels import operands, scaled_kernel
-from nvdsl.kernels.scaled_kernel import TILE_M, Tiling
+from nvdsl.kernels.scaled_tiling import Tiling, choose_tiling
 
 _FP8 = (nv.e4m3, nv.e5m2)
-_WIDTHS = (256, 128, 64)
-_TILE_OVERHEAD = 64  # what a tile of any width spends on A, as a number of columns
 
 
 def scaled_gemm(
@@ -104,25 +102,12 @@ def _run(arguments: tuple[Any, ...], fast_accum: bool, **inputs: arrays.Array) -
     b_suits = any(operands.is_aligned(b, axis) for axis in axes)
     out_suits = operands.tma_can_write(result)
     in_place = out_suits and not operands.overlaps_any(result, *inputs.values())
-    groups = math.prod(b.shape[:-2])
+    groups, accurate = math.prod(b.shape[:-2]), is_fp8 and not fast_accum
     _product(
         *arguments,
-        tiling=choose_tiling(a.shape[0], b.shape[-1], groups, nv.multiprocessors(out)),
-        accurate=is_fp8 and not fast_accum,
+        tiling=choose_tiling(a.shape[0], b.shape[-1], groups, nv.multiprocessors(out), accurate),
         repack=(not operands.is_aligned(a), not b_suits, not in_place),
     )
-
-
-def choose_tiling(rows: int, columns: int, groups: int, blocks: int) -> Tiling:
-    """The tiling whose busiest block ends first, if the groups are about equal."""
-    row_tiles = nv.cdiv(nv.cdiv(rows, groups), TILE_M)
-    pair = 2 if row_tiles > 1 else 1
-
-    def cost(width: int) -> int:
-        patches = min(groups, rows) * nv.cdiv(row_tiles, pair) * nv.cdiv(columns, width)
-        return nv.cdiv(patches, max(blocks // pair, 1)) * (width + _TILE_OVERHEAD)
-
-    return Tiling(min(_WIDTHS, key=cost), (pair, 1))
 
 
 @nv.jit(dynamic={"out": 0})
@@ -144,7 +129,6 @@ def _product(
     out: Any,
     *,
     tiling: Tiling,
-    accurate: bool,
     repack: tuple[bool, ...],
 ) -> None:
     if offsets is None:
@@ -155,6 +139,6 @@ def _product(
     if repack_b:
         b = operands.packed(b.transpose(0, 2, 1)).transpose(0, 2, 1)
     result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
-    scaled_kernel.launch(a, b, offsets, scale_a, scale_b, result, tiling=tiling, accurate=accurate)
+    scaled_kernel.launch(a, b, offsets, scale_a, scale_b, result, tiling)
     if repack_out:
         operands.copy(result, out)

@@ -1,39 +1,21 @@
 """The persistent kernel behind `scaled_gemm` and `grouped_gemm`.
 
 One warp streams tiles of A and B through a ring, and another stages each tile's scales. Two
-warpgroups multiply, 64 rows each, then scale their rows and write them.
+warpgroups multiply, scale and write: either each its half of a tile, or each a tile in turn.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.groups import GroupScheduler, GroupTile
+from nvdsl.kernels.scaled_tiling import ROWS, STEP_BYTES, Tiling
 
-ROWS = 64  # of one warpgroup
-TILE_M = 2 * ROWS
-STEP_BYTES = 128  # of K in one stage
-PIECE = 64  # the columns that leave at a time
-_PARTIAL_COLUMNS = 128  # a partial sum as wide as this fits in registers beside the total
-_RING_BYTES = 192 * 1024
 _WARP = 32
 
-Pieces = Iterable[tuple[int, Any]]  # fragments, each with its first column in the tile
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A tile's width, and a cluster's extents in tiles."""
-
-    columns: int
-    cluster: tuple[int, int]
-
-    @property
-    def stages(self) -> int:
-        return _RING_BYTES // ((TILE_M + self.columns) * STEP_BYTES)
+Write = Callable[[Any, Any, Any, Any], None]  # a piece, its row and column, and its group's end
 
 
 class _Operands:
@@ -43,7 +25,13 @@ class _Operands:
         self.a_tma, self.b_tma, self.steps, self.tiling = a_tma, b_tma, steps, tiling
         self.a_tiles = a_tma.shared_tiles(tiling.stages, name="a_tiles")
         self.b_tiles = b_tma.shared_tiles(tiling.stages, name="b_tiles")
-        self.ring = nv.Pipeline(tiling.stages, consumers=2, multicast=True, name="operands")
+        self.ring = nv.Pipeline(
+            tiling.stages, consumers=tiling.sharers, multicast=True, name="operands"
+        )
+        # The first warpgroup keeps ahead, so that each multiplies while the other writes.
+        # It cannot arrive twice unanswered if a tile is longer than the ring.
+        self.lead = tiling.lead if steps > tiling.stages else 0
+        self.started = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE)
 
     def load(self, tile: GroupTile) -> None:
         for step in nv.range(self.steps, unroll=1):
@@ -54,39 +42,52 @@ class _Operands:
 
     def _next(self, top: Any) -> tuple[Any, Any]:
         index = self.ring.wait()
-        return self.a_tiles[index, top : top + ROWS], self.b_tiles[index]
+        return self.a_tiles[index, top : top + self.tiling.consumer_rows], self.b_tiles[index]
 
-    def multiply(self, top: Any) -> list[Any]:
-        """The product's rows from `top` on, summed in the tensor cores."""
+    def multiply(self, top: Any, hand_over: Callable[[], None]) -> list[Any]:
+        """The product's rows from `top` on, summed in the tensor cores.
+
+        It calls `hand_over` once its last multiply has started.
+        """
         product = nv.matmul_async(*self._next(top))
         for _ in nv.range(1, self.steps, unroll=1):
             a, b = self._next(top)
             product += a @ b
             self.ring.release()
+        hand_over()
         total = product.wait()
         self.ring.release()
         return [total]
 
-    def multiply_accurately(self, top: Any) -> list[Any]:
+    def multiply_accurately(self, top: Any, hand_over: Callable[[], None]) -> list[Any]:
         """The same in parts side by side, with each step's product added in full f32.
 
         While this warpgroup adds, the other one has the tensor cores.
         """
-        columns = self.tiling.columns
-        width = min(columns, _PARTIAL_COLUMNS)
+        columns, width = self.tiling.columns, self.tiling.partial_columns
         zeros = nv.Fragment.full(nv.Layout.accumulator(ROWS, width), 0, nv.f32)
         totals = [zeros] * (columns // width)
-        for _ in nv.range(self.steps, unroll=1):
+        for step in nv.range(self.steps, unroll=1):
             a, b = self._next(top)
             for part, left in enumerate(range(0, columns, width)):
                 partial = nv.matmul_async(a, b[:, left : left + width]).wait()
                 if left + width == columns:
                     self.ring.release()
                 totals[part] += partial
+            if self.lead and top == 0 and step == self.lead - 1:
+                self.started.arrive()
+        hand_over()
         return totals
 
-    def pass_over(self) -> None:
+    def follow(self, top: Any) -> None:
+        """Before each tile: let the first warpgroup take its lead."""
+        if self.lead and top != 0:
+            self.started.sync()
+
+    def pass_over(self, top: Any) -> None:
         """Give back a tile's stages unread."""
+        if self.lead and top == 0:
+            self.started.arrive()
         for _ in nv.range(self.steps, unroll=1):
             self.ring.wait()
             nv.sync_warpgroup()  # one thread releases for all, so none may still be waiting
@@ -96,11 +97,13 @@ class _Operands:
 class _Scales:
     """One tile's scales, which reach shared memory while its product is computed."""
 
-    def __init__(self, scale_a: Any, scale_b: Any, columns: int) -> None:
+    def __init__(self, scale_a: Any, scale_b: Any, tiling: Tiling) -> None:
         self.scale_a, self.scale_b = scale_a, scale_b
-        self.of_rows = nv.shared(TILE_M, nv.f32, name="row_scales")
-        self.of_columns = nv.shared(columns, nv.f32, name="column_scales")
-        self.ring = nv.Pipeline(1, consumers=2, producers=_WARP, release_by="warp", name="scales")
+        self.of_rows = nv.shared(tiling.rows, nv.f32, name="row_scales")
+        self.of_columns = nv.shared(tiling.columns, nv.f32, name="column_scales")
+        self.ring = nv.Pipeline(
+            1, consumers=tiling.sharers, producers=_WARP, release_by="warp", name="scales"
+        )
 
     def load(self, tile: GroupTile) -> None:
         """One warp calls it. Past an edge, where nothing is stored, the last scale repeats."""
@@ -117,17 +120,71 @@ class _Scales:
             staged[i] = scale
         self.ring.commit(stage)
 
-    def apply(self, pieces: Pieces, top: Any) -> Pieces:
-        """Wait for the scales. Each piece is multiplied only when it is asked for."""
-        self.ring.wait()
-        of_rows = self.of_rows[top : top + ROWS, None]
-        return ((i, piece * self.of_columns[i : i + PIECE] * of_rows) for i, piece in pieces)
+    def apply(self, piece: Any, top: Any, left: int) -> Any:
+        rows, columns = piece.shape
+        return piece * self.of_columns[left : left + columns] * self.of_rows[top : top + rows, None]
 
 
-def _pieces(parts: list[Any]) -> Pieces:
-    """Cut up fragments that lie side by side."""
-    cut = [part[:, i : i + PIECE] for part in parts for i in range(0, part.shape[1], PIECE)]
-    return [(i * PIECE, piece) for i, piece in enumerate(cut)]
+class _Consumer:
+    """One of the two warpgroups that multiply and write. `index` tells which."""
+
+    def __init__(self, index: Any, operands: _Operands, scales: _Scales | None) -> None:
+        self.index, self.operands, self.scales = index, operands, scales
+        self.tiling = operands.tiling
+        self.top = 0 if self.tiling.ping_pong else ROWS * index
+        if self.tiling.ping_pong:
+            self.turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
+            self.whose = nv.local((), nv.i32)
+            self.whose[()] = 0
+
+    def start(self) -> None:
+        if self.tiling.ping_pong and self.index == 1:
+            self.turns[0].arrive()
+
+    def _hand_over(self) -> None:
+        # Waiting for the scales within the turn keeps the two warpgroups' waits in order.
+        if self.scales is not None:
+            self.scales.ring.wait()
+        if self.tiling.ping_pong:
+            self.turns[1 - self.index].arrive()
+
+    def _compute(self, tile: GroupTile, write: Write) -> None:
+        operands, tiling, top = self.operands, self.tiling, self.top
+        if tiling.ping_pong:
+            self.turns[self.index].sync()
+        operands.follow(top)
+        if tile.m + top < tile.end:
+            multiply = operands.multiply_accurately if tiling.accurate else operands.multiply
+            for down, left, piece in _pieces(multiply(top, self._hand_over), tiling.piece):
+                if self.scales is not None:
+                    piece = self.scales.apply(piece, top + down, left)
+                write(piece, tile.m + top + down, tile.n + left, tile.end)
+        else:
+            operands.pass_over(top)
+            self._hand_over()
+        if self.scales is not None:
+            self.scales.ring.release()
+
+    def visit(self, tile: GroupTile, write: Write) -> None:
+        if not self.tiling.ping_pong or self.whose[()] == self.index:
+            self._compute(tile, write)
+        else:
+            self.operands.ring.skip(self.operands.steps)
+            if self.scales is not None:
+                self.scales.ring.skip(1)
+        if self.tiling.ping_pong:
+            self.whose[()] ^= 1
+
+
+def _pieces(parts: list[Any], columns: int) -> list[tuple[int, int, Any]]:
+    """Cut up fragments that lie side by side. Each piece comes with its row and column."""
+    height, width = parts[0].shape
+    return [
+        (down, i * width + left, part[down : down + ROWS, left : left + columns])
+        for i, part in enumerate(parts)
+        for down in range(0, height, ROWS)
+        for left in range(0, width, columns)
+    ]
 
 
 def zero_rows(out: Any, first: Any, thread: Any, threads: int) -> None:
@@ -139,22 +196,14 @@ def zero_rows(out: Any, first: Any, thread: Any, threads: int) -> None:
 
 
 def launch(
-    a: Any,
-    b: Any,
-    offsets: Any,
-    scale_a: Any,
-    scale_b: Any,
-    out: Any,
-    *,
-    tiling: Tiling,
-    accurate: bool,
+    a: Any, b: Any, offsets: Any, scale_a: Any, scale_b: Any, out: Any, tiling: Tiling
 ) -> None:
     """In a host function, for `a` [M, K], `b` [G, K, N] and an `out` that all suit TMA."""
     depth = STEP_BYTES // a.dtype.itemsize
-    tiles = GroupScheduler(out.shape, offsets, (TILE_M, tiling.columns), tiling.cluster)
-    a_tma = nv.TMA.tiled(a, (TILE_M, depth), multicast=tiles.same_rows)
+    tiles = GroupScheduler(out.shape, offsets, (tiling.rows, tiling.columns), tiling.cluster)
+    a_tma = nv.TMA.tiled(a, (tiling.rows, depth), multicast=tiles.same_rows)
     b_tma = nv.TMA.tiled(b, (depth, tiling.columns), multicast=tiles.same_columns)
-    out_tma = nv.TMA.tiled(out, (ROWS, PIECE))
+    out_tma = nv.TMA.tiled(out, (ROWS, tiling.piece))
 
     @nv.kernel(grid=tiles.grid, block=384, cluster=tiles.cluster_size, early_launch=True)
     def scaled_gemm() -> None:
@@ -162,7 +211,7 @@ def launch(
             for tma in (a_tma, b_tma, out_tma):
                 tma.prefetch()
         operands = _Operands(a_tma, b_tma, nv.cdiv(a.shape[1], depth), tiling)
-        scales = None if scale_a is None else _Scales(scale_a, scale_b, tiling.columns)
+        scales = None if scale_a is None else _Scales(scale_a, scale_b, tiling)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
@@ -174,30 +223,18 @@ def launch(
                 tiles.for_each(scales.load)
 
         with nv.Warpgroup(128, register_size=232, count=2) as consumer:
-            top = ROWS * consumer.index
-            writer = nv.TileWriter(out_tma)
-            multiply = operands.multiply_accurately if accurate else operands.multiply
+            worker = _Consumer(consumer.index, operands, scales)
+            worker.start()
+            writer = nv.TileWriter(out_tma, slots=tiling.slots)
 
-            def compute(tile: GroupTile) -> None:
-                row, pieces = tile.m + top, _pieces(multiply(top))
-                for left, piece in pieces if scales is None else scales.apply(pieces, top):
-                    # TMA stops at the array's edges, but not at a group's.
-                    if offsets is None or row + ROWS <= tile.end:
-                        writer.write(piece, at=(row, tile.n + left))
-                    else:
-                        piece.store(out[: tile.end], at=(row, tile.n + left))
+            def write(piece: Any, row: Any, column: Any, end: Any) -> None:
+                # TMA stops at the array's edges, but not at a group's.
+                if offsets is None or row + ROWS <= end:
+                    writer.write(piece, at=(row, column))
+                elif row < end:
+                    piece.store(out[:end], at=(row, column))
 
-            def consume(tile: GroupTile) -> None:
-                if tile.m + top < tile.end:
-                    compute(tile)
-                else:
-                    operands.pass_over()
-                    if scales is not None:
-                        scales.ring.wait()
-                if scales is not None:
-                    scales.ring.release()
-
-            end = tiles.for_each(consume)
+            end = tiles.for_each(lambda tile: worker.visit(tile, write))
             if offsets is not None:
                 zero_rows(out, end, nv.thread_rank() - 128, 256)
             writer.drain()

@@ -10,10 +10,16 @@ from ml_dtypes import float8_e5m2 as e5m2
 
 import nvdsl as nv
 from nvdsl.kernels import grouped_gemm, scaled, scaled_gemm
-from nvdsl.kernels.scaled_kernel import Tiling
+from nvdsl.kernels.scaled_tiling import choose_tiling, tilings
 
 GUARD = -77.0
-TILINGS = [Tiling(width, (pair, 1)) for width in (256, 128, 64) for pair in (2, 1)]
+TILINGS = [*tilings(accurate=False), *tilings(accurate=True)]
+LARGE = [choose_tiling(4096, 4096, 1, 132, accurate) for accurate in (False, True)]
+each_tiling = pytest.mark.parametrize(
+    "tiling",
+    [pytest.param(t, marks=() if t in LARGE else pytest.mark.slow) for t in TILINGS],
+    indirect=True,
+)
 
 
 def problem(m, n, k, groups=None, dtypes=(e4m3, e4m3)):
@@ -45,10 +51,10 @@ def assert_rounds_to(result, expected):
     np.testing.assert_array_equal(result.astype(np.float32), expected.astype(bf16).astype("f4"))
 
 
-def check_groups(m, n, k, offsets, *, ends=None, dtype=e4m3, fast_accum=False):
+def check_groups(m, n, k, offsets, *, ends=None, dtype=e4m3):
     a, b, *scales = problem(m, n, k, len(offsets), (dtype, dtype))
     frame = np.full((m + 2, n), GUARD, bf16)
-    grouped_gemm(a, b, np.array(offsets, np.int32), *scales, fast_accum, out=frame[1:-1])
+    grouped_gemm(a, b, np.array(offsets, np.int32), *scales, out=frame[1:-1])
     assert_rounds_to(frame[1:-1], grouped_reference(a, b, ends or offsets, *scales))
     assert (frame[[0, -1]] == GUARD).all()
 
@@ -56,19 +62,22 @@ def check_groups(m, n, k, offsets, *, ends=None, dtype=e4m3, fast_accum=False):
 @pytest.fixture
 def tiling(request, monkeypatch):
     monkeypatch.setattr(scaled, "choose_tiling", lambda *_: request.param)
+    return request.param
 
 
-@pytest.mark.parametrize("fast_accum", [False, True])
-@pytest.mark.parametrize(
-    "tiling",
-    [TILINGS[0], *(pytest.param(t, marks=pytest.mark.slow) for t in TILINGS[1:])],
-    indirect=True,
-    ids=str,
-)
-def test_each_tiling_on_ragged_shapes(device, tiling, fast_accum):
-    arguments = problem(530, 520, 656)
-    assert_rounds_to(scaled_gemm(*arguments, fast_accum), scaled_reference(*arguments))
-    check_groups(530, 264, 144, [0, 1, 129, 129, 450, 530], fast_accum=fast_accum)
+@each_tiling
+def test_each_tiling_on_ragged_shapes(device, tiling):
+    arguments = problem(300, 264, 784)
+    assert_rounds_to(scaled_gemm(*arguments), scaled_reference(*arguments))
+    check_groups(400, 264, 144, [0, 1, 129, 129, 330, 400])
+
+
+@pytest.mark.slow
+@each_tiling
+def test_each_tiling_on_long_groups(device, tiling):
+    check_groups(400, 264, 1040, [1, 66, 66, 390])
+    if not tiling.accurate:
+        check_groups(400, 264, 520, [1, 66, 66, 390], dtype=bf16)
 
 
 @pytest.mark.parametrize("dtypes", [(e5m2, e4m3), (e4m3, e5m2), (e5m2, e5m2)])
@@ -249,11 +258,12 @@ def test_scaled_refusals_name_the_argument(changes, message):
         scaled_gemm(**arguments | changes)
 
 
-@pytest.mark.parametrize(("groups", "accurate"), [(None, False), (8, True)])
-def test_the_widest_tiles_neither_spill_nor_serialise(groups, accurate):
-    a, b, *scales = problem(16, 1024, 1024, groups)
+@each_tiling
+@pytest.mark.parametrize("groups", [None, pytest.param(8, marks=pytest.mark.slow)])
+def test_no_tiling_spills_or_serialises(tiling, groups):
+    a, b, *scales = problem(16, 1024, 2048, groups)
     offsets = None if groups is None else np.zeros(groups, np.int32)
-    options = {"tiling": TILINGS[0], "accurate": accurate, "repack": (False,) * 3}
+    options = {"tiling": tiling, "repack": (False,) * 3}
     out = np.empty((16, 1024), bf16)
     compiled = scaled._product.compile(a, b, offsets, *scales, out, **options)
     assert compiled.spill_bytes == 0
