@@ -1,0 +1,39 @@
+"""The manual's snippets run, its links lead somewhere, and its generated parts are current."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    """They go into a file, since a kernel's source must be readable."""
+    monkeypatch.chdir(tmp_path)
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(blocks(page, "python")))
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@each_page
+def test_links_lead_to_files(page):
+    targets = re.findall(
+        r"\]\((?!https?:)([^)#\s]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text())
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_generated_pages_are_current():
+    for name, content in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
+        assert (ROOT / "docs" / name).read_text() == content, "run docs/generate.py"
