@@ -13,6 +13,10 @@ from nvdsl.mbarrier import Mbarrier
 from nvdsl.tiles import Tile
 
 DOCS = Path(__file__).resolve().parent
+INTRODUCTION = """\
+The names on this page, those of `nvdsl.compat`, the [command line](cli.md) and the
+[settings](runtime.md#settings) are public, and keep working in later releases. Every other module is
+private. `docs/generate.py` writes this page from the docstrings."""
 COLOURS = "#f4b6b6 #f7d3a1 #f3eaa0 #bfe3b4 #a8e0dc #b0cdf0 #cdbcf0 #f0bde0".split()
 # Users get these from other calls, and never construct them.
 RETURNED = {"Array": Array, "Tile": Tile, "Mbarrier": Mbarrier}
@@ -46,12 +50,13 @@ def entry(name, item, *, constructed=True):
 
 def public(module):
     names = getattr(module, "__all__", None) or [n for n in vars(module) if n[0] != "_"]
+    names = [*names, "range"] if module is nv else names
     found = ((name, getattr(module, name)) for name in sorted(names, key=str.lower))
     return [(name, item) for name, item in found if not inspect.ismodule(item)]
 
 
 def api_reference():
-    parts = ["# API reference", "`docs/generate.py` writes this page from the docstrings."]
+    parts = ["# API reference", INTRODUCTION]
     for module in (nv, nv.tile, kernels, nv.arrays, timing):
         parts.append(f"## {module.__name__}")
         items = public(module)

@@ -1,5 +1,8 @@
 """nvdsl: a Python DSL for NVIDIA Hopper kernels. Everything public is named here."""
 
+import importlib
+from types import ModuleType
+
 from nvdsl import arrays, tile
 from nvdsl.atomics import (
     atomic_add,
@@ -90,7 +93,7 @@ from nvdsl.lang.functions import (
     trunc,
 )
 from nvdsl.lang.ids import block_dim, block_id, grid_dim, thread_id, thread_rank
-from nvdsl.lang.loops import Range as range
+from nvdsl.lang.loops import Range
 from nvdsl.lang.memory import get_dynamic_shared_memory, local, scratch, shared
 from nvdsl.lang.number import where
 from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
@@ -126,6 +129,40 @@ from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tuning.tuner import autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
 from nvdsl.writer import TileWriter
+
+# fmt: off
+__all__ = [
+    "accumulator", "allow_next_kernel", "ArgumentError", "arrays", "arrive_cluster", "atomic_add",
+    "atomic_and", "atomic_compare_exchange", "atomic_exchange", "atomic_load", "atomic_max",
+    "atomic_min", "atomic_or", "atomic_store", "atomic_xor", "autotune", "ballot", "bf16",
+    "block_dim", "block_id", "block_reduce", "bool_", "cdiv", "ceil", "cluster_rank",
+    "ClusterExchange", "commit_copies", "commit_stores", "CompileError", "const", "copy_async",
+    "copy_tile_async", "cos", "count_bank_conflicts", "DeadlockError", "DeviceError", "divide",
+    "e4m3", "e5m2", "elect", "erf", "Error", "exp", "exp2", "expm1", "export", "f16", "f32", "f64",
+    "fence", "fence_proxy", "floor", "fma", "Fragment", "get_dynamic_shared_memory",
+    "get_type_size", "grid_dim", "i16", "i32", "i64", "i8", "Im2col", "isinf", "isnan", "jit",
+    "kernel", "KernelError", "lane_id", "Layout", "LimitError", "load_matrix", "local", "log",
+    "log1p", "log2", "matmul_async", "maximum", "Mbarriers", "MemoryAccessError", "minimum", "MMA",
+    "multiprocessors", "NamedBarrier", "NVDSL", "pack_sparse", "PeerArray", "Peers",
+    "PerformanceWarning", "Pipeline", "RaceError", "replay", "rint", "rsqrt", "scratch", "shared",
+    "shared_tile", "shuffle", "shuffle_down", "shuffle_up", "shuffle_xor", "sin", "span", "sqrt",
+    "store_matrix", "sync_block", "sync_cluster", "sync_warp", "sync_warpgroup", "tan", "tanh",
+    "thread_id", "thread_rank", "tile", "TileScheduler", "TileWriter", "timeline", "TMA",
+    "torch_op", "TraceError", "trunc", "u16", "u32", "u64", "u8", "vector", "wait_cluster",
+    "wait_copies", "wait_for_previous_kernel", "wait_stores", "wait_wgmma", "warp_all", "warp_any",
+    "WARP_GROUP_SIZE", "warp_id", "warp_reduce", "Warpgroup", "warpgroup_id", "WGMMAMatrix",
+    "WGMMAType", "where", "zeros",
+]
+# fmt: on
+
+range = Range  # not in `__all__`, where a star import would hide Python's own
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These are written in the language, so they load after it, on first use."""
+    if name in ("kernels", "timing", "compat"):
+        return importlib.import_module(f"nvdsl.{name}")
+    raise AttributeError(f"module 'nvdsl' has no attribute {name!r}")
 
 
 class NVDSL:

@@ -20,6 +20,8 @@ def blocks(page, language):
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     """They go into a file, since a kernel's source must be readable."""
+    if "import torch" in page.read_text():
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(blocks(page, "python")))
