@@ -15,8 +15,8 @@ from nvdsl.tiles import Tile
 DOCS = Path(__file__).resolve().parent
 INTRODUCTION = """\
 The names on this page, those of `nvdsl.compat`, the [command line](cli.md) and the
-[settings](runtime.md#settings) are public, and keep working in later releases. Every other module is
-private. `docs/generate.py` writes this page from the docstrings."""
+[settings](runtime.md#settings) are public, and keep working in later releases. Every other
+module is private. `docs/generate.py` writes this page from the docstrings."""
 COLOURS = "#f4b6b6 #f7d3a1 #f3eaa0 #bfe3b4 #a8e0dc #b0cdf0 #cdbcf0 #f0bde0".split()
 # Users get these from other calls, and never construct them.
 RETURNED = {"Array": Array, "Tile": Tile, "Mbarrier": Mbarrier}
