@@ -114,8 +114,8 @@ class Instruction:
             extra = (metadata, constant(selector))
             op = emit("nvvm.mma.sp.sync", *operands, *extra, orderedMetadata=ordered, **attributes)
         else:
-            layouts = {"layoutA": "#nvvm.mma_layout<row>", "layoutB": "#nvvm.mma_layout<col>"}
-            op = emit("nvvm.mma.sync", *operands, **(attributes | layouts))
+            attributes |= {"layoutA": "#nvvm.mma_layout<row>", "layoutB": "#nvvm.mma_layout<col>"}
+            op = emit("nvvm.mma.sync", *operands, **attributes)
         parts = [
             value("llvm.extractvalue", like.type, op.result, position=[i])
             for i, like in enumerate(operands[2])
