@@ -53,7 +53,7 @@ def _low_tilings(accurate: bool) -> list[Tiling]:
 def _tall_tilings(accurate: bool, cluster: tuple[int, int]) -> list[Tiling]:
     narrow = Tiling(128, 64, cluster, accurate)
     if not accurate:
-        return [Tiling(128, 128, cluster, ping_pong=True), narrow]
+        return [*(Tiling(128, width, cluster, ping_pong=True) for width in (128, 192)), narrow]
     # A consumer that adds up partial sums cannot keep the tensor cores busy alone.
     wide = Tiling(128, 256, cluster, accurate, lead=1)
     return [wide, Tiling(128, 128, cluster, accurate, piece=128, slots=1), narrow]
@@ -73,7 +73,8 @@ def choose_tiling(rows: int, columns: int, groups: int, blocks: int, accurate: b
         down, across = tiling.cluster
         patches = nv.cdiv(height, down * tiling.rows) * nv.cdiv(columns, across * tiling.columns)
         waves = nv.cdiv(min(groups, rows) * patches, max(blocks // (down * across), 1))
-        return waves * (tiling.columns + _TILE_OVERHEAD)
+        hidden = tiling.ping_pong and tiling.rows > ROWS
+        return waves * (tiling.columns + _TILE_OVERHEAD // (8 if hidden else 1))
 
     if height <= ROWS:
         return min(_low_tilings(accurate), key=cost)
