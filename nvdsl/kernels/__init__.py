@@ -2,9 +2,9 @@
 
 from nvdsl.kernels.conv.api import conv2d, conv2d_transpose
 from nvdsl.kernels.flash.api import attention
+from nvdsl.kernels.fp8.api import grouped_gemm, scaled_gemm
 from nvdsl.kernels.matmul.api import gemm
-from nvdsl.kernels.rows import gemm_layernorm, rms_norm, softmax
-from nvdsl.kernels.scaled import grouped_gemm, scaled_gemm
+from nvdsl.kernels.rowwise.api import gemm_layernorm, rms_norm, softmax
 
 __all__ = [
     "attention",

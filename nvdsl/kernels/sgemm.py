@@ -119,8 +119,8 @@ def _sgemm(a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int) -> None:
                             right = _row(outputs, b_stages[index], first + k)
                             sums = nv.fma(left[i], right[j], sums)
                     ring.release()
-                # A vector store needs neighbouring registers. Adding 0 gives it copies, which leaves
-                # ptxas free to put each sum in another bank than its factors.
+                # A vector store needs neighbouring registers. Adding 0 gives it copies, which
+                # leaves ptxas free to put each sum in another bank than its factors.
                 total = sums[np.lexsort((j, i))] + 0.0
                 nv.Fragment(outputs, total.registers()).store(out, at=(m, n))
 

@@ -10,7 +10,8 @@ from ml_dtypes import bfloat16, finfo
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.kernels import layernorm_kernel, rows
+from nvdsl.kernels.rowwise import api as rows
+from nvdsl.kernels.rowwise import layernorm
 
 
 def arguments(m, n, k, dtype=bfloat16):
@@ -51,8 +52,8 @@ def test_one_block_a_cluster_and_two_kernels(device, shape):
 def test_a_cluster_goes_from_tile_to_tile(device):
     @nv.jit
     def on_one_cluster(a, b, weight, bias, out):
-        tiling = layernorm_kernel.Tiling(64, across=2, most_blocks=2)
-        layernorm_kernel.launch(a, b, out, (weight, bias, 1e-5), tiling)
+        tiling = layernorm.Tiling(64, across=2, most_blocks=2)
+        layernorm.launch(a, b, out, (weight, bias, 1e-5), tiling)
 
     inputs, out = arguments(400, 104, 136), np.zeros((400, 104), bfloat16)
     on_one_cluster(*inputs, out)

@@ -10,8 +10,9 @@ from ml_dtypes import bfloat16, finfo
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.kernels import row_kernels, rows, spreads
-from nvdsl.kernels.row_kernels import Spread
+from nvdsl.kernels.rowwise import api as rows
+from nvdsl.kernels.rowwise import reductions, spreads
+from nvdsl.kernels.rowwise.reductions import Spread
 
 DTYPES = [np.float16, bfloat16, np.float32]
 
@@ -94,7 +95,7 @@ def test_the_widest_rows(device, name, width, dtype):
 def test_a_row_that_is_too_long_to_hold_is_read_again(device):
     @nv.jit
     def in_passes(x):
-        row_kernels.launch(row_kernels.softmax, x, x, (), (), Spread(4, 2, 32, blocks=2))
+        reductions.launch(reductions.softmax, x, x, (), (), Spread(4, 2, 32, blocks=2))
 
     x = normal((2, 1300), np.float32)
     expected = softmax(x)

@@ -9,8 +9,9 @@ from ml_dtypes import float8_e4m3fn as e4m3
 from ml_dtypes import float8_e5m2 as e5m2
 
 import nvdsl as nv
-from nvdsl.kernels import grouped_gemm, scaled, scaled_gemm
-from nvdsl.kernels.scaled_tiling import choose_tiling, tilings
+from nvdsl.kernels import grouped_gemm, scaled_gemm
+from nvdsl.kernels.fp8 import api as scaled
+from nvdsl.kernels.fp8.tiling import choose_tiling, tilings
 
 GUARD = -77.0
 TILINGS = [*tilings(accurate=False), *tilings(accurate=True)]
@@ -215,7 +216,7 @@ def test_out_may_be_an_input(device):
 
 def test_another_number_of_rows_compiles_nothing(monkeypatch):
     check_groups(150, 72, 32, [1, 2, 3])
-    monkeypatch.setattr(scaled.scaled_kernel, "launch", None)
+    monkeypatch.setattr(scaled.kernel, "launch", None)
     check_groups(97, 72, 32, [30, 60, 97])
 
 

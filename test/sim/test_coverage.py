@@ -9,7 +9,8 @@ from nvdsl.sim.decode import HANDLERS
 PACKAGE = Path(nvdsl.__file__).parent
 OP_NAME = re.compile(r'"((?:arith|cf|gpu|llvm|math|memref|nvvm|scf|ub|vector)\.[\w.]*\w)"')
 # These come after the point where the simulator starts, or do not emit at all.
-LATER = ("sim", "runtime", "compiler/assembly.py", "compiler/codegen.py", "compiler/usage.py")
+LATER = ("sim", "runtime", "shipping", "compiler/assembly.py", "compiler/codegen.py")
+READERS = ("tree.py", "compiler/usage.py", "tile/dependence.py")
 HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
 STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}
 
@@ -18,7 +19,7 @@ def test_every_op_that_the_source_names_has_a_handler():
     named = {
         name
         for path in PACKAGE.rglob("*.py")
-        if not path.relative_to(PACKAGE).as_posix().startswith(LATER)
+        if not path.relative_to(PACKAGE).as_posix().startswith(LATER + READERS)
         for name in OP_NAME.findall(path.read_text())
     }
     assert len(named) > 60

@@ -10,9 +10,10 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import layernorm_kernel, operands, row_kernels, spreads
-from nvdsl.kernels.layernorm_kernel import WIDEST_ROW, WIDEST_TILE, Tiling
-from nvdsl.kernels.row_kernels import Spread
+from nvdsl.kernels import operands
+from nvdsl.kernels.rowwise import layernorm, reductions, spreads
+from nvdsl.kernels.rowwise.layernorm import WIDEST_ROW, WIDEST_TILE, Tiling
+from nvdsl.kernels.rowwise.reductions import Spread
 
 _HALVES = (nv.f16, nv.bf16)
 
@@ -117,10 +118,10 @@ def _normalise_rows(
         x, out = x[None], out[None]
     result = nv.scratch(out.shape, out.dtype) if repack_out else out
     if eps is None:
-        row_kernels.launch(row_kernels.softmax, x, result, (), (), spread)
+        reductions.launch(reductions.softmax, x, result, (), (), spread)
     else:
         weight = operands.packed(weight) if repack_weight else weight
-        row_kernels.launch(row_kernels.rms_norm, x, result, (weight,), (eps,), spread)
+        reductions.launch(reductions.rms_norm, x, result, (weight,), (eps,), spread)
     if repack_out:
         operands.copy(result, out)
 
@@ -155,13 +156,13 @@ def _normalise_product(
         b = operands.packed(b) if repack_b else b
     result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
     if width <= WIDEST_ROW:
-        layernorm_kernel.launch(a, b, result, (weight, bias, eps), Tiling.for_width(width))
+        layernorm.launch(a, b, result, (weight, bias, eps), Tiling.for_width(width))
     else:
         product = operands.padded_scratch(out.shape, nv.f32)
-        layernorm_kernel.launch(a, b, product, None, Tiling(WIDEST_TILE, down=2, stages=3, slots=4))
+        layernorm.launch(a, b, product, None, Tiling(WIDEST_TILE, down=2, stages=3, slots=4))
         spread = spreads.choose(width, nv.f32.itemsize, math.gcd(width, 4), weighted=True)
         vectors = operands.packed(weight), operands.packed(bias)
         rows = product[:, :width], result[:, :width]
-        row_kernels.launch(row_kernels.layer_norm, *rows, vectors, (eps,), spread)
+        reductions.launch(reductions.layer_norm, *rows, vectors, (eps,), spread)
     if repack_out:
         operands.copy(result, out)

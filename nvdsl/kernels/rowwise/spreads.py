@@ -8,7 +8,7 @@ from collections.abc import Callable
 import nvdsl as nv
 from nvdsl.arrays import Array
 from nvdsl.kernels.operands import ALIGNMENT
-from nvdsl.kernels.row_kernels import Spread
+from nvdsl.kernels.rowwise.reductions import Spread
 
 _THREADS = 256
 _BATCH = 4

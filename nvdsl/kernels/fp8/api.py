@@ -7,8 +7,9 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import operands, scaled_kernel
-from nvdsl.kernels.scaled_tiling import Tiling, choose_tiling
+from nvdsl.kernels import operands
+from nvdsl.kernels.fp8 import kernel
+from nvdsl.kernels.fp8.tiling import Tiling, choose_tiling
 
 _FP8 = (nv.e4m3, nv.e5m2)
 
@@ -114,7 +115,7 @@ def _run(arguments: tuple[Any, ...], fast_accum: bool, **inputs: arrays.Array) -
 def _clear(out: Any) -> None:
     @nv.kernel(grid=nv.multiprocessors(), block=256)
     def clear() -> None:
-        scaled_kernel.zero_rows(out, 0, nv.thread_id.x, 256)
+        kernel.zero_rows(out, 0, nv.thread_id.x, 256)
 
     clear()
 
@@ -139,6 +140,6 @@ def _product(
     if repack_b:
         b = operands.packed(b.transpose(0, 2, 1)).transpose(0, 2, 1)
     result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
-    scaled_kernel.launch(a, b, offsets, scale_a, scale_b, result, tiling)
+    kernel.launch(a, b, offsets, scale_a, scale_b, result, tiling)
     if repack_out:
         operands.copy(result, out)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import nvdsl as nv
-from nvdsl.kernels.groups import GroupScheduler, GroupTile
-from nvdsl.kernels.scaled_tiling import ROWS, STEP_BYTES, Tiling
+from nvdsl.kernels.fp8.groups import GroupScheduler, GroupTile
+from nvdsl.kernels.fp8.tiling import ROWS, STEP_BYTES, Tiling
 
 _WARP = 32
 

@@ -1,0 +1,1 @@
+"""`softmax`, `rms_norm` and `gemm_layernorm`: their arguments (api), and their kernels."""
