@@ -73,7 +73,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for family, case in _cases(options.families or FAMILIES, options.match):
         try:
             rows.append({"family": family, **measure(case, options.rounds)})
-        except Error as error:
+        except (Error, RuntimeError) as error:  # torch reports what a peer cannot do as the latter
             failed = True
             print(f"FAILED {case.name}: {error}", file=sys.stderr, flush=True)
             continue

@@ -13,6 +13,7 @@ LATER = ("sim", "runtime", "shipping", "compiler/assembly.py", "compiler/codegen
 READERS = ("tree.py", "compiler/usage.py", "tile/dependence.py")
 HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
 STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}
+STRUCTURE |= {"scf.execute_region"}  # the tile layer traces into one, and then dissolves it
 
 
 def test_every_op_that_the_source_names_has_a_handler():
