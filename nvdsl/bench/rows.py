@@ -12,7 +12,7 @@ from torch.nn import functional
 from nvdsl import kernels
 from nvdsl.bench.case import OURS, Case
 
-WIDTHS = (256, 1024, 4096, 16_384, 50_257, 65_536, 262_144)
+WIDTHS = (256, 1024, 4096, 16_384, 50_257, 65_536, 151_936, 262_144)
 _INPUT_BYTES = 256 << 20
 _ROUND_BYTES = 4096
 _CHECKED_ROWS = 64

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import nvdsl as nv
@@ -70,9 +70,9 @@ def launch(
     spread: Spread,
 ) -> None:
     """Call `algorithm(row, *numbers)` for each row. `vectors` have an element for each column."""
-    arrays = [x, out, *vectors]
     if spread.skew is None:
-        arrays = [spread.aligned(array) for array in arrays]
+        x, out = spread.aligned(x), spread.aligned(out)
+    vectors = tuple(map(spread.aligned, vectors))
     count = math.prod(x.shape[:-1])
 
     @nv.kernel(
@@ -87,7 +87,7 @@ def launch(
         exists = spread.rows == 1 or number < count
         at = _position(nv.where(exists, number, 0), x.shape[:-1])
         offset = sum(index * stride for index, stride in zip(at, x.strides, strict=False))
-        row = Row([arrays[0][at], arrays[1][at], *arrays[2:]], offset, spread, exists)
+        row = Row(x[at], out[at], vectors, offset, spread, exists)
         row.begin()
         algorithm(row, *numbers)
 
@@ -103,33 +103,35 @@ def _position(number: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 class _Piece(NamedTuple):
-    """Neighbouring elements of a row: their values, and their slices of the other arrays."""
+    """Neighbouring elements of a row: their values, their place, and how to get the vectors'."""
 
     exists: Any
     values: Any
     target: Any
-    vectors: list[Any]
+    load_vectors: Callable[[], list[Any]]
 
 
 class Row:
     """One thread's share of a row. Functions get it piece by piece, as fragments of f32.
 
-    `arrays` are the row's source and target, and then the vectors. The row's body is its whole,
-    aligned vectors; if it is skewed, one thread takes each element before and after that.
+    The row's body moves in aligned vectors. If it is skewed, one thread takes each element before
+    and after that.
     """
 
-    def __init__(self, arrays: list[Any], offset: Any, spread: Spread, exists: Any) -> None:
-        self.width, self.dtype = arrays[0].shape[0], arrays[1].dtype
-        self._arrays, self._spread, self._exists = arrays, spread, exists
+    def __init__(
+        self, x: Any, out: Any, vectors: tuple[Any, ...], offset: Any, spread: Spread, exists: Any
+    ) -> None:
+        self.width, self.dtype = x.shape[0], out.dtype
+        self._whole, self._vectors, self._spread, self._exists = (x, out), vectors, spread, exists
         self._thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
-        self._head, self._body, longest_head = 0, arrays, 0
+        self._head, self._body, longest_head = 0, [x, out], 0
         if spread.skew is not None:
             self._head, longest_head = -(offset + spread.skew) % spread.vector, spread.vector - 1
-            body = [array[self._head :] for array in arrays]
-            self._body = [*map(spread.aligned, body[:2]), *body[2:]]
-        self._length, self._shortest, longest = (
-            (self.width - head) // spread.vector * spread.vector
-            for head in (self._head, longest_head, 0)
+            self._body = [spread.aligned(array[self._head :]) for array in self._body]
+        # The body ends within the last whole piece of the vectors, so that no load passes theirs.
+        longest = self.width // spread.vector * spread.vector
+        self._length, self._shortest = (
+            (longest - head) // spread.vector * spread.vector for head in (self._head, longest_head)
         )
         self._turns = nv.cdiv(longest, spread.step)
 
@@ -140,11 +142,7 @@ class Row:
         self._ends = [] if spread.skew is None else [self._end()]
         self._ahead = None
         if spread.parked and self._turns <= spread.batch:
-            columns = [self._column(turn)[0] for turn in range(self._turns)]
-            self._ahead = [
-                [vector[column : column + spread.vector].load() for vector in self._body[2:]]
-                for column in columns
-            ]
+            self._ahead = [self._load_vectors(self._column(turn)[0]) for turn in range(self._turns)]
         # Last, so that the loads are under way while the cluster starts.
         self._exchange = nv.ClusterExchange() if spread.blocks > 1 else None
         if spread.parked:
@@ -159,6 +157,17 @@ class Row:
         )
         exists = self._exists & (turns * spread.step <= self._shortest or column < self._length)
         return nv.where(exists, column, 0), exists
+
+    def _load_vectors(self, column: Any) -> list[Any]:
+        """Each vector's elements for this column of the body."""
+        size, head = self._spread.vector, self._head
+        if self._spread.skew is None:
+            return [vector[column : column + size].load() for vector in self._vectors]
+        starts = column, column + nv.where(head > 0, size, 0)
+        return [
+            _shifted([vector[at : at + size].load() for at in starts], head)
+            for vector in self._vectors
+        ]
 
     def _park(self) -> Any:
         """Start to copy this thread's vectors to shared memory. No other thread reads them."""
@@ -175,17 +184,18 @@ class Row:
         spread, pieces = self._spread, []
         for i in range(min(spread.batch, self._turns)):
             column, exists = self._column(first + i)
-            source, *others = [array[column : column + spread.vector] for array in self._body]
+            source, target = [array[column : column + spread.vector] for array in self._body]
             if self._parked is not None:
                 source = self._parked[nv.where(exists, first + i, 0)]
-            pieces.append(_read(exists, source, *others))
+            pieces.append(_read(exists, source, target, partial(self._load_vectors, column)))
         return pieces
 
     def _end(self) -> _Piece:
         column = self._thread + nv.where(self._thread < self._head, 0, self._length)
         exists = self._exists & (column < self.width)
         column = nv.where(exists, column, 0)
-        return _read(exists, *[array[column : column + 1] for array in self._arrays])
+        x, out, *vectors = [array[column : column + 1] for array in (*self._whole, *self._vectors)]
+        return _read(exists, x, out, lambda: [vector.load() for vector in vectors])
 
     def _batches(self) -> Any:
         """The first turn of each."""
@@ -217,14 +227,22 @@ class Row:
         _write(function, self._ends)
 
 
-def _read(exists: Any, source: Any, target: Any, *vectors: Any) -> _Piece:
+def _shifted(pair: list[Any], by: Any) -> Any:
+    """One fragment's worth of two in a row, from the run-time element `by` on."""
+    values, size = nv.vector([*pair[0], *pair[1]]), pair[0].shape[0]
+    for bit in [size >> halvings for halvings in range(1, size.bit_length())]:
+        values = nv.where(by & bit != 0, values[bit:], values[:-bit])
+    return values[:size]
+
+
+def _read(exists: Any, source: Any, target: Any, load_vectors: Callable[[], list[Any]]) -> _Piece:
     values = source.load() if exists else nv.zeros(source.shape, source.dtype)
-    return _Piece(exists, values, target, list(vectors))
+    return _Piece(exists, values, target, load_vectors)
 
 
 def _write(function: Callable[..., Any], pieces: list[_Piece], loaded: Any = None) -> None:
     # A load cannot pass a store that might alias it, so all loads come first.
-    loaded = loaded or [[vector.load() for vector in piece.vectors] for piece in pieces]
+    loaded = loaded or [piece.load_vectors() for piece in pieces]
     for piece, operands in zip(pieces, loaded, strict=True):
         result = function(*(x.astype(nv.f32) for x in (piece.values, *operands)))
         if piece.exists:
