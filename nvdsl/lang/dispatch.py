@@ -221,6 +221,18 @@ def _rewritten(function: FunctionType) -> FunctionType:
     return copy
 
 
+def _has_plain_constructor(cls: Any) -> bool:
+    initialise = cls.__init__
+    is_users = isinstance(initialise, FunctionType) and source.is_users(initialise)
+    return is_users and cls.__new__ is object.__new__
+
+
+def _constructed(cls: Any, /, *args: Any, **keywords: Any) -> Any:
+    instance = object.__new__(cls)
+    _rewritten(cls.__init__)(instance, *args, **keywords)
+    return instance
+
+
 def callee(function: Any) -> Any:
     """The form of `function` that can take run-time values."""
     if active_trace() is None:
@@ -231,6 +243,8 @@ def callee(function: Any) -> Any:
         return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
+    if type(function) is type and _has_plain_constructor(function):
+        return partial(_constructed, function)
     call = vars(type(function)).get("__call__")
     if isinstance(call, FunctionType):
         return MethodType(_rewritten(call), function)

@@ -159,7 +159,7 @@ class Number(ir.Value):
             + (
                 reason
                 or "nvdsl rewrites if, while, and, or and not in plain functions, but not in "
-                "comprehension filters, generators, special methods or other libraries; "
+                "comprehension filters, generators, most special methods or other libraries; "
                 "nv.where selects a value anywhere"
             )
         )

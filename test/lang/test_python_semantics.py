@@ -98,6 +98,24 @@ class Derived(Slotted):
     __slots__ = ()
 
 
+class Ordered:
+    def __init__(self, a, b):
+        self.low, self.high = a, b
+        if a > b:
+            self.low, self.high = b, a
+
+
+class Span(Ordered):
+    def __init__(self, a, *, cls):
+        super().__init__(a, cls)
+        self.length = self.high - self.low if a else -1
+
+
+def constructors_branch(a, b):
+    span = Span(a, cls=b)
+    return 100 * span.length + span.low
+
+
 def attributes_and_items(a, b):
     def function():
         pass
@@ -157,6 +175,7 @@ def builtins(a, b):
         a_swap_in_a_loop,
         any_stops_at_the_first,
         a_closure_changes_its_owner,
+        constructors_branch,
         attributes_and_items,
         an_attribute_of_a_module,
         a_finally_runs_after_a_return,
