@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.kernels.conv.fma import sum_by_fma
 from nvdsl.kernels.conv.geometry import Axis
-from nvdsl.kernels.conv.multiply import sum_by_fma, sum_by_wgmma
 from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, Tiling
+from nvdsl.kernels.multiplier import Multiplier
 
 
 def convolve(
@@ -42,7 +43,6 @@ def convolve(
             consumers=1 if tiling.ping_pong else tiling.consumers,
             release_by="warp" if by_fma else "warpgroup",
         )
-        turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
@@ -66,24 +66,14 @@ def convolve(
             top = 0 if tiling.ping_pong else rows * me
             mine = x_tiles[:, top : top + rows]
             writer = nv.TileWriter(out_tma, slots=SLOTS)
-            if tiling.ping_pong and me == 1:
-                turns[0].arrive()
-                ring.skip(steps)
+            multiplier = Multiplier(ring, mine, w_tiles, steps, me if tiling.ping_pong else None)
             nv.wait_for_previous_kernel()
 
-            for m, n in tiles[me::2] if tiling.ping_pong else tiles:
+            for m, n in multiplier.own(tiles):
                 if by_fma:
                     result = sum_by_fma(ring, mine, w_tiles, steps)
                 else:
-                    if tiling.ping_pong:
-                        turns[me].sync()
-                    product = sum_by_wgmma(ring, mine, w_tiles, steps)
-                    if tiling.ping_pong:
-                        turns[1 - me].arrive()
-                    result = product.wait()
-                    ring.release()
-                    if tiling.ping_pong:
-                        ring.skip(steps)
+                    result = multiplier.finish(multiplier.start())
                 writer.write(result, at=(m + top, n))
             writer.drain()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.matmul.config import Config
+from nvdsl.kernels.multiplier import Multiplier
 
 
 class Operands:
@@ -53,19 +54,7 @@ class MainLoop:
             self.operands.b.load(self.b_tiles[stage.index], stage, at=(k, n), cache=b_cache)
             self.ring.commit(stage)
 
-    def multiply(self, top: Any, steps: Any) -> Any:
-        """Consumer: start to sum `steps` products, at least one, from row `top` of the tile."""
-        rows = self.config.consumer_rows
-        product = nv.accumulator((rows, self.config.columns))
-        for step in nv.range(steps):
-            index = self.ring.wait()
-            product += self.a_tiles[index, top : top + rows] @ self.b_tiles[index]
-            if step > 0:  # the previous multiply has now ended
-                self.ring.release()
-        return product
-
-    def finish(self, product: Any) -> Any:
-        """Consumer: wait for the last multiply, and free its stage."""
-        result = product.wait()
-        self.ring.release()
-        return result
+    def multiplier(self, top: Any, steps: Any, turn: Any = None) -> Multiplier:
+        """Consumer: what sums `steps` products, from row `top` of each tile."""
+        rows = self.a_tiles[:, top : top + self.config.consumer_rows]
+        return Multiplier(self.ring, rows, self.b_tiles, steps, turn)

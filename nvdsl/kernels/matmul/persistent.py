@@ -37,7 +37,6 @@ def persistent_gemm(
     )
     def gemm() -> None:
         loop = MainLoop(operands, config)
-        turns = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE, count=2)
         steps = operands.steps(nv.block_id.y, config.slices)
         length = steps.count()
 
@@ -50,25 +49,15 @@ def persistent_gemm(
                     loop.ring.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
-            me = consumer.index
-            top = 0 if config.ping_pong else config.consumer_rows * me
+            top = 0 if config.ping_pong else config.consumer_rows * consumer.index
             writer = nv.TileWriter(out_tma, slots=config.slots) if out_tma else None
-            if config.ping_pong and me == 1:
-                turns[0].arrive()
-                loop.ring.skip(length)
+            multiplier = loop.multiplier(top, length, consumer.index if config.ping_pong else None)
             nv.wait_for_previous_kernel()
 
-            for m, n in tiles[me::2] if config.ping_pong else tiles:
-                if config.ping_pong:
-                    turns[me].sync()
-                product = loop.multiply(top, length)
-                if config.ping_pong:
-                    turns[1 - me].arrive()
+            for m, n in multiplier.own(tiles):
+                product = multiplier.start()
                 extras = epilogue.start(product.layout, at=(m + top, n))
-                result = loop.finish(product)
-                if config.ping_pong:
-                    loop.ring.skip(length)
-
+                result = multiplier.finish(product)
                 for left in range(0, config.columns, config.piece_columns):
                     columns = slice(left, left + config.piece_columns)
                     piece = epilogue.apply(result, extras, (m + top, n), columns)

@@ -42,7 +42,7 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
             top = config.consumer_rows * consumer.index
             nv.wait_for_previous_kernel()
-            partial = loop.multiply(top, steps.count()).wait()
+            partial = loop.multiplier(top, steps.count()).start().wait()
             if config.scatters:
                 total = exchange.reduce_scatter(partial)
                 corner = (m + top, n + rank * total.shape[1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.kernels.multiplier import Multiplier
 
 TILE_M, TILE_K = 128, 64
 WIDEST_TILE = 256
@@ -74,15 +75,10 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
             if norm is not None:
                 weight, bias, eps = norm
                 affine = _stage_vectors((weight, bias), tiles.same_rows.index * columns, tiling)
+            rows = a_tiles[:, top : top + _PIECE]
+            multiplier = Multiplier(ring, rows, b_tiles, nv.cdiv(depth, TILE_K))
             for m, n in tiles:
-                product = nv.accumulator((_PIECE, columns))
-                for k in nv.range(0, depth, TILE_K):
-                    index = ring.wait()
-                    product += a_tiles[index, top : top + _PIECE] @ b_tiles[index]
-                    if k > 0:
-                        ring.release()
-                tile = product.wait()
-                ring.release()
+                tile = multiplier.finish(multiplier.start())
                 if norm is not None:
                     tile = _standardised(tile, b.shape[1], eps, exchange)
                 for left in range(0, columns, _PIECE):

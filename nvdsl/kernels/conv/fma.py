@@ -1,4 +1,4 @@
-"""A consumer's sum over `steps` stages of a ring: on the tensor cores, or in true f32."""
+"""A consumer's sum over `steps` stages of a ring, in true f32."""
 
 from __future__ import annotations
 
@@ -8,17 +8,6 @@ import nvdsl as nv
 
 _GROUP = 8  # channels loaded at once: a tile can be cut only every 8 rows
 _RUN = 8  # steps summed apart before they join the total, so that less rounding error builds up
-
-
-def sum_by_wgmma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
-    """Returns an accumulator whose last multiply is pending, and still holds that stage."""
-    product = nv.accumulator((x_tiles.shape[1], w_tiles.shape[2]))
-    for step in nv.range(steps):
-        index = ring.wait()
-        product += x_tiles[index] @ w_tiles[index]
-        if step > 0:  # the previous multiply has now ended
-            ring.release()
-    return product
 
 
 def _layouts(filters: int, channels_adjacent: bool) -> tuple[Any, Any, Any]:
@@ -38,7 +27,6 @@ def _layouts(filters: int, channels_adjacent: bool) -> tuple[Any, Any, Any]:
 
 
 def sum_by_fma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
-    """Returns a fragment, and holds no stage."""
     _, depth, filters = w_tiles.shape
     layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
     total = nv.Fragment.full(layout, 0, nv.f32)
