@@ -91,6 +91,9 @@ def checked(result: tuple[Any, ...], doing: str) -> Any:
 
 def current_ordinal() -> int:
     """The device that torch or CuPy has made current in this thread, or else the first."""
+    status, context = api().cuCtxGetCurrent()
+    if status or not int(context):  # compute-sanitizer would count the next call as an error
+        return 0
     status, device = api().cuCtxGetDevice()
     return 0 if status else int(device)
 

@@ -74,6 +74,9 @@ class Driver(threading.local):
     def cuCtxPopCurrent(self, out):
         put(out, self.contexts.pop())
 
+    def cuCtxGetCurrent(self, out):
+        return put(out, self.contexts[-1] if self.contexts else 0)
+
     def cuCtxGetDevice(self, out):
         return put(out, self.contexts[-1] - CONTEXT, c_int) if self.contexts else INVALID_CONTEXT
 
