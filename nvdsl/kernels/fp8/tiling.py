@@ -21,7 +21,6 @@ class Tiling:
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
     accurate: bool = False
     ping_pong: bool = False  # each consumer has a tile of its own, instead of half the rows
-    lead: int = 0  # steps by which the first consumer keeps ahead, in the accurate mode
     piece: int = 64  # the columns that leave at a time
     slots: int = 2
 
@@ -55,8 +54,12 @@ def _tall_tilings(accurate: bool, cluster: tuple[int, int]) -> list[Tiling]:
     if not accurate:
         return [*(Tiling(128, width, cluster, ping_pong=True) for width in (128, 192)), narrow]
     # A consumer that adds up partial sums cannot keep the tensor cores busy alone.
-    wide = Tiling(128, 256, cluster, accurate, lead=1)
-    return [wide, Tiling(128, 128, cluster, accurate, piece=128, slots=1), narrow]
+    return [
+        Tiling(128, 128, cluster, accurate, piece=128, slots=1),
+        Tiling(128, 192, cluster, accurate, slots=1),  # which leaves room for a fifth stage
+        Tiling(128, 256, cluster, accurate),
+        narrow,
+    ]
 
 
 def tilings(accurate: bool) -> list[Tiling]:
@@ -73,7 +76,7 @@ def choose_tiling(rows: int, columns: int, groups: int, blocks: int, accurate: b
         down, across = tiling.cluster
         patches = nv.cdiv(height, down * tiling.rows) * nv.cdiv(columns, across * tiling.columns)
         waves = nv.cdiv(min(groups, rows) * patches, max(blocks // (down * across), 1))
-        hidden = tiling.ping_pong and tiling.rows > ROWS
+        hidden = tiling.rows > ROWS and (tiling.ping_pong or tiling.columns > 128)
         return waves * (tiling.columns + _TILE_OVERHEAD // (8 if hidden else 1))
 
     if height <= ROWS:
