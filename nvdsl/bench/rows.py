@@ -27,7 +27,7 @@ def _rows_case(name: str, width: int, dtype: Any, ours: Any, theirs: Any) -> Cas
     # The driver's copy is much slower for sizes that are not round, which would flatter the rest.
     row_bytes = width * dtype.itemsize
     step = _ROUND_BYTES // math.gcd(row_bytes, _ROUND_BYTES)
-    shape = (_INPUT_BYTES // row_bytes // step * step, width)
+    shape = (max(_INPUT_BYTES // row_bytes // step, 1) * step, width)
     return Case(
         name=f"{name} {str(dtype).removeprefix('torch.')} {shape[0]}x{width}",
         work=2 * shape[0] * width * dtype.itemsize,

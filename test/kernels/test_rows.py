@@ -70,7 +70,12 @@ def test_lanes_blocks_and_clusters(device, name, shape, dtype):
 
 @pytest.mark.parametrize(
     ("name", "width", "dtype"),
-    [("rms_norm", 257, bfloat16), ("softmax", 1024, np.float32), ("softmax", 16_389, np.float16)],
+    [
+        ("rms_norm", 257, bfloat16),
+        ("softmax", 1024, np.float32),
+        ("softmax", 16_389, np.float16),
+        ("rms_norm", 10_243, np.float32),
+    ],
 )
 def test_rows_that_start_between_vectors(device, name, width, dtype):
     ours, reference = FUNCTIONS[name]

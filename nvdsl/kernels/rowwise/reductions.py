@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import nvdsl as nv
 
 _WARP = 32
+LINE_VECTORS = 8  # in a line of the cache
 
 
 def softmax(row: Row) -> None:
@@ -72,7 +73,7 @@ def launch(
     """Call `algorithm(row, *numbers)` for each row. `vectors` have an element for each column."""
     if spread.skew is None:
         x, out = spread.aligned(x), spread.aligned(out)
-    vectors = tuple(map(spread.aligned, vectors))
+    vectors = tuple([spread.aligned(_shifts(vector, spread)) for vector in vectors])
     count = math.prod(x.shape[:-1])
 
     @nv.kernel(
@@ -92,6 +93,25 @@ def launch(
         algorithm(row, *numbers)
 
     normalise_rows()
+
+
+def _shifts(vector: Any, spread: Spread) -> Any:
+    """A matrix whose row i is `vector[i:]`, so that it is aligned after any head that a row has."""
+    if spread.skew is None:
+        return vector[None]
+    width = vector.shape[0]
+    shifts = nv.scratch((spread.vector, nv.cdiv(width, 64) * 64), vector.dtype)
+
+    @nv.kernel(grid=nv.cdiv(width, 256), block=256)
+    def shift() -> None:
+        column = nv.block_id.x * 256 + nv.thread_id.x
+        values = [vector[nv.minimum(column + i, width - 1)] for i in range(spread.vector)]
+        if column < width:
+            for i, value in enumerate(values):
+                shifts[i, column] = value
+
+    shift()
+    return shifts
 
 
 def _position(number: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -115,7 +135,7 @@ class Row:
     """One thread's share of a row. Functions get it piece by piece, as fragments of f32.
 
     The row's body moves in aligned vectors. If it is skewed, one thread takes each element before
-    and after that.
+    and after that. `vectors` are as `_shifts` returns them.
     """
 
     def __init__(
@@ -124,16 +144,19 @@ class Row:
         self.width, self.dtype = x.shape[0], out.dtype
         self._whole, self._vectors, self._spread, self._exists = (x, out), vectors, spread, exists
         self._thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
-        self._head, self._body, longest_head = 0, [x, out], 0
+        self._head, self._body, self._back, longest_head, furthest_back = 0, [x, out], 0, 0, 0
         if spread.skew is not None:
-            self._head, longest_head = -(offset + spread.skew) % spread.vector, spread.vector - 1
+            first, size = offset + spread.skew, spread.vector
+            self._head, longest_head = -first % size, size - 1
             self._body = [spread.aligned(array[self._head :]) for array in self._body]
-        # The body ends within the last whole piece of the vectors, so that no load passes theirs.
+            # Turns start at the line of the cache before it, so that warps write whole sectors.
+            self._back = (first + self._head) // size % LINE_VECTORS * size
+            furthest_back = (LINE_VECTORS - 1) * size
         longest = self.width // spread.vector * spread.vector
         self._length, self._shortest = (
             (longest - head) // spread.vector * spread.vector for head in (self._head, longest_head)
         )
-        self._turns = nv.cdiv(longest, spread.step)
+        self._turns = nv.cdiv(furthest_back + longest, spread.step)
 
     def begin(self) -> None:
         spread = self._spread
@@ -142,7 +165,7 @@ class Row:
         self._ends = [] if spread.skew is None else [self._end()]
         self._ahead = None
         if spread.parked and self._turns <= spread.batch:
-            self._ahead = [self._load_vectors(self._column(turn)[0]) for turn in range(self._turns)]
+            self._ahead = [self._load_vectors(turn) for turn in range(self._turns)]
         # Last, so that the loads are under way while the cluster starts.
         self._exchange = nv.ClusterExchange() if spread.blocks > 1 else None
         if spread.parked:
@@ -151,23 +174,19 @@ class Row:
     def _column(self, turn: Any) -> tuple[Any, Any]:
         """Where in the body this thread's vector number `turn` is, and whether it has one."""
         spread = self._spread
-        column = turn * spread.step + self._thread * spread.vector
+        column = turn * spread.step + self._thread * spread.vector - self._back
         turns = (
             turn + 1 if isinstance(turn, int) else nv.cdiv(self._turns, spread.batch) * spread.batch
         )
         exists = self._exists & (turns * spread.step <= self._shortest or column < self._length)
+        if spread.skew is not None and not (isinstance(turn, int) and turn > 0):
+            exists &= column >= 0
         return nv.where(exists, column, 0), exists
 
-    def _load_vectors(self, column: Any) -> list[Any]:
-        """Each vector's elements for this column of the body."""
-        size, head = self._spread.vector, self._head
-        if self._spread.skew is None:
-            return [vector[column : column + size].load() for vector in self._vectors]
-        starts = column, column + nv.where(head > 0, size, 0)
-        return [
-            _shifted([vector[at : at + size].load() for at in starts], head)
-            for vector in self._vectors
-        ]
+    def _load_vectors(self, turn: Any) -> list[Any]:
+        """Each vector's elements for this turn."""
+        column, size = self._column(turn)[0], self._spread.vector
+        return [shifts[self._head, column : column + size].load() for shifts in self._vectors]
 
     def _park(self) -> Any:
         """Start to copy this thread's vectors to shared memory. No other thread reads them."""
@@ -187,14 +206,15 @@ class Row:
             source, target = [array[column : column + spread.vector] for array in self._body]
             if self._parked is not None:
                 source = self._parked[nv.where(exists, first + i, 0)]
-            pieces.append(_read(exists, source, target, partial(self._load_vectors, column)))
+            pieces.append(_read(exists, source, target, partial(self._load_vectors, first + i)))
         return pieces
 
     def _end(self) -> _Piece:
         column = self._thread + nv.where(self._thread < self._head, 0, self._length)
         exists = self._exists & (column < self.width)
         column = nv.where(exists, column, 0)
-        x, out, *vectors = [array[column : column + 1] for array in (*self._whole, *self._vectors)]
+        arrays = *self._whole, *[shifts[0] for shifts in self._vectors]
+        x, out, *vectors = [array[column : column + 1] for array in arrays]
         return _read(exists, x, out, lambda: [vector.load() for vector in vectors])
 
     def _batches(self) -> Any:
@@ -225,14 +245,6 @@ class Row:
         for first in self._batches():
             _write(function, self._held or self._batch(first), self._ahead)
         _write(function, self._ends)
-
-
-def _shifted(pair: list[Any], by: Any) -> Any:
-    """One fragment's worth of two in a row, from the run-time element `by` on."""
-    values, size = nv.vector([*pair[0], *pair[1]]), pair[0].shape[0]
-    for bit in [size >> halvings for halvings in range(1, size.bit_length())]:
-        values = nv.where(by & bit != 0, values[bit:], values[:-bit])
-    return values[:size]
 
 
 def _read(exists: Any, source: Any, target: Any, load_vectors: Callable[[], list[Any]]) -> _Piece:

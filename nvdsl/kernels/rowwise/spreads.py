@@ -8,11 +8,12 @@ from collections.abc import Callable
 import nvdsl as nv
 from nvdsl.arrays import Array
 from nvdsl.kernels.operands import ALIGNMENT
-from nvdsl.kernels.rowwise.reductions import Spread
+from nvdsl.kernels.rowwise.reductions import LINE_VECTORS, Spread
 
 _THREADS = 256
 _BATCH = 4
-_MOST_WEIGHT_VECTORS = 16  # that a thread loads ahead
+# Past 8 turns in one batch, the registers hold only two blocks, whose shares had better be large.
+_LIGHT_BATCH, _HEAVY_BATCH, _LARGEST_BATCH = 8, 13, 16
 _NARROWEST_SKEWED = 256  # so that there is a thread for each element at a row's ends
 _WIDEST_IN_REGISTERS = 8192
 # Small shares keep many blocks on a multiprocessor, so that some load while others reduce.
@@ -43,19 +44,22 @@ def choose(
     weighted: bool,
     has_large_clusters: Callable[[], bool] = bool,
 ) -> Spread:
-    size = width * itemsize
+    size, count = width * itemsize, width // vector + (0 if skew is None else LINE_VECTORS - 1)
     if width <= _WIDEST_IN_REGISTERS or vector * itemsize < ALIGNMENT:
         # 16 elements for each thread of one block, and then 32 for each of several.
         threads = min(1 << (nv.cdiv(width, 16) - 1).bit_length(), _THREADS)
         blocks = min(nv.cdiv(width, 32 * _THREADS), 8)
-        batch = min(nv.cdiv(width, vector * threads * blocks), 32 // vector)
+        batch = min(nv.cdiv(count, threads * blocks), 32 // vector + (skew is not None))
         rows = 128 // threads if threads <= 32 else 1
         return Spread(vector, batch, threads, blocks, rows, skew=skew)
     blocks = min(nv.cdiv(size, _SMALL_SHARE), 8)
     if size > blocks * _LARGE_SHARE and size <= 16 * _LARGEST_SHARE and has_large_clusters():
         blocks = 16
-    parked, turns = size <= blocks * _LARGEST_SHARE, nv.cdiv(width // vector, _THREADS * blocks)
-    if parked and weighted and turns <= _MOST_WEIGHT_VECTORS:
+    parked, shifts_weights = size <= blocks * _LARGEST_SHARE, weighted and skew is not None
+    if parked and (shifts_weights or count > _LIGHT_BATCH * _THREADS * blocks):
+        blocks = min(blocks, nv.cdiv(count, _HEAVY_BATCH * _THREADS))
+    turns = nv.cdiv(count, _THREADS * blocks)
+    if parked and (_HEAVY_BATCH - 1 if shifts_weights else 0) <= turns <= _LARGEST_BATCH:
         return Spread(vector, turns, _THREADS, blocks, parked=True, skew=skew)
     batch = nv.cdiv(turns, nv.cdiv(turns, _BATCH))  # so that the last batch is nearly full
     return Spread(vector, batch, _THREADS, blocks, parked=parked, skew=skew)
