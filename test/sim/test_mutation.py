@@ -3,17 +3,22 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from ml_dtypes import bfloat16
 
 import nvdsl as nv
-from nvdsl.kernels.matmul import api
+from nvdsl.kernels.matmul import api, model
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.sim import Simulator
 
 from .mutants import mutated, mutations
 
-# The configuration for large matrices. One cluster does two tiles, each over a lap of the ring.
-CONFIG, (M, N, K) = Config(128, 256, cluster=(2, 1)), (512, 256, 320)
+# With the tiles that one cluster must do, so that each consumer has two.
+SCHEDULES = {
+    "as tuned for 8192 cubed": (model.choose(model.Problem(8192, 8192, 8192)), 4),
+    "cooperative": (Config(128, 256, cluster=(2, 1)), 2),
+}
+K = 320  # more than a lap of the ring
 
 
 def harmless(all_mutations):
@@ -29,10 +34,12 @@ def harmless(all_mutations):
     ][:-1]
 
 
-def test_every_mutant_is_caught(monkeypatch):
+@pytest.mark.parametrize(("config", "tiles"), SCHEDULES.values(), ids=SCHEDULES)
+def test_every_mutant_is_caught(config, tiles, monkeypatch):
+    m, n = tiles * config.rows * config.cluster[0], config.columns * config.cluster[1]
     rng = np.random.default_rng(0)
-    a, b = (rng.integers(-2, 3, (rows, K)).astype(bfloat16) for rows in (M, N))
-    out, launch, sources = np.zeros((M, N), bfloat16), Simulator.launch, []
+    a, b = (rng.integers(-2, 3, (rows, K)).astype(bfloat16) for rows in (m, n))
+    out, launch, sources = np.zeros((m, n), bfloat16), Simulator.launch, []
     monkeypatch.setattr(Simulator, "multiprocessors", 2)
 
     def run(edit):
@@ -42,7 +49,7 @@ def test_every_mutant_is_caught(monkeypatch):
             launch(simulator, replace(step, kernel=kernel))
 
         monkeypatch.setattr(Simulator, "launch", launch_edited)
-        api.run(a, b.T, out, (), None, CONFIG)
+        api.run(a, b.T, out, (), None, config)
 
     run(lambda source: source)
     assert (out == (a.astype(np.float32) @ b.T.astype(np.float32)).astype(bfloat16)).all()
