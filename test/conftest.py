@@ -56,6 +56,16 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
+def gemm_on_two_blocks(monkeypatch):
+    """The GEMM gets traces of its own, since a trace has the number of multiprocessors built in."""
+    import nvdsl as nv
+    from nvdsl.kernels.matmul import api
+
+    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: 2)
+    monkeypatch.setattr(api, "_launch", nv.jit(api._launch.__wrapped__, dynamic=True))
+
+
+@pytest.fixture
 def cache_dir(tmp_path, monkeypatch):
     """An empty disk cache for this test alone."""
     monkeypatch.setenv("NVDSL_CACHE_DIR", str(tmp_path / "cache"))

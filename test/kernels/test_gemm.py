@@ -58,8 +58,7 @@ def test_each_schedule_with_an_epilogue(device, family):
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1)])
-def test_ping_pong_takes_turns_over_several_tiles(device, monkeypatch, cluster):
-    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: 2)
+def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_two_blocks, cluster):
     check(
         Config(128, 32, ping_pong=True, cluster=cluster),
         200,

@@ -35,12 +35,11 @@ def harmless(all_mutations):
 
 
 @pytest.mark.parametrize(("config", "tiles"), SCHEDULES.values(), ids=SCHEDULES)
-def test_every_mutant_is_caught(config, tiles, monkeypatch):
+def test_every_mutant_is_caught(config, tiles, gemm_on_two_blocks, monkeypatch):
     m, n = tiles * config.rows * config.cluster[0], config.columns * config.cluster[1]
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, (rows, K)).astype(bfloat16) for rows in (m, n))
     out, launch, sources = np.zeros((m, n), bfloat16), Simulator.launch, []
-    monkeypatch.setattr(Simulator, "multiprocessors", 2)
 
     def run(edit):
         def launch_edited(simulator, step):
