@@ -28,6 +28,10 @@ class _Operands:
         self.ring = nv.Pipeline(
             tiling.stages, consumers=tiling.sharers, multicast=True, name="operands"
         )
+        # The first warpgroup keeps ahead, so that each multiplies while the other writes.
+        # It cannot arrive twice unanswered if a tile is longer than the ring.
+        self.lead = tiling.lead if steps > tiling.stages else 0
+        self.started = nv.NamedBarrier(2 * nv.WARP_GROUP_SIZE)
 
     def load(self, tile: GroupTile) -> None:
         for step in nv.range(self.steps, unroll=1):
@@ -63,18 +67,27 @@ class _Operands:
         columns, width = self.tiling.columns, self.tiling.partial_columns
         zeros = nv.Fragment.full(nv.Layout.accumulator(ROWS, width), 0, nv.f32)
         totals = [zeros] * (columns // width)
-        for _ in nv.range(self.steps, unroll=1):
+        for step in nv.range(self.steps, unroll=1):
             a, b = self._next(top)
             for part, left in enumerate(range(0, columns, width)):
                 partial = nv.matmul_async(a, b[:, left : left + width]).wait()
                 if left + width == columns:
                     self.ring.release()
                 totals[part] += partial
+            if self.lead and top == 0 and step == self.lead - 1:
+                self.started.arrive()
         hand_over()
         return totals
 
-    def pass_over(self) -> None:
+    def follow(self, top: Any) -> None:
+        """Before each tile: let the first warpgroup take its lead."""
+        if self.lead and top != 0:
+            self.started.sync()
+
+    def pass_over(self, top: Any) -> None:
         """Give back a tile's stages unread."""
+        if self.lead and top == 0:
+            self.started.arrive()
         for _ in nv.range(self.steps, unroll=1):
             self.ring.wait()
             nv.sync_warpgroup()  # one thread releases for all, so none may still be waiting
@@ -139,6 +152,7 @@ class _Consumer:
         operands, tiling, top = self.operands, self.tiling, self.top
         if tiling.ping_pong:
             self.turns[self.index].sync()
+        operands.follow(top)
         if tile.m + top < tile.end:
             multiply = operands.multiply_accurately if tiling.accurate else operands.multiply
             for down, left, piece in _pieces(multiply(top, self._hand_over), tiling.piece):
@@ -146,7 +160,7 @@ class _Consumer:
                     piece = self.scales.apply(piece, top + down, left)
                 write(piece, tile.m + top + down, tile.n + left, tile.end)
         else:
-            operands.pass_over()
+            operands.pass_over(top)
             self._hand_over()
         if self.scales is not None:
             self.scales.ring.release()

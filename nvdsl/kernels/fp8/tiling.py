@@ -21,6 +21,7 @@ class Tiling:
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
     accurate: bool = False
     ping_pong: bool = False  # each consumer has a tile of its own, instead of half the rows
+    lead: int = 0  # steps by which the first consumer keeps ahead, in the accurate mode
     piece: int = 64  # the columns that leave at a time
     slots: int = 2
 
@@ -57,7 +58,7 @@ def _tall_tilings(accurate: bool, cluster: tuple[int, int]) -> list[Tiling]:
     return [
         Tiling(128, 128, cluster, accurate, piece=128, slots=1),
         Tiling(128, 192, cluster, accurate, slots=1),  # which leaves room for a fifth stage
-        Tiling(128, 256, cluster, accurate),
+        Tiling(128, 256, cluster, accurate, lead=1),
         narrow,
     ]
 

@@ -144,18 +144,20 @@ class Row:
         self.width, self.dtype = x.shape[0], out.dtype
         self._whole, self._vectors, self._spread, self._exists = (x, out), vectors, spread, exists
         self._thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
-        self._head, self._body, self._back, longest_head, furthest_back = 0, [x, out], 0, 0, 0
+        self._head, self._body, longest_head = 0, [x, out], 0
         if spread.skew is not None:
-            first, size = offset + spread.skew, spread.vector
-            self._head, longest_head = -first % size, size - 1
+            self._head, longest_head = -(offset + spread.skew) % spread.vector, spread.vector - 1
             self._body = [spread.aligned(array[self._head :]) for array in self._body]
-            # Turns start at the line of the cache before it, so that warps write whole sectors.
-            self._back = (first + self._head) // size % LINE_VECTORS * size
-            furthest_back = (LINE_VECTORS - 1) * size
         longest = self.width // spread.vector * spread.vector
         self._length, self._shortest = (
             (longest - head) // spread.vector * spread.vector for head in (self._head, longest_head)
         )
+        self._back, furthest_back = 0, 0
+        if spread.skew is not None:
+            # Turns start at the line of the cache before the body, so warps write whole sectors.
+            start = (offset + spread.skew + self._head) // spread.vector
+            self._back = start % LINE_VECTORS * spread.vector
+            furthest_back = (LINE_VECTORS - 1) * spread.vector
         self._turns = nv.cdiv(furthest_back + longest, spread.step)
 
     def begin(self) -> None:

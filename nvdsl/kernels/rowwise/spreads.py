@@ -49,16 +49,17 @@ def choose(
         # 16 elements for each thread of one block, and then 32 for each of several.
         threads = min(1 << (nv.cdiv(width, 16) - 1).bit_length(), _THREADS)
         blocks = min(nv.cdiv(width, 32 * _THREADS), 8)
-        batch = min(nv.cdiv(count, threads * blocks), 32 // vector + (skew is not None))
+        batch = min(nv.cdiv(width, vector * threads * blocks), 32 // vector)
         rows = 128 // threads if threads <= 32 else 1
         return Spread(vector, batch, threads, blocks, rows, skew=skew)
     blocks = min(nv.cdiv(size, _SMALL_SHARE), 8)
     if size > blocks * _LARGE_SHARE and size <= 16 * _LARGEST_SHARE and has_large_clusters():
         blocks = 16
     parked, shifts_weights = size <= blocks * _LARGEST_SHARE, weighted and skew is not None
-    if parked and (shifts_weights or count > _LIGHT_BATCH * _THREADS * blocks):
-        blocks = min(blocks, nv.cdiv(count, _HEAVY_BATCH * _THREADS))
     turns = nv.cdiv(count, _THREADS * blocks)
+    if parked and (shifts_weights or turns > _LIGHT_BATCH) and turns < _HEAVY_BATCH:
+        blocks = nv.cdiv(count, _HEAVY_BATCH * _THREADS)
+        turns = nv.cdiv(count, _THREADS * blocks)
     if parked and (_HEAVY_BATCH - 1 if shifts_weights else 0) <= turns <= _LARGEST_BATCH:
         return Spread(vector, turns, _THREADS, blocks, parked=True, skew=skew)
     batch = nv.cdiv(turns, nv.cdiv(turns, _BATCH))  # so that the last batch is nearly full
