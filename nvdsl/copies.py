@@ -15,7 +15,16 @@ from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.functions import maximum, minimum
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.loops import Range
-from nvdsl.lang.number import Number, cast, form_of, integer, known_value, static_int, where
+from nvdsl.lang.number import (
+    Number,
+    cast,
+    check_pending,
+    form_of,
+    integer,
+    known_value,
+    static_int,
+    where,
+)
 from nvdsl.lang.trace import current_kernel
 from nvdsl.matrices import is_column_major, pointers_from, row_alignment, shared_shape
 from nvdsl.tiles import Tile
@@ -257,6 +266,5 @@ def wait_copies(pending: int = 0) -> None:
     Other threads may read what it copied only after a barrier that follows.
     """
     current_kernel("nv.wait_copies")
-    if not isinstance(pending, int) or pending < 0:
-        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+    check_pending(pending)
     warp.wait_copies(pending)

@@ -101,6 +101,11 @@ def check_register_split(counts: Sequence[int], entry: int, line: SourceLine | N
     )
 
 
+def check_peer_rank(rank: int | None, blocks: int) -> None:
+    """`None` is a rank that is not yet known."""
+    require(0 <= (rank or 0) < blocks, f"there is no block of rank {rank} in a cluster of {blocks}")
+
+
 def check_arrival_count(count: int, line: SourceLine | None = None) -> None:
     require(
         1 <= count <= MBARRIER_MAX,

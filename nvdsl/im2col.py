@@ -6,20 +6,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from mlir import ir
-
 from nvdsl import dtypes, hopper
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import emit, value
 from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, as_index, memref_type
+from nvdsl.lang.array import Array, as_index
 from nvdsl.lang.functions import maximum
 from nvdsl.lang.memory import shared_view, static_shape
 from nvdsl.lang.number import cast, integer, known_value
 from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.mbarrier import Mbarrier
 from nvdsl.tiles import Tile, check_swizzle, shared_tile, widest_swizzle
+from nvdsl.tma import descriptor_type
 
 
 def _for_each(given: Any, count: int, what: str) -> tuple[Any, ...]:
@@ -95,12 +94,7 @@ class Im2col:
         hopper.check_im2col(
             array.name, array.static_shape, self._box[0], lower, upper, steps, reach
         )
-        box = memref_type(self._box, self.dtype, space=ir.Attribute.parse("3"))
-        swizzle = f"swizzle_{self.swizzle}b" if self.swizzle else "none"
-        kind = (
-            f"!nvgpu.tensormap.descriptor<tensor = {box}, swizzle = {swizzle}, "
-            "l2promo = l2promo_128b, oob = zero, interleave = none>"
-        )
+        kind = descriptor_type(self._box, self.dtype, self.swizzle, l2promo=128, oob="zero")
         numbers = [as_index(x, "a window's geometry") for part in geometry for x in part]
         mark = {"nvdsl.im2col": True}
         return value("builtin.unrealized_conversion_cast", kind, array, numbers, **mark)

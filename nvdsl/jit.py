@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 from nvdsl import dtypes, guards, settings
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
+from nvdsl.emit.context import readable
 from nvdsl.lang import entry
 from nvdsl.lang.trace import active_trace
 from nvdsl.runtime import devices
@@ -107,7 +108,7 @@ class Jit:
         if ptxas.find_tool("ptxas"):  # without it, the stages before PTX can still be read
             for kernel in build.kernels.values():
                 warn_if_slow(kernel)
-        return Compiled(build.traced, list(build.kernels.values()))
+        return build.compiled
 
     def _plan_call(
         self, args: tuple[Any, ...], keywords: dict[str, Any], **how: Any
@@ -137,9 +138,9 @@ class Jit:
         if prints:
             build = self._traced(request, _index_bits(request))[1]
             if settings.print_tree():
-                print(Compiled(build.traced, list(build.kernels.values())).tree())
+                print(build.compiled.tree())
             else:
-                print(entry.printable(build.traced))
+                print(readable(build.traced))
             return None
         guard, build, plan = self._planned(request)
         passed = _arrays_in(request.arguments)

@@ -109,11 +109,7 @@ class Mbarrier:
             emit("nvgpu.mbarrier.arrive.expect_tx", group, size, self.index, condition)
 
     def _arrive_at(self, peer: Any, txcount: Any, condition: Any) -> None:
-        blocks = current_kernel("an mbarrier").cluster_size
-        hopper.require(
-            0 <= (known_value(peer) or 0) < blocks,
-            f"there is no block of rank {known_value(peer)} in a cluster of {blocks}",
-        )
+        hopper.check_peer_rank(known_value(peer), current_kernel("an mbarrier").cluster_size)
         with only_if(condition):
             pointer = nvvm.peer_pointer(self.address(), integer(peer, dtypes.i32, "a peer's rank"))
             if txcount is None:

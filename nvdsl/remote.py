@@ -37,10 +37,7 @@ class PeerArray:
         if not (isinstance(array, Array) and array.is_shared) or array.dtype is dtypes.bool_:
             raise TraceError(f"a peer can reach only an nv.shared array of numbers, not {array!r}")
         hopper.require(blocks > 1, "this kernel's blocks have no peers; launch it with cluster=")
-        hopper.require(
-            0 <= (known_value(rank) or 0) < blocks,
-            f"there is no block of rank {known_value(rank)} in a cluster of {blocks}",
-        )
+        hopper.check_peer_rank(known_value(rank), blocks)
         self.array, self.rank = array, integer(rank, dtypes.i32, "a peer's rank")
         self.dtype = array.dtype
         self._bits = dtypes.SIGNED[array.dtype.bits]

@@ -15,7 +15,15 @@ from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, as_index, memref_type
 from nvdsl.lang.memory import shared_view, static_shape
-from nvdsl.lang.number import cast, form_of, integer, known_value, predicate_of, whole
+from nvdsl.lang.number import (
+    cast,
+    check_pending,
+    form_of,
+    integer,
+    known_value,
+    predicate_of,
+    whole,
+)
 from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.mbarrier import Mbarrier
 from nvdsl.threads import Peers
@@ -146,12 +154,8 @@ class TMA:
         hopper.check_tensor_map(
             device_ptr.name, device_ptr.static_shape, device_ptr.static_strides, self.dtype.itemsize
         )
-        box = memref_type(self.tma_box_shape, self.dtype, space=ir.Attribute.parse("3"))
-        swizzle = f"swizzle_{self.swizzle}b" if self.swizzle else "none"
-        promotion = f"l2promo_{self.l2promo}b" if self.l2promo else "none"
-        descriptor = (
-            f"!nvgpu.tensormap.descriptor<tensor = {box}, swizzle = {swizzle}, "
-            f"l2promo = {promotion}, oob = {self.oob}, interleave = none>"
+        descriptor = descriptor_type(
+            self.tma_box_shape, self.dtype, self.swizzle, self.l2promo, self.oob
         )
         unranked = value("memref.cast", f"memref<*x{self.dtype.mlir}>", device_ptr)
         extents = [as_index(extent) for extent in self.tma_box_shape]
@@ -348,6 +352,18 @@ class TMA:
                 nvvm.tensor_store(*target, reduce=reduce, cache=cache)
 
 
+def descriptor_type(
+    box: Sequence[int], dtype: dtypes.DType, swizzle: int, l2promo: int, oob: str
+) -> str:
+    tensor = memref_type(box, dtype, space=ir.Attribute.parse("3"))
+    swizzling = f"swizzle_{swizzle}b" if swizzle else "none"
+    promotion = f"l2promo_{l2promo}b" if l2promo else "none"
+    return (
+        f"!nvgpu.tensormap.descriptor<tensor = {tensor}, swizzle = {swizzling}, "
+        f"l2promo = {promotion}, oob = {oob}, interleave = none>"
+    )
+
+
 def _as_i32(coordinates: list[Any]) -> list[Any]:
     return [integer(x, dtypes.i32, "a TMA coordinate") for x in coordinates]
 
@@ -387,6 +403,5 @@ def wait_stores(pending: int = 0, *, written: bool = False) -> None:
     Their shared memory can then be reused. With `written`, the array also holds the data.
     """
     current_kernel("nv.wait_stores")
-    if not isinstance(pending, int) or pending < 0:
-        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+    check_pending(pending)
     emit("nvvm.cp.async.bulk.wait_group", group=f"{pending} : i32", read=not written)

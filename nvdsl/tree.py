@@ -14,7 +14,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl import hopper, settings
-from nvdsl.emit.context import TILE_LABEL, fresh_context, nested_ops, source_line
+from nvdsl.emit.context import TILE_LABEL, attribute_of, fresh_context, nested_ops, source_line
 from nvdsl.emit.ops import defining_op
 from nvdsl.errors import ArgumentError, SourceLine
 from nvdsl.program import Kernel
@@ -93,10 +93,6 @@ class Node:
     @property
     def descendants(self) -> int:
         return sum(1 + child.descendants for child in self.children)
-
-
-def _attribute(op: Any, name: str) -> Any:
-    return op.attributes[name] if name in op.attributes else None
 
 
 def _number(operand: Any) -> str:
@@ -195,10 +191,10 @@ class _Builder:
             return
         first, *others = [self.inside(region) for region in op.regions]
         rest = [node for nodes in others for node in nodes]
-        if (role := _attribute(op, "nvdsl.role")) is not None:
+        if (role := attribute_of(op, "nvdsl.role")) is not None:
             yield Node(_role(op, role.value), line, "role", first)
         elif op.name == "scf.if" and (first or rest):
-            title = _attribute(op, "nvdsl.title")
+            title = attribute_of(op, "nvdsl.title")
             yield Node("if" if title is None else title.value, line, "control", first)
             yield from [Node("else", None, "control", rest)] * bool(rest)
         elif op.name != "scf.if":
@@ -234,13 +230,13 @@ def _role(op: Any, name: str) -> str:
 
 
 def _loop(op: Any) -> str:
-    if (title := _attribute(op, "nvdsl.title")) is not None:
+    if (title := attribute_of(op, "nvdsl.title")) is not None:
         return str(title.value)
     if op.name != "scf.for":
         return op.name.rpartition(".")[2]
     bounds = [_number(operand) for operand in list(op.operands)[:3]]
     text = "loop" if "?" in bounds else f"loop of {len(range(*map(int, bounds)))}"
-    stages = _attribute(op, "nvdsl.stages")
+    stages = attribute_of(op, "nvdsl.stages")
     return text if stages is None else f"pipelined {text}, {stages.value} stages"
 
 

@@ -18,7 +18,7 @@ from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, memref_type
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.memory import static_shape
-from nvdsl.lang.number import Number, Operators, cast, predicate_of
+from nvdsl.lang.number import Number, Operators, cast, check_pending, predicate_of
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout
 from nvdsl.tiles import Product, Tile
@@ -357,6 +357,5 @@ def matmul_async(a: Any, b: Any, *, commit: bool = True) -> WGMMAMatrix:
 def wait_wgmma(pending: int = 0) -> None:
     """`wgmma.wait_group`: wait for all but the last `pending` of this warpgroup's groups."""
     current_kernel("nv.wait_wgmma")
-    if not isinstance(pending, int) or pending < 0:
-        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+    check_pending(pending)
     instructions.wait(pending)

@@ -64,7 +64,7 @@ def show(options: argparse.Namespace) -> int:
 
     def plan(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         call = function._plan_call(args, keywords)
-        calls.setdefault(call.build, call.compiled)
+        calls.setdefault(call.build, call.build.compiled)
 
     settings.override("MLIR_NVDSL_PRINT_IR", "1")  # scripts read it to skip their own checks
     with redirect_stdout(sys.stderr), intercepted(plan):

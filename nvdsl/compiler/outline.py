@@ -11,16 +11,19 @@ from nvdsl import hopper
 from nvdsl.compiler.bounded import bound_waits
 from nvdsl.compiler.lower import lower_nvgpu
 from nvdsl.compiler.usage import describe
-from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line
+from nvdsl.emit.context import (
+    as_text,
+    attribute_of,
+    fresh_context,
+    nested_ops,
+    run_passes,
+    source_line,
+)
 from nvdsl.emit.ops import constant_value, emit, value
 from nvdsl.errors import CompileError
 from nvdsl.program import Kernel, Program, Role, SharedBuffer
 
 _SIMPLIFY = ("canonicalize", "cse")
-
-
-def _attribute(op: Any, name: str) -> Any:
-    return op.attributes[name] if name in op.attributes else None
 
 
 def _shared_memory(launch: Any, function: Any) -> tuple[list[SharedBuffer], dict[Any, int], int]:
@@ -34,7 +37,7 @@ def _shared_memory(launch: Any, function: Any) -> tuple[list[SharedBuffer], dict
     buffers = []
     for op in nested_ops(function, "gpu.dynamic_shared_memory"):
         if "nvdsl.offset" in op.attributes:
-            name = _attribute(op, "nvdsl.name")
+            name = attribute_of(op, "nvdsl.name")
             offset, size = (op.attributes[f"nvdsl.{key}"].value for key in ("offset", "bytes"))
             label = name.value if name else "a shared buffer"
             buffers.append(SharedBuffer(label, offset, size, "data", source_line(op.location)))
@@ -108,7 +111,7 @@ def _lower_kernel(
     launch: Any, module: Any, options: dict[str, Any], index_bits: int, bounded_waits: bool
 ) -> Kernel:
     function = nested_ops(module, "gpu.func")[0]
-    known = _attribute(function, "known_block_size")
+    known = attribute_of(function, "known_block_size")
     block: Any = None if known is None else tuple(known)
     buffers, barrier_offsets, shared_bytes = _shared_memory(launch, function)
     roles = {
@@ -167,7 +170,7 @@ def build_program(traced: str, index_bits: int, *, bounded_waits: bool = False) 
         module = ir.Module.parse(traced)
         keys = ("cluster", "blocks_per_sm", "early_launch")
         options = [
-            {key: _attribute(op, f"nvdsl.{key}") for key in keys}
+            {key: attribute_of(op, f"nvdsl.{key}") for key in keys}
             for op in nested_ops(module, "gpu.launch")
         ]
         run_passes(module, "gpu-launch-sink-index-computations", "gpu-kernel-outlining")

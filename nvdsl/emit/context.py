@@ -51,6 +51,10 @@ def nested_ops(root: Any, *names: str) -> list[Any]:
     return found
 
 
+def attribute_of(op: Any, name: str) -> Any:
+    return op.attributes[name] if name in op.attributes else None
+
+
 def defined_values(op: Any) -> Iterator[Any]:
     """An op's results, and the arguments of its blocks."""
     yield from op.results

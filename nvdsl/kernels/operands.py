@@ -108,6 +108,10 @@ def copy(source: Any, destination: Any) -> None:
     repack()
 
 
+def clear(out: Any) -> None:
+    copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
+
+
 def packed(array: Any) -> Any:
     """A row-major, aligned copy."""
     aligned = padded_scratch(array.shape, array.dtype)[..., : array.shape[-1]]

@@ -17,7 +17,7 @@ from mlir.dialects import arith, func, gpu, llvm, memref, nvgpu, nvvm, scf, vect
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
-from nvdsl.emit.context import as_text, diagnosis, fresh_context, readable
+from nvdsl.emit.context import as_text, diagnosis, fresh_context
 from nvdsl.emit.ops import as_type, emit
 from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, TraceError, is_user_file
 from nvdsl.lang.array import Array, memref_type
@@ -173,8 +173,3 @@ def trace(
         for op in state.abandoned:
             op.erase()
         return as_text(module)
-
-
-def printable(traced: str) -> str:
-    """Traced IR without its locations."""
-    return readable(traced)

@@ -10,8 +10,7 @@ import numpy as np
 
 from nvdsl import dtypes
 from nvdsl.emit.ops import value
-from nvdsl.errors import TraceError
-from nvdsl.lang.number import Number, cast, elementwise, unify
+from nvdsl.lang.number import Number, cast, elementwise, require_arithmetic, unify
 
 _APPROXIMATE = "#arith.fastmath<afn>"
 
@@ -88,8 +87,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 def _extreme(a: Any, b: Any, floating: str, signed: str, unsigned: str) -> Number:
     a, b = unify(a, b)
     dtype = a.dtype
-    if dtype.is_float and dtype.bits == 8:
-        raise TraceError(f"{dtype} is for storage and wgmma only; convert it with .astype()")
+    require_arithmetic(dtype)
     name = floating if dtype.is_float else signed if dtype.is_signed else unsigned
     return Number(value(name, a.type, a, b), dtype)
 

@@ -301,6 +301,12 @@ def static_int(x: Any, what: str) -> int:
     return known
 
 
+def check_pending(pending: Any) -> None:
+    """The number of groups that a wait leaves running."""
+    if not isinstance(pending, int) or pending < 0:
+        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+
+
 def truth(x: Any) -> Any:
     """`bool(x)`: a run-time bool for a run-time number, and otherwise Python's."""
     if not isinstance(x, Number):
@@ -315,7 +321,7 @@ def predicate_of(x: Any) -> Number | None:
     return None if x is None else cast(truth(x), dtypes.bool_)
 
 
-def _require_arithmetic(dtype: DType) -> None:
+def require_arithmetic(dtype: DType) -> None:
     if dtype.is_float and dtype.bits == 8:
         raise TraceError(f"{dtype} is for storage and wgmma only; convert it with .astype()")
 
@@ -338,7 +344,7 @@ def binary(symbol: str, left: Any, right: Any) -> Any:
         return symbol == "!="
     left, right = _checked(left), _checked(right)
     dtype = common_dtype(left, right)
-    _require_arithmetic(dtype)
+    require_arithmetic(dtype)
     if symbol == "**":
         return _power(left, right)
     if symbol in arithmetic.COMPARISONS:
@@ -375,13 +381,13 @@ def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
 
 @elementwise
 def _negate(x: Any) -> Any:
-    _require_arithmetic(x.dtype)
+    require_arithmetic(x.dtype)
     return Number(value("arith.negf", x.type, x), x.dtype) if x.dtype.is_float else 0 - x
 
 
 @elementwise
 def _absolute(x: Any) -> Any:
-    _require_arithmetic(x.dtype)
+    require_arithmetic(x.dtype)
     if x.dtype.is_float:
         return Number(value("math.absf", x.type, x), x.dtype)
     return where(x < 0, -x, x) if x.dtype.is_signed else x

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from nvdsl.compiler import cache
-from nvdsl.compiler.binary import CompiledKernel, warn_if_slow
+from nvdsl.compiler.binary import Compiled, CompiledKernel, warn_if_slow
 from nvdsl.program import Program
 from nvdsl.runtime import driver, host
 from nvdsl.runtime.adapters import Array
@@ -40,6 +40,10 @@ class Build:
     @cached_property
     def kernels(self) -> dict[str, CompiledKernel]:
         return {name: CompiledKernel(each) for name, each in self.lowered[0].kernels.items()}
+
+    @property
+    def compiled(self) -> Compiled:
+        return Compiled(self.traced, list(self.kernels.values()))
 
     def plan(self, arguments: Sequence[Argument]) -> Plan:
         values = [argument.value for argument in arguments]

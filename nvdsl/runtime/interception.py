@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from nvdsl.compiler.binary import Compiled
 from nvdsl.runtime.adapters import Array
 from nvdsl.runtime.build import Build
 from nvdsl.runtime.plan import Plan
@@ -35,10 +34,6 @@ class PlannedCall(NamedTuple):
     @property
     def written(self) -> list[Argument]:
         return [each for number, each in enumerate(self.arrays) if number in self.plan.written]
-
-    @property
-    def compiled(self) -> Compiled:
-        return Compiled(self.build.traced, list(self.build.kernels.values()))
 
 
 @contextmanager

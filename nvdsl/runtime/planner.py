@@ -177,8 +177,7 @@ class _Planner:
 
     def memref_subview(self, op: Op, operands: list[Any]) -> list[Any]:
         view, starts, sizes, steps = slices(op, operands)
-        offset, kept = view.offset, []
-        wanted = list(self.types[op.results[0]].shape)
+        offset, kept = view.offset, kept_axes(op, self.types[op.results[0]].shape)
         for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
             last, extent = start + (size - 1) * step, view.shape[axis]
             if size < 0 or (size > 0 and not (0 <= start < extent and 0 <= last < extent)):
@@ -188,9 +187,6 @@ class _Planner:
                     op.line,
                 )
             offset += start * view.strides[axis]
-            if wanted and wanted[0] == op.attributes["static_sizes"][axis]:
-                wanted.pop(0)
-                kept.append(axis)
         shape = tuple(sizes[axis] for axis in kept)
         spacing = tuple(steps[axis] * view.strides[axis] for axis in kept)
         return [replace(view, offset=offset, shape=shape, strides=spacing)]
@@ -371,6 +367,16 @@ def slices(op: Op, operands: list[Any]) -> tuple[View, strides.Ints, strides.Int
         merged(op.attributes["static_sizes"], sizes),
         merged(op.attributes["static_strides"], steps),
     )
+
+
+def kept_axes(op: Op, shape: Sequence[int | None]) -> list[int]:
+    """The axes of a `subview`'s source that remain in its result of `shape`."""
+    wanted, kept = list(shape), []
+    for axis, size in enumerate(op.attributes["static_sizes"]):
+        if wanted and wanted[0] == size:
+            wanted.pop(0)
+            kept.append(axis)
+    return kept
 
 
 def descriptor(text: str) -> tuple[strides.Ints, int, int, dict[str, str]]:

@@ -251,16 +251,12 @@ class Computation:
 
     def memref_subview(self, op: Op, operands: list[str]) -> list[str]:
         v, starts, sizes, steps = planner.slices(op, operands)
-        offset, kept = f"{v}.offset", []
-        wanted = list(self._types[op.results[0]].shape)
+        offset, kept = f"{v}.offset", planner.kept_axes(op, self._types[op.results[0]].shape)
         for axis, (start, size, step) in enumerate(zip(starts, sizes, steps, strict=True)):
             rule = f"a view passes the end of axis {axis} of {self._name(op.operands[0])}"
             fits = f"slice_fits({start}, {size}, {step}, {v}.shape[{axis}])"
             self._require(fits, "OUT_OF_BOUNDS", rule)
             offset += f" + {start} * {v}.strides[{axis}]"
-            if wanted and wanted[0] == op.attributes["static_sizes"][axis]:
-                wanted.pop(0)
-                kept.append(axis)
         strides = [f"{steps[axis]} * {v}.strides[{axis}]" for axis in kept]
         return [self._view_of(v, offset, [sizes[axis] for axis in kept], strides)]
 

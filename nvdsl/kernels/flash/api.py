@@ -100,9 +100,7 @@ def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, out: A
     return out
 
 
-@nv.jit(dynamic={"out": _LEADING})
-def _clear(out: Any) -> None:
-    operands.copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
+_clear = nv.jit(operands.clear, dynamic={"out": _LEADING})
 
 
 @nv.jit(dynamic=dict.fromkeys(["q", "k", "v", "out"], _LEADING))

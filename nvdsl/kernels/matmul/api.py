@@ -134,11 +134,7 @@ def _run_f32(a: Any, b: Any, out: Any, *, empty: bool, staged: bool) -> None:
 
 
 _copy = nv.jit(operands.copy, dynamic=True)
-
-
-@nv.jit(dynamic=True)
-def _clear(out: Any) -> None:
-    operands.copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
+_clear = nv.jit(operands.clear, dynamic=True)
 
 
 @nv.jit(dynamic=True)
