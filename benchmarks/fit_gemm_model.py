@@ -1,7 +1,7 @@
 """Fit the constants of gemm's cost model.
 
     python benchmarks/fit_gemm_model.py sweep times.json    # on a GPU: about ten minutes
-    python benchmarks/fit_gemm_model.py fit times.json      # anywhere: prints new Costs
+    python benchmarks/fit_gemm_model.py fit *.json          # anywhere: prints new Costs
     python benchmarks/fit_gemm_model.py check times.json    # on a GPU: other shapes, and cuBLAS
 
 The fit wants each estimate close, but above all the chosen configuration close to the fastest.
@@ -11,6 +11,7 @@ A second fit leaves out every fourth shape, to show how the model does on shapes
 import argparse
 import dataclasses
 import json
+import math
 import random
 from functools import partial
 from pathlib import Path
@@ -47,11 +48,11 @@ def swept_shapes():
 def candidates(shape):
     """The likeliest of each kind of schedule, and then the likeliest of the rest."""
     problem = cost.Problem(*shape)
-    fitting = [config for config in model.schedules() if model.suits(problem, config)]
-    ranked = sorted(fitting, key=lambda config: cost.estimate(problem, config))
+    times = model.estimates(problem)
+    ranked = [model.schedules()[i] for i in times.argsort() if times[i] < 1.25 * times.min()]
     kinds = {}
-    for c in ranked[: 8 * CANDIDATES]:
-        kinds.setdefault((c.rows, c.ping_pong, c.split, c.slices > 1, c.swap), c)
+    for c in ranked:
+        kinds.setdefault((c.rows, c.ping_pong, c.split, c.slices > 1, math.prod(c.cluster)), c)
     chosen = dict.fromkeys([*list(kinds.values())[: CANDIDATES // 2], *ranked])
     return [model.adapted(problem, c) for c in list(chosen)[:CANDIDATES]]
 
@@ -94,7 +95,7 @@ def sweep(path):
 def check(path):
     rows = [
         (measure(shape, {"nvdsl": kernels.gemm}, rounds=5)["nvdsl"].speedup, shape)
-        for shape in shapes(CHECKED, seed=1)
+        for shape in shapes(CHECKED, seed=2)
     ]
     path.write_text(json.dumps(rows))
     speeds = [speed for speed, _ in rows]
@@ -102,61 +103,80 @@ def check(path):
     print("The worst:", *(f"{shape} {speed:.2f}" for speed, shape in sorted(rows)[:5]))
 
 
-def logs(record, costs):
-    """The logarithms of each configuration's estimated and measured time."""
-    problem, rows = cost.Problem(*record[0]), record[1]
-    estimates = [cost.estimate(problem, Config(**config), costs) for config, _ in rows]
-    return np.log(estimates), np.log([time for _, time in rows])
-
-
 def weight(shape):
     """Real models' shapes count for more, and most of all the large squares that people compare."""
-    return 1 + 0.7 * (shape in set(gemm.shapes())) + 6 * (shape in ((4096,) * 3, (8192,) * 3))
+    return 1 + 1.5 * (shape in set(gemm.shapes())) + 10 * (shape in ((4096,) * 3, (8192,) * 3))
 
 
-def residuals(record, costs):
-    estimated, measured = logs(record, costs)
-    error, loss = estimated - measured, measured - measured.min()
-    matters, chosen = np.exp(-4 * loss), np.exp((estimated.min() - estimated) / SOFTNESS)
-    ranking = (error - np.average(error, weights=matters)) * np.sqrt(matters)
-    regret = np.sqrt(1e-4 + 0.05 * np.average(loss + 8 * loss**2, weights=chosen))
-    return weight(tuple(record[0])) * np.array([*0.3 * error, *0.7 * ranking, 4 * regret])
+class Sweep:
+    """Arrays with an element for each measurement. Times are logarithms."""
+
+    def __init__(self, records):
+        shapes, timed = ([record[i] for record in records] for i in (0, 1))
+        self.record = np.repeat(range(len(records)), [len(rows) for rows in timed])
+        self.starts = np.searchsorted(self.record, range(len(records)))
+        self.weights = np.array([weight(tuple(shape)) for shape in shapes])
+        self.problems = cost.Problem(*np.array(shapes)[self.record].T)
+        self.configs = cost.table([Config(**config) for rows in timed for config, _ in rows])
+        self.measured = np.log([time for rows in timed for _, time in rows])
+        self.loss = self.behind(self.measured)
+
+    def behind(self, times):
+        """How far each is behind its record's least."""
+        return times - np.minimum.reduceat(times, self.starts)[self.record]
+
+    def averages(self, values, weights):
+        """One for each record."""
+        return np.bincount(self.record, values * weights) / np.bincount(self.record, weights)
+
+    def estimated(self, costs):
+        return np.log(cost.estimate(self.problems, self.configs, costs))
+
+    def residuals(self, costs):
+        estimated, loss = self.estimated(costs), self.loss
+        error = estimated - self.measured
+        matters, chosen = np.exp(-4 * loss), np.exp(-self.behind(estimated) / SOFTNESS)
+        ranking = (error - self.averages(error, matters)[self.record]) * np.sqrt(matters)
+        regret = np.sqrt(1e-4 + 0.05 * self.averages(loss + 8 * loss**2, chosen))
+        return np.concatenate([0.07 * error, 0.3 * ranking, 4 * self.weights * regret])
+
+    def report(self, name, costs):
+        losses = self.averages(self.loss, self.behind(self.estimated(costs)) == 0)
+        print(f"{name}: {losses.mean():.1%} behind the fastest, at worst {losses.max():.1%}")
 
 
-def fitted(records, restarts):
+def fitted(sweep, restarts):
     from scipy.optimize import least_squares
 
     start, rng = np.log(dataclasses.astuple(cost.COSTS)), np.random.default_rng(0)
 
     def objective(point):
-        costs = cost.Costs(*np.exp(point).tolist())
-        each = (x for record in records for x in residuals(record, costs))
-        return [*each, *0.03 * (point - start)]
+        return np.append(sweep.residuals(cost.Costs(*np.exp(point))), 0.03 * (point - start))
 
     starts = [start, *start + rng.normal(0, 0.3, (restarts, start.size))]
-    fits = [least_squares(objective, x, loss="soft_l1", f_scale=0.15, max_nfev=40) for x in starts]
+    with np.errstate(all="ignore"):  # the search backs away from a step that overflows
+        fits = [
+            least_squares(objective, x, loss="soft_l1", f_scale=0.15, max_nfev=40) for x in starts
+        ]
     best = min(fits, key=lambda fit: fit.cost).x
     return cost.Costs(*(float(f"{constant:.3g}") for constant in np.exp(best)))
 
 
-def report(name, records, costs):
-    pairs = [logs(record, costs) for record in records]
-    losses = [measured[estimated.argmin()] - measured.min() for estimated, measured in pairs]
-    print(f"{name}: {np.mean(losses):.1%} behind the fastest, at worst {max(losses):.1%}")
-
-
-def fit(path):
-    records = json.loads(path.read_text())
-    costs = fitted(records, restarts=2)
+def fit(*paths):
+    records = [record for path in paths for record in json.loads(path.read_text())]
+    costs = fitted(Sweep(records), restarts=2)
     print(costs)
-    report("all shapes", records, costs)
-    unseen = records[::4]
-    report("unseen shapes", unseen, fitted([r for r in records if r not in unseen], restarts=0))
+    Sweep(records).report("all shapes", costs)
+    left_out = [record[0] for record in records[: len(records) // len(paths) : 4]]
+    seen, unseen = ([r for r in records if (r[0] in left_out) == x] for x in (False, True))
+    Sweep(unseen).report("unseen shapes", fitted(Sweep(seen), restarts=0))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=["sweep", "fit", "check"])
-    parser.add_argument("path", type=Path)
+    parser.add_argument("paths", type=Path, nargs="+", help="fit takes one for each card")
     options = parser.parse_args()
-    {"sweep": sweep, "fit": fit, "check": check}[options.step](options.path)
+    if options.step != "fit" and len(options.paths) > 1:
+        parser.error(f"{options.step} writes one file")
+    {"sweep": sweep, "fit": fit, "check": check}[options.step](*options.paths)

@@ -63,6 +63,10 @@ def check(function, x_shape, w_shape, dtype=bfloat16, **geometry):
 FORWARD = {
     "3x3": ((2, 9, 8, 72), (24, 3, 3, 72), {"padding": 1}),
     "1x1": ((3, 7, 7, 64), (64, 1, 1, 64), {}),
+    "1x1, as a GEMM": ((2, 3, 5, 264), (256, 1, 1, 264), {}),
+    "1x1, as a GEMM of one row": ((1, 1, 1, 256), (264, 1, 1, 256), {}),
+    "wide 1x1 with a stride": ((1, 3, 3, 256), (256, 1, 1, 256), {"stride": (1, 2)}),
+    "wide 1x1 with padding": ((1, 2, 2, 256), (256, 1, 1, 256), {"padding": (0, 1)}),
     "pairs": (
         (2, 9, 12, 40),
         (8, 2, 3, 40),
@@ -125,6 +129,18 @@ def test_a_long_f32_sum_stays_accurate(device):
     x, w = (rng.standard_normal((n, 2, 2, 512), np.float32) for n in (16, 64))
     exact = expected_conv(x, w)
     assert np.linalg.norm(conv2d(x, w) - exact) < 3e-7 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("view", ["x", "w", "out", "out is x"])
+def test_a_wide_1x1_keeps_to_its_views(device, view):
+    x, out = whole_numbers((2, 3, 4, 256), bfloat16), np.zeros((2, 3, 4, 256), bfloat16)
+    w = whole_numbers((256, 2, 1, 256), bfloat16, 1)[:, 1:]
+    x, out = (
+        a[:, :, 1:] if view == name else a[:, :, 1:].copy() for name, a in (("x", x), ("out", out))
+    )
+    w, out = w if view == "w" else w.copy(), x if view == "out is x" else out
+    expected = expected_conv(x, w).astype(bfloat16)
+    np.testing.assert_array_equal(conv2d(x, w, out=out), expected)
 
 
 def test_named_paddings(device):

@@ -1,6 +1,7 @@
 """kernels.gemm equals NumPy's product, in every configuration and for any arrays."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,9 @@ FAMILIES = {
     "split, narrow": Config(64, 8, 128, consumers=1, split=2, swap=True),
     "sliced": Config(128, 64, slices=2),
     "sliced pairs": Config(128, 32, cluster=(1, 2), slices=2, swap=True),
+    "three consumers": Config(192, 32, consumers=3, cluster=(1, 2)),
+    "fours": Config(64, 32, consumers=1, cluster=(2, 2), across_first=True),
+    "sliced eights": Config(64, 32, consumers=1, cluster=(4, 2), slices=2, swap=True),
 }
 
 
@@ -85,9 +89,26 @@ def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_two_blocks, cl
 @pytest.mark.parametrize("inside", [False, True])
 def test_every_configuration_that_the_model_can_pick(device, config, inside):
     rows, columns = config.rows + 8, 2 * config.columns + 8
-    config = replace(config, inside=inside)
+    config = replace(config, inside=inside, across_first=inside != config.swap)
     steps = max(config.stages + 1 if config.slices == 1 else 1, config.split * config.slices)
     check(config, *((columns, rows) if config.swap else (rows, columns)), steps * config.depth - 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config",
+    [c for c in model.schedules() if c.consumers == 3 or math.prod(c.cluster) > 2][::5],
+    ids=lambda c: f"{c.rows}x{c.columns}",
+)
+def test_large_tiles_and_clusters_with_k_as_the_slow_axis(device, config):
+    m, n, k = 2 * config.rows + 8, config.columns + 8, config.slices * config.depth + 8
+    m, n = (n, m) if config.swap else (m, n)
+    a, b = integers((k, m), seed=1).T, integers((k, n), seed=2)
+    if config.columns % 64:  # the model then takes it only if the other operand allows
+        a, b = (np.ascontiguousarray(a), b) if config.swap else (a, np.asfortranarray(b))
+    out, bias = np.full((m, n), np.nan, bfloat16), integers(n, seed=3)
+    api.run(a, b, out, (bias,), lambda tile, bias: tile + bias, replace(config, inside=True))
+    assert_equal(out, exact(a, b) + bias.astype("f8"))
 
 
 @st.composite
@@ -168,6 +189,14 @@ def test_the_model_has_an_answer_for_any_shape():
     for *shape, along_k, blocks in itertools.product(*[extents] * 3, (False, True), (16, 114, 132)):
         problem = model.Problem(*shape, along_k, along_k, multiprocessors=blocks)
         assert model.suits(problem, model.choose(problem))
+
+
+@pytest.mark.parametrize("rows", [2093, 3136, 4374])
+def test_rounding_m_loses_nothing(rows):
+    """A little more of each needs another wave, or wider tiles."""
+    for columns in (512, 768, 4608):
+        problem = model.Problem(rows, columns, 4096)
+        assert model.estimate(problem, model.choose(problem)) < 1.01 * min(model.estimates(problem))
 
 
 @pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 14336)])

@@ -7,15 +7,17 @@ import numbers
 from typing import Any, NamedTuple
 
 import nvdsl as nv
-from nvdsl.arrays import Array, empty_like
+from nvdsl.arrays import Array, describe, empty_like
 from nvdsl.kernels import operands
 from nvdsl.kernels.conv import launch
 from nvdsl.kernels.conv.fold import folded_channels
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.tiling import Tiling, choose
+from nvdsl.kernels.matmul import model
 
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
 _LARGEST = 2**31 - 1
+_GEMM_WIDTH = 256  # with fewer channels or filters, the convolution's own kernel is the faster
 
 
 def conv2d(
@@ -140,6 +142,21 @@ def _copies(problem: Problem, out: Any) -> tuple[launch.Copies, bool]:
     return launch.Copies(not operands.is_aligned(x), not operands.is_aligned(w), staged), aliased
 
 
+def _is_gemm(problem: Problem, out: Array) -> bool:
+    """Whether the images and the result are wide matrices of 16 bits, with a row for each pixel."""
+    return (
+        problem.x.dtype is not nv.f32
+        and problem.w.shape[1:3] == (1, 1)
+        and min(problem.x.shape[3], out.shape[3]) >= _GEMM_WIDTH
+        and all(axis.stride == 1 and axis.before == axis.after == 0 for axis in problem.axes)
+        and all(
+            array.strides == tuple(math.prod(array.shape[axis + 1 :]) for axis in range(4))
+            and operands.tma_can_write(array)
+            for array in (problem.x, out)
+        )
+    )
+
+
 @nv.replay
 def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometry: Any) -> Any:
     problem = forward_problem(x, w, **geometry)
@@ -151,9 +168,13 @@ def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometr
     if 0 in problem.x.shape or not (down.suits_tma(height) and across.suits_tma(width)):
         launch.direct(x, w, out, *down, *across, transpose=False, staged=aliased)
         return out
+    places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
+    if tiling is None and not any(copies) and _is_gemm(problem, describe(out)):
+        config = model.choose(model.Problem(places, filters, channels, multiprocessors=blocks))
+        launch.pointwise(x, w, out, config=config)
+        return out
     if folded := folded_channels(channels, dtype.itemsize, width, across):
         copies, channels = copies._replace(x=False, w=False), width * folded
-    places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
     tiling = tiling or choose(dtype, places, filters, channels, blocks)
     launch.forward(x, w, out, *down, *across, tiling=tiling, copies=copies, folded=folded)
     return out

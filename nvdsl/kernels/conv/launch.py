@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import nvdsl as nv
@@ -11,6 +12,9 @@ from nvdsl.kernels.conv.fold import fold
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.implicit import convolve
 from nvdsl.kernels.conv.tiling import Tiling
+from nvdsl.kernels.matmul.api import multiply
+from nvdsl.kernels.matmul.config import Config
+from nvdsl.kernels.matmul.epilogue import Epilogue
 
 
 class Copies(NamedTuple):
@@ -41,6 +45,14 @@ def forward(
     convolve(x, w.transpose(1, 2, 3, 0), result, (down, across), tiling)
     if copies.out:
         operands.copy(result, out)
+
+
+@nv.jit(dynamic=True)
+def pointwise(x: Any, w: Any, out: Any, *, config: Config) -> None:
+    """A window of one pixel at every pixel is a GEMM. `x` and `out` must be contiguous."""
+    pixels = math.prod(x.shape[:3])
+    a, result = (each.as_strided((pixels, each.shape[3]), (each.shape[3], 1)) for each in (x, out))
+    multiply(a, w[:, 0, 0].T, result, config, Epilogue(None, (), (), config.swap), by_tma=True)
 
 
 @nv.jit(dynamic=True)

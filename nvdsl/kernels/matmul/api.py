@@ -170,13 +170,17 @@ def _launch(
             operands.packed(x) if again else x for x, again in zip((a, b), repacked, strict=True)
         )
     result = nv.scratch(out.shape, out.dtype) if staged else out
-    matrices = (b.T, a.T, result.T) if config.swap else (a, b, result)
-    finish = Epilogue(epilogue, extras, spans, config.swap)
-    if config.split > 1:
-        split_gemm(*matrices, config, finish)
-    elif config.slices > 1:
-        sliced_gemm(*matrices, config, finish)
-    else:
-        persistent_gemm(*matrices, config, finish, by_tma)
+    multiply(a, b, result, config, Epilogue(epilogue, extras, spans, config.swap), by_tma)
     if staged:
         operands.copy(result, out)
+
+
+def multiply(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue, by_tma: bool) -> None:
+    """Launch a configuration's kernels from a host function. TMA must be able to read a and b."""
+    matrices = (b.T, a.T, out.T) if config.swap else (a, b, out)
+    if config.split > 1:
+        split_gemm(*matrices, config, epilogue)
+    elif config.slices > 1:
+        sliced_gemm(*matrices, config, epilogue)
+    else:
+        persistent_gemm(*matrices, config, epilogue, by_tma)

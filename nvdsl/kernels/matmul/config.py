@@ -27,6 +27,7 @@ class Config:
     slices: int = 1  # parts of K whose sums a second kernel adds up
     swap: bool = False  # compute the transpose, so that a short M need not fill wgmma's 64 rows
     inside: bool = False  # move the last tiles back, so that none hangs over the matrix's edge
+    across_first: bool = False  # neighbouring blocks take tiles side by side, not one below another
     streamed: tuple[bool, bool, bool] = (False, False, False)  # L2 need not keep A, B or the result
 
     @property
@@ -42,6 +43,8 @@ class Config:
         """The producer's and each consumer's, where an even share would not do."""
         if self.consumers == 1:
             return None, None
+        if self.consumers == 3:
+            return 32, 160
         return (24, 240) if self.consumer_rows * self.columns >= 128 * 192 else (40, 232)
 
     @property
@@ -50,7 +53,7 @@ class Config:
 
     @property
     def band(self) -> int:
-        return _BAND_ROWS // (self.rows * self.cluster[0])
+        return 1 if self.across_first else _BAND_ROWS // (self.rows * self.cluster[0])
 
     @property
     def result_bytes(self) -> int:
