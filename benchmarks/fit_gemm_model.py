@@ -95,7 +95,7 @@ def sweep(path):
 def check(path):
     rows = [
         (measure(shape, {"nvdsl": kernels.gemm}, rounds=5)["nvdsl"].speedup, shape)
-        for shape in shapes(CHECKED, seed=2)
+        for shape in shapes(CHECKED, seed=3)
     ]
     path.write_text(json.dumps(rows))
     speeds = [speed for speed, _ in rows]

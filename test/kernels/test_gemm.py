@@ -23,6 +23,7 @@ FAMILIES = {
     "split, narrow": Config(64, 8, 128, consumers=1, split=2, swap=True),
     "sliced": Config(128, 64, slices=2),
     "sliced pairs": Config(128, 32, cluster=(1, 2), slices=2, swap=True),
+    "sliced apart": Config(128, 32, slices=2, apart=True),
     "three consumers": Config(192, 32, consumers=3, cluster=(1, 2)),
     "fours": Config(64, 32, consumers=1, cluster=(2, 2), across_first=True),
     "sliced eights": Config(64, 32, consumers=1, cluster=(4, 2), slices=2, swap=True),
@@ -64,6 +65,11 @@ def test_each_schedule_with_an_epilogue(device, family, inside):
     assert_equal(out, np.maximum(exact(a, b) + bias, 0) * scale + 2 * residual)
 
 
+@pytest.mark.parametrize("steps", [3, 4, 5, 7])
+def test_stretches_of_k_cover_it_once(device, steps):
+    check(Config(64, 32, consumers=1, slices=3, apart=True), 24, 40, 64 * steps - 8)
+
+
 @pytest.mark.parametrize("swap", [False, True])
 def test_a_tile_moved_inside_keeps_a_transposed_operand_aligned(device, swap):
     a, b = integers((64, 144), seed=1)[:, :139].T, integers((64, 88), seed=2)[:, :83]
@@ -90,6 +96,7 @@ def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_two_blocks, cl
 def test_every_configuration_that_the_model_can_pick(device, config, inside):
     rows, columns = config.rows + 8, 2 * config.columns + 8
     config = replace(config, inside=inside, across_first=inside != config.swap)
+    config = replace(config, apart=inside and config.slices > 1)
     steps = max(config.stages + 1 if config.slices == 1 else 1, config.split * config.slices)
     check(config, *((columns, rows) if config.swap else (rows, columns)), steps * config.depth - 8)
 

@@ -28,6 +28,7 @@ class Config:
     swap: bool = False  # compute the transpose, so that a short M need not fill wgmma's 64 rows
     inside: bool = False  # move the last tiles back, so that none hangs over the matrix's edge
     across_first: bool = False  # neighbouring blocks take tiles side by side, not one below another
+    apart: bool = False  # each part of K is one stretch, instead of every n-th step
     streamed: tuple[bool, bool, bool] = (False, False, False)  # L2 need not keep A, B or the result
 
     @property

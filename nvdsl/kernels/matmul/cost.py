@@ -137,7 +137,7 @@ def grid_of(problem: Problem, config: Any) -> Grid:
     return Grid(down, across, size, usable, at_once, waves, steps)
 
 
-def _straddling(problem: Problem, costs: Costs) -> Any:
+def straddling_of(problem: Problem, costs: Costs = COSTS) -> Any:
     """The weight of the rows that start within a line of L2, so that each piece takes two."""
     aligned = np.gcd((problem.pitch or problem.depth) * ITEM_BYTES, LINE_BYTES)
     return (1 - aligned / LINE_BYTES) * where(aligned < _SECTOR_BYTES, costs.sector, 1)
@@ -243,7 +243,7 @@ def _fixed(problem: Problem, config: Any, costs: Costs) -> Any:
 def estimate(problem: Problem, config: Any, costs: Costs = COSTS) -> Any:
     """Nanoseconds, for a `Config` or for each of a `table`."""
     problem = problem.as_computed(config)
-    grid, straddling = grid_of(problem, config), _straddling(problem, costs)
+    grid, straddling = grid_of(problem, config), straddling_of(problem, costs)
     steps = _cdiv(grid.steps, config.split * config.slices)
     looping = steps * config.depth / 64 * _step(problem, config, costs, grid, straddling)
     leaving = _leaving(problem, config, costs)

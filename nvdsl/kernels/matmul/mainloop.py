@@ -18,9 +18,18 @@ class Operands:
         self.a = nv.TMA.tiled(a, a_shape, multicast=same_rows)
         self.b = nv.TMA.tiled(b, b_shape, multicast=same_columns)
         self._steps = nv.cdiv(a.shape[1], config.depth)
+        self._apart = config.apart
 
     def steps(self, part: Any, parts: int) -> Any:
-        """The steps of one part of K. Parts interleave, so that memory is read in long runs."""
+        """The steps of one part of K.
+
+        Parts interleave, so that memory is read in long runs. But steps that share a line of L2
+        are best left to one block, or the line may be fetched twice.
+        """
+        if self._apart:
+            each, spare = divmod(self._steps, parts)
+            first, end = (each * i + nv.minimum(i, spare) for i in (part, part + 1))
+            return nv.range(first, end)
         return nv.range(part if parts > 1 else 0, self._steps, parts)
 
 

@@ -14,10 +14,11 @@ import numpy as np
 
 from nvdsl import cdiv
 from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
-from nvdsl.kernels.matmul.cost import Problem, estimate, grid_of, table
+from nvdsl.kernels.matmul.cost import Problem, estimate, grid_of, straddling_of, table
 
 _FEWEST_STAGES = 4
 _MOST_SPLIT_WAVES = 4
+_WIDEST_GATHERED = 16  # one block is slow to add up all of a wider split tile
 _WAVE_SIDE = 12  # in tiles, if a wave is square
 _CACHE_BYTES = 50 << 20
 _PAIRS, _FOURS = ((2, 1), (1, 2)), ((4, 1), (2, 2), (1, 4))
@@ -64,6 +65,7 @@ def schedules() -> tuple[Config, ...]:
         replace(config, swap=swap)
         for config in itertools.chain(_whole_k(), _parts_of_k())
         if config.stages >= _FEWEST_STAGES and config.columns // config.cluster[0] % 8 == 0
+        if config.scatters or config.columns <= _WIDEST_GATHERED
         for swap in (False, True)
     )
 
@@ -129,9 +131,12 @@ def adapted(problem: Problem, config: Config) -> Config:
             shape, (config.rows, config.columns), config.cluster, strict=True
         )
     )
-    across_first = bool(_goes_across(problem, config))
     return replace(
-        config, inside=inside, across_first=across_first, streamed=(a_once, b_once, crowds)
+        config,
+        inside=inside,
+        across_first=bool(_goes_across(problem, config)),
+        apart=config.slices > 1 and bool(straddling_of(problem)),
+        streamed=(a_once, b_once, crowds),
     )
 
 
