@@ -17,7 +17,7 @@ from nvdsl.kernels.fp8.tiling import TRIM, choose_tiling, cut_evenly, tilings
 
 GUARD = -77.0
 TILINGS = [*tilings(accurate=False), *tilings(accurate=True)]
-LARGE = [choose_tiling(4096, 4096, 4096, None, 132, accurate) for accurate in (False, True)]
+LARGE = [choose_tiling(n, n, n, None, 132, mode) for n in (4096, 8192) for mode in (False, True)]
 each_tiling = pytest.mark.parametrize(
     "tiling",
     [pytest.param(t, marks=() if t in LARGE else pytest.mark.slow) for t in TILINGS],

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import nvdsl as nv
 from nvdsl.kernels.fp8.tiling import TRIM, Tiling, cut_evenly
 
-_BAND_TILES = 16
-
 
 class Work(NamedTuple):
     """A tile's corner, and its group. Its rows from `end` on belong to later groups."""
@@ -46,8 +44,7 @@ class Schedule:
 
     def _tiles_of(self, *shape: Any) -> Any:
         tile, cluster = (self._tiling.rows, self._tiling.columns), self._tiling.cluster
-        band = _BAND_TILES // cluster[0]
-        return nv.TileScheduler(shape, tile, self._blocks, cluster=cluster, band=band)
+        return nv.TileScheduler(shape, tile, self._blocks, cluster=cluster, band=self._tiling.band)
 
     def for_each(self, visit: Visit) -> Any:
         """Visit this block's tiles. Return the row at which the last group ends."""

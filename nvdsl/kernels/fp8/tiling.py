@@ -15,6 +15,8 @@ _SHARED_BYTES = 224 * 1024  # what barriers and scales leave
 _TILE_OVERHEAD = 64  # what a tile of any width spends on A, as a number of columns
 _TRIMS_FROM_BYTES = 2048  # of K. Below it, the multiplies cannot hide such narrow pieces
 _DOWN, _ACROSS = (2, 1), (1, 2)
+# By width and cluster: the factor on the time of pairs that ask too much of an H100's L2.
+_HANDICAPS = {(128, _DOWN): 1.08, (192, _ACROSS): 1.04}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class Tiling:
     @property
     def patch_rows(self) -> int:
         return self.rows * self.cluster[0]
+
+    @property
+    def band(self) -> int:
+        """The patches that blocks go down before they move across."""
+        return (8 if self.trims else 16) // self.cluster[0]
 
     def run(self, steps: int) -> int:
         """How many steps' products overlap in the accurate mode, if two fit beside the total.
@@ -136,6 +143,8 @@ def choose_tiling(
     if height <= ROWS:
         return min(_low_tilings(accurate), key=cost)
     # A pair side by side wastes fewer rows where a group ends.
-    cluster = _DOWN if groups in (None, 1) and height > 2 * ROWS else _ACROSS
-    may_trim = groups is None and cluster == _DOWN and row_bytes >= _TRIMS_FROM_BYTES
-    return min(_tall_tilings(accurate, cluster, may_trim), key=cost)
+    across = _tall_tilings(accurate, _ACROSS, may_trim=False)
+    if groups not in (None, 1) or height <= 2 * ROWS:
+        return min(across, key=cost)
+    down = _tall_tilings(accurate, _DOWN, groups is None and row_bytes >= _TRIMS_FROM_BYTES)
+    return min(down + across, key=lambda t: cost(t) * _HANDICAPS.get((t.columns, t.cluster), 1))
