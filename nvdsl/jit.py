@@ -206,7 +206,7 @@ class Jit:
                 return guard, build
         return None
 
-    def _trace(self, request: _Request, index_bits: int) -> str:
+    def _trace(self, request: _Request, index_bits: int) -> bytes:
         self._signature.check(request.nesting, request.keywords)
         function = self._function
         if any(request.nesting):

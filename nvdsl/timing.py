@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nvdsl import settings
+from nvdsl.emit.context import without_collection
 from nvdsl.errors import ArgumentError, DeviceError
 from nvdsl.runtime import cublas, devices
 from nvdsl.runtime.adapters import describe, library_of
@@ -162,8 +163,9 @@ def _sized_graph(
     """A graph of whole laps through the inputs, and the number of calls in it."""
 
     def laps(count: int) -> None:
-        for arguments in list(inputs) * count:
-            call(*arguments)
+        with without_collection():  # garbage that frees GPU memory would spoil a capture
+            for arguments in list(inputs) * count:
+                call(*arguments)
 
     laps(1)  # compiles and allocates, which a capture may not
     lap = timer.capture(lambda: laps(1))

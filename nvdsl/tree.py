@@ -257,7 +257,7 @@ def _source(line: SourceLine | None) -> str:
 
 
 def render(
-    traced: str, kernels: Sequence[Kernel], depth: int | None = None, colour: bool | None = None
+    traced: bytes, kernels: Sequence[Kernel], depth: int | None = None, colour: bool | None = None
 ) -> str:
     """The tree of traced IR, `depth` levels deep. `colour` defaults to whether stdout shows it."""
     if depth is not None and not (isinstance(depth, int) and depth >= 0):

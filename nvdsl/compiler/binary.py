@@ -141,7 +141,7 @@ class Compiled:
     Text is that of all its `kernels`, one after another, and a count is their largest.
     """
 
-    def __init__(self, traced: str, kernels: Sequence[CompiledKernel]) -> None:
+    def __init__(self, traced: bytes, kernels: Sequence[CompiledKernel]) -> None:
         self._traced = traced
         self.kernels = tuple(kernels)
 

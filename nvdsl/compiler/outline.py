@@ -166,7 +166,7 @@ def _pass_tensor_maps_as_pointers(launch: Any) -> None:
                 )
 
 
-def build_program(traced: str, index_bits: int, *, bounded_waits: bool = False) -> Program:
+def build_program(traced: bytes, index_bits: int, *, bounded_waits: bool = False) -> Program:
     with fresh_context():
         module = ir.Module.parse(traced)
         keys = ("cluster", "blocks_per_sm", "early_launch")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import io
 import re
 import threading
 from collections.abc import Iterator
@@ -22,8 +23,8 @@ _FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """IR takes many objects, and with torch imported one collection outlasts a whole trace."""
+def without_collection() -> Iterator[None]:
+    """With torch imported, one garbage collection outlasts a whole trace."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -40,7 +41,7 @@ def fresh_context(*, every_dialect: bool = False) -> Iterator[ir.Context]:
     The parser and the passes load the dialects that they need, but builders do not.
     """
     dialects = None if every_dialect else _OWN_DIALECTS
-    with _LOCK, _without_collection(), ir.Context(dialects) as context, ir.Location.unknown():
+    with _LOCK, without_collection(), ir.Context(dialects) as context, ir.Location.unknown():
         context.enable_multithreading(False)
         yield context
 
@@ -98,10 +99,17 @@ def as_text(root: Any) -> str:
     return str(root.operation.get_asm(**options))
 
 
-def readable(text: str) -> str:
+def as_bytecode(root: Any) -> bytes:
+    """The same as `as_text`, and several times faster to write and to parse."""
+    file = io.BytesIO()
+    root.operation.write_bytecode(file)
+    return file.getvalue()
+
+
+def readable(module: str | bytes) -> str:
     """IR in its custom form, without locations."""
     with fresh_context():
-        return str(ir.Module.parse(text))
+        return str(ir.Module.parse(module))
 
 
 def run_passes(root: Any, *passes: str) -> None:

@@ -16,7 +16,7 @@ from mlir.dialects import arith, func, gpu, llvm, memref, nvgpu, nvvm, scf, vect
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
-from nvdsl.emit.context import as_text, diagnosis, fresh_context
+from nvdsl.emit.context import as_bytecode, diagnosis, fresh_context
 from nvdsl.emit.ops import as_type, emit
 from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, TraceError, is_user_file
 from nvdsl.lang.array import Array, memref_type
@@ -134,8 +134,8 @@ def trace(
     *,
     index_bits: int,
     measure: Callable[[int], Alignment] | None = None,
-) -> str:
-    """The module that `function` builds, as text with source locations.
+) -> bytes:
+    """The module that `function` builds, as bytecode with source locations.
 
     `measure` gives the alignment of the array at a position, should the trace ask for it.
     """
@@ -163,4 +163,4 @@ def trace(
         verify(module)
         for op in state.abandoned:
             op.erase()
-        return as_text(module)
+        return as_bytecode(module)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nvdsl.lang.source import Definition
@@ -37,9 +37,9 @@ def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
             pending += ast.iter_child_nodes(node)
 
 
-def _bound_names(nodes: Sequence[ast.AST]) -> set[str]:
+def _bound_names(own: Iterable[ast.AST]) -> set[str]:
     names = set()
-    for node in _own_nodes(nodes):
+    for node in own:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             names.add(node.id)
         elif isinstance(node, ast.alias):
@@ -190,7 +190,7 @@ class _Statements:
         own = list(_own_nodes(function.body))
         self.globals = {n for node in own if isinstance(node, ast.Global) for n in node.names}
         self.nonlocals = {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}
-        self.locals = _bound_names(function.body) - self.globals - self.nonlocals
+        self.locals = _bound_names(own) - self.globals - self.nonlocals
         self.flags: dict[type, str] = {ast.Return: _RETURNED}
         self.numbers = itertools.count()
 
@@ -221,14 +221,10 @@ class _Statements:
         self, role: str, body: list[ast.stmt], *parameters: str
     ) -> tuple[ast.stmt, ast.expr]:
         """A function that runs `body` in the enclosing scope, and its name."""
-        bound, name = _bound_names(body), f"_nv_do_{role}"
+        bound, name = _bound_names(_own_nodes(body)), f"_nv_do_{role}"
         scopes = self._scopes(bound & self.globals, bound - self.globals)
-        function: Any = ast.parse(f"def {name}({', '.join(parameters)}): pass").body[0]
-        for node in ast.walk(function):
-            for attribute in ("lineno", "col_offset", "end_lineno", "end_col_offset"):
-                vars(node).pop(attribute, None)
-        function.body = [*scopes, *body] or [ast.Pass()]
-        return function, _name(name)
+        statements = [*scopes, *body] or [ast.Pass()]
+        return ast.FunctionDef(name, _parameters(*parameters), statements, []), _name(name)
 
     def _jumped(self, kinds: set[type]) -> ast.expr:
         return _call("any_of", *map(_name, sorted(self.flags[kind] for kind in kinds)))

@@ -19,7 +19,7 @@ from nvdsl.runtime.signature import Argument
 
 
 class Build:
-    def __init__(self, traced: str, index_bits: int, bounded_waits: bool) -> None:
+    def __init__(self, traced: bytes, index_bits: int, bounded_waits: bool) -> None:
         self.traced = traced
         self._options = index_bits, bounded_waits
         self._plans: Memo[Plan] = Memo(1024)

@@ -62,7 +62,7 @@ def _parts_of_k() -> Iterator[Config]:
 def schedules() -> tuple[Config, ...]:
     """Every configuration that can be chosen, before it is `adapted` to a problem."""
     return tuple(
-        replace(config, swap=swap)
+        replace(config, swap=True) if swap else config
         for config in itertools.chain(_whole_k(), _parts_of_k())
         if config.stages >= _FEWEST_STAGES and config.columns // config.cluster[0] % 8 == 0
         if config.scatters or config.columns <= _WIDEST_GATHERED
