@@ -224,7 +224,8 @@ class _Statements:
         bound, name = _bound_names(_own_nodes(body)), f"_nv_do_{role}"
         scopes = self._scopes(bound & self.globals, bound - self.globals)
         statements = [*scopes, *body] or [ast.Pass()]
-        return ast.FunctionDef(name, _parameters(*parameters), statements, []), _name(name)
+        rest: dict[str, Any] = {"decorator_list": [], "type_params": []}  # 3.11 ignores the last
+        return ast.FunctionDef(name, _parameters(*parameters), statements, **rest), _name(name)
 
     def _jumped(self, kinds: set[type]) -> ast.expr:
         return _call("any_of", *map(_name, sorted(self.flags[kind] for kind in kinds)))
