@@ -40,6 +40,8 @@ def members(cls):
 
 
 def entry(name, item, *, constructed=True):
+    if not item.__doc__:  # getdoc would give its base class's
+        raise ValueError(f"{name} is public, so it needs a docstring")
     is_error = inspect.isclass(item) and issubclass(item, Exception)
     is_enum = hasattr(item, "__members__")
     callable_ = constructed and callable(item) and not is_error and not is_enum

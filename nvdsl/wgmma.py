@@ -29,6 +29,8 @@ _FRAGMENT_MEMBERS = ("T", "store", "assign_to", "registers", "sum", "max", "min"
 
 
 class WGMMAType(enum.Enum):
+    """What a `WGMMAMatrix` is: an `Accumulator`, or the `Descriptor` of an operand."""
+
     Accumulator = 1
     Descriptor = 2
 
