@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import maximum, minimum, where
 
+from nvdsl import cdiv
 from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 from nvdsl.kernels.operands import LINE_BYTES
 
@@ -103,10 +104,6 @@ class Costs:
 COSTS = Costs()
 
 
-def _cdiv(count: Any, size: Any) -> Any:
-    return -(-count // size)
-
-
 def _blend(sharpness: float, *times: Any) -> Any:
     longest = reduce(maximum, times, 1.0)  # so that no power overflows
     return longest * sum((time / longest) ** sharpness for time in times) ** (1 / sharpness)
@@ -127,13 +124,13 @@ class Grid(NamedTuple):
 def grid_of(problem: Problem, config: Any) -> Grid:
     """For a problem `as_computed`."""
     tall, wide = config.cluster
-    down = _cdiv(problem.rows, config.rows * tall)
-    across = _cdiv(problem.columns, config.columns * wide)
+    down = cdiv(problem.rows, config.rows * tall)
+    across = cdiv(problem.columns, config.columns * wide)
     size = tall * wide * config.split
     # Clusters of more than two leave some multiprocessors of most groups idle.
     usable = where(size <= 2, problem.multiprocessors, problem.multiprocessors * 10 // 11)
     at_once = maximum(usable // config.slices // size, 1)
-    waves, steps = _cdiv(down * across, at_once), _cdiv(problem.depth, config.depth)
+    waves, steps = cdiv(down * across, at_once), cdiv(problem.depth, config.depth)
     return Grid(down, across, size, usable, at_once, waves, steps)
 
 
@@ -195,8 +192,8 @@ def _memory(problem: Problem, config: Any, costs: Costs, grid: Grid) -> Any:
 def _wave(config: Any, grid: Grid) -> tuple[Any, Any]:
     """The clusters down and across that are at work together."""
     band = where(config.across_first, 1, config.band)
-    down = minimum(grid.down, maximum(band, _cdiv(grid.at_once, grid.across)))
-    return down, minimum(grid.across, _cdiv(grid.at_once, down))
+    down = minimum(grid.down, maximum(band, cdiv(grid.at_once, grid.across)))
+    return down, minimum(grid.across, cdiv(grid.at_once, down))
 
 
 def _evicting(problem: Problem, config: Any, costs: Costs, grid: Grid) -> Any:
@@ -244,7 +241,7 @@ def estimate(problem: Problem, config: Any, costs: Costs = COSTS) -> Any:
     """Nanoseconds, for a `Config` or for each of a `table`."""
     problem = problem.as_computed(config)
     grid, straddling = grid_of(problem, config), straddling_of(problem, costs)
-    steps = _cdiv(grid.steps, config.split * config.slices)
+    steps = cdiv(grid.steps, config.split * config.slices)
     looping = steps * config.depth / 64 * _step(problem, config, costs, grid, straddling)
     leaving = _leaving(problem, config, costs)
     between = where(
