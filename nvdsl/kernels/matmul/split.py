@@ -12,10 +12,11 @@ from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
 from nvdsl.kernels.matmul.persistent import persistent_gemm
 from nvdsl.kernels.operands import is_column_major, padded_scratch
 
-# Small, so that even a small result spreads over many blocks.
-_SUM_TILE = nv.Layout.interleaved((4, 128), threads=(4, 32), run=4)
+_RUN = 4  # the sums of slices that one thread finishes
+# Few, so that even a small result spreads over many blocks.
+_SUM_THREADS = 4, 32
 # For a column-major result: a warp then reads and writes whole sectors.
-_TALL_SUM_TILE = nv.Layout.interleaved((64, 8), threads=(64, 2), run=4)
+_TALL_SUM_THREADS = 64, 2
 
 
 def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
@@ -63,19 +64,21 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
 
 def sliced_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
     """The same by way of global memory, for more parts than clusters can fill the GPU with."""
-    layout = _TALL_SUM_TILE if is_column_major(out) else _SUM_TILE
-    (rows, columns), (tile_rows, tile_columns) = out.shape, layout.shape
-    across = nv.cdiv(columns, tile_columns)
-    parts = padded_scratch((config.slices, rows, columns), nv.f32)
+    down, across = threads = _TALL_SUM_THREADS if is_column_major(out) else _SUM_THREADS
+    layout = nv.Layout.interleaved((down, across * _RUN), threads, run=_RUN)
+    parts = padded_scratch((config.slices, *out.shape), nv.f32)
     persistent_gemm(a, b, parts, config, Epilogue(None, (), (), swap=False), by_tma=True)
+    columns_first = tuple(map(nv.cdiv, out.shape, layout.shape))[::-1]
 
-    @nv.kernel(grid=nv.cdiv(rows, tile_rows) * across, block=layout.thread_count, early_launch=True)
+    @nv.kernel(grid=columns_first, block=layout.thread_count, early_launch=True)
     def add_slices() -> None:
-        row, column = divmod(nv.block_id.x, across)
-        m, n = row * tile_rows, column * tile_columns
+        m, n = nv.block_id.y * down, nv.block_id.x * across * _RUN
+        row, run = divmod(nv.thread_id.x, across)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
-        total = sum(nv.Fragment.load(layout, part, at=(m, n)) for part in parts)
+        # One load of all the slices, or each would wait for the one before it.
+        mine = parts.load((config.slices, 1, _RUN), at=(0, m + row, n + run * _RUN))
+        total = nv.Fragment(layout, mine.sum(axis=0).registers())
         extras = epilogue.start(layout, at=(m, n))
         epilogue.apply(total, extras, (m, n), slice(0, None)).store(out, at=(m, n))
 
