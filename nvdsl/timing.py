@@ -163,15 +163,18 @@ def _sized_graph(
     """A graph of whole laps through the inputs, and the number of calls in it."""
 
     def laps(count: int) -> None:
-        with without_collection():  # garbage that frees GPU memory would spoil a capture
-            for arguments in list(inputs) * count:
-                call(*arguments)
+        for arguments in list(inputs) * count:
+            call(*arguments)
+
+    def captured(count: int) -> Callable[[], None]:
+        # Garbage that frees GPU memory or code would spoil a capture, even as it begins or ends.
+        with without_collection():
+            return timer.capture(lambda: laps(count))
 
     laps(1)  # compiles and allocates, which a capture may not
-    lap = timer.capture(lambda: laps(1))
-    count = round(seconds / max(timer.run([lap] * 3)[-1], 1e-7))
+    count = round(seconds / max(timer.run([captured(1)] * 3)[-1], 1e-7))
     count = max(1, min(count, MOST_CALLS // len(inputs)))
-    return timer.capture(lambda: laps(count)), count * len(inputs)
+    return captured(count), count * len(inputs)
 
 
 @contextmanager
@@ -199,7 +202,8 @@ def _torch_timer() -> Iterator[_Timer]:
 
     def capture(work: Callable[[], None]) -> Callable[[], None]:
         graph = cuda.CUDAGraph()
-        with cuda.graph(graph, stream=stream):
+        # By default, other threads' calls would spoil it too, and JAX has threads of its own.
+        with cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
