@@ -46,6 +46,7 @@ def _parts_of_k() -> Iterator[Config]:
     for split in (2, 4):
         yield from (_usual(64, n, split=split) for n in (8, *range(16, 193, 16)))
         yield from (_usual(128, n, split=split) for n in (8, 16, *range(32, 161, 32)))
+    yield from (_usual(64, n, split=8) for n in (8, 16))
     for slices in (*range(2, 9), 11, 16, 22, 32):
         yield from (_usual(64, n, slices=slices) for n in (64, 96, 128))
         yield Config(128, 64, 128, slices=slices)
