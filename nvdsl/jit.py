@@ -29,6 +29,7 @@ from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.planner import NeedsWideIndex
 from nvdsl.runtime.queues import SimulatorQueue
 from nvdsl.runtime.signature import Argument, Dynamic, Signature, regroup
+from nvdsl.runtime.stored_traces import Traced, load_or_trace
 from nvdsl.runtime.templates import Template
 
 __all__ = ["Jit", "jit", "mlir_func", "multiprocessors", "replay"]
@@ -192,7 +193,7 @@ class Jit:
         with _tracing_lock:
             if found := self._lookup(key):
                 return found
-            options = self._trace(request, index_bits), index_bits, request.bounded_waits
+            options = self._bytecode(request, index_bits), index_bits, request.bounded_waits
             build = self._builds.get(options) or self._builds.keep(options, Build(*options))
             # Recorded after the trace, so that its own changes are no reason to trace again.
             found = guards.record({**request.keywords, "the function": self._function}), build
@@ -206,8 +207,16 @@ class Jit:
                 return guard, build
         return None
 
-    def _trace(self, request: _Request, index_bits: int) -> bytes:
+    def _bytecode(self, request: _Request, index_bits: int) -> bytes:
         self._signature.check(request.nesting, request.keywords)
+        arguments = [(each.name, each.type, each.alignment) for each in request.arguments]
+        inputs = arguments, request.nesting, request.keywords, index_bits
+        trace = functools.partial(self._trace, request, index_bits)
+        traced = load_or_trace(self._function, inputs, request.device, trace)
+        self._reads_alignment |= traced.reads_alignment
+        return traced.bytecode
+
+    def _trace(self, request: _Request, index_bits: int) -> Traced:
         function = self._function
         if any(request.nesting):
 
@@ -225,7 +234,8 @@ class Jit:
         token = _traced_for.set(request)
         try:
             keywords = request.keywords
-            return entry.trace(function, typed, keywords, index_bits=index_bits, measure=measure)
+            module = entry.trace(function, typed, keywords, index_bits=index_bits, measure=measure)
+            return Traced(module, self._reads_alignment)
         finally:
             _traced_for.reset(token)
 

@@ -56,7 +56,7 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
-def gemm_on_two_blocks(monkeypatch):
+def gemm_on_two_blocks(monkeypatch, cache_dir):
     """The GEMM gets traces of its own, since a trace has the number of multiprocessors built in."""
     import nvdsl as nv
     from nvdsl.kernels.matmul import api

@@ -57,6 +57,7 @@ class Gpu:
 
         name = checked(cuda.cuDeviceGetName(256, handle), "querying the GPU")
         self.name: str = name.split(b"\0")[0].decode()
+        self.uuid: bytes = checked(cuda.cuDeviceGetUuid(handle), "querying the GPU").bytes
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self._driver_version = checked(cuda.cuDriverGetVersion(), "querying the driver")

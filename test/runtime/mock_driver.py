@@ -66,6 +66,9 @@ class Driver(threading.local):
     def cuDeviceGetName(self, out, size, device):
         ctypes.memmove(out, b"Mock H100\0", 10)
 
+    def cuDeviceGetUuid(self, out, device):
+        ctypes.memmove(out, bytes([low(device)]) * 16, 16)
+
     def cuDeviceGetAttribute(self, out, which, device):
         put(out, {16: 132, 75: self.capability[0], 76: self.capability[1]}[low(which)], c_int)
 
