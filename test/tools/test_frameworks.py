@@ -185,7 +185,7 @@ def test_the_transformer_matches_torch(torch, place, argv, monkeypatch, capsys):
     assert capsys.readouterr().out.endswith("PASS\n")
 
 
-def test_two_ranks_share_a_cold_cache(place, cache_dir):
+def test_two_ranks_share_a_cold_cache(torch, place, cache_dir):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -195,5 +195,5 @@ def test_two_ranks_share_a_cold_cache(place, cache_dir):
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", EXAMPLES / "two_ranks.py"]
     output = subprocess.check_output(command, env=environment, text=True, timeout=300)
     assert "rank 0: PASS" in output and "rank 1: PASS" in output
-    # One entry for the lowered function, and on a GPU one for its cubin.
-    assert len(cache.entries()) == (2 if place == "cuda" else 1)
+    traces, cubins = (min(torch.cuda.device_count(), 2), 1) if place == "cuda" else (1, 0)
+    assert len(cache.entries()) == traces + 1 + cubins  # and one lowered function between them
