@@ -44,6 +44,17 @@ def _keep_pipelines_rolled(module: Any) -> None:
             loop.attributes["loop_annotation"] = rolled
 
 
+def _allow_contraction(module: ir.Module) -> None:
+    """As in CUDA C++, a multiply and an add of f32 or f64 may become one `fma`."""
+    contract = ir.Attribute.parse("#arith.fastmath<contract>")
+    plain = ir.Attribute.parse("#arith.fastmath<none>")
+    for op in nested_ops(module, "arith.addf", "arith.subf", "arith.mulf"):
+        kind = op.result.type
+        element = kind.element_type if isinstance(kind, ir.VectorType) else kind
+        if element.width >= 32 and op.attributes["fastmath"] == plain:
+            op.attributes["fastmath"] = contract
+
+
 def _access_bools_as_bytes(module: Any) -> None:
     """MLIR's lowering aborts on a load or store of fewer than 8 bits."""
     for op in nested_ops(module, "memref.load", "memref.store"):
@@ -151,6 +162,7 @@ def _attach_target(module: Any, libdevice: str | None) -> None:
 
 def _lower(module: Any, kernel: Kernel) -> Any:
     _keep_pipelines_rolled(module)
+    _allow_contraction(module)
     runs_backwards = _has_signed_strides(module)
     _access_bools_as_bytes(module)
     _compute_element_pointers(module, kernel.index_bits)

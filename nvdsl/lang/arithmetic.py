@@ -10,8 +10,8 @@ from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.emit.ops import combine, constant, value, vector_of
 from nvdsl.errors import TraceError
+from nvdsl.lang.signs import are_natural
 
-CONTRACT = "#arith.fastmath<contract>"
 _INTEGER_OPS = {
     "+": "arith.addi",
     "-": "arith.subi",
@@ -45,7 +45,7 @@ def compare(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
     result = shaped_like(a, dtypes.bool_)
     if dtype.is_float:
         return value("arith.cmpf", result, a, b, predicate=f"{floating} : i64")
-    code = signed if dtype.is_signed else unsigned
+    code = signed if dtype.is_signed and not are_natural(dtype, a, b) else unsigned
     return value("arith.cmpi", result, a, b, predicate=f"{code} : i64")
 
 
@@ -54,7 +54,7 @@ def select(condition: Any, a: Any, b: Any) -> Any:
 
 
 def convert(x: Any, source: DType, target: DType) -> Any:
-    """As NumPy's `astype`, except that a conversion to FP8 saturates."""
+    """As NumPy's `astype`, except that a float saturates in an integer or FP8."""
     result = shaped_like(x, target)
     if source is target:
         return x
@@ -87,12 +87,13 @@ def _remainder_has_wrong_sign(remainder: Any, divisor: Any, dtype: DType) -> Any
 
 
 def _divide_integers(symbol: str, a: Any, b: Any, dtype: DType, known: int | None) -> Any:
-    if known is not None and known > 0 and known.bit_count() == 1:
+    natural = are_natural(dtype, a, b)
+    if not natural and known is not None and known > 0 and known.bit_count() == 1:
         if symbol == "%":
             return combine("arith.andi", a, known - 1)
         shift = "arith.shrsi" if dtype.is_signed else "arith.shrui"
         return combine(shift, a, known.bit_length() - 1)
-    if not dtype.is_signed:
+    if natural or not dtype.is_signed:
         return combine("arith.remui" if symbol == "%" else "arith.divui", a, b)
     quotient = combine("arith.divsi", a, b)
     remainder = combine("arith.subi", a, combine("arith.muli", quotient, b))
@@ -137,7 +138,7 @@ def apply(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, index_bi
     """`a symbol b`. `known` is `b`'s value, if that is an integer known now."""
     if dtype.is_float:
         if symbol in _FLOAT_OPS:
-            return combine(_FLOAT_OPS[symbol], a, b, fastmath=dtype.bits >= 32 and CONTRACT)
+            return combine(_FLOAT_OPS[symbol], a, b)
         if symbol == "/":
             return combine("arith.divf", a, b)
         if symbol in ("//", "%"):
