@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,6 +50,11 @@ class DType:
         low = -(1 << (self.bits - 1)) if self.is_signed else 0
         return low <= number < low + (1 << self.bits)
 
+    def saturate(self, number: float) -> int:
+        """A float in this integer type: its whole part, or the nearest limit. NaN gives 0."""
+        limits = np.iinfo(self.numpy)
+        return 0 if math.isnan(number) else int(max(limits.min, min(limits.max, float(number))))
+
 
 bool_ = DType("bool", "bool", 1, "i1", np.dtype(np.bool_))
 i8, i16, i32, i64 = (
@@ -68,6 +74,12 @@ ALL = (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, e4m3, e
 BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
 BY_MLIR = {dtype.mlir: dtype for dtype in (*ALL, index) if dtype.kind != "uint"}
 SIGNED = {dtype.bits: dtype for dtype in (i8, i16, i32, i64)}
+
+
+def converted_integer(op: str, mlir: str) -> DType:
+    """The type that an `fptosi` or `fptoui` gives, whose MLIR type has no sign."""
+    unsigned = op.endswith("ui")
+    return next((t for t in ALL if t.mlir == mlir and t.is_signed != unsigned), bool_)
 
 
 def as_dtype(like: Any) -> DType:

@@ -102,6 +102,14 @@ def to_fp8(dtype: DType) -> Asm:
     return Asm(f"cvt.rn.satfinite.{dtype}x2.f32 $0, $1, $2;", "=h,f,f", has_side_effects=False)
 
 
+def to_integer(source: DType, target: DType) -> Asm:
+    """An f32 or f64, truncated and saturated. An 8-bit result comes in a register of 16."""
+    kind = f"{'s' if target.is_signed else 'u'}{target.bits}"
+    result = {32: "r", 64: "l"}.get(target.bits, "h")
+    operand = "d" if source is dtypes.f64 else "f"
+    return Asm(f"cvt.rzi.{kind}.{source} $0, $1;", f"={result},{operand}", has_side_effects=False)
+
+
 def from_fp8(dtype: DType) -> Asm:
     """16 bits into two f16."""
     return Asm(f"cvt.rn.f16x2.{dtype}x2 $0, $1;", "=r,h", has_side_effects=False)

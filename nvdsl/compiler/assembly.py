@@ -1,4 +1,4 @@
-"""Inline PTX for what LLVM cannot select: FP8, approximate math, and lists of registers."""
+"""Inline PTX for what LLVM cannot select: conversions, approximate math, and register lists."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mlir import ir
 from nvdsl import dtypes, ptx
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.nvvm import inline_asm
-from nvdsl.emit.ops import combine, elements, from_elements, value, vector_of
+from nvdsl.emit.ops import combine, constant, elements, from_elements, value, vector_of
 
 _FP8 = {dtypes.e4m3.mlir: dtypes.e4m3, dtypes.e5m2.mlir: dtypes.e5m2}
 _OPERAND = re.compile(r"\$(\d+)")
@@ -80,6 +80,25 @@ def _from_fp8(op: Any) -> Any:
     if (target := _element(op.result)) != "f32":
         wide = [value("arith.extf" if target == "f64" else "arith.truncf", target, x) for x in wide]
     return _like(op.result, wide)
+
+
+def _to_integer(op: ir.Operation) -> ir.Value | None:
+    """Saturate, and take NaN to 0. LLVM leaves both undefined, and wraps the narrow types."""
+    source = dtypes.BY_MLIR[_element(op.operands[0])]
+    target = dtypes.converted_integer(op.name, _element(op.result))
+    if target.bits == 1 or source.bits == 8:
+        return None
+
+    def one(x: ir.Value) -> ir.Value:
+        wide = dtypes.promote(source, dtypes.f32)
+        x = x if source is wide else value("arith.extf", "f32", x)
+        result = inline_asm(ptx.to_integer(wide, target), f"i{max(target.bits, 16)}", x)
+        if 64 in (wide.bits, target.bits):  # there `cvt` takes NaN to the top bit alone
+            is_nan = value("arith.cmpf", "i1", x, x, predicate="14 : i64")
+            result = value("arith.select", result.type, is_nan, constant(0, result.type), result)
+        return value("arith.trunci", "i8", result) if target.bits == 8 else result
+
+    return _like(op.result, list(map(one, _scalars(op.operands[0]))))
 
 
 def _spell_out_registers(op: Any) -> Any:
@@ -154,6 +173,7 @@ _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
     # A conversion from an integer by way of f32 is folded into one.
     **dict.fromkeys(("arith.truncf", "arith.sitofp", "arith.uitofp"), _to_fp8),
     "arith.extf": _from_fp8,
+    **dict.fromkeys(("arith.fptosi", "arith.fptoui"), _to_integer),
     "vector.extract_strided_slice": _extract_slice,
     "vector.insert_strided_slice": _insert_slice,
     "llvm.inline_asm": _spell_out_registers,

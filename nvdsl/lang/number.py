@@ -89,7 +89,7 @@ class Operators:
         return other // self, other % self
 
     def astype(self, dtype: Any) -> Any:
-        """Convert as NumPy does. Floats round to nearest, and to FP8 they saturate."""
+        """Convert as NumPy does, except that a float saturates in an integer or FP8."""
         return cast(self, dtypes.as_dtype(dtype))
 
     def bit_count(self) -> Any:
@@ -225,8 +225,8 @@ def common_dtype(*numbers: Any) -> DType:
 
 def _literal(x: Any, dtype: DType) -> int | float:
     if not dtype.is_float:
-        if dtype.is_integer and not isinstance(x, int) and not math.isfinite(x):
-            raise TraceError(f"{x} cannot be converted to {dtype}")
+        if dtype.is_integer and not isinstance(x, (int, np.integer)):
+            return dtype.saturate(float(x))
         return bool(x) if dtype is dtypes.bool_ else int(x)
     if dtype.bits == 8:  # as at run time, FP8 saturates
         largest = float(ml_dtypes.finfo(dtype.numpy).max)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.dtypes import BY_MLIR, DType
+from nvdsl.dtypes import BY_MLIR, DType, converted_integer
 
 
 def signed(number: int, bits: int) -> int:
@@ -48,10 +48,6 @@ def _ceiling_quotient(a: int, b: int) -> int:
 
 def _same(value: Any) -> Any:
     return value
-
-
-def _whole(number: float) -> int:
-    return int(number) if math.isfinite(number) else 0
 
 
 _SIGNED: dict[str, Callable[..., Any]] = {
@@ -107,8 +103,6 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "fma": lambda a, b, c: a * b + c,
     "erf": math.erf,
     "erfc": math.erfc,
-    "fptosi": _whole,
-    "fptoui": _whole,
     "extf": _same,
     "truncf": _same,
     **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
@@ -139,6 +133,8 @@ def evaluate(
         return np.frombuffer(to_bytes(operands[0], dtype), BY_MLIR[target].numpy)[0]
     if name == "cmpf" and predicate is not None:
         return _compare_floats(predicate, *operands)
+    if name in ("fptosi", "fptoui"):
+        return converted_integer(name, target).saturate(operands[0])
     if name in _FLOAT:
         with np.errstate(all="ignore"):
             return _FLOAT[name](*map(np.float64, operands))

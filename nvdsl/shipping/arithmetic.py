@@ -66,7 +66,8 @@ _FLOAT = {
     "roundeven": "nearbyint({a})",
     "rsqrt": "1 / sqrt({a})",
     "fma": "fma({all})",
-    **dict.fromkeys(("fptosi", "fptoui"), "whole({a})"),
+    "fptosi": "to_signed({a}, {result_bits})",
+    "fptoui": "to_unsigned({a}, {result_bits})",
     **dict.fromkeys(("extf", "truncf"), "{a}"),
     **{name: name + "({a}) != 0" for name in ("isnan", "isinf", "isfinite")},
     **{name: name + "({all})" for name in _LIBM.split()},
@@ -134,6 +135,7 @@ def evaluate(
     if form is None:
         return None
     names: dict[str, object] = {"all": ", ".join(operands), "bits": source.bits}
+    names["result_bits"] = target.bits
     for letter, operand in zip("ab", operands, strict=False):
         names[letter] = f"(-{operand})" if source.bits == 1 else operand
         names[f"u{letter}"] = f"low_bits({operand}, {source.bits})"

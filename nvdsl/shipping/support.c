@@ -99,10 +99,15 @@ static inline int64_t power(int64_t base, int64_t exponent) {
 static inline int bit_length(uint64_t x) { return x ? 1 + bit_length(x >> 1) : 0; }
 static inline int ones(uint64_t x) { return x ? 1 + ones(x & (x - 1)) : 0; }
 
-/* The low 64 bits of a float's whole part. */
-static inline uint64_t whole(double x) {
-    uint64_t size = isfinite(x) ? (uint64_t)fmod(fabs(x), 0x1p64) : 0;
-    return x < 0 ? 0 - size : size;
+/* A float's whole part, saturated to `bits`. NaN gives 0. */
+static inline uint64_t to_unsigned(double x, int bits) {
+    return x >= ldexp(1, bits) ? UINT64_MAX >> (64 - bits) : x > 0 ? (uint64_t)x : 0;
+}
+
+static inline uint64_t to_signed(double x, int bits) {
+    return x <= -ldexp(1, bits - 1) ? UINT64_MAX << (bits - 1)
+           : x < 0                  ? 0 - (uint64_t)-x
+                                    : to_unsigned(x, bits - 1);
 }
 
 typedef union {

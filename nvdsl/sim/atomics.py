@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -59,10 +60,20 @@ def _merge(times: dict[int, int], others: dict[int, int]) -> None:
         times.update({key: time for key, time in others.items() if time > times.get(key, 0)})
 
 
+def _flushed(x: Array) -> Array:
+    return np.where(np.abs(x) < np.finfo(x.dtype).smallest_normal, np.copysign(0, x), x)
+
+
+def _add_flushing(old: Array, new: Array) -> Array:
+    return _flushed(_flushed(old) + _flushed(new))
+
+
 def apply(memory: Memory, addresses: Array, combine: Callable[..., Any], *operands: Array) -> Array:
     """Set each cell to `combine(cell, *operands)`, lane after lane. Return what each lane saw."""
     dtype = operands[0].dtype
     cells, index = memory.bytes.view(dtype), (addresses - memory.start) // dtype.itemsize
+    if combine is operator.add and dtype == np.float32 and not isinstance(memory, SharedMemory):
+        combine = _add_flushing  # L2's adder has no subnormals
     seen = np.empty(len(index), dtype)
     order = np.argsort(index, kind="stable")
     turn = np.arange(len(index)) - np.searchsorted(index[order], index[order])

@@ -44,6 +44,12 @@ def test_blocks_combine_into_a_ragged_view(device, dtype, how):
     np.testing.assert_array_equal(whole, expected)
 
 
+def test_an_f32_sum_flushes_subnormals(device):
+    out = np.zeros((64, 64), np.float32)
+    fold(np.full((1, 64, 64), 1e-40, np.float32), out, how="add")
+    assert not out.any()
+
+
 @pytest.mark.parametrize(("dtype", "how"), [(np.float32, "max"), (np.uint32, "min")])
 def test_what_the_hardware_cannot_combine_is_refused(dtype, how):
     with pytest.raises(nv.TraceError, match=f"reduce for .32 is '{how}'"):

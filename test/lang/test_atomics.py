@@ -1,5 +1,6 @@
 """Atomic operations."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -32,6 +33,26 @@ def test_updates_of_a_reversed_view(device, atomic, ufunc, dtype):
     run(body, x, out, threads=32, blocks=2)
     assert (out == expected).all()
     assert compiled(body, x, out, threads=32, blocks=2).cubin
+
+
+@pytest.mark.parametrize("dtype", [nv.f16, nv.bf16, nv.f32, nv.f64])
+def test_only_f32_sums_in_global_memory_flush_subnormals(device, dtype):
+    def body(x, out):
+        t, cells = nv.thread_id.x, nv.shared(3, dtype)
+        cells[t] = out[1, t]
+        nv.atomic_add(out, (0, t), x[t])
+        nv.atomic_add(cells, t, x[t])
+        out[1, t] = cells[t]
+
+    least = ml_dtypes.finfo(dtype.numpy).smallest_normal
+    x, start = (np.array([[0.25, 0, -1], [0, 0.5, 1.5]]) * least).astype(dtype.numpy)
+    out = np.stack([start, start])
+    run(body, x, out, threads=3)
+    exact = [0.25, 0.5, 0.5]
+    assert (out.astype(np.float64) / least).tolist() == [
+        [0] * 3 if dtype is nv.f32 else exact,
+        exact,
+    ]
 
 
 def test_old_values_in_shared_memory(device):

@@ -116,10 +116,37 @@ def test_fp8_round_trips_and_saturates(device, dtype):
     assert float(literal[0]) == largest
 
 
-def test_floats_saturate_into_integers(device):
-    x = np.float32([-1e20, -2.5, 1e20])
-    signed, unsigned = evaluate([lambda x: x] * 2, [x], [np.int32, np.uint32])
-    assert (signed.tolist(), unsigned.tolist()) == ([-(2**31), -2, 2**31 - 1], [0, 0, 2**32 - 1])
+EXTREMES = [-math.inf, -1e20, -70000, -200, -2.5, -0.5, 0.9, 256, 300, 2.0**31, 1e20, math.nan]
+
+
+def saturated(numbers, dtype):
+    low, high = np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    return [0 if math.isnan(x) else int(min(max(x, low), high)) for x in map(float, numbers)]
+
+
+@pytest.mark.parametrize("source", [*FLOATS, nv.e5m2])
+def test_floats_saturate_into_integers(device, source):
+    x = np.array(EXTREMES).astype(source.numpy)
+    results = evaluate([lambda x: x] * len(INTEGERS), [x], [t.numpy for t in INTEGERS])
+    assert [got.tolist() for got in results] == [saturated(x, t) for t in INTEGERS]
+
+
+@pytest.mark.parametrize("dtype", [nv.u8, nv.i16, nv.i64, nv.u64])
+def test_constants_and_the_host_saturate_too(device, dtype):
+    @nv.jit
+    def convert(out, numbers):
+        on_host = [x.astype(dtype) for x in numbers]
+
+        @nv.kernel(grid=1, block=1)
+        def kernel():
+            for i, x in enumerate(EXTREMES):
+                out[0, i], out[1, i] = float(x), on_host[i]
+
+        kernel()
+
+    out = np.zeros((2, len(EXTREMES)), dtype.numpy)
+    convert(out, tuple(np.float64(EXTREMES)))
+    assert out.tolist() == [saturated(EXTREMES, dtype)] * 2
 
 
 def test_an_integer_meets_a_float_unrounded(device):

@@ -7,6 +7,7 @@ touches them without the right wait is a race, however the timing falls.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -26,7 +27,7 @@ from nvdsl.sim.swizzle import box_pieces
 from nvdsl.sim.values import RAW, Array
 
 _REDUCTIONS = {
-    "add": np.add,
+    "add": operator.add,
     "min": np.fmin,
     "max": np.fmax,
     "and": np.bitwise_and,
