@@ -95,6 +95,7 @@ def host_arithmetic(out, reals, a, b, x, flag):
     wide, unsigned = a.astype(nv.i64) * b * 2**33, a.astype(nv.u32)
     whole = [a // b, a % b, nv.cdiv(a, b), min(a, b), a >> 2, a << 3, a & b | 5, low, turns, chosen]
     whole += [wide, unsigned // 7, unsigned >> 3, unsigned < 9, a.astype(nv.i8), int(x), x > a]
+    whole += [x.astype(nv.i8), x.astype(nv.u16), (x * 1e30).astype(nv.i64)]
     real = [x * a / 3, nv.sqrt(abs(x)), nv.maximum(x, 0.5), nv.floor(x), unsigned.astype(nv.f32)]
 
     @nv.kernel(grid=1, block=1)
@@ -108,7 +109,7 @@ def host_arithmetic(out, reals, a, b, x, flag):
 
 
 def test_host_arithmetic_is_pythons(exported):
-    ours, theirs = ((np.zeros(17, "i8"), np.zeros(5, "f4")) for _ in range(2))
+    ours, theirs = ((np.zeros(20, "i8"), np.zeros(5, "f4")) for _ in range(2))
     run = exported(host_arithmetic, (*ours, 1, 1, 1.0, True))
     for numbers in [(-7, 2, -2.7, True), (7, -3, 0.1, False), (8, 1001, 1e6, True)]:
         run(*ours, *numbers)

@@ -26,7 +26,7 @@ from nvdsl.sim.strand import RETRY, Strand
 from nvdsl.sim.swizzle import box_pieces
 from nvdsl.sim.values import RAW, Array
 
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "add": operator.add,
     "min": np.fmin,
     "max": np.fmax,
