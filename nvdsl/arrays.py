@@ -12,11 +12,10 @@ import numpy as np
 
 from nvdsl.dtypes import as_dtype
 from nvdsl.errors import DeviceError
-from nvdsl.runtime.adapters import Array, at_address, describe, library_of
+from nvdsl.runtime.adapters import Array, describe, library_of
+from nvdsl.runtime.overlaps import share_memory
 
 __all__ = ["Array", "describe", "empty_like", "overlap"]
-
-_OVERLAP_EFFORT = 100_000
 
 
 def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
@@ -51,13 +50,4 @@ def overlap(a: Any, b: Any) -> bool:
     Interleaved views, such as two column ranges of one matrix, do not. Strides too tangled to
     decide quickly count as overlapping.
     """
-    a, b = (each if isinstance(each, Array) else describe(each) for each in (a, b))
-    (a_low, a_high), (b_low, b_high) = a.span, b.span
-    if a.device != b.device or max(a_low, b_low) >= min(a_high, b_high):
-        return False
-    # NumPy compares only addresses here, so device memory serves as well as the host's.
-    first, second = (at_address(x.address, x.dtype.itemsize, x.shape, x.strides) for x in (a, b))
-    try:
-        return np.shares_memory(first, second, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    return share_memory(*(each if isinstance(each, Array) else describe(each) for each in (a, b)))

@@ -76,6 +76,7 @@ class Cut(NamedTuple):
     windows: Sequence[Window] | None  # None: the whole of each axis
     # The parent's axis behind each of the view's, with None for a new one. A reshape has none.
     axes: Sequence[int | None] | None
+    keys: Sequence[object] = ()  # what each window was written as, before Python clipped it
 
 
 class Array(ir.Value):
@@ -210,7 +211,8 @@ class Array(ir.Value):
             shape, strides = zip(*((1, 1) if k is None else next(axes) for k in kept), strict=True)
             view = view._restrided(shape, strides)
         sliced = (axis for axis, chosen in enumerate(windows) if chosen.kept)
-        view.cut = Cut(self, windows, [k and next(sliced) for k in kept])
+        written = [k for k in keys if k is not None]
+        view.cut = Cut(self, windows, [k and next(sliced) for k in kept], written)
         return view
 
     def __setitem__(self, key: Any, item: Any) -> None:
@@ -292,6 +294,8 @@ class Array(ir.Value):
         ]
         view = self._derived(raw, multiples)
         view.alignment, view._identity = math.lcm(self.alignment, boundary), self._identity
+        if self.trace.kernel is not None:
+            view.cut = Cut(self, None, range(self.ndim))
         return view
 
     def _derived(self, raw: Any, multiples: Sequence[int], shift: Affine = Affine()) -> Array:  # noqa: B008

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,23 @@ from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang import transfer
 from nvdsl.lang.array import Array, full_key
 from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.ids import first_position
+from nvdsl.lang.ids import first_position, thread_rank
 from nvdsl.lang.memory import static_shape
-from nvdsl.lang.number import Number, Operators, cast, dtype_of, known_value
+from nvdsl.lang.number import Number, Operators, cast, dtype_of, known_value, where
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout, Mode
 
 _MOST_PRIVATE_VALUES = 4096
+# These may take their operands in any order, which needs fewer shuffles.
+COMMUTATIVE = (
+    operator.add,
+    operator.mul,
+    operator.and_,
+    operator.or_,
+    operator.xor,
+    maximum,
+    minimum,
+)
 
 
 def private_layout(shape: Any) -> Layout:
@@ -268,6 +280,8 @@ class Fragment(Operators):
     def reduce(self, combine: Callable[[Any, Any], Any], axis: int = -1) -> Fragment:
         """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
         axis = self._axis(axis)
+        if combine not in COMMUTATIVE:
+            return self._reduce_in_order(combine, axis)
         layout = self.layout.reduced(axis)
         groups: dict[tuple[int, ...], list[int]] = {position: [] for position in layout.positions}
         for lane, position in enumerate(self.layout.positions):
@@ -287,21 +301,42 @@ class Fragment(Operators):
         for rest in odd:
             folded = combine(folded, rest)
         result = Fragment(layout, folded)
-        for distance in self._lane_distances(axis):
+        for distance, _ in self._lane_distances(axis):
             partner = [shuffle_words(x, "bfly", constant(distance)) for x in result.registers()]
             result = Fragment(layout, combine(result.values, Fragment(layout, partner).values))
         return result
 
-    def _lane_distances(self, axis: int) -> Iterator[int]:
+    def _reduce_in_order(self, combine: Callable[[Number, Number], Number], axis: int) -> Fragment:
+        """Join neighbouring runs of `axis`, shortest first, with the earlier one on the left."""
+        layout, folded = self.layout, self.values
+        own = [(mode.stride, mode) for mode in layout.values if mode.axis == axis]
+        others = [(stride, distance) for distance, stride in self._lane_distances(axis)]
+        for _, step in sorted([*own, *others], key=operator.itemgetter(0)):
+            if isinstance(step, Mode):
+                at = layout.values.index(step)
+                inner = math.prod(mode.extent for mode in layout.values[:at])
+                lanes = np.arange(len(layout.positions)).reshape(-1, step.extent, inner)
+                runs = [pick(folded, lanes[:, i].ravel().tolist()) for i in range(step.extent)]
+                folded = functools.reduce(combine, [Number(run, folded.dtype) for run in runs])
+                layout = replace(layout, values=layout.values[:at] + layout.values[at + 1 :])
+            else:
+                registers = Fragment(layout, folded).registers()
+                partner = [shuffle_words(x, "bfly", constant(step)) for x in registers]
+                theirs, is_first = Fragment(layout, partner).values, thread_rank() & step == 0
+                folded = combine(where(is_first, folded, theirs), where(is_first, theirs, folded))
+        return Fragment(self.layout.reduced(axis), folded)
+
+    def _lane_distances(self, axis: int) -> Iterator[tuple[int, int]]:
+        """Each bit of a lane's number that moves along `axis`, and how far it moves."""
         below = 1
-        for extent, along, _ in self.layout.threads:
+        for extent, along, stride in self.layout.threads:
             if along == axis and extent > 1:
                 if below * extent > WARP_SIZE or (below * extent).bit_count() > 1:
                     raise TraceError(
                         f"axis {axis} of {self!r} is spread over several warps, which shuffles "
                         "cannot join; reduce it through shared memory"
                     )
-                yield from (below << bit for bit in range(extent.bit_length() - 1))
+                yield from ((below << bit, stride << bit) for bit in range(extent.bit_length() - 1))
             below *= extent
 
     def sum(self, axis: int = -1) -> Fragment:

@@ -10,7 +10,7 @@ import numpy as np
 from nvdsl import hopper
 from nvdsl.errors import ArgumentError
 from nvdsl.program import Launch
-from nvdsl.runtime import mirrors, strides
+from nvdsl.runtime import mirrors, overlaps, strides
 from nvdsl.runtime.adapters import Array
 from nvdsl.runtime.plan import Copy, Fill, Plan, address_of
 
@@ -35,6 +35,7 @@ def check_arrays(plan: Plan, arrays: Sequence[Array], names: Sequence[str]) -> N
     for number, array in enumerate(arrays):
         if number in plan.written and not array.writable:
             raise ArgumentError(f"{names[number]} is read-only, but the function may write to it")
+    overlaps.check_separations(plan, arrays)
     starts = [array.address for array in arrays] + [each.before for each in plan.scratch]
     for needed in plan.alignments:
         view, address = needed.view, address_of(needed.view, starts)

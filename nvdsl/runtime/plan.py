@@ -45,11 +45,25 @@ class Alignment:
     for_tma: bool = False
 
 
+@dataclass(frozen=True)
+class Separation:
+    """Two views must not overlap, or, if they `may_coincide`, only element for element."""
+
+    first: View
+    second: View
+    may_coincide: bool
+    message: str
+    line: SourceLine | None
+
+
 @dataclass(eq=False)
 class Plan:
     scratch: list[Scratch] = field(default_factory=list)
     steps: list[Copy | Fill | Launch] = field(default_factory=list)
     alignments: list[Alignment] = field(default_factory=list)
+    separations: list[Separation] = field(default_factory=list)
+    # Pairs of buffers whose trace depends on whether they overlap.
+    watched_pairs: set[tuple[int, int]] = field(default_factory=set)
     used: set[int] = field(default_factory=set)
     written: set[int] = field(default_factory=set)
     # The position of the argument that a launch is handed as it is, by step and parameter.

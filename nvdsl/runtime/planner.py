@@ -15,7 +15,7 @@ from nvdsl.program import Launch, Parameter, PixelBox, Program, TensorMap, View
 from nvdsl.runtime import parameters, scalars, strides
 from nvdsl.runtime.adapters import Array
 from nvdsl.runtime.host import Block, HostFunction, Op
-from nvdsl.runtime.plan import Alignment, Copy, Fill, Plan, Scratch
+from nvdsl.runtime.plan import Alignment, Copy, Fill, Plan, Scratch, Separation
 from nvdsl.runtime.signature import Argument
 
 TERMINATORS = ("func.return", "scf.yield", "scf.condition")
@@ -111,6 +111,13 @@ class _Planner:
         return [0]
 
     def builtin_unrealized_conversion_cast(self, op: Op, operands: list[Any]) -> list[Any]:
+        if "nvdsl.watched" in op.attributes:
+            self.plan.watched_pairs.add((operands[0].base, operands[1].base))
+        elif (message := op.attributes.get("nvdsl.apart")) is not None:
+            given = len(self.buffers) - len(self.plan.scratch)
+            if all(view.base < given for view in operands):
+                rule = "nvdsl.may_coincide" in op.attributes, message, op.line
+                self.plan.separations.append(Separation(operands[0], operands[1], *rule))
         return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
 
     # Control flow

@@ -58,6 +58,12 @@ class Template:
         ]
         self._positions = list(self._arrays)  # by buffer number
         self._aligned = [(i, array.address) for i, array in self._arrays.items() if aligned]
+        # Two positions, and the distances between their addresses at which their spans meet.
+        self._apart: list[tuple[int, int, int, int]] = []
+        for pair in plan.watched_pairs:
+            i, j = (self._positions[number] for number in pair)
+            a, b = (self._arrays[at]._replace(address=0).span for at in (i, j))
+            self._apart.append((i, j, a[0] - b[1], a[1] - b[0]))
         self._lock = threading.Lock()
 
     def launch(self, heads: Sequence[Any], args: Sequence[Any]) -> bool:
@@ -67,6 +73,9 @@ class Template:
                 return False
         for position, address in self._aligned:
             if (heads[position] - address) % hopper.TMA_ALIGNMENT:
+                return False
+        for first, second, low, high in self._apart:
+            if low < heads[second] - heads[first] < high:
                 return False
         for needed in self._plan.alignments:
             view = needed.view

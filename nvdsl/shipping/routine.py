@@ -61,6 +61,13 @@ class Routine(Computation):
         return [self._tensor_map(op)]
 
     def builtin_unrealized_conversion_cast(self, op: Op, operands: list[str]) -> list[str]:
+        if "nvdsl.watched" in op.attributes:
+            return []  # the launcher tests these first, to choose a routine
+        if (message := op.attributes.get("nvdsl.apart")) is not None:
+            pair = "&{}, &{}".format(*operands)
+            same = f" || coincide({pair})" * ("nvdsl.may_coincide" in op.attributes)
+            self._require(f"!may_overlap({pair}){same}", "BAD_ARGUMENT", message)
+            return []
         return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
 
     def _im2col_map(self, op: Op, operands: list[str]) -> list[str]:

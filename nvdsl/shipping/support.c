@@ -165,6 +165,38 @@ static inline int spans_meet(const view *first, const view *second) {
 
 static inline CUdeviceptr address(const view *v) { return v->base + v->offset * v->item_bytes; }
 
+/* Whether, counted modulo `pitch` bytes, the two lie in ranges that do not meet. */
+static inline int interleave(const view *a, const view *b, int64_t pitch) {
+    view parts[2] = {*a, *b};
+    int64_t start[2], bytes[2], gap;
+    for (int i = 0; i < 2; i++) {
+        view *v = &parts[i];
+        for (int axis = 0; axis < v->rank; axis++)
+            if (v->strides[axis] * v->item_bytes % pitch == 0) v->strides[axis] = 0;
+        *v = bounded(*v);
+        start[i] = (int64_t)v->base + v->low * v->item_bytes;
+        bytes[i] = (v->high - v->low) * v->item_bytes;
+    }
+    gap = ((start[1] - start[0]) % pitch + pitch) % pitch;
+    return bytes[0] <= gap && gap + bytes[1] <= pitch;
+}
+
+/* Views such as two column ranges of one matrix share no byte, though their spans meet. */
+static inline int may_overlap(const view *a, const view *b) {
+    if (!spans_meet(a, b)) return 0;
+    for (int axis = 0; axis < a->rank; axis++)
+        if (a->strides[axis] && interleave(a, b, llabs(a->strides[axis]) * a->item_bytes)) return 0;
+    return 1;
+}
+
+/* Whether each index that both have means the same bytes in both. */
+static inline int coincide(const view *a, const view *b) {
+    int same = address(a) == address(b) && a->item_bytes == b->item_bytes && a->rank == b->rank;
+    for (int axis = 0; same && axis < a->rank; axis++)
+        same = a->strides[axis] == b->strides[axis] || a->shape[axis] == 1 || b->shape[axis] == 1;
+    return same;
+}
+
 /* The stride of an axis with one element may be anything, so it becomes the compiled one. */
 static inline int take_stride(view *v, int axis, int64_t stride) {
     int matches = v->strides[axis] == stride || v->shape[axis] == 1 || is_empty(v);
