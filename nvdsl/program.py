@@ -85,7 +85,7 @@ class Kernel:
     shared_bytes: int
     shared: tuple[SharedBuffer, ...] = ()
     roles: tuple[Role, ...] = ()
-    sets_registers: bool = False  # uses setmaxnreg
+    entry_registers: int | None = None  # for each thread, if the kernel uses setmaxnreg
     blocks_per_sm: int | None = None  # caps registers so that this many blocks fit
     early_launch: bool = False  # programmatic dependent launch
     # With bounded waits: the line of each, and the cubin takes a pointer to a fault record last.

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu
 
-from nvdsl import dtypes, hopper
+from nvdsl import dtypes
 from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
 from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line, symbols
@@ -119,11 +118,10 @@ def _describe_launch(module: Any, kernel: Kernel) -> None:
     attributes = function.attributes
     if kernel.block is not None:
         attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get(list(kernel.block))
-        if kernel.sets_registers or kernel.blocks_per_sm:
+        if kernel.entry_registers or kernel.blocks_per_sm:
             blocks = kernel.blocks_per_sm or 1
             attributes["nvvm.minctasm"] = ir.Attribute.parse(f"{blocks} : i32")
-            if kernel.sets_registers:
-                entry = hopper.entry_registers(math.prod(kernel.block) * blocks)
+            if entry := kernel.entry_registers:
                 attributes["nvvm.maxnreg"] = ir.Attribute.parse(f"{entry} : i32")
     if kernel.cluster != (1, 1, 1):
         attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get(list(kernel.cluster))

@@ -69,17 +69,20 @@ def _warpgroups(role: Any) -> range:
     return range(first, first + count)
 
 
-def _check_registers(function: Any, threads: int, blocks_per_sm: int) -> None:
-    """Roles that run side by side must fit in what the block had at entry."""
+def _entry_registers(function: Any, threads: int, blocks_per_sm: int) -> int:
+    """What each thread starts with. Roles that run side by side must fit in the block's sum."""
     entry = hopper.entry_registers(threads * blocks_per_sm)
-    counts = [entry] * (threads // hopper.WARPGROUP_SIZE)
+    asked: dict[int, int] = {}
     line = None
     for role in _role_ops(function):
         for op in nested_ops(role, "nvvm.setmaxregister"):
-            line = source_line(op.location)
-            for group in _warpgroups(role):
-                counts[group] = op.attributes["regCount"].value
+            line, count = source_line(op.location), op.attributes["regCount"].value
+            if _warpgroups(role).start not in asked and "increase" in str(op.attributes["action"]):
+                entry = min(entry, count)
+            asked |= dict.fromkeys(_warpgroups(role), count)
+    counts = [asked.get(group, entry) for group in range(threads // hopper.WARPGROUP_SIZE)]
     hopper.check_register_split(counts, entry, line)
+    return entry
 
 
 def _chain_roles(function: Any) -> None:
@@ -119,13 +122,13 @@ def _lower_kernel(
         _warpgroups(op): op.attributes["nvdsl.role"].value for op in reversed(_role_ops(function))
     }
     blocks_per_sm = options["blocks_per_sm"] and options["blocks_per_sm"].value
-    sets_registers = bool(nested_ops(function, "nvvm.setmaxregister"))
-    if sets_registers:
+    entry_registers = None
+    if nested_ops(function, "nvvm.setmaxregister"):
         if block is None:
             raise CompileError(
                 "setmaxnreg needs a constant block size", source_line(launch.location)
             )
-        _check_registers(function, math.prod(block), blocks_per_sm or 1)
+        entry_registers = _entry_registers(function, math.prod(block), blocks_per_sm or 1)
     lower_nvgpu(function, barrier_offsets, flat_block=block is not None and block[1:] == (1, 1))
 
     own = ir.Module.create()
@@ -149,7 +152,7 @@ def _lower_kernel(
         roles=tuple(
             Role(name, groups.start, len(groups)) for groups, name in reversed(roles.items())
         ),
-        sets_registers=sets_registers,
+        entry_registers=entry_registers,
         blocks_per_sm=blocks_per_sm,
         early_launch=options["early_launch"] is not None,
         waits=waits,

@@ -61,8 +61,9 @@ class Block:
         self.mbarriers: dict[int, Mbarrier] = {}
         self.barriers: dict[int, Barrier] = {}
         self.gathering: list[Strand] = []
+        registers = run.kernel.entry_registers or hopper.entry_registers(self.size)
         self.warpgroups = [
-            Warpgroup(self.actor(Kind.WGMMA, number), hopper.entry_registers(self.size))
+            Warpgroup(self.actor(Kind.WGMMA, number), registers)
             for number in range(-(-self.size // hopper.WARPGROUP_SIZE))
         ]
         self.spare_registers = 0
