@@ -64,6 +64,7 @@ from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.im2col import Im2col
 from nvdsl.jit import jit, multiprocessors, replay
 from nvdsl.jit import mlir_func as _mlir_func
+from nvdsl.lang.comparisons import is_constant
 from nvdsl.lang.constants import const, get_type_size
 from nvdsl.lang.fragment import Fragment, vector, zeros
 from nvdsl.lang.functions import (
@@ -140,7 +141,8 @@ __all__ = [
     "copy_tile_async", "cos", "count_bank_conflicts", "DeadlockError", "DeviceError", "divide",
     "e4m3", "e5m2", "elect", "erf", "Error", "exp", "exp2", "expm1", "export", "f16", "f32", "f64",
     "fence", "fence_proxy", "floor", "fma", "Fragment", "get_dynamic_shared_memory",
-    "get_type_size", "grid_dim", "i16", "i32", "i64", "i8", "Im2col", "isinf", "isnan", "jit",
+    "get_type_size", "grid_dim", "i16", "i32", "i64", "i8", "Im2col", "is_constant", "isinf",
+    "isnan", "jit",
     "kernel", "KernelError", "lane_id", "Layout", "LimitError", "load_matrix", "local", "log",
     "log1p", "log2", "matmul_async", "maximum", "Mbarriers", "MemoryAccessError", "minimum", "MMA",
     "multiprocessors", "NamedBarrier", "NVDSL", "pack_sparse", "PeerArray", "Peers",

@@ -18,11 +18,11 @@ from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.emit.context import as_bytecode, diagnosis, fresh_context
 from nvdsl.emit.ops import as_type, emit
-from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, TraceError, is_user_file
+from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, TraceError
 from nvdsl.lang.array import Array, memref_type
 from nvdsl.lang.dispatch import callee
+from nvdsl.lang.exceptions import explain, raised_at
 from nvdsl.lang.number import Number
-from nvdsl.lang.rewrite import RESULT
 from nvdsl.lang.trace import Trace, activated, active_trace
 from nvdsl.program import Alignment, ArrayType
 
@@ -83,35 +83,18 @@ def _argument(raw: Any, name: str, kind: ArrayType | DType) -> Any:
     return array
 
 
-def _raised_at(error: BaseException) -> SourceLine | None:
-    line, step = None, error.__traceback__
-    while step is not None:
-        if is_user_file(file := step.tb_frame.f_code.co_filename):
-            line = SourceLine(file, step.tb_lineno)
-        step = step.tb_next
-    return line
-
-
-def _explain_unbound(error: NameError, trace: Trace) -> TraceError | None:
-    name = re.search(r"'(\w+)'", str(error))
-    if name is None or name[1] not in trace.unbound:
-        return None
-    subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
-    return TraceError(f"{subject} has no value here: {trace.unbound[name[1]]}", _raised_at(error))
-
-
 def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], state: Trace) -> None:
     try:
         returned = inline(function, *positional, **keywords)
-    except NameError as error:
-        raise _explain_unbound(error, state) or error from None
-    except ir.MLIRError as error:
-        raise TraceError(*diagnosis(error)) from None
+    except Exception as error:
+        if (explained := explain(error, state)) is None:
+            raise
+        raise explained from None
     if state.interrupted is not None:
         raise TraceError(
             f"{state.interrupted!r} was raised inside a run-time branch or loop and caught outside "
             "it, which a kernel cannot do",
-            _raised_at(state.interrupted),
+            raised_at(state.interrupted),
         ) from state.interrupted
     if returned is not None:
         raise TraceError(f"a host function returns nothing, not {returned!r}; write to an argument")

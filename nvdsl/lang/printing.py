@@ -33,6 +33,16 @@ def _text(item: Any, nested: bool = False) -> str:
     return repr(item) if nested else str(item)
 
 
+class _Verbatim(str):
+    __repr__ = str.__str__
+
+
+def shown(item: object) -> object:
+    """A field of a printed f-string, whose run-time values show under `!r` and `=` too."""
+    is_compound = type(item) in (tuple, list) or hasattr(item, "registers")
+    return _Verbatim(_text(item)) if isinstance(item, Number) or is_compound else item
+
+
 def _conversion(number: Number, spec: str) -> tuple[str, Number]:
     """printf's spelling of a Python format, and the argument that it takes."""
     match = _SPEC.fullmatch(spec)
@@ -50,10 +60,10 @@ def _conversion(number: Number, spec: str) -> tuple[str, Number]:
     return f"%{flags}ll{letter}", cast(number, dtypes.u64 if unsigned else dtypes.i64)
 
 
-def print_(*items: Any, sep: str = " ", end: str = "\n", **options: Any) -> None:
+def print_(*items: Any, sep: str | None = None, end: str | None = None, **options: Any) -> None:
     """In a kernel, each thread prints when it runs. In a host function, Python prints at once."""
     trace = current()
-    text = sep.join(map(_text, items)) + end
+    text = (" " if sep is None else sep).join(map(_text, items)) + ("\n" if end is None else end)
     if trace.kernel is None:
         if FORMAT_MARK in text:
             raise TraceError("a run-time value can be printed only inside a kernel")

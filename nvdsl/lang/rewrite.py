@@ -6,35 +6,38 @@
                            _nv.branch(a < b, _nv_then)
 
 `break`, `continue` and `return` set flags, and the statements after them run `unless` one is set.
-`_nv` is the module `nvdsl.lang.dispatch`.
+`_nv` is the module `nvdsl.lang.dispatch`. Names that start with `_nv_do` stay in their own block.
 """
 
 from __future__ import annotations
 
 import ast
+import copy
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from nvdsl.lang.expressions import OPERATORS, Expressions
 from nvdsl.lang.source import Definition
 from nvdsl.lang.state import JUMP_PREFIX
+from nvdsl.lang.syntax import (
+    FUNCTIONS,
+    YIELDS,
+    call,
+    dispatched,
+    holds,
+    is_call_of,
+    load,
+    own_nodes,
+    parameters_of,
+    thunk,
+    tuple_of,
+)
 
-DISPATCH = "_nv"
 RESULT = "_nv_result"
 _RETURNED = f"{JUMP_PREFIX}_return"
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
-
-
-def _own_nodes(nodes: Sequence[ast.AST]) -> Iterator[ast.AST]:
-    """`nodes` and what they hold, short of the insides of nested functions and classes."""
-    pending = list(nodes)
-    while pending:
-        yield (node := pending.pop())
-        if isinstance(node, ast.comprehension):
-            pending += [node.iter, *node.ifs]
-        elif not isinstance(node, (*_FUNCTIONS, ast.Name, ast.Constant)):
-            pending += ast.iter_child_nodes(node)
+_TRIES = (ast.Try, ast.TryStar)
 
 
 def _bound_names(own: Iterable[ast.AST]) -> set[str]:
@@ -49,10 +52,6 @@ def _bound_names(own: Iterable[ast.AST]) -> set[str]:
     return {name for name in names if not name.startswith("_nv_do")}
 
 
-def _holds(nodes: Sequence[ast.AST], *kinds: type) -> bool:
-    return any(isinstance(node, kinds) for node in _own_nodes(nodes))
-
-
 def _jumps(nodes: Sequence[ast.AST]) -> set[type]:
     """The kinds of jump that can leave `nodes`."""
     found: set[type] = set()
@@ -61,40 +60,40 @@ def _jumps(nodes: Sequence[ast.AST]) -> set[type]:
             found.add(type(node))
         elif isinstance(node, _LOOPS):
             found |= _jumps(node.body) & {ast.Return} | _jumps(node.orelse)
-        elif not isinstance(node, (*_FUNCTIONS, ast.expr)):
+        elif not isinstance(node, (*FUNCTIONS, ast.expr)):
             found |= _jumps(list(ast.iter_child_nodes(node)))
     return found
 
 
-def _never_ends(body: Sequence[ast.stmt]) -> bool:
-    """Whether control cannot reach the end of `body`."""
+def _never_ends(body: Sequence[ast.stmt], last_withs: list[ast.With]) -> bool:
+    """Whether control cannot reach the end of `body`, unless one of `last_withs` is cut short."""
     last = body[-1] if body else None
+
+    def none_ends(*blocks: Sequence[ast.stmt]) -> bool:
+        return all(_never_ends(block, last_withs) for block in blocks)
+
     if isinstance(last, ast.If):
-        return _never_ends(last.body) and _never_ends(last.orelse)
+        return none_ends(last.body, last.orelse)
     if isinstance(last, _LOOPS) and ast.Break not in _jumps(last.body):
         endless = isinstance(last, ast.While) and getattr(last.test, "value", None) is True
-        return endless or _never_ends(last.orelse)
+        return endless or none_ends(last.orelse)
+    if isinstance(last, _TRIES):
+        handlers = (handler.body for handler in last.handlers)
+        return none_ends(last.body + last.orelse, *handlers) or none_ends(last.finalbody)
+    if isinstance(last, ast.With):
+        last_withs.append(last)
+        return none_ends(last.body)
+    if isinstance(last, ast.Match):
+        return _takes_all(last.cases[-1]) and none_ends(*(case.body for case in last.cases))
     return isinstance(last, (ast.Return, ast.Raise))
 
 
-def _name(name: str) -> ast.expr:
-    return ast.Name(name, ast.Load())
+def _takes_all(case: ast.match_case) -> bool:
+    return isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern and not case.guard
 
 
-def _dispatch(name: str) -> ast.expr:
-    return ast.Attribute(_name(DISPATCH), name, ast.Load())
-
-
-def _call(function: str, *arguments: ast.expr) -> ast.expr:
-    return ast.Call(_dispatch(function), list(arguments), [])
-
-
-def _parameters(*names: str) -> ast.arguments:
-    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
-
-
-def _thunk(body: ast.expr) -> ast.expr:
-    return ast.Lambda(_parameters(), body)
+def _delete(*names: str) -> ast.stmt:
+    return ast.Delete([ast.Name(name, ast.Del()) for name in names])
 
 
 def _assign(name: str, value: ast.expr | bool) -> ast.stmt:
@@ -112,92 +111,33 @@ def _named(target: ast.expr | None, value: ast.expr) -> ast.expr:
         if len(target.elts) == len(value.elts):
             value.elts = list(map(_named, target.elts, value.elts))
     elif (name := _target_name(target)) and isinstance(value, ast.Call):
-        return ast.copy_location(_call("named", ast.Constant(name), value), value)
+        if not is_call_of(value, "binary", "unary", "compare"):
+            return ast.copy_location(call("named", ast.Constant(name), value), value)
     return value
-
-
-class _Expressions(ast.NodeTransformer):
-    """Rewrites expressions. One with `:=` in an operand that may be skipped stays as it is."""
-
-    def __init__(self, first_parameter: str | None) -> None:
-        self.first_parameter = first_parameter
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, (ast.Name, ast.Constant, ast.expr_context)):  # most nodes are these
-            return node
-        return ast.copy_location(super().visit(node), node)
-
-    def condition(self, node: ast.expr) -> ast.expr:
-        """An expression of which only the truth matters."""
-        if isinstance(node, ast.BoolOp) and not _holds(node.values[1:], ast.NamedExpr):
-            return self._short_circuit(
-                node, [_call("truth", self.condition(v)) for v in node.values]
-            )
-        return self.visit(node)
-
-    def _short_circuit(self, node: ast.BoolOp, values: list[ast.expr]) -> ast.expr:
-        function = "and_" if isinstance(node.op, ast.And) else "or_"
-        rest = values[-1]
-        for earlier in values[-2::-1]:
-            rest = ast.copy_location(_call(function, earlier, _thunk(rest)), node)
-        return rest
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
-        if _holds(node.values[1:], ast.NamedExpr):
-            return self.generic_visit(node)
-        return self._short_circuit(node, list(map(self.visit, node.values)))
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
-        if isinstance(node.op, ast.Not):
-            return _call("not_", self.condition(node.operand))
-        return self.generic_visit(node)
-
-    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
-        if _holds([node.body, node.orelse], ast.NamedExpr):
-            return self.generic_visit(node)
-        sides = (_thunk(self.visit(side)) for side in (node.body, node.orelse))
-        return _call("branch", self.condition(node.test), *sides)
-
-    def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        self.generic_visit(node)
-        is_plain = len(node.ops) == 1 and not isinstance(node.ops[0], (ast.In, ast.NotIn))
-        if is_plain or _holds(node.comparators, ast.NamedExpr):
-            return node
-        links = [
-            ast.Tuple([ast.Constant(type(op).__name__), _thunk(right)], ast.Load())
-            for op, right in zip(node.ops, node.comparators, strict=True)
-        ]
-        return _call("compare", node.left, *links)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        if getattr(node.func, "id", None) == "super" and not node.args and self.first_parameter:
-            node.args = [_name("__class__"), _name(self.first_parameter)]
-        else:
-            node.func = ast.copy_location(_call("callee", node.func), node.func)
-        return node
-
-    def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
-        return rewrite(node)
 
 
 class _Statements:
     """Rewrites the body of one function."""
 
     def __init__(self, function: ast.FunctionDef) -> None:
-        parameters = [*function.args.posonlyargs, *function.args.args]
-        self.expressions = _Expressions(parameters[0].arg if parameters else None)
-        own = list(_own_nodes(function.body))
+        self.expressions = Expressions(function)
+        own = list(own_nodes(function.body))
         self.globals = {n for node in own if isinstance(node, ast.Global) for n in node.names}
         self.nonlocals = {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}
         self.locals = _bound_names(own) - self.globals - self.nonlocals
         self.flags: dict[type, str] = {ast.Return: _RETURNED}
         self.numbers = itertools.count()
+        self.is_generator = any(isinstance(node, YIELDS) for node in own)
+        self.last_withs: list[ast.With] = []
 
     def function_body(self, body: list[ast.stmt]) -> list[ast.stmt]:
-        if not _never_ends(body):
-            body = [*body, ast.copy_location(ast.Return(None), body[-1])]
-        statements = self.block(body)
+        if self.is_generator:
+            statements = self._between_yields(body)
+        else:
+            if not _never_ends(body, self.last_withs):
+                self.last_withs.clear()
+                body = [*body, ast.copy_location(ast.Return(None), body[-1])]
+            statements = self.block(body)
         # A bare annotation makes a name local without binding it, so `nonlocal` can find it.
         declarations: list[ast.stmt] = [
             ast.AnnAssign(ast.Name(name, ast.Store()), ast.Constant(None), None, 1)
@@ -207,10 +147,33 @@ class _Statements:
             *self._scopes(self.globals, self.nonlocals),
             *declarations,
             _assign(_RETURNED, False),
-            _assign(RESULT, _dispatch("NOTHING")),
+            _assign(RESULT, dispatched("NOTHING")),
             *statements,
-            ast.copy_location(ast.Return(_call("result", _name(RESULT))), body[-1]),
+            ast.copy_location(ast.Return(call("result", load(RESULT))), body[-1]),
         ]
+
+    def _between_yields(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        """A statement that yields or jumps cannot move into a function, so Python runs it."""
+        rewritten = []
+        for statement in body:
+            if not holds([statement], *YIELDS) and not _jumps([statement]):
+                rewritten += self.block([statement])
+            elif isinstance(statement, ast.AnnAssign):
+                rewritten += [_placed(new, statement) for new in self._annassign(statement)]
+            else:
+                rewritten.append(self._in_place(statement))
+        return rewritten
+
+    def _in_place(self, node: Any) -> Any:
+        for field, part in ast.iter_fields(node):
+            if field in ("body", "orelse", "finalbody"):
+                part = self._between_yields(part)
+            elif field in ("handlers", "cases", "items"):
+                part = list(map(self._in_place, part))
+            elif isinstance(part, ast.expr):
+                part = self.expressions.visit(part)
+            setattr(node, field, part)
+        return node
 
     @staticmethod
     def _scopes(global_names: set[str], free_names: set[str]) -> list[ast.stmt]:
@@ -221,20 +184,20 @@ class _Statements:
         self, role: str, body: list[ast.stmt], *parameters: str
     ) -> tuple[ast.stmt, ast.expr]:
         """A function that runs `body` in the enclosing scope, and its name."""
-        bound, name = _bound_names(_own_nodes(body)), f"_nv_do_{role}"
+        bound, name = _bound_names(own_nodes(body)), f"_nv_do_{role}"
         scopes = self._scopes(bound & self.globals, bound - self.globals)
         statements = [*scopes, *body] or [ast.Pass()]
         rest: dict[str, Any] = {"decorator_list": [], "type_params": []}  # 3.11 ignores the last
-        return ast.FunctionDef(name, _parameters(*parameters), statements, **rest), _name(name)
+        return ast.FunctionDef(name, parameters_of(*parameters), statements, **rest), load(name)
 
     def _jumped(self, kinds: set[type]) -> ast.expr:
-        return _call("any_of", *map(_name, sorted(self.flags[kind] for kind in kinds)))
+        return call("any_of", *map(load, sorted(self.flags[kind] for kind in kinds)))
 
     def _guarded(self, jumped: ast.expr, body: list[ast.stmt]) -> list[ast.stmt]:
         if not body:
             return []
         function, name = self._nested("rest", self.block(body))
-        return [_placed(x, body[0]) for x in (function, ast.Expr(_call("unless", jumped, name)))]
+        return [_placed(x, body[0]) for x in (function, ast.Expr(call("unless", jumped, name)))]
 
     def block(self, body: list[ast.stmt]) -> list[ast.stmt]:
         rewritten = []
@@ -261,13 +224,31 @@ class _Statements:
 
     def _functiondef(self, node: ast.FunctionDef) -> list[ast.stmt]:
         node.decorator_list = list(map(self.expressions.visit, node.decorator_list))
+        node.args.defaults = list(map(self.expressions.visit, node.args.defaults))
         rewrite(node)
         return [node]
 
     def _assign(self, node: ast.Assign) -> list[ast.stmt]:
         self.expressions.generic_visit(node)
         node.value = _named(node.targets[0], node.value)
+        unpacks = any(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets)
+        if unpacks and not isinstance(node.value, ast.Tuple):
+            node.value = ast.copy_location(call("whole", node.value), node.value)
         return [node]
+
+    def _augassign(self, node: ast.AugAssign) -> list[ast.stmt]:
+        target = self.expressions.visit(node.target)
+        parts = {}  # each is evaluated once
+        for field in ("value", "slice"):
+            if hasattr(target, field):
+                parts[f"_nv_do_{field}"] = getattr(target, field)
+                setattr(target, field, load(f"_nv_do_{field}"))
+        before = copy.copy(target)
+        before.ctx = ast.Load()
+        name = ast.Constant("i" + OPERATORS[type(node.op)])
+        after = call("binary", name, before, self.expressions.visit(node.value))
+        statements = [*map(_assign, parts, parts.values()), ast.Assign([target], after)]
+        return [*statements, _delete(*parts)] if parts else statements
 
     def _annassign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         if node.value is None:
@@ -277,8 +258,8 @@ class _Statements:
     def _assert(self, node: ast.Assert) -> list[ast.stmt]:
         message = self.expressions.visit(node.msg) if node.msg else ast.Constant(None)
         text = ast.Constant(ast.unparse(node.test))
-        check = _call("assert_", self.expressions.condition(node.test), _thunk(message), text)
-        return [ast.If(_name("__debug__"), [ast.Expr(check)], [])]
+        check = call("assert_", self.expressions.condition(node.test), thunk(message), text)
+        return [ast.If(load("__debug__"), [ast.Expr(check)], [])]
 
     def _return(self, node: ast.Return) -> list[ast.stmt]:
         returned = self.expressions.visit(node.value) if node.value else ast.Constant(None)
@@ -290,10 +271,16 @@ class _Statements:
     _continue = _break
 
     def _if(self, node: ast.If) -> list[ast.stmt]:
+        both = node.test
+        if isinstance(both, ast.BoolOp) and isinstance(both.op, ast.And) and not node.orelse:
+            if holds(both.values[1:], ast.NamedExpr):  # nested, the body sees what `:=` sets
+                node.test, *others = both.values
+                for other in reversed(others):
+                    node.body = [ast.copy_location(ast.If(other, node.body, []), node)]
         then, then_name = self._nested("then", self.block(node.body))
         otherwise, otherwise_name = self._nested("else", self.block(node.orelse))
         test = self.expressions.condition(node.test)
-        return [then, otherwise, ast.Expr(_call("branch", test, then_name, otherwise_name))]
+        return [then, otherwise, ast.Expr(call("branch", test, then_name, otherwise_name))]
 
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         outer, number, jumps = self.flags, next(self.numbers), _jumps(node.body)
@@ -304,55 +291,121 @@ class _Statements:
         if ast.Continue in jumps:
             body.append(_assign(own[ast.Continue], False))
         stops = jumps - {ast.Continue}
-        stopped = _thunk(self._jumped(stops)) if stops else ast.Constant(None)
+        stopped = thunk(self._jumped(stops)) if stops else ast.Constant(None)
         ended_early = self._jumped(stops)
         self.flags = outer
 
         statements = [_assign(own[kind], False) for kind in own if kind in jumps]
         if isinstance(node, ast.For):
-            body.insert(0, ast.Assign([self.expressions.visit(node.target)], _name("_nv_item")))
+            body.insert(0, ast.Assign([self.expressions.visit(node.target)], load("_nv_item")))
             function, name = self._nested("for", body, "_nv_item")
-            run = _call("for_", self.expressions.visit(node.iter), name, stopped)
+            run = call("for_", self.expressions.visit(node.iter), name, stopped)
         else:
             test, test_name = self._nested(
                 "test", [ast.Return(self.expressions.condition(node.test))]
             )
             function, name = self._nested("while", body)
             statements.append(test)
-            run = _call("while_", test_name, name, stopped)
+            run = call("while_", test_name, name, stopped)
         return [*statements, function, ast.Expr(run), *self._guarded(ended_early, node.orelse)]
 
     _for = _while = _loop
 
+    def _cancelled(self, jumps: set[type]) -> dict[str, ast.expr]:
+        """What the variables that record `jumps` hold while none is under way."""
+        idle: dict[str, ast.expr] = dict.fromkeys(
+            sorted(self.flags[kind] for kind in jumps), ast.Constant(False)
+        )
+        return idle | ({RESULT: dispatched("NOTHING")} if ast.Return in jumps else {})
+
     def _with(self, node: ast.With) -> list[ast.stmt]:
         first, *others = node.items
-        inner = [ast.copy_location(ast.With(others, node.body), node)] if others else node.body
-        body = self.block(list(inner))
+        jumps, is_last = _jumps(node.body), node in self.last_withs
+        if others:
+            node.body = [inner := ast.copy_location(ast.With(others, node.body), node)]
+            self.last_withs += [inner] * is_last
+        body = self.block(node.body)
         if first.optional_vars is not None:
-            body.insert(0, ast.Assign([first.optional_vars], _name("_nv_item")))
+            target = self.expressions.visit(first.optional_vars)
+            body.insert(0, ast.Assign([target], load("_nv_item")))
         function, name = self._nested("with", body, "_nv_item")
         manager = _named(first.optional_vars, self.expressions.visit(first.context_expr))
-        return [function, ast.Expr(_call("with_", manager, name))]
+        cut_short = call("with_", manager, name)
+        run: ast.stmt = ast.Expr(cut_short)
+        if is_last:
+            ending = [ast.copy_location(ast.Return(None), node)]
+            run = ast.If(cut_short, self._guarded(self._jumped(jumps), ending), [])
+        if idle := self._cancelled(jumps):  # an `__exit__` that raises cancels the jump
+            cancel = [*map(_assign, idle, idle.values()), ast.Raise()]
+            run = ast.Try([run], [ast.ExceptHandler(None, None, cancel)], [], [])
+        return [function, run]
 
     def _try(self, node: ast.Try) -> list[ast.stmt]:
-        jumps = _jumps(node.body)
-        node.body = self.block(node.body)
-        node.orelse = self._guarded(self._jumped(jumps), node.orelse)
-        node.finalbody = self.block(node.finalbody)
-        for handler in node.handlers:
-            handler.body = self.block(handler.body)
-        return [node]
+        final, node.finalbody = node.finalbody, []
+        pending, overriding = _jumps([node]), _jumps(final)
+        statements = self._try_except(node) if node.handlers else self.block(node.body)
+        if not final:
+            return statements
+        # The jump or exception under way is set aside, and goes on unless `finally` jumps.
+        number, idle = next(self.numbers), self._cancelled(pending)
+        aside = {name: f"_nv_aside{number}{name}" for name in idle}
+        cleanup = [_assign(aside[name], load(name)) for name in idle]
+        cleanup += [*map(_assign, idle, idle.values()), *self.block(final)]
+        resume = [_assign(name, load(aside[name])) for name in idle]
+        self.locals |= set(aside.values())
+        if not overriding:
+            cleanup += [*resume, _delete(*aside.values())] if aside else []
+            return [ast.Try(statements, [], [], cleanup)]
+        error = f"_nv_aside{number}"
+        self.locals.add(error)
+        keep = ast.ExceptHandler(None, None, [_assign(error, call("exception"))])
+        function, name = self._nested("resume", [*resume, ast.Expr(call("reraise", load(error)))])
+        return [
+            _assign(error, ast.Constant(None)),
+            ast.Try([_catching([ast.Constant(None)], statements)], [keep], [], []),
+            *cleanup,
+            function,
+            ast.Expr(call("unless", self._jumped(overriding), name)),
+            _delete(error, *aside.values()),
+        ]
 
     _trystar = _try
 
-    def _match(self, node: ast.Match) -> list[ast.stmt]:
-        node.subject = self.expressions.visit(node.subject)
-        for case in node.cases:
-            case.body = self.block(case.body)
+    def _try_except(self, node: ast.Try) -> list[ast.stmt]:
+        jumps = _jumps(node.body)
+        kinds = [handler.type or ast.Constant(None) for handler in node.handlers]
+        node.body = [_placed(_catching(kinds, self.block(node.body)), node)]
+        node.orelse = self._guarded(self._jumped(jumps), node.orelse)
+        for handler, kind in zip(node.handlers, kinds, strict=True):
+            check = ast.Expr(call("check_caught", call("exception"), kind))
+            handler.body = [check, *self.block(handler.body)]
         return [node]
 
+    def _match(self, node: ast.Match) -> list[ast.stmt]:
+        """A chain of `if`. A case's names are set before its guard is tested, as in Python."""
+        subject = f"_nv_subject{next(self.numbers)}"
+        self.locals.add(subject)
+        rest: list[ast.stmt] = []
+        for case in reversed(node.cases):
+            names: list[str] = []
+            pattern = self.expressions.pattern(case.pattern, names)
+            variables = (thunk(load(name)) for name in names)
+            test = call("matches", load(subject), pattern, *variables)
+            if case.guard is not None:
+                guard = call("truth", self.expressions.condition(case.guard))
+                test = call("and_", test, thunk(guard))
+            then, then_name = self._nested("then", self.block(case.body))
+            otherwise, otherwise_name = self._nested("else", rest)
+            run = ast.Expr(call("branch", test, then_name, otherwise_name))
+            rest = [_placed(new, case.pattern) for new in (then, otherwise, run)]
+        return [_assign(subject, self.expressions.whole(node.subject)), *rest, _delete(subject)]
 
-def _placed(new: ast.stmt, old: ast.stmt) -> ast.stmt:
+
+def _catching(kinds: list[ast.expr], body: list[ast.stmt]) -> ast.stmt:
+    return ast.With([ast.withitem(call("catching", thunk(tuple_of(*kinds))))], body)
+
+
+def _placed(new: ast.stmt, old: ast.stmt | ast.pattern) -> ast.stmt:
     """Give a made statement the first line of the one that it came from."""
     if not hasattr(new, "lineno"):
         new.lineno = new.end_lineno = old.lineno
@@ -361,12 +414,9 @@ def _placed(new: ast.stmt, old: ast.stmt) -> ast.stmt:
 
 
 def rewrite(node: Definition) -> Definition:
-    """Rewrite a function in place. A generator cannot be split into functions, and stays."""
-    body = node.body if isinstance(node.body, list) else [node.body]
-    if _holds(body, ast.Yield, ast.YieldFrom):
-        return node
+    """Rewrite a function in place."""
     if isinstance(node, ast.Lambda):
-        node.body = _Expressions(None).visit(node.body)
+        node.body = Expressions(node).visit(node.body)
     else:
         node.body = _Statements(node).function_body(node.body)
     return node

@@ -4,14 +4,16 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import dis
+import inspect
 import linecache
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, cast
 
 from nvdsl.errors import is_user_file
 
@@ -20,6 +22,11 @@ Definition = ast.FunctionDef | ast.Lambda
 _LIBRARIES = frozenset("mlir numpy ml_dtypes torch cupy jax hypothesis _pytest".split())
 # These vary with the code round a function, which a notebook compiles separately.
 _INCIDENTAL = frozenset({"EXTENDED_ARG", "JUMP_FORWARD", "NOP", "PUSH_NULL"})
+
+
+class Source(NamedTuple):
+    node: Definition
+    owner: str | None  # the innermost class around it, which mangles its private names
 
 
 class Unreadable(Exception):
@@ -39,11 +46,14 @@ def is_users(item: FunctionType | type | ModuleType) -> bool:
     return is_user_file(file)
 
 
-def _statements(node: Any) -> Iterator[Any]:
+def is_users_frame(frame: FrameType) -> bool:
+    library = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return library not in _LIBRARIES and is_user_file(frame.f_code.co_filename)
+
+
+def _blocks(node: ast.AST) -> Iterator[ast.AST]:
     for field in ("body", "orelse", "finalbody", "handlers", "cases"):
-        for child in getattr(node, field, ()):
-            yield child
-            yield from _statements(child)
+        yield from getattr(node, field, ())
 
 
 _parsed = lru_cache(maxsize=64)(ast.parse)
@@ -56,32 +66,40 @@ def _imports(text: str) -> list[ast.stmt]:
 
 
 @lru_cache(maxsize=64)
-def _definitions(text: str, lambdas: bool) -> dict[int, list[Definition]]:
+def _definitions(text: str, lambdas: bool) -> dict[int, list[Source]]:
     """The functions in a file, by their first line. Lambdas take a longer search."""
-    found: dict[int, list[Definition]] = {}
-    tree = _parsed(text)
-    for node in ast.walk(tree) if lambdas else _statements(tree):
+    found: dict[int, list[Source]] = {}
+    pending: list[tuple[ast.AST, str | None]] = [(_parsed(text), None)]
+    for node, owner in pending:
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):
             first = (getattr(node, "decorator_list", None) or [node])[0]
-            found.setdefault(first.lineno, []).append(node)
+            found.setdefault(first.lineno, []).append(Source(node, owner))
+        for child in ast.iter_child_nodes(node) if lambdas else _blocks(node):
+            is_member = isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)
+            pending.append((child, getattr(node, "name", None) if is_member else owner))
     return found
 
 
 def compile_in_scope(
-    node: Definition, original: CodeType, *extra: str, imports: Sequence[ast.stmt] = ()
+    source: Source, original: CodeType, *extra: str, imports: Sequence[ast.stmt] = ()
 ) -> CodeType:
-    """Compile `node` where `original`'s free variables, and `extra`, are free too."""
+    """Compile a function where `original`'s free variables, and `extra`, are free too."""
+    node, owner = source
     names = (*original.co_freevars, *extra)
-    scope: Any = ast.parse(f"def scope({', '.join(names)}): pass").body[0]
+    text = f"def scope({', '.join(names)}): pass"
+    outermost: Any = ast.parse(f"class {owner}:\n {text}" if owner else text).body[0]
+    scope = outermost.body[0] if owner else outermost
     if isinstance(node, ast.FunctionDef):
-        declaration = ast.copy_location(ast.Global([node.name]), scope)
-        scope.body = [node] if node.name in names else [declaration, node]
+        is_free = node.name in names or f"_{str(owner).lstrip('_')}{node.name}" in names
+        scope.body = (
+            [node] if is_free else [ast.copy_location(ast.Global([node.name]), scope), node]
+        )
     else:
         scope.body = [ast.copy_location(ast.Expr(node), scope)]
-    module = ast.Module([*imports, scope], [])
+    module = ast.Module([*imports, outermost], [])
     future = original.co_flags & __future__.annotations.compiler_flag
     code = compile(module, original.co_filename, "exec", flags=future, dont_inherit=True)
-    for _ in range(2):
+    for _ in range(3 if owner else 2):
         code = next(constant for constant in code.co_consts if isinstance(constant, CodeType))
     return code
 
@@ -98,15 +116,30 @@ def _fingerprint(code: CodeType) -> Any:
         elif not isinstance(operand, frozenset):
             operand = repr(operand)  # 1, 1.0 and True are equal
         if name not in _INCIDENTAL:
-            steps[name, operand, step.positions] = name, operand  # a block may be duplicated
-    return code.co_varnames, tuple(steps.values())
+            # Jumps have lost their targets, so only the column tells which block a step is in.
+            column = step.positions and step.positions.end_col_offset
+            steps[name, operand, step.positions] = name, operand, column  # blocks may be duplicated
+    return code.co_varnames, _signature(code), tuple(steps.values())
+
+
+def _signature(code: CodeType) -> tuple[int, ...]:
+    starred = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, starred
 
 
 def _identical(a: Any, b: Any) -> bool:
     if not isinstance(a, CodeType) or not isinstance(b, CodeType):
         return repr(a) == repr(b)
-    parts = ("co_code", "co_names", "co_varnames", "co_freevars", "co_cellvars")
+    parts = (
+        "co_code",
+        "co_names",
+        "co_varnames",
+        "co_freevars",
+        "co_cellvars",
+        "co_exceptiontable",
+    )
     same = all(getattr(a, part) == getattr(b, part) for part in parts)
+    same = same and _signature(a) == _signature(b)
     return (
         same
         and len(a.co_consts) == len(b.co_consts)
@@ -121,6 +154,21 @@ def _match(a: CodeType, b: CodeType) -> bool:
 def _has_pytest_asserts(code: CodeType) -> bool:
     nested = (c for c in code.co_consts if isinstance(c, CodeType))
     return "@pytest_ar" in code.co_names or any(map(_has_pytest_asserts, nested))
+
+
+def _as_pytest_compiles(source: Source, text: str, loader: object) -> tuple[Source, list[ast.stmt]]:
+    """A copy with pytest's rewrite of `assert`, and the imports that this adds."""
+    module = ast.Module([cast(ast.stmt, _bare(source.node))], [])
+    rewriting = sys.modules["_pytest.assertion.rewrite"]
+    rewriting.rewrite_asserts(module, text.encode(), None, getattr(loader, "config", None))
+    return Source(cast(Definition, module.body[-1]), source.owner), module.body[:-1]
+
+
+def _compiles_to(source: Source, code: CodeType, text: str, loader: object) -> bool:
+    added: list[ast.stmt] = []
+    if _has_pytest_asserts(code):
+        source, added = _as_pytest_compiles(source, text, loader)
+    return _match(compile_in_scope(source, code, imports=[*added, *_imports(text)]), code)
 
 
 def _bare(node: Definition) -> Definition:
@@ -141,11 +189,12 @@ def _typed_lines(code: CodeType) -> list[str]:
     return getattr(linecache, "_getlines_from_code", lambda code: [])(code)
 
 
-def definition_of(code: CodeType) -> Definition:
-    """A private copy of the tree of `code`."""
+def source_of(function: FunctionType) -> Source:
+    """A private copy of the tree that compiles to `function`'s code."""
+    code, namespace = function.__code__, function.__globals__
     file = code.co_filename
     for _ in range(2):
-        text = "".join(linecache.getlines(file) or _typed_lines(code))
+        text = "".join(linecache.getlines(file, namespace) or _typed_lines(code))
         if not text:
             raise Unreadable(
                 f"nvdsl rewrites `if` and `for` from a function's source, and Python keeps none "
@@ -153,14 +202,14 @@ def definition_of(code: CodeType) -> Definition:
             )
         try:
             candidates = _definitions(text, code.co_name == "<lambda>").get(code.co_firstlineno, [])
-        except SyntaxError:
+        except (SyntaxError, ValueError):
             candidates = []
-        for node in map(_bare, candidates):
-            if getattr(node, "name", "<lambda>") == code.co_name and (
-                _has_pytest_asserts(code)
-                or _match(compile_in_scope(node, code, imports=_imports(text)), code)
-            ):
-                return node
+        for node, owner in candidates:
+            if getattr(node, "name", "<lambda>") == code.co_name:
+                source = Source(_bare(node), owner)
+                with contextlib.suppress(SyntaxError):  # an edit may have left it uncompilable
+                    if _compiles_to(source, code, text, namespace.get("__loader__")):
+                        return source
         linecache.checkcache(file)
     raise Unreadable(
         f"the source of `{code.co_name}` in {file} does not match the code that is running; "

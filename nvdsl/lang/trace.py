@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -64,6 +64,14 @@ class Trace:
     abandoned: list[Any] = field(default_factory=list)
     interrupted: BaseException | None = None  # what escaped from a run-time branch or loop
     regions: list[Any] = field(default_factory=list)  # a snapshot for each such one under way
+    # For each `try` under way, what gives the exceptions that it catches. None stands for all.
+    handlers: list[Callable[[], tuple[object, ...]]] = field(default_factory=list)
+    conditional: Exception | None = None  # what was last raised in a side of a run-time branch
+    # By id: dicts, objects and iterators whose contents depend on a run-time path, and why.
+    doubts: dict[int, tuple[object, str]] = field(default_factory=dict)
+    # By id: what a merge rebuilt, and its other name.
+    copies: dict[int, tuple[object, str | None]] = field(default_factory=dict)
+    closing: ExitStack = field(default_factory=ExitStack)  # runs when the trace ends
 
     @property
     def integer(self) -> DType:
@@ -79,7 +87,8 @@ active_trace = _ACTIVE.get
 def activated(trace: Trace) -> Iterator[None]:
     token = _ACTIVE.set(trace)
     try:
-        yield
+        with trace.closing:
+            yield
     finally:
         _ACTIVE.reset(token)
 

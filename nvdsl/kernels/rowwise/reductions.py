@@ -171,10 +171,10 @@ class Row:
         spread = self._spread
         column = turn * spread.step + self._thread * spread.vector - self._back
         turns = (
-            turn + 1 if isinstance(turn, int) else nv.cdiv(self._turns, spread.batch) * spread.batch
+            turn + 1 if nv.is_constant(turn) else nv.cdiv(self._turns, spread.batch) * spread.batch
         )
         exists = self._exists & (turns * spread.step <= self._shortest or column < self._length)
-        if spread.skew is not None and not (isinstance(turn, int) and turn > 0):
+        if spread.skew is not None and not (nv.is_constant(turn) and turn > 0):
             exists &= column >= 0
         return nv.where(exists, column, 0), exists
 

@@ -1,0 +1,148 @@
+"""What stands for Python's own functions, where those cannot take run-time values."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from nvdsl import dtypes
+from nvdsl.errors import TraceError
+from nvdsl.lang import comparisons, functions, iteration, operators, printing
+from nvdsl.lang.branches import not_, truth
+from nvdsl.lang.calls import Function, callee, special
+from nvdsl.lang.loops import Range
+from nvdsl.lang.number import Number, Operators, cast
+from nvdsl.lang.trace import current
+
+
+def _to_integer(x: Number) -> Number:
+    return x if x.dtype.is_integer else cast(x, current().integer)
+
+
+def _round(x: Any, ndigits: Any = None) -> Any:
+    if ndigits is not None:
+        raise TraceError("round() of a run-time value takes no number of digits; scale it first")
+    return _to_integer(functions.rint(x))
+
+
+def _if_traced(builtin: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+    def either(*args: Any, **kwargs: Any) -> Any:
+        is_traced = any(isinstance(x, (Number, Operators)) for x in args)
+        return (traced if is_traced else builtin)(*args, **kwargs)
+
+    return either
+
+
+_ON_TRACED: dict[Any, Callable[..., Any]] = {
+    range: Range,
+    int: _to_integer,
+    float: lambda x: x if x.dtype.is_float else x.astype(dtypes.f32),
+    round: _round,
+    math.floor: lambda x: _to_integer(functions.floor(x)),
+    math.ceil: lambda x: _to_integer(functions.ceil(x)),
+    math.trunc: _to_integer,
+    math.fabs: abs,
+    math.pow: lambda x, y: (x * 1.0) ** y,
+    math.isfinite: lambda x: abs(x) < math.inf,
+    math.log: lambda x, *base: (
+        functions.log(x) / functions.log(*base) if base else functions.log(x)
+    ),
+    **{
+        getattr(math, name): getattr(functions, name)
+        for name in "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh erf isnan isinf".split()
+    },
+}
+
+
+def _or_special(function: Function, name: str) -> Function:
+    """`function`, unless its argument is of a class of the user's with the method `name`."""
+
+    def either(*args: object, **options: object) -> object:
+        method = special(args[0], name) if args else None
+        return method(*args[1:], **options) if method else function(*args, **options)
+
+    return either
+
+
+def _type(*args: Any, **options: Any) -> type:
+    if len(args) == 1 and isinstance(args[0], Number):
+        raise TraceError(
+            f"{args[0]!r} has no Python type; use its .dtype, isinstance with numbers.Integral or "
+            "numbers.Real, or nv.is_constant"
+        )
+    return type(*args, **options)
+
+
+def _accumulate(iterable: Any, func: Function | None = None, **options: Any) -> object:
+    return itertools.accumulate(iterable, callee(func or operator.add), **options)
+
+
+def _comparison(name: str) -> Function:
+    return lambda left, right, /: comparisons.compare(left, name, right)
+
+
+_NUMERIC = {builtin: _if_traced(builtin, traced) for builtin, traced in _ON_TRACED.items()}
+_SPECIAL: dict[Any, str] = {
+    int: "__int__",
+    float: "__float__",
+    round: "__round__",
+    abs: "__abs__",
+    iter: "__iter__",
+    reversed: "__reversed__",
+    math.floor: "__floor__",
+    math.ceil: "__ceil__",
+    math.trunc: "__trunc__",
+}
+_COMPARISONS = {
+    "eq": "Eq",
+    "ne": "NotEq",
+    "lt": "Lt",
+    "le": "LtE",
+    "gt": "Gt",
+    "ge": "GtE",
+    "is_": "Is",
+    "is_not": "IsNot",
+}
+BUILTINS: dict[Any, Function] = {
+    **_NUMERIC,
+    **{f: _or_special(_NUMERIC.get(f, f), name) for f, name in _SPECIAL.items()},
+    **{getattr(operator, name): _comparison(kind) for name, kind in _COMPARISONS.items()},
+    **{
+        getattr(operator, f"__{name}__"): functools.partial(operators.binary, name)
+        for name in operators.ARITHMETIC
+    },
+    **{
+        getattr(operator, name): functools.partial(operators.unary, name)
+        for name in operators.UNARY
+    },
+    operator.not_: not_,
+    operator.truth: truth,
+    operator.contains: lambda container, item, /: comparisons.contains(item, container),
+    operator.getitem: lambda item, key, /: operators.holder(item)[key],
+    bool: lambda x=False, /: truth(x),
+    divmod: functools.partial(operators.binary, "divmod"),
+    getattr: lambda item, /, *rest: getattr(operators.holder(item), *rest),
+    setattr: lambda item, /, *rest: setattr(operators.holder(item), *rest),
+    isinstance: comparisons.is_instance,
+    type: _type,
+    print: printing.print_,
+    len: iteration.length,
+    next: _or_special(iteration.next_, "__next__"),
+    min: iteration.minimum,
+    max: iteration.maximum,
+    any: iteration.any_,
+    all: iteration.all_,
+    sum: iteration.sum_,
+    sorted: iteration.sorted_,
+    enumerate: iteration.enumerate_,
+    zip: iteration.zip_,
+    map: iteration.map_,
+    filter: iteration.filter_,
+    functools.reduce: iteration.reduce_,
+    itertools.accumulate: _accumulate,
+    itertools.starmap: lambda function, rows, /: itertools.starmap(callee(function), rows),
+}

@@ -1,0 +1,155 @@
+"""Exceptions in a trace: some become assertions, some are explained, and the rest pass."""
+
+from __future__ import annotations
+
+import dis
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import TracebackType
+
+from mlir import ir
+
+from nvdsl import dtypes
+from nvdsl.emit.context import diagnosis
+from nvdsl.emit.ops import emit
+from nvdsl.errors import Error, SourceLine, TraceError
+from nvdsl.lang.number import Number, cast, truth
+from nvdsl.lang.printing import without_values
+from nvdsl.lang.rewrite import RESULT
+from nvdsl.lang.source import is_users_frame
+from nvdsl.lang.state import NOTHING
+from nvdsl.lang.trace import Trace, current
+
+_RAISE = dis.opmap["RAISE_VARARGS"]
+TOO_DEEP = (
+    "calls or run-time branches nest too deeply here. Functions are inlined, so a recursion must "
+    "end on compile-time values; use a loop"
+)
+# What Python itself raises for a mistake. The explanation is of the same class too.
+_MISTAKES = (
+    *(AttributeError, IndexError, KeyError, UnboundLocalError, NameError, OverflowError),
+    *(RecursionError, NotImplementedError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
+)
+
+
+def _steps(error: BaseException) -> Iterator[TracebackType]:
+    step = error.__traceback__
+    while step is not None:
+        yield step
+        step = step.tb_next
+
+
+def raised_at(error: BaseException) -> SourceLine | None:
+    """The innermost line of the user's that `error` passed through."""
+    for step in reversed(list(_steps(error))):
+        if is_users_frame(step.tb_frame):
+            return SourceLine(step.tb_frame.f_code.co_filename, step.tb_lineno)
+    return None
+
+
+def _is_deliberate(error: BaseException) -> bool:
+    """Whether `error` comes from a `raise` or an `assert` of the user's."""
+    *_, last = _steps(error)
+    code = last.tb_frame.f_code
+    is_users = is_users_frame(last.tb_frame) or code is assert_.__code__
+    return is_users and code.co_code[last.tb_lasti] == _RAISE
+
+
+def assert_(condition: object, message: Callable[[], object], text: str) -> None:
+    if isinstance(condition, Number):
+        said = without_values(str(message() or text))
+        emit("cf.assert", truth(condition), msg=ir.StringAttr.get(said))
+    elif not condition:
+        if current().regions:
+            assert_(cast(False, dtypes.bool_), message, text)
+        else:
+            raise AssertionError(message() or text)
+
+
+@contextmanager
+def catching(kinds: Callable[[], tuple[object, ...]]) -> Iterator[None]:
+    """The body of a `try`."""
+    handlers = current().handlers
+    handlers.append(kinds)
+    try:
+        yield
+    finally:
+        handlers.pop()
+
+
+def _classes(kinds: object) -> tuple[type, ...]:
+    if isinstance(kinds, tuple):
+        return tuple(cls for kind in kinds for cls in _classes(kind))
+    return (kinds if isinstance(kinds, type) else BaseException,)
+
+
+def check_caught(error: BaseException, kinds: object) -> None:
+    """Python would not have raised a refusal, so only a handler that names it may catch it."""
+    if isinstance(error, TraceError) and not _is_deliberate(error):
+        if not any(issubclass(cls, Error) for cls in _classes(kinds)):
+            raise error
+
+
+def reraise(error: BaseException | None) -> None:
+    if error is not None:
+        check_caught(error, None)
+        raise error
+
+
+def failing_at_run_time(side: Callable[[], object]) -> Callable[[], object]:
+    """A side of a run-time branch, in which a `raise` that nothing catches is an assertion."""
+
+    def run() -> object:
+        try:
+            return side()
+        except Exception as error:
+            trace = current()
+            caught = any(isinstance(error, _classes(kinds())) for kinds in trace.handlers)
+            left_a_region = error is trace.interrupted
+            if isinstance(error, Error) or not _is_deliberate(error):
+                raise
+            trace.conditional = error
+            if caught or left_a_region:
+                raise
+            said = without_values(traceback.format_exception_only(error)[0].strip())
+            op = emit("cf.assert", cast(False, dtypes.bool_), msg=ir.StringAttr.get(said))
+            if line := raised_at(error):
+                op.location = ir.Location.file(line.file, line.number, 0)
+            return NOTHING
+
+    return run
+
+
+@cache
+def _both(kind: type[Exception]) -> type[TraceError]:
+    def as_trace_error(error: TraceError) -> tuple[object, ...]:
+        return TraceError, (error.message, error.line)
+
+    members = {"__module__": TraceError.__module__, "__reduce__": as_trace_error}
+    return type("TraceError", (TraceError, kind), members)
+
+
+def _message(error: Exception, trace: Trace) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+    if name is not None and name[1] in trace.unbound:
+        subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
+        return f"{subject} has no value here: {trace.unbound[name[1]]}"
+    return without_values(f"{type(error).__name__}: {error}")
+
+
+def explain(error: Exception, trace: Trace) -> TraceError | None:
+    """What to raise in place of an exception that ended a trace, or None to let it pass."""
+    if isinstance(error, ir.MLIRError):  # type: ignore[attr-defined]
+        message, line = diagnosis(error)
+        return TraceError(message, line or raised_at(error))
+    if isinstance(error, (Error, Warning)):
+        return None
+    if _is_deliberate(error) and error is not trace.conditional:
+        return None
+    kind = next((_both(kind) for kind in _MISTAKES if isinstance(error, kind)), TraceError)
+    return kind(_message(error, trace), raised_at(error)).with_traceback(error.__traceback__)
