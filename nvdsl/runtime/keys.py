@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
+import struct
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from decimal import Decimal
+from enum import Enum
 from functools import lru_cache, partial
-from types import FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -13,10 +18,12 @@ import numpy as np
 from nvdsl import settings
 from nvdsl.dtypes import DType
 from nvdsl.errors import ArgumentError
-from nvdsl.runtime import torch_layouts
+from nvdsl.runtime import objects, torch_layouts
 from nvdsl.runtime.adapters import library_of, library_of_class
 
-_EXACT = frozenset({int, bool, str, bytes, type(None), DType, range})
+_EXACT = frozenset({int, bool, str, bytes, type(None), DType})
+_OTHER_ATOMS = (float, complex, range, Decimal, re.Pattern, type(...), type(NotImplemented))
+_DEEPEST = 32  # below this, objects are keyed by identity
 
 
 class _Identity:
@@ -32,48 +39,101 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
+def is_atom(value: object) -> bool:
+    """Whether `value` cannot change, and its key spells it out."""
+    kind: type = type(value)
+    return _is_atomic(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_atomic(kind: type) -> bool:
+    if kind in _EXACT or kind in _OTHER_ATOMS:
+        return True
+    if kind.__module__ == "torch":
+        return kind.__name__ in ("dtype", "device", "Size")
+    is_numpys = issubclass(kind, (np.generic, np.dtype)) and not issubclass(kind, np.void)
+    return is_numpys and objects.is_native(kind)
+
+
+def _atom_key(value: Any) -> Hashable:
+    if isinstance(value, np.generic):
+        return value.dtype.str, value.tobytes()
+    if isinstance(value, (float, complex)):
+        return struct.pack("dd", value.real, value.imag)
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    return repr(value)
+
+
 def constant_key(value: Any, name: str = "", _inside: tuple[int, ...] = ()) -> Hashable:
     """A key for a compile-time value. It tells 1 from 1.0 and True, and 0.0 from -0.0.
 
-    Functions are equal if their code and captures are, so a lambda that is written in a call does
-    not compile each time.
+    No `__eq__` is believed, since a trace may read what it ignores. An object that has one is keyed
+    by all that it holds, and any other by identity, which leaves its state to the guard. Functions
+    are equal if their code and captures are, so a lambda that is written in a call is traced once.
     """
     kind: Any = type(value)
-    if kind in _EXACT:
+    if kind in _EXACT or kind is type:
         return kind, value
-    if isinstance(value, np.generic):
-        return kind, value.tobytes()
-    if isinstance(value, (float, complex)):
-        return kind, repr(value)
+    if _is_atomic(kind):
+        return kind, _atom_key(value)
     if id(value) in _inside:
         return _inside.index(id(value))
     parts: Any
-    if isinstance(value, (tuple, list, set, frozenset)):
+    if kind is tuple or kind is list:
         parts = value
-    elif isinstance(value, dict):
-        parts = value.items()
-    elif isinstance(value, slice):
-        parts = value.start, value.stop, value.step
     elif kind is FunctionType:
         captures = [_captured(cell) for cell in value.__closure__ or ()]
-        home = _Identity(value.__globals__)
-        parts = value.__code__, home, value.__defaults__, value.__kwdefaults__, *captures
+        extras = value.__name__, value.__defaults__, value.__kwdefaults__, value.__dict__ or None
+        inside = (*_inside, id(value))
+        held = [constant_key(part, name, inside) for part in (*extras, *captures)]
+        return kind, value.__code__, _Identity(value.__globals__), *held
     elif kind is MethodType:
         parts = value.__func__, value.__self__
+    elif kind is BuiltinFunctionType:  # equal if they are bound to the same object
+        return kind, value
+    elif kind is slice:
+        parts = value.start, value.stop, value.step
     elif kind is partial:
-        parts = value.func, value.args, value.keywords
-    elif dataclasses.is_dataclass(kind):
-        parts = [getattr(value, field.name) for field in dataclasses.fields(kind)]
+        parts = value.func, value.args, value.keywords, value.__dict__
     elif library_of(value) and not _inside:
         raise ArgumentError(
             f"{name} is an array passed by keyword, but keywords are compile-time constants; "
             "pass it by position"
         )
+    elif (reader := _state_reader(kind)) and len(_inside) < _DEEPEST:
+        parts = reader(value)
     else:
-        by_value = isinstance(value, Hashable) and not library_of(value)
-        return kind, value if by_value else _Identity(value)
+        return kind, _Identity(value)
     inside = (*_inside, id(value))
     return kind, tuple([constant_key(part, name, inside) for part in parts])
+
+
+@lru_cache(maxsize=1024)
+def _state_reader(kind: type) -> Callable[[Any], list[object]] | None:
+    """Lists all that an instance holds. None if instances are told apart by identity."""
+    has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+    if not has_equality or issubclass(kind, Enum) or objects.hides_state(kind):
+        return None
+    if kind.__module__.startswith("nvdsl.") and dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]  # without cached properties
+        return lambda value: [getattr(value, name) for name in names]
+    container, slots = objects.base_among(kind, objects.CONTAINERS), objects.slots_of(kind)
+    is_scalar = objects.base_among(kind, objects.SCALARS) is not None
+
+    def read(value: Any) -> list[object]:
+        items = objects.items_in(value, container) if container else []
+        if issubclass(kind, dict):
+            items += [dict.get(value, key) for key in items]
+        elif issubclass(kind, deque):
+            items.append(value.maxlen)
+        elif is_scalar:
+            items.append(objects.scalar_in(value))
+        attributes = objects.attributes_of(value)
+        in_slots = [objects.in_slot(slot, value) for slot in slots]
+        return [len(items), *items, *in_slots, *attributes, *attributes.values()]
+
+    return read
 
 
 def _captured(cell: Any) -> Any:
@@ -101,9 +161,10 @@ def _key_source(kind: Any, name: str) -> list[str]:
     if (library := library_of_class(kind)) is not None:
         return [part.format(name) for part in _ARRAY_SOURCE.get(library, ["_no_key()"])]
     if issubclass(kind, (tuple, list)):
-        return [f"_items_key({name})"]
-    if kind is float:
-        return [f"{name}.hex()"]
+        attributes = [f"constant_key({name}.__dict__)"] if kind.__dictoffset__ else []
+        return [f"_items_key({name})", *attributes]
+    if kind is float:  # `hex` is quick, but spells every NaN alike
+        return [f"({name}.hex() if {name} == {name} else constant_key({name}))"]
     return [name if kind in _EXACT else f"constant_key({name})"]
 
 
