@@ -37,7 +37,7 @@ class PlannedCall(NamedTuple):
 
 
 @contextmanager
-def _handled_by(handler: Handler | None) -> Iterator[None]:
+def handled_by(handler: Handler | None) -> Iterator[None]:
     token = _HANDLER.set(handler)
     try:
         yield
@@ -51,8 +51,8 @@ def intercepted(handler: Handler) -> Iterator[None]:
     outer = current_handler()
 
     def handle(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        with _handled_by(outer):
+        with handled_by(outer):
             handler(function, args, keywords)
 
-    with _handled_by(handle):
+    with handled_by(handle):
         yield

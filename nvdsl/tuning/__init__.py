@@ -1,1 +1,1 @@
-"""`nv.autotune`: the search (tuner), trial runs on copies (trials), and the results (store)."""
+"""`nv.autotune`: which result applies (tuner), finding one (search, trials), and files (store)."""

@@ -13,32 +13,44 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvdsl import settings
 
-FORMAT = 1
+FORMAT = 2
+
+
+class Record(NamedTuple):
+    position: int  # of the winner among the configurations
+    candidates: list[object]
 
 
 def spelled(constant: Any) -> Any:
-    """A constant as JSON that is the same in every process."""
+    """A constant as JSON, for people to read. Format 1 was keyed on it, so it must not change."""
+    try:
+        return _spelled(constant)
+    except (LookupError, RecursionError, TypeError, ValueError):  # a cycle, or an odd __getattr__
+        return type(constant).__qualname__
+
+
+def _spelled(constant: Any) -> Any:
     if isinstance(constant, Mapping):
-        return {str(key): spelled(item) for key, item in constant.items()}
+        return {str(key): _spelled(item) for key, item in constant.items()}
     if isinstance(constant, (tuple, list)):
-        return list(map(spelled, constant))
+        return list(map(_spelled, constant))
     if isinstance(constant, (set, frozenset)):
-        return sorted(map(spelled, constant), key=repr)
+        return sorted(map(_spelled, constant), key=repr)
     if constant is None or isinstance(constant, (bool, int, float, str)):
         return constant
     if inspect.isfunction(function := inspect.unwrap(constant)):
         return [function.__qualname__, _source_digest(function)]
     if dataclasses.is_dataclass(constant) and type(constant).__module__.split(".")[0] != "nvdsl":
-        return {f.name: spelled(getattr(constant, f.name)) for f in dataclasses.fields(constant)}
+        return {f.name: _spelled(getattr(constant, f.name)) for f in dataclasses.fields(constant)}
     if type(constant).__repr__ is object.__repr__:
-        return [type(constant).__qualname__, spelled(getattr(constant, "__dict__", None))]
+        return [type(constant).__qualname__, _spelled(getattr(constant, "__dict__", None))]
     return repr(constant)
 
 
@@ -55,18 +67,26 @@ def _path(key: Any) -> Path:
     return settings.tuning_dir() / f"{digest[:32]}.json"
 
 
-def recall(key: Any) -> Any:
-    """The winner as it was spelled, or None. A damaged file only costs a new search."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+def recall(key: object, configs: Sequence[object], version: int = FORMAT) -> Record | None:
+    """The result that is stored in this format, if any. A damaged file only costs a new search."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads(_path(key).read_text())
-        if record["format"] == FORMAT:
-            return record["winner"]
+        if record["format"] == version:
+            spellings = list(map(spelled, configs))
+            position = spellings.index(record["winner"]) if version == 1 else record["position"]
+            return Record(range(len(configs)).index(position), record["candidates"])
     return None
 
 
-def remember(key: Any, winner: Any, candidates: list[dict[str, Any]]) -> None:
+def remember(key: object, keywords: object, configs: Sequence[object], result: Record) -> None:
     path = _path(key)
-    record = {"format": FORMAT, "key": key, "winner": winner, "candidates": candidates}
+    record = {
+        "format": FORMAT,
+        "key": key,
+        "keywords": spelled(keywords),
+        "winner": spelled(configs[result.position]),
+        **result._asdict(),
+    }
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(".tmp", dir=path.parent)

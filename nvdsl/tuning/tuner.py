@@ -1,37 +1,29 @@
-"""Find the fastest of a function's configurations, once for each card and kind of call."""
+"""Choose among a function's configurations: a known winner that still fits, or else a search's."""
 
 from __future__ import annotations
 
 import functools
-import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
-from nvdsl import settings, timing
-from nvdsl.compiler.binary import build_side_by_side
-from nvdsl.errors import ArgumentError, CompileError, DeviceError, LimitError
-from nvdsl.jit import Jit, replay
+from nvdsl import guards, settings
+from nvdsl.errors import ArgumentError
+from nvdsl.jit import SIGNATURES_KEPT, Jit, replay
 from nvdsl.lang.entry import is_tracing
 from nvdsl.program import ArrayType
-from nvdsl.runtime.calls import is_capturing
-from nvdsl.runtime.interception import PlannedCall
-from nvdsl.runtime.signature import Argument, regroup
+from nvdsl.runtime.interception import current_handler, handled_by
+from nvdsl.runtime.keys import constant_key
+from nvdsl.runtime.memo import Memo
+from nvdsl.runtime.signature import Argument
 from nvdsl.tuning import store
-from nvdsl.tuning.trials import Trial
-
-_ROUNDS, _GRAPH_SECONDS = 7, 0.005
+from nvdsl.tuning.search import Search
 
 
-@dataclass
-class _Candidate:
-    config: dict[str, Any]
-    call: PlannedCall | None = None
-    dropped: str | None = None
-    microseconds: float | None = None
+def _compiled(argument: Argument) -> object:
+    """An array's extents and strides, with None for those that are dynamic."""
+    kind = argument.type
+    return [kind.shape, kind.strides] if isinstance(kind, ArrayType) else None
 
 
 def _kind(argument: Argument) -> Any:
@@ -63,11 +55,10 @@ class Tuned:
         functools.update_wrapper(self, function, updated=())
         self._function, self._tolerance = function, tolerance
         self._configs = [dict(config) for config in given]
-        self._identity = {
-            "function": store.spelled(function),
-            "configs": store.spelled(self._configs),
-        }
-        self._winners: dict[str, dict[str, Any]] = {}
+        self._source = store.spelled(function)  # its name and digest, as format 1 had them
+        self._definitions: Memo[tuple[guards.Guard, str | None]] = Memo(SIGNATURES_KEPT)
+        # For each key, the positions of the configurations that have won, the latest first.
+        self._winners: dict[str, list[int]] = {}
         self._lock = threading.RLock()
         self._call = replay(self._run)
 
@@ -83,108 +74,60 @@ class Tuned:
             raise ArgumentError(f"the keyword {min(both)} is given, but is also being tuned")
         if is_tracing() or settings.print_ir():
             return dict(self._configs[0])
-        request = self._function._request(args, keywords, to_run=True)
-        card = request.device and request.device.name
+        # A tool such as `export` may only plan the caller's calls, but the trials must run.
+        to_run = current_handler() is None
+        with self._lock, handled_by(None):
+            search = Search(self._function, self._configs, args, keywords, self._tolerance, to_run)
+            return dict(self._configs[self._position(search)])
+
+    def _definition(self, keywords: Mapping[str, object]) -> str | None:
+        """A digest of all that the candidates' traces can read, if that can be told."""
+        key = tuple([(name, constant_key(value, name)) for name, value in keywords.items()])
+        found = self._definitions.get(key)
+        if found is None or not (found[0] is guards.never or found[0]()):
+            read = self._function, self._configs, sorted(keywords.items())
+            guard = guards.record({"the tuned function": read})
+            found = self._definitions.keep(key, (guard, guards.fingerprint(read)))
+        return found[1]
+
+    def _position(self, search: Search) -> int:
         call = {
-            "arguments": list(map(_kind, request.arguments)),
-            "keywords": store.spelled(keywords),
+            "function": search.name,
+            "tolerance": None if self._tolerance is None else float(self._tolerance),
+            "card": search.card,
+            "arguments": [[x.name, _compiled(x), _kind(x)] for x in search.arguments],
         }
-        key, brief = {**self._identity, "card": card, **call}, repr((card, call))
-        with self._lock:
-            if brief not in self._winners:
-                known, spellings = card and store.recall(key), self._identity["configs"]
-                if known is not None and known in spellings:
-                    self._winners[brief] = self._configs[spellings.index(known)]
-                else:
-                    self._winners[brief] = self._search(key, request, args, keywords)
-            return dict(self._winners[brief])
+        key = call | {"definition": self._definition(search.keywords) or search.traces}
+        winners = self._winners.setdefault(repr(key), [])
+        if not winners and search.card and (stored := store.recall(key, self._configs)):
+            winners.append(stored.position)
+        for position in filter(search.fits, winners):
+            return position
+        # A change that left every candidate's IR as it was needs no new search.
+        alike = self._winners.setdefault(repr(call | {"definition": search.traces}), [])
+        found = next(filter(search.fits, alike), None)
+        if found is None:
+            if search.only_plans:
+                return search.first_that_fits()
+            result = (not winners and self._verified_format_1(search)) or search.run()
+            if search.card:
+                store.remember(key, search.keywords, self._configs, result)
+            found = result.position
+        for positions in (winners, alike):
+            positions[:] = dict.fromkeys([found, *positions])
+        return found
 
-    def _say(self, news: str) -> None:
-        print(f"nvdsl: tuning {self._identity['function'][0]}: {news}", file=sys.stderr, flush=True)
-
-    def _search(self, key: Any, request: Any, args: Any, keywords: Any) -> dict[str, Any]:
-        device = request.device
-        if device is not None and is_capturing(device, request.arguments):
-            raise DeviceError("a function cannot be tuned inside a CUDA graph; call it once before")
-        candidates = [_Candidate(config) for config in self._configs]
-        self._say(f"compiling {len(candidates)} candidates")
-        self._compile(candidates, args, keywords, to_cubin=device is not None)
-        if all(candidate.dropped for candidate in candidates):
-            reasons = "".join(f"\n  {each.config}: {each.dropped}" for each in candidates)
-            raise LimitError(f"no configuration fits:{reasons}")
-
-        with nullcontext() if device is None else _cupy().cuda.Device(device.ordinal):
-            trial = Trial(request.arguments, on_gpu=device is not None)
-            copies = regroup(request.nesting, iter(trial.arguments))
-
-            def runner(candidate: _Candidate) -> Callable[..., None]:
-                return lambda *_: self._function(*copies, **keywords, **candidate.config)
-
-            self._check(candidates, trial, runner)
-            left = [candidate for candidate in candidates if not candidate.dropped]
-            if device is None:
-                self._say(f"the simulator cannot time, so {left[0].config} is used")
-                return left[0].config
-            contenders = {str(i): runner(candidate) for i, candidate in enumerate(left)}
-            times = timing.compare(
-                contenders, [trial.arguments], rounds=_ROUNDS, graph_seconds=_GRAPH_SECONDS
-            )
-        for candidate, time in zip(left, times.values(), strict=True):
-            candidate.microseconds = time.seconds * 1e6
-        winner = min(left, key=lambda candidate: candidate.microseconds or 0)
-        self._say(f"{winner.config} wins, at {winner.microseconds:.1f} us")
-        table = [
-            {
-                "config": store.spelled(c.config),
-                "microseconds": c.microseconds,
-                "dropped": c.dropped,
-            }
-            for c in candidates
-        ]
-        store.remember(key, store.spelled(winner.config), table)
-        return winner.config
-
-    def _compile(
-        self, candidates: list[_Candidate], args: Any, keywords: Any, to_cubin: bool
-    ) -> None:
-        for candidate in candidates:
-            try:
-                candidate.call = self._function._plan_call(args, keywords | candidate.config)
-            except LimitError as error:
-                candidate.dropped = error.message
-        built = [
-            (c, kernel) for c in candidates if c.call for kernel in c.call.build.kernels.values()
-        ]
-        if to_cubin:
-            failures: list[CompileError | None] = build_side_by_side(
-                [kernel for _, kernel in built]
-            )
-            for (candidate, _), failure in zip(built, failures, strict=True):
-                candidate.dropped = candidate.dropped or (failure.message if failure else None)
-
-    def _check(self, candidates: list[_Candidate], trial: Trial, runner: Any) -> None:
-        """Drop those that disagree with the first that fits."""
-        expected = None
-        for number, candidate in enumerate(candidates, 1):
-            if candidate.call and not candidate.dropped:
-                found = trial.outcome(runner(candidate))
-                if expected is None:
-                    again = trial.spoil_finished(found, candidate.call.plan.written)
-                    expected = trial.outcome(runner(candidate)) if again else found
-                elif difference := trial.difference(found, expected, self._tolerance):
-                    candidate.dropped = f"{difference} from the first candidate's"
-                    warnings.warn(
-                        f"{candidate.config} is rejected: {candidate.dropped}", stacklevel=2
-                    )
-            self._say(
-                f"{number}/{len(candidates)} {candidate.config}: {candidate.dropped or 'runs'}"
-            )
-
-
-def _cupy() -> Any:
-    import cupy
-
-    return cupy
+    def _verified_format_1(self, search: Search) -> store.Record | None:
+        """Its key leaves out what the function captures, so it may be another function's."""
+        key = {
+            "function": self._source,
+            "configs": store.spelled(self._configs),
+            "card": search.card,
+            "arguments": list(map(_kind, search.arguments)),
+            "keywords": store.spelled(search.keywords),
+        }
+        stored = store.recall(key, self._configs, version=1) if search.card else None
+        return stored if stored and search.verify(stored.position) else None
 
 
 def autotune(
