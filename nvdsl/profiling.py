@@ -19,7 +19,7 @@ from nvdsl.jit import Jit
 from nvdsl.lang import entry
 from nvdsl.runtime import mirrors
 from nvdsl.runtime.adapters import library_of
-from nvdsl.runtime.executor import check_arrays, execute
+from nvdsl.runtime.executor import admit, execute
 from nvdsl.runtime.interception import intercepted
 from nvdsl.runtime.queues import SimulatorQueue
 
@@ -219,6 +219,7 @@ def _record_call(
         with spans.recording(records, kernels):
             entry.inline(function._function, *own, **keywords)
 
+    with_records.__name__ = getattr(function, "__name__", "a jit function")
     given = [each.given for each in function._signature.read(args)[0]]
     like = next(filter(library_of, given), np.empty(0))
     instrumented = function._with_first_argument(with_records)
@@ -249,7 +250,7 @@ def count_bank_conflicts() -> Iterator[BankConflicts]:
     def simulate(function: Jit, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         call = function._plan_call(args, keywords, device=None, bounded_waits=False)
         passed = [each.value for each in call.arrays], [each.name for each in call.arrays]
-        check_arrays(call.plan, *passed)
+        admit(getattr(function, "__name__", "a jit function"), call.plan, call.arrays)
         execute(call.plan, *passed, SimulatorQueue())
 
     with sim.count_bank_conflicts() as conflicts, intercepted(simulate):

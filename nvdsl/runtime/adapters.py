@@ -13,7 +13,8 @@ import numpy as np
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.errors import ArgumentError, TraceError
-from nvdsl.runtime import dlpack
+from nvdsl.runtime import autograd, dlpack
+from nvdsl.runtime.streams import StreamPair
 from nvdsl.runtime.strides import Ints, contiguous, reach
 
 
@@ -114,6 +115,11 @@ def _from_cupy(array: Any, name: str) -> Array:
 
 
 def _from_torch(tensor: Any, name: str) -> Array:
+    if autograd.is_traced():
+        raise ArgumentError(
+            f"{name} is being traced by torch (make_fx, jit.trace, export or a dispatch mode), "
+            "which cannot see a kernel; make the call an operator with nv.torch_op"
+        )
     dtype = _checked(_known_dtype(tensor.dtype), tensor.dtype, name)
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"{name} is on the device {tensor.device}; it must be on cuda or cpu")
@@ -122,8 +128,11 @@ def _from_torch(tensor: Any, name: str) -> Array:
     try:
         shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
     except RuntimeError as error:
-        raise ArgumentError(f"{name} is not a dense tensor with storage: {error}") from None
-    if not address and 0 not in shape:
+        raise ArgumentError(
+            f"{name} is not a dense tensor with storage ({error}); "
+            "under torch.func, make the call an operator with nv.torch_op"
+        ) from None
+    if (not address and 0 not in shape) or sys.modules["torch"]._is_functional_tensor(tensor):
         raise ArgumentError(f"{name} is a {type(tensor).__name__} with no storage of its own")
     device = tensor.get_device() if tensor.is_cuda else None
     return Array(dtype, shape, strides, address, device, "torch")
@@ -167,16 +176,6 @@ def stream_reader(libraries: frozenset[str], device: int) -> Callable[[], int]:
     if "cupy" in libraries:
         current = sys.modules["cupy"].cuda.get_current_stream
         readers.append(lambda: current(device).ptr)
-    if len(readers) == 1:
-        return readers[0]
-
-    def agreed() -> int:
-        chosen = {reader() for reader in readers} - {0}
-        if len(chosen) > 1:
-            raise ArgumentError(
-                "torch and CuPy have different current streams, and the call could mean either; "
-                "make one stream current in both"
-            )
-        return chosen.pop() if chosen else 0
-
-    return agreed
+    if len(readers) == 2:
+        return StreamPair(device, *readers)
+    return readers[0] if readers else lambda: 0

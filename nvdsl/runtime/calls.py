@@ -16,6 +16,7 @@ from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.queues import StreamQueue
 from nvdsl.runtime.signature import Argument
+from nvdsl.runtime.streams import ordered
 
 Repeat = Callable[[], None]
 _STREAMED = frozenset({"torch", "cupy"})
@@ -52,10 +53,10 @@ def run_on_gpu(
                 raise DeviceError("NVDSL_BOUNDED_WAITS=1 cannot be used in a CUDA graph")
             execute(plan, arrays, names, queue)
 
+    repeat = ordered(current_stream, run_steps)
     if not in_place:
-        _run_and_wait(device, current_stream(), arguments, run_steps)
+        _run_and_wait(device, current_stream(), arguments, repeat)
         return None
-    repeat = run_steps
     if plan.only_launches:
         addresses = tuple(array.address for array in arrays)
         with driver.active(device.ordinal):
@@ -102,4 +103,4 @@ def launcher(device: Gpu, ready: list[ReadyLaunch], current_stream: Callable[[],
                         status = start.call()
                 start.check(status)
 
-    return launch_all
+    return ordered(current_stream, launch_all)

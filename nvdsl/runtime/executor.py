@@ -10,9 +10,10 @@ import numpy as np
 from nvdsl import hopper
 from nvdsl.errors import ArgumentError
 from nvdsl.program import Launch
-from nvdsl.runtime import mirrors, overlaps, strides
+from nvdsl.runtime import autograd, mirrors, overlaps, strides
 from nvdsl.runtime.adapters import Array
 from nvdsl.runtime.plan import Copy, Fill, Plan, address_of
+from nvdsl.runtime.signature import Argument
 
 
 class Queue(Protocol):
@@ -48,6 +49,13 @@ def check_arrays(plan: Plan, arrays: Sequence[Array], names: Sequence[str]) -> N
                 f"{view.name} starts {excess} bytes past a {needed.boundary}-byte boundary, "
                 f"but the kernel accesses it {needed.boundary} bytes at a time; pass a copy"
             )
+
+
+def admit(name: str, plan: Plan, passed: Sequence[Argument]) -> None:
+    """The last step before the function `name` runs on these array arguments."""
+    check_arrays(plan, [each.value for each in passed], [each.name for each in passed])
+    used = [each.given for n, each in enumerate(passed) if n in plan.used or n in plan.written]
+    autograd.announce(name, used, [x.given for n, x in enumerate(passed) if n in plan.written])
 
 
 def execute(plan: Plan, arrays: Sequence[Array], names: Sequence[str], queue: Queue) -> None:

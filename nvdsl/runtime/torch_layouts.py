@@ -1,23 +1,29 @@
 """Recognising the layouts of a call's torch tensors in one step.
 
 Reading three tensors' shapes, strides, dtypes and devices from Python takes half as long as a
-launch. The check that `torch.compile` uses for its own calls is four times as fast.
+launch. The check that `torch.compile` uses for its own calls is four times as fast. It also
+notices `requires_grad`, `jit.trace` and `export`, though not every dispatch mode.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
 
+from nvdsl.runtime.autograd import is_traced
 from nvdsl.runtime.memo import Memo
 
 _KEPT = 4096
 
 
 def layout_of(tensor: Any) -> Hashable:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), tensor.is_neg()
+    if is_traced():
+        raise LookupError  # no key, so the full path refuses the call
+    flags = tensor.is_neg(), tensor.requires_grad
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), flags
 
 
 def _matcher(*tensors: Any) -> Callable[..., bool]:
@@ -28,14 +34,23 @@ def _matcher(*tensors: Any) -> Callable[..., bool]:
 
 @cache
 def _matcher_works() -> bool:
-    """It is private to torch, so it must first show that it tells layouts apart."""
+    """It is private to torch, so it must first show that it tells layouts and tracers apart."""
+    with ThreadPoolExecutor(1) as pool:  # a new thread is free of the caller's modes and tracers
+        return pool.submit(_try_matcher).result()
+
+
+def _try_matcher() -> bool:
     torch = sys.modules["torch"]
     try:
-        with torch.inference_mode(False), torch._C._DisableTorchDispatch():
-            square = torch.empty(2, 2, dtype=torch.float32, device="cpu")
-            others = square[:1], square.T, square.view(torch.int32), square._neg_view()
-            matches = _matcher(square)
-            return matches(square.clone()) and not any(map(matches, (*others, square.to("meta"))))
+        square = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+        others = [square[:1], square.T, square.view(torch.int32), square._neg_view()]
+        others += [square.to("meta"), square.clone().requires_grad_()]
+        matches = _matcher(square)
+        for key in ("Tracer", "PreDispatch"):
+            with torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key)):
+                if matches(square):
+                    return False
+        return matches(square.clone()) and not any(map(matches, others))
     except (AttributeError, RuntimeError, TypeError):
         return False
 

@@ -50,6 +50,7 @@ class Driver(threading.local):
     version, capability, capturing = 13_000, (9, 0), False
     memory_limit, sync_status, on_launch = 1 << 30, 0, None
     launches, tensor_maps, live, attributes, waits = [], [], {}, {}, []
+    events, joins = {}, []  # a join is who waits, for whom, and after how many launches
 
     def __init__(self):
         self.contexts = []
@@ -95,6 +96,18 @@ class Driver(threading.local):
 
     def cuStreamIsCapturing(self, stream, out):
         put(out, self.capturing, c_int)
+
+    def cuEventCreate(self, out, flags):
+        put(out, 0xE0)
+
+    def cuEventRecord(self, event, stream):
+        self.events[event] = stream
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.joins.append((stream, self.events[event], len(self.launches)))
+
+    def cuEventDestroy(self, event):
+        del self.events[event]
 
     def cuStreamSynchronize(self, stream):
         self.waits.append(stream)

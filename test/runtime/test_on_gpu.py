@@ -175,3 +175,53 @@ def test_timing_counts_every_launch_of_a_call(library, request):
     times = timing.compare(contenders, timing.rotation(x, x), rounds=3, graph_seconds=0.002)
     assert list(times) == ["once", "thrice"] and len(times["once"].rounds) == 3
     assert times["thrice"].speedup < times["once"].speedup == 1
+
+
+@BOTH
+@pytest.mark.parametrize("side", ["cupy", "torch", "both"])
+def test_a_call_takes_its_turn_on_torchs_stream_and_cupys(torch, cupy, body, side):
+    x, y, function = torch.zeros(64, device="cuda"), cupy.zeros(64, "f4"), jit(body)
+    in_torch = torch.cuda.current_stream() if side == "cupy" else torch.cuda.Stream()
+    in_cupy = cupy.cuda.Stream.null if side == "torch" else cupy.cuda.Stream(non_blocking=True)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(in_torch), in_cupy:
+        for value in (1, 2, 3):
+            torch.cuda._sleep(50_000_000)
+            x.fill_(value)
+            function(x, y, 1.0)
+            x.fill_(100)
+            assert y.get().tolist() == [value * (value + 1) // 2] * 64
+    torch.cuda.synchronize()
+
+
+def test_a_graph_captures_a_call_with_both_libraries(torch, cupy):
+    x, y, function = torch.ones(64, device="cuda"), cupy.zeros(64, "f4"), jit(axpy)
+    function(x, y, 1.0)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        function(x, y, 1.0)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert y.tolist() == [2] * 64
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda cupy, x: x.__iadd__(1),
+        lambda cupy, x: cupy.add(x, 1, x),
+        lambda cupy, x: x[:].fill(float(x[0]) + 1),
+        lambda cupy, x: cupy.copyto(x, cupy.asarray(cupy.asnumpy(x) + 1)),
+    ],
+)
+def test_replay_never_skips_a_wrappers_own_work(cupy, work):
+    function = jit(axpy)
+
+    @replay
+    def wrapper(x, y):
+        work(cupy, x)
+        function(x, y, 1.0)
+        return y
+
+    x, y = cupy.zeros(64, "f4"), cupy.zeros(64, "f4")
+    assert all(wrapper(x, y) is y for _ in range(3))
+    assert y.tolist() == [6] * 64
