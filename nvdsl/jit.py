@@ -26,7 +26,7 @@ from nvdsl.runtime.interception import PlannedCall, current_handler
 from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, key_maker
 from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.plan import Plan
-from nvdsl.runtime.planner import NeedsWideIndex
+from nvdsl.runtime.planner import NeedsWideIndex, as_compiled
 from nvdsl.runtime.queues import SimulatorQueue
 from nvdsl.runtime.signature import Argument, Dynamic, Signature, regroup
 from nvdsl.runtime.stored_traces import Traced, load_or_trace
@@ -119,7 +119,9 @@ class Jit:
     ) -> PlannedCall:
         """For nvdsl's tools. `how` overrides the request's `device` or `bounded_waits`."""
         request = self._request(args, keywords, to_run=False)._replace(**how)
-        return PlannedCall(request.arguments, *self._planned(request)[1:], self._reads_alignment)
+        _, build, plan = self._planned(request)
+        arguments = as_compiled(build.lowered[1], request.arguments)
+        return PlannedCall(arguments, build, plan, self._reads_alignment)
 
     def _with_first_argument(self, function: Any) -> Jit:
         """For nvdsl's tools: `function`, which takes one more argument and then this one's."""
@@ -180,7 +182,7 @@ class Jit:
         return guard, build, build.plan(request.arguments)
 
     def _trace_key(self, request: _Request, index_bits: int) -> Hashable:
-        types = tuple([argument.type for argument in request.arguments])
+        types = tuple([argument.traced_type for argument in request.arguments])
         constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
         alignments = self._reads_alignment and tuple([a.alignment for a in request.arguments])
         options = request.device, index_bits, request.bounded_waits
@@ -209,7 +211,7 @@ class Jit:
 
     def _bytecode(self, request: _Request, index_bits: int) -> bytes:
         self._signature.check(request.nesting, request.keywords)
-        arguments = [(each.name, each.type, each.alignment) for each in request.arguments]
+        arguments = [(each.name, each.traced_type, each.alignment) for each in request.arguments]
         inputs = arguments, request.nesting, request.keywords, index_bits
         trace = functools.partial(self._trace, request, index_bits)
         traced = load_or_trace(self._function, inputs, request.device, trace)
@@ -225,7 +227,7 @@ class Jit:
                 return entry.inline(self._function, *args, **keywords)
 
             function.__name__ = self._function.__name__
-        typed = [(argument.name, argument.type) for argument in request.arguments]
+        typed = [(argument.name, argument.traced_type) for argument in request.arguments]
 
         def measure(position: int) -> Any:
             self._reads_alignment = True

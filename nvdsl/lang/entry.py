@@ -112,7 +112,7 @@ def verify(root: Any) -> None:
 
 def trace(
     function: Callable[..., Any],
-    arguments: Sequence[tuple[str, ArrayType | DType | None]],
+    arguments: Sequence[tuple[str, ArrayType | DType | type[float] | None]],
     keywords: Mapping[str, Any],
     *,
     index_bits: int,
@@ -126,7 +126,8 @@ def trace(
         _configure_bindings()
         module = ir.Module.create()
         state = Trace(module, index_bits)
-        types = [_argument_type(kind) for _, kind in arguments if kind is not None]
+        typed = [(name, dtypes.f32 if isinstance(k, type) else k) for name, k in arguments]
+        types = [_argument_type(kind) for _, kind in typed if kind is not None]
         with ir.InsertionPoint(module.body):
             attributes: dict[str, Any] = {
                 "sym_name": ir.StringAttr.get(symbol_name(function)),
@@ -137,7 +138,7 @@ def trace(
         with ir.InsertionPoint(body):
             with activated(state), ir.loc_tracebacks(max_depth=1):
                 raws = iter(body.arguments)
-                values = [kind and _argument(next(raws), name, kind) for name, kind in arguments]
+                values = [kind and _argument(next(raws), name, kind) for name, kind in typed]
                 for position, argument in enumerate(values):
                     if measure and isinstance(argument, Array):
                         argument.measure = functools.partial(measure, position)

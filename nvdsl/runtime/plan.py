@@ -70,6 +70,7 @@ class Plan:
     forwarded: dict[tuple[int, int], int] = field(default_factory=dict)
     # The positions of the arguments that the host does anything else with.
     computed_on: set[int] = field(default_factory=set)
+    doubles: set[int] = field(default_factory=set)  # the positions of those passed as f64
 
     @property
     def only_launches(self) -> bool:

@@ -28,12 +28,23 @@ class NeedsWideIndex(Exception):
     """A size or an index of this call does not fit a compilation with 32-bit indices."""
 
 
+def as_compiled(host: HostFunction, arguments: Sequence[Argument]) -> list[Argument]:
+    """`arguments`, with f64 as the type of each Python float that reaches f64 arithmetic."""
+    types = (host.types[number] for number in host.body.arguments)
+    return [
+        each._replace(type=dtypes.f64) if each.type and next(types) == "f64" else each
+        for each in arguments
+    ]
+
+
 def make_plan(program: Program, host: HostFunction, arguments: Sequence[Argument]) -> Plan:
+    arguments = as_compiled(host, arguments)
     passed = [position for position, each in enumerate(arguments) if each.type is not None]
     positions = dict(zip(host.body.arguments, passed, strict=True))
     planner = _Planner(program, host, positions)
     planner.run(host.body, [planner.argument(arguments[position]) for position in passed])
     planner.plan.computed_on = {positions[number] for number in planner.read & positions.keys()}
+    planner.plan.doubles = {i for i, each in enumerate(arguments) if each.type is dtypes.f64}
     return planner.plan
 
 
@@ -94,8 +105,10 @@ class _Planner:
         if result is None:
             raise TraceError(f"{op.name} cannot run on the host; move it into a kernel", op.line)
         value = scalars.held(result, BY_MLIR[target])
-        if target == "i32" and name in ("addi", "muli", "index_cast"):
-            self._require_narrow(value == result)  # extents are as wide as indices
+        if value != result and name in scalars.MAY_OVERFLOW and "nvdsl.wraps" not in op.attributes:
+            self._require_narrow(target != "i32")
+            if target in ("i64", "index") and name != "index_cast":
+                raise ArgumentError("these arguments make an integer overflow 64 bits", op.line)
         return [value]
 
     def arith_constant(self, op: Op, operands: list[Any]) -> list[Any]:

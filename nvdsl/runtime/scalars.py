@@ -15,6 +15,10 @@ import numpy as np
 from nvdsl.dtypes import BY_MLIR, DType, converted_integer
 
 
+# Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
+MAY_OVERFLOW = frozenset(("addi", "subi", "muli", "shli", "ipowi", "index_cast"))
+
+
 def signed(number: int, bits: int) -> int:
     half = 1 << (bits - 1)
     return (number + half) % (2 * half) - half
@@ -46,6 +50,15 @@ def _ceiling_quotient(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _power(base: int, exponent: int) -> int:
+    """Exact if it fits in 64 bits, and otherwise a larger number with the same low bits."""
+    if exponent < 0:
+        return int(base ** (exponent % 2)) * (abs(base) == 1)
+    if exponent < 64 or abs(base) < 2:
+        return int(base**exponent)
+    return pow(base, exponent, 1 << 64) + (1 << 64)
+
+
 def _same(value: Any) -> Any:
     return value
 
@@ -66,7 +79,7 @@ _SIGNED: dict[str, Callable[..., Any]] = {
     "absi": abs,
     "shli": lambda a, b: a << min(unsigned(b, 64), 64),
     "shrsi": lambda a, b: a >> min(unsigned(b, 64), 64),
-    "ipowi": lambda a, b: pow(a, b, 1 << 64) if b >= 0 else int(a ** (b % 2)) * (abs(a) == 1),
+    "ipowi": _power,
     **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), _same),
 }
 _UNSIGNED: dict[str, Callable[..., Any]] = {

@@ -29,6 +29,11 @@ class Argument(NamedTuple):
     given: Any
 
     @property
+    def traced_type(self) -> ArrayType | DType | type[float] | None:
+        """A Python float is an f32 too, but unlike NumPy's it has more bits to give."""
+        return float if self.type is dtypes.f32 and isinstance(self.given, float) else self.type
+
+    @property
     def needs_wide_index(self) -> bool:
         value = self.value
         if isinstance(value, Array):

@@ -19,6 +19,7 @@ from nvdsl.runtime.plan import Plan, moved, placed
 from nvdsl.runtime.signature import Argument
 
 _POINTERS = struct.Struct("<QQ")
+_DOUBLE = struct.Struct("<d")
 _SCALARS: dict[Any, struct.Struct] = {
     (int, dtypes.i32): struct.Struct("<i"),
     (float, dtypes.f32): struct.Struct("<f"),
@@ -48,7 +49,7 @@ class Template:
         self._device, self._plan, self._functions = device, plan, functions
         self._arrays = {i: a.value for i, a in enumerate(arguments) if isinstance(a.value, Array)}
         self._scalars = {
-            position: _SCALARS[type(each.given), each.type]
+            position: _DOUBLE if position in plan.doubles else _SCALARS[type(each.given), each.type]
             for position, each in enumerate(arguments)
             if (type(each.given), each.type) in _SCALARS and position not in plan.computed_on
         }
