@@ -10,7 +10,15 @@ from mlir.dialects import gpu
 from nvdsl import dtypes
 from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
-from nvdsl.emit.context import as_text, fresh_context, nested_ops, run_passes, source_line, symbols
+from nvdsl.emit.context import (
+    SIMULATED,
+    as_text,
+    fresh_context,
+    nested_ops,
+    run_passes,
+    source_line,
+    symbols,
+)
 from nvdsl.emit.nvvm import strided_metadata
 from nvdsl.emit.ops import combine, emit, value
 from nvdsl.errors import CompileError
@@ -52,6 +60,12 @@ def _allow_contraction(module: ir.Module) -> None:
         element = kind.element_type if isinstance(kind, ir.VectorType) else kind
         if element.width >= 32 and op.attributes["fastmath"] == plain:
             op.attributes["fastmath"] = contract
+
+
+def _drop_simulated_assertions(module: ir.Module) -> None:
+    for op in nested_ops(module, "cf.assert"):
+        if SIMULATED in op.attributes:
+            op.erase()
 
 
 def _access_bools_as_bytes(module: Any) -> None:
@@ -159,6 +173,7 @@ def _attach_target(module: Any, libdevice: str | None) -> None:
 
 
 def _lower(module: Any, kernel: Kernel) -> Any:
+    _drop_simulated_assertions(module)
     _keep_pipelines_rolled(module)
     _allow_contraction(module)
     runs_backwards = _has_signed_strides(module)

@@ -18,6 +18,7 @@ from nvdsl.errors import CompileError, SourceLine
 # The bindings keep location settings and value casters for the whole process.
 _LOCK = threading.RLock()
 _OWN_DIALECTS = "arith cf func gpu llvm math memref nvgpu nvvm scf ub vector".split()
+SIMULATED = "nvdsl.simulated"  # marks an assertion that only the simulator makes
 TILE_LABEL = "tile: "  # starts the name of a location that the ops of one tile operation share
 _FILE_AND_LINE = re.compile(r'"((?:[^"\\]|\\.)*)":(\d+):\d+')
 
