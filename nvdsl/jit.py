@@ -23,7 +23,7 @@ from nvdsl.runtime.calls import Repeat, run_on_gpu
 from nvdsl.runtime.executor import check_arrays, execute
 from nvdsl.runtime.gpu import Gpu
 from nvdsl.runtime.interception import PlannedCall, current_handler
-from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, key_maker
+from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
 from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.planner import NeedsWideIndex, as_compiled
@@ -195,10 +195,10 @@ class Jit:
         with _tracing_lock:
             if found := self._lookup(key):
                 return found
+            watch = guards.Watch({**request.keywords, guards.FUNCTION: self._function})
             options = self._bytecode(request, index_bits), index_bits, request.bounded_waits
             build = self._builds.get(options) or self._builds.keep(options, Build(*options))
-            # Recorded after the trace, so that its own changes are no reason to trace again.
-            found = guards.record({**request.keywords, "the function": self._function}), build
+            found = watch.guard(), build
             key = self._trace_key(request, index_bits)
             self._traces.keep(key, [found, *self._traces.get(key, ())][:VARIANTS_KEPT])
             return found
@@ -298,14 +298,18 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     own_guards: Memo[guards.Guard] = Memo(SIGNATURES_KEPT)
 
     def guard_of(given: dict[Any, Any]) -> guards.Guard:
-        objects = {str(name): value for name, value in given.items() if _may_change(value)}
+        parts = {str(name): _may_change(value) for name, value in given.items()}
+        objects = {name: part for name, part in parts.items() if part is not None}
         key = constant_key(objects)
         guard = own_guards.get(key)
-        if guard is None or not guard():
-            guard = own_guards.keep(key, guards.record({**objects, "the function": function}))
+        if guard is None or not (guard is guards.never or guard()):
+            guard = own_guards.keep(key, guards.record({**objects, guards.FUNCTION: function}))
         return guard
 
     def record(key: Hashable, args: Any, keywords: Any) -> Any:
+        given = dict(enumerate(args)) | keywords
+        # Taken first, so that a run which changes what it reads is not repeated.
+        guard = guards.never if key is None else guard_of(given)
         made: list[_Call | None] = []
         outer, token = _recording.get(), _recording.set(made)
         try:
@@ -314,12 +318,11 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
             _recording.reset(token)
         if outer is not None:
             outer += made or [None]
-        given = dict(enumerate(args)) | keywords
         returned = [None] if result is None else [n for n, v in given.items() if v is result]
         repeatable = [call for call in made if call is not None]
-        if key is not None and returned and made and len(repeatable) == len(made):
+        if returned and made and len(repeatable) == len(made) and guard():
             if _stays_within(repeatable, given.values()):
-                calls.keep(key, (_joined(guard_of(given), repeatable), returned[0]))
+                calls.keep(key, (_joined(guard, repeatable), returned[0]))
         return result
 
     @functools.wraps(function)
@@ -350,9 +353,14 @@ def _leaves(values: Any) -> Iterator[Any]:
         yield from _leaves(value) if isinstance(value, (tuple, list)) else [value]
 
 
-def _may_change(value: Any) -> bool:
-    plain = (int, float, str, type(None))
-    return not any(library_of(leaf) or isinstance(leaf, plain) for leaf in _leaves([value]))
+def _may_change(value: object) -> object:
+    """What of an argument the call's key does not settle, or None."""
+    if not isinstance(value, (tuple, list)):
+        return None if library_of(value) or is_atom(value) else value
+    parts = [part for part in map(_may_change, value) if part is not None]
+    if type(value) in (tuple, list):
+        return parts or None
+    return [type(value), getattr(value, "__dict__", None), parts]
 
 
 def _stays_within(calls: Sequence[_Call], given: Any) -> bool:

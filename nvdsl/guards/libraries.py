@@ -17,7 +17,8 @@ _PURE_MODULES = frozenset(
 )
 _PURE_NAMES = frozenset(
     """argparse.Namespace argparse._AttributeHolder warnings.warn torch.Tensor torch.Size
-    torch.dtype torch.finfo torch.iinfo torch.is_tensor cupy.ndarray logging.debug logging.info
+    torch.dtype torch.finfo torch.iinfo torch.is_tensor torch.empty_like torch.zeros_like
+    cupy.ndarray logging.debug logging.info
     logging.warning logging.error""".split()
 )
 # In a pure module, these reach files, hidden state, or names that the code does not spell.

@@ -14,7 +14,6 @@ import numpy as np
 
 from nvdsl.dtypes import BY_MLIR, DType, converted_integer
 
-
 # Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
 MAY_OVERFLOW = frozenset(("addi", "subi", "muli", "shli", "ipowi", "index_cast"))
 
