@@ -17,7 +17,7 @@ from nvdsl.lang.control import branch, run_time_region
 from nvdsl.lang.entry import inline, symbol_name
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.number import cast, known_value, static_int
-from nvdsl.lang.state import Snapshot
+from nvdsl.lang.snapshot import Snapshot
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
 from nvdsl.mbarrier import publish_initialisations
 from nvdsl.threads import warpgroup_id

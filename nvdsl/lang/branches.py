@@ -11,7 +11,9 @@ from nvdsl.errors import TraceError
 from nvdsl.lang import control, number
 from nvdsl.lang.calls import special
 from nvdsl.lang.exceptions import TOO_DEEP, failing_at_run_time, reraise
+from nvdsl.lang.lookups import size
 from nvdsl.lang.number import Number
+from nvdsl.lang.presence import whole
 from nvdsl.lang.state import NOTHING
 from nvdsl.lang.trace import current
 
@@ -25,6 +27,10 @@ def truth(x: object) -> Any:
     if not isinstance(x, (bool, Number)):
         if method := special(x, "__bool__") or special(x, "__len__"):
             x = method()
+        elif isinstance(x, dict) and type(x).__len__ is dict.__len__:
+            x = size(x)
+        else:
+            whole(x)
     return number.truth(x)
 
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -74,6 +75,8 @@ def _type(*args: Any, **options: Any) -> type:
             f"{args[0]!r} has no Python type; use its .dtype, isinstance with numbers.Integral or "
             "numbers.Real, or nv.is_constant"
         )
+    if len(args) == 3:  # the class is the caller's, not this module's
+        args = (*args[:2], {"__module__": sys._getframe(1).f_globals.get("__name__"), **args[2]})
     return type(*args, **options)
 
 
@@ -131,7 +134,7 @@ BUILTINS: dict[Any, Function] = {
     type: _type,
     print: printing.print_,
     len: iteration.length,
-    next: _or_special(iteration.next_, "__next__"),
+    next: _or_special(next, "__next__"),
     min: iteration.minimum,
     max: iteration.maximum,
     any: iteration.any_,

@@ -15,6 +15,7 @@ from typing import Any
 
 from nvdsl.errors import SourceLine, TraceError
 from nvdsl.lang import rewrite, source
+from nvdsl.lang.lookups import careful
 from nvdsl.lang.syntax import DISPATCH
 from nvdsl.lang.trace import active_trace, current
 
@@ -83,11 +84,11 @@ def _rewritten(function: FunctionType) -> Function:
     if DISPATCH in original.co_freevars:
         return function
     if not source.is_users(function):
-        return REPLACEMENTS.get(id(function), function)
+        return careful(function, REPLACEMENTS.get(id(function), function))
     code = _rewritten_code(_Code(original, original.co_filename, [function]))
     if isinstance(code, source.Unreadable):
         current().unreadable[original.co_filename] = str(code)
-        return function
+        return careful(function, function)
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells[DISPATCH] = CellType(importlib.import_module("nvdsl.lang.dispatch"))
     closure = tuple(cells[name] for name in code.co_freevars)
@@ -134,8 +135,8 @@ def callee(function: Any) -> Any:
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
     if replacement := REPLACEMENTS.get(id(function)):
-        return replacement
+        return careful(function, replacement)
     if member(type(function), "__call__") is vars(type)["__call__"]:
         is_users = any(map(is_users_function, (function.__new__, function.__init__)))
-        return partial(_constructed, function) if is_users else function
-    return special(function, "__call__") or function
+        return partial(_constructed, function) if is_users else careful(function, function)
+    return special(function, "__call__") or careful(function, function)

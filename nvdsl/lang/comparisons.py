@@ -17,9 +17,11 @@ from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.branches import all_of, and_, any_of, branch, not_, truth
 from nvdsl.lang.calls import callee, is_generated, member, special
+from nvdsl.lang.lookups import presence_in, refuse_copies
 from nvdsl.lang.loops import Range
 from nvdsl.lang.number import Number, Operators, is_number
 from nvdsl.lang.operators import binary, defines_operators
+from nvdsl.lang.presence import decided, whole
 
 _SEARCHED = (tuple, list, set, frozenset, dict, deque, MappingView)
 
@@ -53,6 +55,7 @@ def _sequences(name: str, left: Sequence[object], right: Sequence[object]) -> An
 
 
 def _rich(name: str, left: Any, right: Any) -> Any:
+    left, right = whole(left), whole(right)
     if isinstance(left, Number) and isinstance(right, Number) or not may_vary((left, right)):
         return binary(name, left, right)
     method = member(type(left), f"__{name}__")
@@ -75,6 +78,8 @@ def _rich(name: str, left: Any, right: Any) -> Any:
 def contains(item: Any, container: Any) -> Any:
     if method := special(container, "__contains__"):
         return truth(method(item))
+    if (presence := presence_in(container, item)) is not None:
+        return presence
     if isinstance(container, Range):
         steps, rest = divmod(item - container.start, container.step)
         return (rest == 0) & (steps >= 0) & (steps < container.count())
@@ -102,6 +107,7 @@ def _is_chosen(item: object) -> bool:
 
 def identical(left: object, right: object) -> Any:
     """`left is right`. A run-time bool is one of Python's two."""
+    refuse_copies(decided(left), decided(right))
     if left is right or not (isinstance(left, ir.Value) or isinstance(right, ir.Value)):
         return left is right
     both = (left, right)

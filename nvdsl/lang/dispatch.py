@@ -15,6 +15,7 @@ from nvdsl.lang.exceptions import assert_, catching, check_caught, reraise
 from nvdsl.lang.iteration import fold, for_
 from nvdsl.lang.operators import binary, holder, unary
 from nvdsl.lang.patterns import matches, pattern, store
+from nvdsl.lang.presence import whole
 from nvdsl.lang.printing import shown
 from nvdsl.lang.state import NOTHING
 
@@ -32,11 +33,6 @@ REPLACEMENTS.update({id(builtin): function for builtin, function in BUILTINS.ite
 
 def result(returned: object) -> object:
     return None if returned is NOTHING else returned
-
-
-def whole(item: object) -> object:
-    """What Python is about to unpack, match or iterate over by itself."""
-    return item
 
 
 def while_(test: Callable[[], object], body: Callable[[], None], stopped: loops.Stopped) -> None:

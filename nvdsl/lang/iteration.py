@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import dataclass
@@ -14,12 +13,14 @@ from nvdsl import dtypes
 from nvdsl.errors import TraceError
 from nvdsl.lang import loops
 from nvdsl.lang.array import Array
-from nvdsl.lang.branches import and_, branch, not_, or_, truth
+from nvdsl.lang.branches import and_, branch, not_, truth
 from nvdsl.lang.calls import Function, callee, special
 from nvdsl.lang.comparisons import compare, may_vary
 from nvdsl.lang.control import choose
 from nvdsl.lang.exceptions import assert_
-from nvdsl.lang.loops import Body, Range, Stopped, refuse_outer_iterator
+from nvdsl.lang.iterators import for_each
+from nvdsl.lang.lookups import size
+from nvdsl.lang.loops import Body, Range, Stopped
 from nvdsl.lang.number import Number, Operators, cast, is_number, where
 from nvdsl.lang.operators import binary
 from nvdsl.lang.state import NOTHING
@@ -145,13 +146,9 @@ def _statement(_: object) -> None:
 def length(item: Any, /) -> object:
     if isinstance(item, Range):
         return item.count()
-    method = special(item, "__len__")
-    return method() if method else len(item)
-
-
-def next_(iterator: Any, /, *default: object) -> object:
-    refuse_outer_iterator(iterator)
-    return next(iterator, *default)
+    if method := special(item, "__len__"):
+        return method()
+    return size(item) if isinstance(item, dict) else len(item)
 
 
 def _unfiltered(items: Iterable[object]) -> Iterator[tuple[bool, Callable[[], object]]]:
@@ -169,7 +166,6 @@ def _visit(iterable: Any, pairs: Pairs, take: Body, stopped: Stopped = None) -> 
     if _on_device(iterable):
         iterable.trace_loop(lambda item: run((item,)), stopped)
     else:
-        refuse_outer_iterator(iterable)
         run(_own(iterable))
 
 
@@ -205,7 +201,6 @@ def _sum(iterable: object, pairs: Pairs, start: object = 0) -> object:
 
 def sum_(iterable: Any, /, start: object = 0) -> object:
     if not _on_device(iterable):
-        refuse_outer_iterator(iterable)
         iterable = list(_own(iterable))
         if not may_vary(iterable):
             return sum(iterable, start)  # type: ignore[call-overload]
@@ -276,27 +271,22 @@ def _quantify(decides: bool, iterable: Any, pairs: Pairs) -> object:
         iterable.trace_loop(step, lambda: verdict if decides else not_(verdict))
         return verdict
 
-    def outcome(passes: object, element: Callable[[], object]) -> object:
-        if decides:
-            return and_(truth(passes), lambda: truth(element()))
-        return or_(not_(passes), lambda: truth(element()))
+    if pairs is _unfiltered and type(iterable) in (list, tuple) and all(map(is_number, iterable)):
+        for item in map(truth, iterable):  # no code runs, so no Python state need be watched
+            item = cast(item, dtypes.bool_) if isinstance(verdict, Number) else item
+            verdict = choose(not_(verdict) if decides else verdict, lambda: item, lambda: verdict)
+        return verdict
 
-    refuse_outer_iterator(iterable)
-    truths = itertools.starmap(outcome, pairs(_own(iterable)))
-    ended = False
+    decided: Any = False
 
-    def following() -> object:
-        nonlocal ended
-        item = next(truths, None)
-        ended = item is None or item is decides
-        item = not decides if item is None else item
-        return cast(item, dtypes.bool_) if isinstance(verdict, Number) else item
+    def test(pair: tuple[object, Callable[[], object]]) -> None:
+        nonlocal decided
+        passes, element = pair
+        decided = and_(truth(passes), lambda: truth(element()) if decides else not_(element()))
 
-    while not ended:
-        # A generator's next item is computed only if it is needed, as in Python.
-        undecided = not_(verdict) if decides else verdict
-        verdict = choose(undecided, following, lambda: verdict)
-    return verdict
+    # A generator's next item is computed only if it is needed, as in Python.
+    for_each(pairs(_own(iterable)), test, lambda: decided)
+    return decided if decides else not_(decided)
 
 
 def any_(iterable: object, /) -> object:

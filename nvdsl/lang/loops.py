@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Iterator, Sized
+from functools import partial
 from typing import Any
 
 from mlir import ir
@@ -17,8 +18,9 @@ from nvdsl import dtypes
 from nvdsl.emit.ops import combine, emit
 from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
-from nvdsl.lang.control import branch, here, refuse_aliases, run_time_region, skipped
-from nvdsl.lang.merge import Carrier, Flat, Unmergeable, unbind
+from nvdsl.lang.carried import Carried
+from nvdsl.lang.control import branch, run_time_region, skipped
+from nvdsl.lang.iterators import for_each
 from nvdsl.lang.number import (
     Number,
     cast,
@@ -29,7 +31,8 @@ from nvdsl.lang.number import (
     truth,
     where,
 )
-from nvdsl.lang.state import NOTHING, UNBOUND, Slot, Snapshot
+from nvdsl.lang.presence import whole
+from nvdsl.lang.snapshot import Snapshot
 from nvdsl.lang.trace import current, tentatively
 
 MOST_UNROLLED = 256
@@ -41,70 +44,9 @@ Stopped = Callable[[], Any] | None  # whether a `break` or `return` has run; Non
 MakeLoop = Callable[[list[Any]], tuple[Any, Any]]
 
 
-class _Carried:
-    """What one device loop carries, as far as is known."""
-
-    def __init__(self, state: Snapshot) -> None:
-        self.state = state
-        self.initial: dict[Slot, Flat] = {}
-        self.carriers: dict[tuple[Slot, int], Carrier] = {}
-        self.lost: dict[Slot, str] = {}
-
-    def operands(self, values: dict[Slot, Flat]) -> list[Any]:
-        return [c.operand(values[slot].leaves[i]) for (slot, i), c in self.carriers.items()]
-
-    def bind(self, raws: list[Any]) -> None:
-        leaves: dict[Slot, dict[int, Any]] = {slot: {} for slot in self.initial}
-        for ((slot, i), carrier), raw in zip(self.carriers.items(), raws, strict=True):
-            leaves[slot][i] = carrier.wrap(raw)
-        for slot, flat in self.initial.items():
-            slot.set(flat.rebuilt(leaves[slot]))
-        for slot, reason in self.lost.items():
-            unbind(slot, f"{reason} through the run-time loop{here()}")
-
-    def learn(self) -> tuple[dict[Slot, Flat], bool]:
-        """Undo the body's changes. Return its final values, and whether all were foreseen."""
-        changed = self.state.changes()
-        final = {slot: Flat.of(slot.get()) for slot in (*self.initial, *changed)}
-        self.state.restore(final)
-        foreseen = True
-        for slot, last in final.items():
-            before = self.state.values[slot]
-            if before is UNBOUND:
-                if slot.is_variable:
-                    current().unbound[slot.name] = (
-                        f"it is first set inside the run-time loop{here()}, which may not run"
-                    )
-            elif slot not in self.lost:
-                try:
-                    foreseen &= self._learn_slot(slot, before, last, final)
-                except Unmergeable as reason:
-                    self.lost[slot] = str(reason)
-                    self.initial.pop(slot, None)
-                    self.carriers = {k: c for k, c in self.carriers.items() if k[0] != slot}
-                    foreseen = False
-        return final, foreseen
-
-    def _learn_slot(self, slot: Slot, before: Any, last: Flat, changed: Any) -> bool:
-        if last.summary is UNBOUND:
-            raise Unmergeable(current().unbound.get(slot.name, "it is deleted") + ", and so")
-        foreseen = slot in self.initial
-        if not foreseen:
-            self.initial[slot] = last.placeholder() if before is NOTHING else Flat.of(before)
-        first = self.initial[slot]
-        refuse_aliases(self.state, changed, first, last)
-        for i in first.differences(last):
-            known = self.carriers.get((slot, i))
-            needed = Carrier.of(first.leaves[i], last.leaves[i])
-            if known is None or known.widened(needed) != known:
-                self.carriers[slot, i] = needed if known is None else known.widened(needed)
-                foreseen = False
-        return foreseen
-
-
 def _trace_loop(make: MakeLoop, body: Callable[[Any], list[Any]], *reaches: Any) -> None:
     """`body` gets its block's first argument, and returns what to yield before the carried."""
-    carried = _Carried(Snapshot(body, *reaches))
+    carried = Carried(Snapshot(body, *reaches))
     while True:
         op, block = make(carried.operands(carried.initial))
         first, *arguments = block.arguments
@@ -116,7 +58,7 @@ def _trace_loop(make: MakeLoop, body: Callable[[Any], list[Any]], *reaches: Any)
                 emit("scf.yield", own, carried.operands(final) if foreseen else arguments)
             if foreseen:
                 keep.append(True)
-                carried.bind(list(op.results)[len(own) :])
+                carried.finish(list(op.results)[len(own) :], final)
                 return
         current().abandoned.append(op)
 
@@ -242,11 +184,11 @@ class _Unrolling:
         self.length = length
         self.emitting = 0
 
-    def run(self, body: Callable[[], Any]) -> None:
+    def run(self, body: Callable[..., object], *item: object) -> None:
         trace, outer, values = self.trace, self.trace.unrolling, self.trace.values
         trace.unrolling *= max(self.length, 1)
         try:
-            body()
+            body(*item)
         finally:
             trace.unrolling = outer
         self.emitting += trace.values > values
@@ -264,22 +206,13 @@ def unless(jumped: Any, rest: Callable[[], Any]) -> None:
     branch(jumped, skipped, rest)
 
 
-def refuse_outer_iterator(iterator: Any) -> None:
-    if any(id(iterator) in region.iterators for region in current().regions):
-        raise TraceError("a Python iterator cannot advance inside a run-time branch or loop")
-
-
 def for_(iterable: Any, body: Body, stopped: Stopped = None) -> None:
     """A `for` statement. An iterable with a `trace_loop` method makes its own device loop."""
-    if hasattr(iterable, "trace_loop"):
+    if hasattr(type(iterable), "trace_loop"):
         iterable.trace_loop(body, stopped)
         return
-    refuse_outer_iterator(iterable)
     unrolling = _Unrolling(len(iterable) if isinstance(iterable, Sized) else 0)
-    for item in iterable:
-        unrolling.run(lambda: unless(stopped is not None and stopped(), lambda: body(item)))
-        if stopped is not None and stopped() is True:
-            return
+    for_each(whole(iterable), partial(unrolling.run, body), stopped)
 
 
 def while_(test: Callable[[], Any], body: Callable[[], Any], stopped: Stopped = None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlir import ir
@@ -13,7 +13,19 @@ from nvdsl.emit.ops import as_type, value, vector_of
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array
 from nvdsl.lang.number import Number, cast, common_dtype, is_number
-from nvdsl.lang.state import NOTHING, UNBOUND, Slot, Structure, flatten, same, unflatten
+from nvdsl.lang.presence import SOME_PATHS, Undecided, leave_undecided
+from nvdsl.lang.snapshot import Snapshot
+from nvdsl.lang.state import (
+    NOTHING,
+    UNBOUND,
+    Slot,
+    Structure,
+    flatten,
+    is_mutable,
+    parts_of,
+    same,
+    unflatten,
+)
 from nvdsl.lang.trace import current
 
 
@@ -28,16 +40,32 @@ class Flat:
     structure: Structure
     leaves: list[Any]
     summary: Any
+    mutables: list[object] = field(default_factory=list)  # its parts that can change in place
 
     @staticmethod
     def of(item: Any) -> Flat:
         leaves: list[Any] = []
-        return Flat(flatten(item, leaves), leaves, item)
+        return Flat(flatten(item, leaves), leaves, item, list(filter(is_mutable, parts_of(item))))
 
     def placeholder(self) -> Flat:
         """What stands for this value on a path that never reads it."""
         leaves = [NOTHING if isinstance(leaf, ir.Value) else leaf for leaf in self.leaves]
         return Flat(self.structure, leaves, self.summary)
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.summary is UNBOUND or isinstance(self.summary, Undecided)
+
+    def with_presence(self, other: Flat) -> Flat:
+        """This value as an `Undecided`. If it is unset, the `other` path's gives it its form."""
+        if self.summary is UNBOUND:
+            absent = other.with_presence(self).placeholder()
+            return replace(absent, leaves=[False, *absent.leaves[1:]])
+        if isinstance(self.summary, Undecided):
+            return self
+        children = Structure(None), self.structure
+        structure = Structure(Undecided, (), Undecided.run_time_fields, children)
+        return Flat(structure, [True, *self.leaves], Undecided(True, self.summary), self.mutables)
 
     def rebuilt(self, replaced: dict[int, Any]) -> Any:
         leaves = (replaced.get(i, leaf) for i, leaf in enumerate(self.leaves))
@@ -99,6 +127,13 @@ class Carrier:
         if self.alignment:
             return Array(raw, self.dtype, alignment=self.alignment)
         return Number(raw, self.dtype)
+
+
+def admit_undecided(state: Snapshot, slot: Slot) -> None:
+    """Prepare a key or attribute for being set on only some paths."""
+    if id(slot.holder) in state.sealed:
+        raise TraceError(f"`{slot.name}` {SOME_PATHS}")
+    leave_undecided(slot)
 
 
 def unbind(slot: Slot, reason: str) -> None:

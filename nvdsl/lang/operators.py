@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from functools import cached_property, lru_cache
 from typing import Any
 
 from nvdsl.lang.calls import callee, is_users_function, member, special
 from nvdsl.lang.number import Operators, is_number
+from nvdsl.lang.presence import decided, whole
+from nvdsl.lang.trace import active_trace
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
@@ -37,7 +40,7 @@ def unary(name: str, x: object) -> Any:
 
 def binary(name: str, left: object, right: object) -> Any:
     """The operator whose special method is `__name__`."""
-    kind, other_kind = type(left), type(right)
+    kind, other_kind = type(whole(left)), type(whole(right))
     is_own = defines_operators(kind)
     # A run-time number refuses an operand that Python's numbers would leave to its own method.
     gives_way = defines_operators(other_kind) and (is_number(left) or isinstance(left, Operators))
@@ -119,17 +122,18 @@ class _Holder:
         object.__setattr__(self, "item", item)
 
     def __getattribute__(self, name: str) -> object:
-        return get_attribute(_held(self), name)
+        return decided(get_attribute(_held(self), name))
 
     def __setattr__(self, name: str, value: object) -> None:
         set_attribute(_held(self), name, value)
 
     def __delattr__(self, name: str) -> None:
+        decided(inspect.getattr_static(_held(self), name, None))
         delattr(_held(self), name)
 
     def __getitem__(self, key: object) -> object:
         method = special(_held(self), "__getitem__")
-        return method(key) if method else _held(self)[key]
+        return method(key) if method else decided(_held(self)[key])
 
     def __setitem__(self, key: object, value: object) -> None:
         if method := special(_held(self), "__setitem__"):
@@ -141,6 +145,8 @@ class _Holder:
         if method := special(_held(self), "__delitem__"):
             method(key)
         else:
+            if isinstance(_held(self), dict):
+                decided(dict.get(_held(self), key))
             del _held(self)[key]
 
 
@@ -150,4 +156,5 @@ def _held(holder: _Holder) -> Any:
 
 def holder(item: object) -> Any:
     """What stands before a `.` or a `[`."""
-    return _Holder(item) if _defines_access(type(item)) else item
+    trace = active_trace()
+    return _Holder(item) if _defines_access(type(item)) or (trace and trace.doubts) else item

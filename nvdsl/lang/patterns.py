@@ -10,6 +10,7 @@ from nvdsl.errors import TraceError
 from nvdsl.lang.branches import Truth, all_of, any_of, branch, truth
 from nvdsl.lang.comparisons import compare, identical, is_instance
 from nvdsl.lang.operators import get_attribute
+from nvdsl.lang.presence import decided, whole
 
 Captures = dict[int, object]  # by the position of the name
 Matcher = Callable[[Any, Captures], Truth]
@@ -69,7 +70,7 @@ def _mapping(
     subject: Any,
     found: Captures,
 ) -> Truth:
-    if not isinstance(subject, Mapping) or not all(key in subject for key in keys):
+    if not isinstance(whole(subject), Mapping) or not all(key in subject for key in keys):
         return False
     if rest is not None:
         found[rest] = {key: item for key, item in subject.items() if key not in keys}
@@ -89,7 +90,7 @@ def _class(
         items = [get_attribute(subject, n) if n else subject for n in (*names[:count], *keywords)]
     except AttributeError:
         return False
-    return _each(parts, items, found)
+    return _each(parts, list(map(decided, items)), found)
 
 
 _MATCHERS: dict[str, Callable[..., Truth]] = {

@@ -68,7 +68,8 @@ class Trace:
     handlers: list[Callable[[], tuple[object, ...]]] = field(default_factory=list)
     conditional: Exception | None = None  # what was last raised in a side of a run-time branch
     # By id: dicts, objects and iterators whose contents depend on a run-time path, and why.
-    doubts: dict[int, tuple[object, str]] = field(default_factory=dict)
+    # By slot: keys that hold their default where they would be unset.
+    doubts: dict[Hashable, tuple[object, str]] = field(default_factory=dict)
     # By id: what a merge rebuilt, and its other name.
     copies: dict[int, tuple[object, str | None]] = field(default_factory=dict)
     closing: ExitStack = field(default_factory=ExitStack)  # runs when the trace ends

@@ -1,0 +1,86 @@
+"""Python's loop over an iterator, where it may stop at run time.
+
+The tracer must take every item, though Python would have stopped asking. So the iterator's own
+code runs only where the loop goes on, and nothing may advance the iterator afterwards.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import GeneratorType
+
+from nvdsl import dtypes
+from nvdsl.lang.aliases import variables_in_scope
+from nvdsl.lang.control import branch, here, run_time_branch, skipped
+from nvdsl.lang.hidden import native_base
+from nvdsl.lang.number import Number, cast
+from nvdsl.lang.presence import doubt
+from nvdsl.lang.snapshot import Snapshot
+
+_MOST_NESTED = 32
+_END = object()
+
+Body = Callable[[object], None]
+Stopped = Callable[[], "bool | Number"]
+
+
+def for_each(iterable: Iterable[object], body: Body, stopped: Stopped | None) -> None:
+    """Call `body` with each item, until `stopped`."""
+    items = iter(iterable)
+    while stopped is None or stopped() is False:
+        if (item := next(items, _END)) is _END:
+            return
+        body(item)
+    if stopped() is True:
+        return
+    sources = list(_sources(items))
+    if any(map(_runs_code, sources)):
+        sources = [part for part, _ in Snapshot(items).reached.values()]
+        _guarded_turns(items, body, stopped)
+    else:
+        for item in items:
+            branch(stopped(), skipped, partial(body, item))
+            if stopped() is True:
+                break
+    if not isinstance(iterable, (range, tuple, list, dict, str)):
+        for source in (part for part in sources if isinstance(part, Iterator)):
+            doubt(source, f"where this iterator stands depends on the run-time exit{here()}")
+
+
+def _sources(item: object) -> Iterator[object]:
+    """An iterator, and the iterators and functions that it draws on, as `zip` and `map` do."""
+    yield item
+    if not _runs_code(item):
+        for part in gc.get_referents(item):
+            inner = part if type(part) is tuple and isinstance(item, (zip, map)) else (part,)
+            for source in inner:
+                if isinstance(source, Iterator) or (callable(source) and source is not type(item)):
+                    yield from _sources(source)
+
+
+def _runs_code(source: object) -> bool:
+    is_lazy = isinstance(source, (GeneratorType, itertools.chain))  # a chain's may be one
+    return is_lazy or callable(source) or native_base(type(source)) is object
+
+
+def _guarded_turns(items: Iterator[object], body: Body, stopped: Stopped, depth: int = 0) -> None:
+    """Each turn nests in the last, as the iterator may keep values that exist only in there."""
+    pending = [True]
+
+    def turn() -> None:
+        if (item := next(items, _END)) is _END:
+            return
+        body(item)
+        if stopped() is True:
+            return
+        if depth < _MOST_NESTED:
+            _guarded_turns(items, body, stopped, depth + 1)
+        else:  # the verifier refuses a value that then leaves its branch
+            pending.append(True)
+
+    while pending and pending.pop():
+        state = Snapshot(body, stopped, named=variables_in_scope(), stepping=items)
+        run_time_branch(state, cast(stopped(), dtypes.bool_), skipped, turn, {})
