@@ -89,7 +89,7 @@ def replaced(value: object, change: Callable[[object], object]) -> object:
 
 
 def _watched(array: object) -> object:
-    kind = type(array)
+    kind: type = type(array)
     if not hasattr(kind, "__array_finalize__") or _is_watched(array):
         return array
     return array.view(type=_watched_class(kind))  # type: ignore[attr-defined]

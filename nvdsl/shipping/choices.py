@@ -70,6 +70,15 @@ def _source(used: Argument, arrays: Sequence[Argument]) -> int:
     return holders[0]
 
 
+def require_apart(arrays: Sequence[Argument]) -> None:
+    for first, second in itertools.combinations(arrays, 2):
+        if overlap(first.value, second.value):
+            raise ArgumentError(
+                f"{first.name} and {second.name} share memory; "
+                "export with an array of its own for each"
+            )
+
+
 class Choices:
     def __init__(self, examples: Sequence[Example], name_of: Callable[[PlannedCall], str]) -> None:
         self._arrays, self._name_of = examples[0].arrays, name_of
@@ -91,12 +100,6 @@ class Choices:
             arguments = [self._argument(each, example.arrays, numbers) for each in passed]
             lines.append(f"TRY({self._name_of(call)}({', '.join(['p', *arguments])}));")
             self.written |= {_source(each, example.arrays) for each in call.written}
-        for first, second in itertools.combinations(example.arrays, 2):
-            if overlap(first.value, second.value):
-                raise ArgumentError(
-                    f"{first.name} and {second.name} share memory; "
-                    "export with an array of its own for each"
-                )
         variant = self._variants.setdefault(tuple(lines), len(self._variants))
         if not (self._runs and self._runs[-1].absorbs(variant, numbers, self._known)):
             self._runs.append(_Run(variant, numbers, [0] * len(numbers)))

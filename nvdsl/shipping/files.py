@@ -27,9 +27,10 @@ from nvdsl.runtime.interception import PlannedCall, intercepted
 from nvdsl.runtime.keys import constant_key
 from nvdsl.runtime.signature import Argument
 from nvdsl.shipping import arithmetic, spelling
-from nvdsl.shipping.choices import Choices, Example
+from nvdsl.shipping.choices import Choices, Example, require_apart
 from nvdsl.shipping.computation import new_view
 from nvdsl.shipping.routine import Routine
+from nvdsl.shipping.stand_ins import StandIns
 
 FORMAT = 1
 # The launcher includes these, or they include each other, so its header must not hide one.
@@ -115,16 +116,25 @@ def _recorded(
 ) -> list[Example]:
     recorded: list[Example] = []
     outlines = set()
+    stand_ins = StandIns()
     for example in examples:
         arrays: list[Argument] = []
-        named = zip(_parameter_names(function, len(example)), example, strict=True)
-        outlines.add(tuple(_split(name, value, arrays) for name, value in named))
+        names = _parameter_names(function, len(example))
+        outlines.add(tuple(_split(*named, arrays) for named in zip(names, example, strict=True)))
         if len(outlines) > 1:
             raise ArgumentError(
                 f"example {len(recorded)} differs from the first in a dtype, a rank or a value "
                 "that is no array; only shapes and strides may differ"
             )
-        recorded.append(Example(arrays, _calls(function, example, constants)))
+        require_apart(arrays)
+        with stand_ins.for_example([*example, *constants.values()]) as values:
+            args, keywords = values[: len(example)], values[len(example) :]
+            arrays.clear()
+            for named in zip(names, args, strict=True):
+                _split(*named, arrays)
+            calls = _calls(function, tuple(args), dict(zip(constants, keywords, strict=True)))
+        recorded.append(Example(arrays, calls))
+    stand_ins.check_unchanged()
     if not any(example.calls for example in recorded):
         raise ArgumentError("the function called no jit function, so there is nothing to export")
     return recorded
