@@ -15,6 +15,7 @@ from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.emit.context import readable
 from nvdsl.lang import entry
+from nvdsl.lang.overlaps import Pairs, overlapping
 from nvdsl.lang.trace import active_trace
 from nvdsl.runtime import devices
 from nvdsl.runtime.adapters import Array, describe, library_of
@@ -25,6 +26,7 @@ from nvdsl.runtime.gpu import Gpu
 from nvdsl.runtime.interception import PlannedCall, current_handler
 from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
 from nvdsl.runtime.memo import Memo
+from nvdsl.runtime.overlaps import overlapping_pairs
 from nvdsl.runtime.plan import Plan
 from nvdsl.runtime.planner import NeedsWideIndex, as_compiled
 from nvdsl.runtime.queues import SimulatorQueue
@@ -58,6 +60,7 @@ class _Request(NamedTuple):
     keywords: dict[str, Any]
     device: Gpu | None
     bounded_waits: bool
+    overlaps: Pairs | None = None  # the arrays to trace as overlapping; None: those that do
 
 
 _traced_for: ContextVar[_Request | None] = ContextVar("traced_for", default=None)
@@ -108,7 +111,9 @@ class Jit:
 
     def compile(self, /, *args: Any, **keywords: Any) -> Compiled:
         """Compile for these arguments and check their limits. Nothing runs; no GPU is needed."""
-        _, build, _ = self._planned(self._request(args, keywords, to_run=False))
+        _, build, _ = self._planned(
+            self._request(args, keywords, to_run=False)._replace(overlaps=())
+        )
         if ptxas.find_tool("ptxas"):  # without it, the stages before PTX can still be read
             for kernel in build.kernels.values():
                 warn_if_slow(kernel)
@@ -117,7 +122,7 @@ class Jit:
     def _plan_call(
         self, args: tuple[Any, ...], keywords: dict[str, Any], **how: Any
     ) -> PlannedCall:
-        """For nvdsl's tools. `how` overrides the request's `device` or `bounded_waits`."""
+        """For nvdsl's tools. `how` overrides the request's fields, such as `device`."""
         request = self._request(args, keywords, to_run=False)._replace(**how)
         _, build, plan = self._planned(request)
         arguments = as_compiled(build.lowered[1], request.arguments)
@@ -159,7 +164,7 @@ class Jit:
         repeat = run_on_gpu(request.device, plan, functions, passed)
         if repeat is None or key is None:
             return None
-        if plan.only_launches and not any(request.nesting):
+        if plan.only_launches and not any(request.nesting) and not overlapping_pairs(plan, arrays):
             heads, aligned = key[: len(args)], self._reads_alignment
             template = Template(request.device, plan, functions, request.arguments, heads, aligned)
             self._templates.keep(key[len(args) :], (guard, template))
@@ -173,6 +178,14 @@ class Jit:
         return _Request(arguments, nesting, keywords, device, bounded_waits)
 
     def _planned(self, request: _Request) -> tuple[guards.Guard, Build, Plan]:
+        found = self._planned_as_requested(request)
+        if request.overlaps is None and found[2].watched_pairs:
+            arrays = [each.value for each in _arrays_in(request.arguments)]
+            if pairs := overlapping_pairs(found[2], arrays):
+                return self._planned_as_requested(request._replace(overlaps=pairs))
+        return found
+
+    def _planned_as_requested(self, request: _Request) -> tuple[guards.Guard, Build, Plan]:
         guard, build = self._traced(request, _index_bits(request))
         try:
             return guard, build, build.plan(request.arguments)
@@ -185,7 +198,7 @@ class Jit:
         types = tuple([argument.traced_type for argument in request.arguments])
         constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
         alignments = self._reads_alignment and tuple([a.alignment for a in request.arguments])
-        options = request.device, index_bits, request.bounded_waits
+        options = request.device, index_bits, request.bounded_waits, request.overlaps or ()
         return types, alignments, request.nesting, *options, *constants
 
     def _traced(self, request: _Request, index_bits: int) -> tuple[guards.Guard, Build]:
@@ -212,9 +225,10 @@ class Jit:
     def _bytecode(self, request: _Request, index_bits: int) -> bytes:
         self._signature.check(request.nesting, request.keywords)
         arguments = [(each.name, each.traced_type, each.alignment) for each in request.arguments]
-        inputs = arguments, request.nesting, request.keywords, index_bits
+        inputs = arguments, request.nesting, request.keywords, index_bits, request.overlaps or ()
         trace = functools.partial(self._trace, request, index_bits)
-        traced = load_or_trace(self._function, inputs, request.device, trace)
+        with overlapping(request.overlaps or ()):
+            traced = load_or_trace(self._function, inputs, request.device, trace)
         self._reads_alignment |= traced.reads_alignment
         return traced.bytecode
 
