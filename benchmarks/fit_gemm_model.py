@@ -2,47 +2,34 @@
 
     python benchmarks/fit_gemm_model.py sweep times.json    # on a GPU: about ten minutes
     python benchmarks/fit_gemm_model.py fit *.json          # anywhere: prints new Costs
-    python benchmarks/fit_gemm_model.py check times.json    # on a GPU: other shapes, and cuBLAS
 
 The fit wants each estimate close, but above all the chosen configuration close to the fastest.
 A second fit leaves out every fourth shape, to show how the model does on shapes it has not seen.
+`nvdsl bench gemm --match fresh` times other shapes against cuBLAS.
 """
 
 import argparse
 import dataclasses
 import json
 import math
-import random
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import nvdsl as nv
-from nvdsl import kernels, timing
+from nvdsl import timing
 from nvdsl.bench import gemm
 from nvdsl.kernels.matmul import api, cost, model
 from nvdsl.kernels.matmul.config import Config
 
-SWEPT, CHECKED, CANDIDATES = 224, 100, 16
+SWEPT, CANDIDATES = 224, 16
 SOFTNESS = 0.015  # estimates this close, relatively, share the choice
-
-
-def shapes(count, seed):
-    """Extents that are even on a logarithmic scale. A third of N and K are only multiples of 8."""
-    draw, found = random.Random(seed), []
-    while len(found) < count:
-        step = draw.choice([8, 128, 128])
-        m = round(2 ** draw.uniform(2, 13))
-        n, k = (step * round(2 ** draw.uniform(low, 15) / step) for low in (7.5, 8.5))
-        if m * n * k < 2**37 and 2**20 < m * k + k * n + m * n < 2**28:
-            found.append((m, n, k))
-    return found
 
 
 def swept_shapes():
     """Random ones, and the suite's, since few random ones are as large or as round."""
-    return [*shapes(SWEPT, seed=0), *gemm.shapes()]
+    return [*gemm.random_shapes(SWEPT, seed=0), *gemm.shapes()]
 
 
 def candidates(shape):
@@ -90,17 +77,6 @@ def sweep(path):
         records.append(swept(shape))
         path.write_text(json.dumps(records))
         print(len(records), *shape, flush=True)
-
-
-def check(path):
-    rows = [
-        (measure(shape, {"nvdsl": kernels.gemm}, rounds=5)["nvdsl"].speedup, shape)
-        for shape in shapes(CHECKED, seed=3)
-    ]
-    path.write_text(json.dumps(rows))
-    speeds = [speed for speed, _ in rows]
-    print(f"Against cuBLAS: {np.exp(np.log(speeds).mean()):.3f} as a geometric mean")
-    print("The worst:", *(f"{shape} {speed:.2f}" for speed, shape in sorted(rows)[:5]))
 
 
 def weight(shape):
@@ -174,9 +150,9 @@ def fit(*paths):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["sweep", "fit", "check"])
+    parser.add_argument("step", choices=["sweep", "fit"])
     parser.add_argument("paths", type=Path, nargs="+", help="fit takes one for each card")
     options = parser.parse_args()
     if options.step != "fit" and len(options.paths) > 1:
         parser.error(f"{options.step} writes one file")
-    {"sweep": sweep, "fit": fit, "check": check}[options.step](*options.paths)
+    {"sweep": sweep, "fit": fit}[options.step](*options.paths)

@@ -4,9 +4,10 @@
     times = timing.compare({"cuBLAS": timing.cublas_gemm(), "nvdsl": gemm}, inputs)
     print(times["nvdsl"].tflops(2 * m * n * k), times["nvdsl"].speedup)
 
-Short bursts run well above sustained speed, zeros run faster than random data, and a warm L2
-cache flatters everything. So each contender becomes a CUDA graph of about 20 ms that rotates
-through three caches' worth of inputs, and the graphs take turns.
+Short bursts run well above sustained speed, zeros run faster than random data, a warm L2 cache
+flatters everything, and a kernel that starts early overlaps the call before it. So each contender
+becomes a CUDA graph of about 20 ms that rotates through three caches' worth of inputs, with a
+small kernel before every call, and two graphs at a time take turns.
 """
 
 from __future__ import annotations
@@ -15,14 +16,19 @@ import importlib
 import math
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from nvdsl import settings
 from nvdsl.emit.context import without_collection
 from nvdsl.errors import ArgumentError, DeviceError
+from nvdsl.jit import jit
+from nvdsl.lang.array import Array
+from nvdsl.launch import kernel
 from nvdsl.runtime import cublas, devices
 from nvdsl.runtime.adapters import describe, library_of
 
@@ -31,11 +37,12 @@ __all__ = ["Timing", "compare", "cublas_gemm", "gpu_name", "rotation"]
 ROTATION_BYTES = 150_000_000
 MOST_COPIES = 512
 MOST_CALLS = 4096  # in one graph
+WARMING_ROUNDS = 2
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Medians over the rounds. `speedup` is against the first contender, round by round."""
+    """Medians over the rounds. `speedup` is against the first contender, pair by pair."""
 
     seconds: float
     speedup: float
@@ -93,8 +100,13 @@ def compare(
     *,
     rounds: int = 15,
     graph_seconds: float = 0.02,
+    chained: bool = False,
 ) -> dict[str, Timing]:
     """Time `contender(*arguments)` for the argument lists in `inputs`, with all that it launches.
+
+    Each contender alternates with the first, one at a time. A small kernel runs before every call
+    and counts in its time, as a program has other kernels between these. `chained` leaves it out,
+    so that a call may overlap the one before it.
 
     Contenders that are None are left out. They must launch on the current stream: torch's if the
     inputs are torch tensors, or else CuPy's. Check their results before you time them.
@@ -111,31 +123,28 @@ def compare(
     uses_torch = "torch" in (libraries or sys.modules)
     with _torch_timer() if uses_torch else _cupy_timer() as timer:
         graphs = {
-            name: _sized_graph(timer, call, inputs, graph_seconds) for name, call in present.items()
+            name: _sized_graph(timer, call, inputs, graph_seconds, chained)
+            for name, call in present.items()
         }
-        times: dict[str, list[float]] = {name: [] for name in graphs}
-        # Nothing waits until the end, so the GPU stays under load. Two rounds only warm it up.
-        order = [name for turn in range(rounds + 2) for name in _turn(list(graphs), turn)]
-        for name, seconds in zip(order, timer.run([graphs[n][0] for n in order]), strict=True):
-            times[name].append(seconds / graphs[name][1])
-    return _summarise({name: samples[2:] for name, samples in times.items()})
-
-
-def _turn(names: list[str], turn: int) -> list[str]:
-    """Reverse every other round, so that no contender always follows the same one."""
-    return names[::-1] if turn % 2 else names
-
-
-def _summarise(times: Mapping[str, Sequence[float]]) -> dict[str, Timing]:
-    baseline = next(iter(times.values()))
-    return {
-        name: Timing(
-            statistics.median(samples),
-            statistics.median(peer / own for peer, own in zip(baseline, samples, strict=True)),
-            tuple(samples),
-        )
-        for name, samples in times.items()
+        first, *others = graphs
+        # The first's times are kept apart for each opponent, so that a ratio is of neighbours.
+        matches: list[tuple[str, ...]] = [(first, other) for other in others] or [(first,)]
+        turns = [(m, name) for m in matches for _ in range(WARMING_ROUNDS + rounds) for name in m]
+        # Nothing waits until the end, so the GPU stays under load.
+        elapsed = timer.run([graphs[name][0] for _, name in turns])
+    samples = defaultdict(list)
+    for (match, name), seconds in zip(turns, elapsed, strict=True):
+        samples[match, name].append(seconds / graphs[name][1])
+    kept = {turn: times[WARMING_ROUNDS:] for turn, times in samples.items()}
+    baseline = [seconds for match in matches for seconds in kept[match, first]]
+    return {first: _timing(baseline, baseline)} | {
+        other: _timing(kept[(first, other), other], kept[(first, other), first]) for other in others
     }
+
+
+def _timing(own: Sequence[float], baseline: Sequence[float]) -> Timing:
+    speedups = [theirs / ours for theirs, ours in zip(baseline, own, strict=True)]
+    return Timing(statistics.median(own), statistics.median(speedups), tuple(own))
 
 
 @dataclass(frozen=True)
@@ -145,6 +154,7 @@ class _Timer:
     capture: Callable[[Callable[[], None]], Callable[[], None]]
     event: Callable[[], Any]
     milliseconds: Callable[[Any, Any], float]
+    small_kernel: Callable[[], object]
 
     def run(self, graphs: Sequence[Callable[[], None]]) -> list[float]:
         """The seconds that each graph takes."""
@@ -158,12 +168,18 @@ class _Timer:
 
 
 def _sized_graph(
-    timer: _Timer, call: Callable[..., Any], inputs: Sequence[Sequence[Any]], seconds: float
+    timer: _Timer,
+    call: Callable[..., Any],
+    inputs: Sequence[Sequence[Any]],
+    seconds: float,
+    chained: bool,
 ) -> tuple[Callable[[], None], int]:
     """A graph of whole laps through the inputs, and the number of calls in it."""
 
     def laps(count: int) -> None:
         for arguments in list(inputs) * count:
+            if not chained:
+                timer.small_kernel()
             call(*arguments)
 
     def captured(count: int) -> Callable[[], None]:
@@ -177,9 +193,21 @@ def _sized_graph(
     return captured(count), count * len(inputs)
 
 
+@jit
+def _set_flag(flag: Array) -> None:
+    """An ordinary launch, which overlaps nothing. CuPy's own kernels would need NVRTC."""
+
+    @kernel(grid=1, block=1)
+    def set_flag() -> None:
+        flag[0] = 1
+
+    set_flag()
+
+
 @contextmanager
 def _cupy_timer() -> Iterator[_Timer]:
-    cuda = importlib.import_module("cupy").cuda
+    cupy = importlib.import_module("cupy")
+    cuda = cupy.cuda
     cuda.runtime.deviceSynchronize()
     with cuda.Stream(non_blocking=True) as stream:
 
@@ -191,12 +219,14 @@ def _cupy_timer() -> Iterator[_Timer]:
                 graph = stream.end_capture()
             return lambda: graph.launch(stream)
 
-        yield _Timer(capture, cuda.Event, cuda.get_elapsed_time)
+        small_kernel = partial(_set_flag, cupy.empty(1, "i4"))
+        yield _Timer(capture, cuda.Event, cuda.get_elapsed_time, small_kernel)
 
 
 @contextmanager
 def _torch_timer() -> Iterator[_Timer]:
-    cuda = sys.modules["torch"].cuda
+    torch = sys.modules["torch"]
+    cuda = torch.cuda
     cuda.synchronize()
     stream = cuda.Stream()
 
@@ -208,4 +238,5 @@ def _torch_timer() -> Iterator[_Timer]:
         return graph.replay
 
     with cuda.stream(stream):
-        yield _Timer(capture, lambda: cuda.Event(enable_timing=True), cuda.Event.elapsed_time)
+        event, counter = partial(cuda.Event, enable_timing=True), torch.zeros(1, device="cuda")
+        yield _Timer(capture, event, cuda.Event.elapsed_time, partial(counter.add_, 1))

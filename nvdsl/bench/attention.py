@@ -1,4 +1,4 @@
-"""`attention` against cuDNN, chosen explicitly as torch's backend."""
+"""`attention` against FlashAttention, and cuDNN chosen explicitly as torch's backend."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from nvdsl import kernels
+from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 
 _CHECKED_HEADS = 2
@@ -21,16 +22,17 @@ def attention_case(
     causal: bool,
     *,
     kv_heads: int | None = None,
+    decode: bool = False,
     dtype: Any = torch.bfloat16,
     spread: float = 1.0,
     target: float | None = None,
 ) -> Case:
-    """`spread` is the standard deviation of the logits."""
+    """`spread` is the standard deviation of the logits. `decode` has one query for each head."""
     batches, heads, length, d = shape
-    group = heads // (kv_heads or heads)
+    group, queries = heads // (kv_heads or heads), 1 if decode else length
 
     def arguments() -> tuple[Any, ...]:
-        q = torch.randn(shape, device="cuda", dtype=dtype) * spread
+        q = torch.randn((batches, heads, queries, d), device="cuda", dtype=dtype) * spread
         k, v = torch.randn((2, batches, heads // group, length, d), device="cuda", dtype=dtype)
         return q, k, v, torch.empty_like(q)
 
@@ -42,16 +44,31 @@ def attention_case(
         return kernels.attention(q, k, v, causal, out=out)
 
     def reference(q: Any, k: Any, v: Any, out: Any) -> Any:
-        inputs = q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        inputs = q, k[:1].repeat_interleave(group, 1), v[:1].repeat_interleave(group, 1)
         with sdpa_kernel(SDPBackend.MATH):
             first = (x[:1, :_CHECKED_HEADS].double() for x in inputs)
             return scaled_dot_product_attention(*first, is_causal=causal)
 
-    name = f"Attention {'x'.join(map(str, shape))}, {'causal' if causal else 'full'}"
+    kind = "decode" if decode else "causal" if causal else "full"
+    name = f"Attention {'x'.join(map(str, shape))}, {kind}"
     name += f", {kv_heads} KV heads" * (group > 1) + ", f16" * (dtype == torch.float16)
-    work = 4 * batches * heads * length**2 * d / (2 if causal else 1)
+    work = 4 * batches * heads * queries * length * d / (2 if causal else 1)
+    unit = "TFLOP/s"
+    if decode:  # reading the keys and values is the work
+        work, unit = 2 * batches * (heads // group) * length * d * dtype.itemsize, "TB/s"
     contenders = {"cuDNN": peer, OURS: ours}
-    return Case(name, work, "TFLOP/s", arguments, contenders, reference, _TOLERANCE, target)
+    return Case(
+        name,
+        work,
+        unit,
+        arguments,
+        contenders,
+        reference,
+        _TOLERANCE,
+        target,
+        optional=peers.flash_attentions(causal),
+        group=f"attention, {kind}",
+    )
 
 
 def cases() -> Iterator[Case]:
@@ -62,3 +79,5 @@ def cases() -> Iterator[Case]:
         for shape in ((16, 16, 2048, 128), (4, 32, 8192, 64), (4, 8, 8192, 256)):
             yield attention_case(shape, causal, target=0.95)
     yield attention_case((2, 32, 8192, 128), True, kv_heads=8, dtype=torch.float16, target=1.02)
+    for batches, length in ((32, 4096), (1, 8192), (1, 1024)):
+        yield attention_case((batches, 32, length, 128), False, kv_heads=8, decode=True)

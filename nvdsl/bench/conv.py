@@ -80,6 +80,7 @@ def case(
     return Case(
         name=f"{kind} {BATCH}x{side}x{side}x{channels}, {filters} of {window}x{window}"
         + f", stride {stride}" * (stride > 1),
+        group=kind,
         work=2 * BATCH * min(side, result_side) ** 2 * window**2 * channels * filters,
         unit="TFLOP/s",
         arguments=arguments,

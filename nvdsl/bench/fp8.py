@@ -1,19 +1,22 @@
-"""`scaled_gemm` and `grouped_gemm` against torch's kernels, in each accumulation mode."""
+"""`scaled_gemm` and `grouped_gemm` against torch and DeepGEMM, in each accumulation mode."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from nvdsl import kernels
+from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 
 EVEN = (1024,) * 8
 UNEVEN = (1500, 37, 0, 2900, 411, 1024, 129, 2191)
 _TOLERANCE = 1e-2
+_SCALE_BLOCK = 128
 
 
 def _operand(*shape: int, positive: bool = False) -> Any:
@@ -52,7 +55,39 @@ def scaled_case(m: int, n: int, k: int, fast_accum: bool, *, positive: bool = Fa
 
     name = f"FP8 GEMM {m}x{n}x{k}, {_mode(fast_accum)}"
     contenders = {"torch": peer, OURS: ours}
-    return Case(name, 2 * m * n * k, "TFLOP/s", arguments, contenders, _exact, _TOLERANCE, 1.03)
+    return Case(
+        name,
+        2 * m * n * k,
+        "TFLOP/s",
+        arguments,
+        contenders,
+        _exact,
+        _TOLERANCE,
+        1.03,
+        group="scaled_gemm",
+    )
+
+
+def _accurate_case(size: int) -> Case:
+    """With scales that DeepGEMM's blocks can express too, so that all compute the same product."""
+    case, blocks = scaled_case(size, size, size, fast_accum=False), size // _SCALE_BLOCK
+
+    def arguments() -> tuple[torch.Tensor, ...]:
+        a, b, scale_a, _, out = case.arguments()
+        scale_b = _scales(blocks)
+        by_block = scale_a.repeat(blocks, 1).T, scale_b[:, None].repeat(1, blocks)
+        return a, b, scale_a, scale_b.repeat_interleave(_SCALE_BLOCK), *by_block, out
+
+    def by_row(function: Callable[..., object]) -> Callable[..., object]:
+        return lambda *given: function(*given[:4], given[-1])
+
+    return replace(
+        case,
+        arguments=arguments,
+        contenders={name: by_row(call) for name, call in case.contenders.items()},
+        reference=by_row(case.reference),
+        optional={"DeepGEMM": lambda *given: peers.deep_gemm_fp8(*given[:2], *given[4:])},
+    )
 
 
 def grouped_case(label: str, sizes: Sequence[int], n: int, k: int, fast_accum: bool) -> Case:
@@ -81,13 +116,21 @@ def grouped_case(label: str, sizes: Sequence[int], n: int, k: int, fast_accum: b
     contenders = {"torch": peer, OURS: ours}
     target = 1.15 if len(set(sizes)) == 1 else 1.0
     return Case(
-        name, 2 * m * n * k, "TFLOP/s", arguments, contenders, reference, _TOLERANCE, target
+        name,
+        2 * m * n * k,
+        "TFLOP/s",
+        arguments,
+        contenders,
+        reference,
+        _TOLERANCE,
+        target,
+        group="grouped_gemm",
     )
 
 
 def cases() -> Iterator[Case]:
     for fast_accum in (False, True):
         for size in (4096, 8192):
-            yield scaled_case(size, size, size, fast_accum)
+            yield scaled_case(size, size, size, True) if fast_accum else _accurate_case(size)
         yield grouped_case("8 of 1024", EVEN, 4096, 4096, fast_accum)
         yield grouped_case("8 of 0 to 2900", UNEVEN, 4096, 4096, fast_accum)

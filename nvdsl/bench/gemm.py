@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.bench import mosaic_gemm
+from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 
 # N and K of the fused QKV, the attention output, the fused gate and up, and the down projection.
@@ -25,7 +25,9 @@ OTHERS = {
     "long K": [(256, 256, 16384), (512, 512, 32768), (1024, 1024, 16384)],
     "ragged": [(1000, 1000, 1000), (4000, 4104, 4072), (2999, 3001, 3003)],
 }
-PREFIX = "gemm bf16"
+# The cost model is fitted to the shapes above, and never to these. Take a new seed if a
+# change to it was prompted by them.
+FRESH_COUNT, FRESH_SEED = 24, 1009
 
 
 def _matrices(m: int, n: int, k: int, layout: str = "a, b.T") -> tuple[Any, ...]:
@@ -44,9 +46,10 @@ def _cublas(a: Any, b: Any, out: Any) -> Any:
     return torch.matmul(a, b, out=out)
 
 
-def _case(group: str, m: int, n: int, k: int, layout: str = "a, b.T", target: float = 0.92) -> Case:
+def _case(kind: str, m: int, n: int, k: int, layout: str = "a, b.T", target: float = 0.92) -> Case:
     return Case(
-        name=f"{PREFIX} {m}x{n}x{k}, {group}",
+        name=f"gemm bf16 {m}x{n}x{k}, {kind}",
+        group="gemm bf16, fitted shapes",
         work=2 * m * n * k,
         unit="TFLOP/s",
         arguments=partial(_matrices, m, n, k, layout),
@@ -58,15 +61,8 @@ def _case(group: str, m: int, n: int, k: int, layout: str = "a, b.T", target: fl
 
 
 def _square_case(size: int) -> Case:
-    """With Triton and Mosaic GPU beside it, where they are installed."""
     case = _case("square", size, size, size, target=1.03 if size >= 4096 else 0.92)
-    if find_spec("triton"):
-        from nvdsl.bench import triton_gemm
-
-        case = replace(case, contenders={**case.contenders, "Triton": triton_gemm.tuned()})
-    if find_spec("jax") and size >= 4096:
-        case = replace(case, timed_apart={"Mosaic GPU": partial(mosaic_gemm.measure, size)})
-    return case
+    return replace(case, optional={"Triton": peers.triton_gemm(), "DeepGEMM": peers.deep_gemm_bf16})
 
 
 def bias_gelu(tile: Any, bias: Any) -> Any:
@@ -88,6 +84,7 @@ def _epilogue_case(size: int) -> Case:
 
     return Case(
         name=f"gemm with bias and GELU {size}x{size}x{size}",
+        group="gemm with bias and GELU",
         work=2 * size**3,
         unit="TFLOP/s",
         arguments=arguments,
@@ -105,8 +102,21 @@ def _epilogue_case(size: int) -> Case:
     )
 
 
+def random_shapes(count: int, seed: int) -> list[tuple[int, int, int]]:
+    """Extents that are even on a logarithmic scale. A third of N and K are only multiples of 8."""
+    draw = random.Random(seed)
+    found: list[tuple[int, int, int]] = []
+    while len(found) < count:
+        step = draw.choice([8, 128, 128])
+        m = round(2 ** draw.uniform(2, 13))
+        n, k = (step * round(2 ** draw.uniform(low, 15) / step) for low in (7.5, 8.5))
+        if m * n * k < 2**37 and 2**20 < m * k + k * n + m * n < 2**28:
+            found.append((m, n, k))
+    return found
+
+
 def shapes() -> Iterator[tuple[int, ...]]:
-    """Those of the cases that TMA can read in place."""
+    """Those of the fitted cases that TMA can read in place."""
     yield from ((size,) * 3 for size in SQUARES)
     yield from (shape for group in OTHERS.values() for shape in group if shape[2] % 8 == 0)
     for projections in LLAMA_3.values():
@@ -123,4 +133,6 @@ def cases() -> Iterator[Case]:
         for model, projections in LLAMA_3.items():
             for name, (n, k) in projections.items():
                 yield _case(f"Llama 3 {model} {name}", tokens, n, k)
+    for shape in sorted(random_shapes(FRESH_COUNT, FRESH_SEED)):
+        yield replace(_case("fresh", *shape), group="gemm bf16, fresh shapes")
     yield _epilogue_case(4096)

@@ -1,31 +1,19 @@
-"""Draw the suite's results: one dot for each row, at nvdsl's speed over its peer's."""
+"""Draw the suite's results: one dot for each row, at nvdsl's speed over its fastest peer's."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
-from nvdsl.bench.case import OURS
+from nvdsl.bench.results import Results
 
-_TICKS = (0.25, 0.5, 0.7, 0.85, 1, 1.2, 1.5, 2, 3, 5)
-
-
-def _group(row: Mapping[str, Any]) -> str:
-    """The words of its name before the first size, and its peer."""
-    words = row["name"].split()
-    sized = (i for i, word in enumerate(words) if word[0].isdigit())
-    return f"{' '.join(words[: next(sized, None)]).rstrip(',')} / {next(iter(row['contenders']))}"
+_TICKS = (0.1, 0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5)
 
 
-def draw(results: Mapping[str, Any], path: Path) -> None:
-    groups = defaultdict(list)
-    for row in results["rows"]:
-        groups[_group(row)].append(row["contenders"][OURS]["speedup"])
+def draw(results: Results, path: Path) -> None:
+    groups = {name: [row.speed for row in rows] for name, rows in results.groups().items()}
     figure = Figure(figsize=(8, 1.2 + 0.28 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for line, speedups in enumerate(groups.values()):
@@ -41,5 +29,5 @@ def draw(results: Mapping[str, Any], path: Path) -> None:
     axes.invert_yaxis()
     axes.grid(color="#e8e8e8")
     axes.set_axisbelow(True)
-    axes.set_xlabel(f"nvdsl's speed over its peer's on an {results['gpu']}; one dot for each shape")
+    axes.set_xlabel(f"nvdsl's speed over its fastest peer's on an {results.gpu}")
     figure.savefig(path, dpi=110)

@@ -1,15 +1,16 @@
-"""Softmax and RMS norm against a plain copy, and the fused layer norm against two kernels."""
+"""Softmax and RMS norm against torch, quack and a copy; the fused layer norm against torch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 from nvdsl import kernels
+from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 
 WIDTHS = (256, 1024, 4096, 16_384, 50_257, 65_536, 151_936, 262_144)
@@ -23,7 +24,9 @@ def _normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
-def _rows_case(name: str, width: int, dtype: Any, ours: Any, theirs: Any) -> Case:
+def _rows_case(
+    name: str, width: int, dtype: Any, ours: Any, theirs: Any, quack: Callable[..., object]
+) -> Case:
     # The driver's copy is much slower for sizes that are not round, which would flatter the rest.
     row_bytes = width * dtype.itemsize
     step = _ROUND_BYTES // math.gcd(row_bytes, _ROUND_BYTES)
@@ -42,6 +45,8 @@ def _rows_case(name: str, width: int, dtype: Any, ours: Any, theirs: Any) -> Cas
         tolerance=_TOLERANCES[dtype],
         target=0.9,
         yardsticks=("copy",),
+        optional={"quack": quack},
+        group=name,
     )
 
 
@@ -52,6 +57,7 @@ def softmax_case(width: int, dtype: Any = torch.bfloat16) -> Case:
         dtype,
         ours=lambda x, weight, out: kernels.softmax(x, out=out),
         theirs=lambda x, weight: x.softmax(-1),
+        quack=peers.quack_softmax,
     )
 
 
@@ -62,6 +68,7 @@ def rms_norm_case(width: int, dtype: Any = torch.bfloat16) -> Case:
         dtype,
         ours=lambda x, weight, out: kernels.rms_norm(x, weight, out=out),
         theirs=lambda x, weight: functional.rms_norm(x, (width,), weight, 1e-6),
+        quack=peers.quack_rms_norm,
     )
 
 
@@ -71,6 +78,7 @@ def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
 
     return Case(
         name=f"gemm_layernorm {m}x{n}x{k}",
+        group="gemm_layernorm",
         work=2 * m * n * k,
         unit="TFLOP/s",
         arguments=lambda: (_normal(m, k), _normal(n, k).T, _normal(n), _normal(n), _normal(m, n)),

@@ -53,6 +53,7 @@ def _sgemm_case(m: int, n: int, k: int, transposed: str, target: float | None) -
 
     return Case(
         name=f"gemm f32 {m}x{n}x{k}" + "".join(f", {name}.T" for name in transposed),
+        group="gemm f32",
         work=2 * m * n * k,
         unit="TFLOP/s",
         arguments=lambda: (matrix("a", m, k), matrix("b", k, n), matrix("c", m, n)),
@@ -79,6 +80,7 @@ def _streaming_cases(side: int) -> Iterator[Case]:
 
     yield Case(
         name=f"saxpy f32 {size}",
+        group="saxpy and transpose",
         work=12 * size,
         unit="TB/s",
         arguments=lambda: tuple(torch.randn(n, device="cuda") for n in (2 * size, size * 3 // 2)),
@@ -90,6 +92,7 @@ def _streaming_cases(side: int) -> Iterator[Case]:
     )
     yield Case(
         name=f"transpose f32 {side}x{side}",
+        group="saxpy and transpose",
         work=8 * size,
         unit="TB/s",
         arguments=lambda: tuple(torch.randn(side, side, device="cuda") for _ in range(2)),

@@ -5,85 +5,81 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
-import json
+import os
 import re
-import statistics
 import sys
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from nvdsl import timing
-from nvdsl.bench import gemm
-from nvdsl.bench.case import OURS, Case, as_line, measure
-from nvdsl.errors import DeviceError, Error
+from nvdsl.bench import report
+from nvdsl.bench.results import Results, load
+from nvdsl.errors import ArgumentError, DeviceError
 
 FAMILIES = ("gemm", "fp8", "attention", "rows", "conv", "simt", "tile")
-FORMAT_VERSION = 1
 
 
-def _parser() -> argparse.ArgumentParser:
+def _options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nvdsl bench", description=__doc__)
-    parser.add_argument("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(FAMILIES)}")
-    parser.add_argument("--match", default="", help="only rows whose name has this pattern")
-    parser.add_argument("--rounds", type=int, default=9, help="turns of about 20 ms for each")
-    parser.add_argument("--json", type=Path, help="write the results here")
-    parser.add_argument("--plot", type=Path, help="draw them here; needs matplotlib")
-    return parser
-
-
-def _cases(families: Sequence[str], pattern: str) -> Iterator[tuple[str, Case]]:
-    for family in families:
-        for case in importlib.import_module(f"nvdsl.bench.{family}").cases():
-            if re.search(pattern, case.name):
-                yield family, case
-
-
-def speedup(row: dict[str, Any]) -> float:
-    """nvdsl's speed over that of the row's first contender."""
-    return float(row["contenders"][OURS]["speedup"])
-
-
-def summary(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if gemms := [row for row in rows if row["name"].startswith(gemm.PREFIX)]:
-        mean, worst = statistics.geometric_mean(map(speedup, gemms)), min(gemms, key=speedup)
-        yield f"{len(gemms)} bf16 GEMMs: {mean:.3f}x cuBLAS as a geometric mean"
-        yield f"The worst is {worst['name']}: {speedup(worst):.3f}x"
-    for row in rows:
-        if row["target"] and speedup(row) < row["target"]:
-            yield f"Below its target of {row['target']}x: {row['name']}, {speedup(row):.3f}x"
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Return 1 if a result was wrong. A missed target is only reported."""
-    parser = _parser()
+    add = parser.add_argument
+    add("families", nargs="*", metavar="FAMILY", help=f"of {', '.join(FAMILIES)}")
+    add("--match", default="", help="only rows whose name has this pattern")
+    add("--rounds", type=int, default=7, help="pairs of turns, of about 20 ms each (7)")
+    add("--chained", action="store_true", help="also time with no kernel between the calls")
+    add("--jobs", type=int, default=os.cpu_count() or 1, help="processes that compile ahead")
+    add("--json", type=Path, help="write the results here, as rows finish")
+    add("--load", type=Path, nargs="+", metavar="JSON", help="time nothing, and report these")
+    add("--plot", type=Path, help="draw the results here; needs matplotlib")
+    add("--markdown", type=Path, metavar="PAGE", help="rewrite the tables in this page")
     options = parser.parse_args(argv)
     if unknown := set(options.families) - set(FAMILIES):
         parser.error(f"there is no family {min(unknown)!r}; choose from {', '.join(FAMILIES)}")
-    if timing.gpu_name() is None or importlib.util.find_spec("torch") is None:
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; it must be at least 1")
+    if options.load and (options.families or options.match or options.json):
+        parser.error("--load reports whole files, so it takes no family, --match or --json")
+    try:
+        re.compile(options.match)
+    except re.error as error:
+        parser.error(f"--match is {options.match!r}, which is no pattern: {error}")
+    return options
+
+
+def _run(options: argparse.Namespace) -> Results:
+    gpu = timing.gpu_name()
+    if gpu is None or importlib.util.find_spec("torch") is None:
         raise DeviceError("the benchmarks need a Hopper GPU, and torch for the peers")
     import torch
 
-    torch.manual_seed(0)
-    versions = {"torch": torch.__version__, "CUDA": torch.version.cuda}
-    results: dict[str, Any] = {"format": FORMAT_VERSION, "gpu": timing.gpu_name(), **versions}
-    print(*(f"{key} {value}" for key, value in results.items() if key != "format"), sep=", ")
-    rows = results["rows"] = []
-    failed = False
-    for family, case in _cases(options.families or FAMILIES, options.match):
-        try:
-            rows.append({"family": family, **measure(case, options.rounds)})
-        except (Error, RuntimeError) as error:  # torch reports what a peer cannot do as the latter
-            failed = True
-            print(f"FAILED {case.name}: {error}", file=sys.stderr, flush=True)
-            continue
-        print(as_line(rows[-1]), flush=True)
-        if options.json:  # after every row, so that an interrupted run keeps what it has
-            options.json.write_text(json.dumps(results, indent=1))
-    print(*summary(rows), sep="\n")
+    from nvdsl.bench import runner
+
+    cases = runner.Selection(options.families or FAMILIES, options.match)
+    if not (count := len(cases())):
+        raise ArgumentError(f"no row's name has the pattern {options.match!r}")
+    software = f"torch {torch.__version__} and CUDA {torch.version.cuda}"
+    results = Results(gpu, software, options.rounds)
+    print(f"{results.gpu}, {results.software}: compiling for {count} rows", flush=True)
+    start = time.monotonic()
+    runner.compile_ahead(cases, options.jobs)
+    for row in runner.rows(cases, options.rounds, options.chained):
+        results.rows.append(row)
+        print(f"[{time.monotonic() - start:3.0f} s] {report.as_line(row)}", flush=True)
+        if options.json:
+            results.save(options.json)
+    return results
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Return 1 if a row has no figure, as after a wrong result. Missed targets are only named."""
+    options = _options(argv)
+    results = load(options.load) if options.load else _run(options)
+    print(*report.missed_targets(results), *report.summary(results), sep="\n")
     if options.plot:
         importlib.import_module("nvdsl.bench.plot").draw(results, options.plot)
-    return int(failed)
+    if options.markdown:
+        report.write_tables(results, options.markdown, options.plot)
+    return int(any(row.failed for row in results.rows))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Kernels written in the tile layer, with no barrier in their source, against cuBLAS and cuDNN."""
+"""Kernels written in the tile layer, with no barrier in their source, against the same peers."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 from nvdsl.kernels import tiled
 
@@ -37,6 +38,7 @@ def gemm_case(size: int, target: float | None = None) -> Case:
         lambda a, b, c: a.double() @ b.double(),
         _TOLERANCE,
         target,
+        group="tile layer, GEMM",
     )
 
 
@@ -60,6 +62,8 @@ def attention_case(batch: int, heads: int, length: int, d: int) -> Case:
         _first_head,
         _TOLERANCE,
         0.75,
+        optional=peers.flash_attentions(causal=False),
+        group="tile layer, attention",
     )
 
 

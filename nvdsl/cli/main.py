@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
     storage = command("cache", "show the disk cache's place and size, or clear it", _cache)
     storage.add_argument("action", nargs="?", choices=("info", "clear"), default="info")
-    command("bench", "time the library's kernels against NVIDIA's", None)
+    command("bench", "time the library's kernels against their fastest peers", None)
     return parser
 
 
