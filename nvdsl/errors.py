@@ -24,7 +24,13 @@ class SourceLine:
     number: int
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
+        # A path need not be UTF-8, but text that is printed must be.
+        return f"{os.fsencode(self.file).decode(errors='backslashreplace')}:{self.number}"
+
+    @property
+    def brief(self) -> str:
+        """As `str`, without the folders."""
+        return os.path.basename(str(self))
 
     @property
     def text(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections import Counter
@@ -253,7 +252,7 @@ def _source(line: SourceLine | None) -> str:
     if line is None:
         return ""
     text = line.text if len(line.text) <= _SOURCE_WIDTH else line.text[: _SOURCE_WIDTH - 3] + "..."
-    return f"{os.path.basename(line.file)}:{line.number}  {text}".rstrip()
+    return f"{line.brief}  {text}".rstrip()
 
 
 def render(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Any
 
 from mlir import ir
@@ -27,6 +29,7 @@ from nvdsl.program import Kernel
 _SHARED_ALIGNMENT = 1024
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"
 _CAST = "builtin.unrealized_conversion_cast"
+_FILE_DIRECTIVE = re.compile(r"^\t\.file\t.*", re.MULTILINE)
 _FINAL_DIALECTS = ("llvm.", "nvvm.", "gpu.module", "builtin.module")
 
 
@@ -167,7 +170,7 @@ def _attach_target(module: Any, libdevice: str | None) -> None:
     if any(op.attributes["sym_name"].value.startswith("__nv_") for op in functions):
         if libdevice is None:
             raise CompileError("this kernel's math needs libdevice; pip install nvidia-cuda-nvcc")
-        link = f", link = [{ir.StringAttr.get(libdevice)}]"
+        link = f", link = [{ir.StringAttr.get(os.fsencode(libdevice))}]"
     target = f'[#nvvm.target<O = 3, chip = "sm_90a", features = "+ptx86"{link}>]'
     symbols(module, "gpu.module")[0].attributes["targets"] = ir.Attribute.parse(target)
 
@@ -186,6 +189,11 @@ def _lower(module: Any, kernel: Kernel) -> Any:
         module = _allowing_negative_offsets(module)
     _describe_launch(module, kernel)
     return module
+
+
+def _quotes_in_octal(directive: re.Match[str]) -> str:
+    """ptxas ends a path at any quote, even one that is escaped."""
+    return directive[0].replace("\\\\", r"\134").replace('\\"', r"\042")
 
 
 def nvvm_text(kernel: Kernel) -> str:
@@ -210,4 +218,5 @@ def generate(kernel: Kernel, libdevice: str | None, isolated: bool = False) -> s
             "gpu-module-to-binary{format=isa}",
         )
         binary = symbols(module, "gpu.binary")[0].attributes["objects"][0]
-        return gpu.ObjectAttr(binary).object.decode().rstrip("\0")
+        ptx = gpu.ObjectAttr(binary).object.decode().rstrip("\0")
+        return _FILE_DIRECTIVE.sub(_quotes_in_octal, ptx)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import io
+import os
 import re
 import threading
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def source_line(location: Any) -> SourceLine | None:
         return None
     file = match[1]
     if "\\" in file:
-        file = ir.StringAttr(ir.Attribute.parse(f'"{file}"', ir.Context())).value
+        file = os.fsdecode(ir.StringAttr(ir.Attribute.parse(f'"{file}"', ir.Context())).value_bytes)
     return SourceLine(file, int(match[2]))
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.emit.locations import explicit_location
+
 SHARED_SPACE = "#gpu.address_space<workgroup>"
 DYNAMIC = -(2**63)  # MLIR's marker for an extent, stride or offset that is not static
 
@@ -51,6 +53,7 @@ def emit(
         operands=[operand for group in groups for operand in group],
         attributes=built,
         regions=regions,
+        loc=explicit_location(),
     ).operation
 
 

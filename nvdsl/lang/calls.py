@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+from nvdsl.emit.locations import expect_file
 from nvdsl.errors import SourceLine, TraceError
 from nvdsl.lang import rewrite, source
 from nvdsl.lang.lookups import careful
@@ -85,6 +86,7 @@ def _rewritten(function: FunctionType) -> Function:
         return function
     if not source.is_users(function):
         return careful(function, REPLACEMENTS.get(id(function), function))
+    expect_file(original.co_filename)
     code = _rewritten_code(_Code(original, original.co_filename, [function]))
     if isinstance(code, source.Unreadable):
         current().unreadable[original.co_filename] = str(code)

@@ -14,6 +14,7 @@ from mlir import ir
 
 from nvdsl import dtypes
 from nvdsl.emit.context import diagnosis
+from nvdsl.emit.locations import location_of
 from nvdsl.emit.ops import emit
 from nvdsl.errors import Error, SourceLine, TraceError
 from nvdsl.lang.number import Number, cast, truth
@@ -117,7 +118,7 @@ def failing_at_run_time(side: Callable[[], object]) -> Callable[[], object]:
             said = without_values(traceback.format_exception_only(error)[0].strip())
             op = emit("cf.assert", cast(False, dtypes.bool_), msg=ir.StringAttr.get(said))
             if line := raised_at(error):
-                op.location = ir.Location.file(line.file, line.number, 0)
+                op.location = location_of(line)
             return NOTHING
 
     return run

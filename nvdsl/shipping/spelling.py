@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from collections.abc import Iterable
 
@@ -42,4 +41,4 @@ def braces(items: Iterable[object]) -> str:
 
 def place(line: SourceLine | None) -> str:
     """The end of a message. It leaves out the folders of the machine that exported."""
-    return f" ({os.path.basename(line.file)}:{line.number})" if line else ""
+    return f" ({line.brief})" if line else ""

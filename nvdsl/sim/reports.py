@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -41,7 +40,7 @@ def lines_text(lines: Iterable[SourceLine | None], near: SourceLine | None) -> s
         return "an unknown line"
     if near and all(line.file == near.file for line in known):
         return f"line{'s' * (len(known) > 1)} {_listing([str(line.number) for line in known])}"
-    return _listing([f"{os.path.basename(line.file)}:{line.number}" for line in known])
+    return _listing([line.brief for line in known])
 
 
 def _runs(numbers: Array, step: int) -> list[Array]:
