@@ -13,11 +13,10 @@ from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError
 from nvdsl.hopper import WARPGROUP_SIZE
 from nvdsl.lang.array import as_index, as_shape
-from nvdsl.lang.control import branch, run_time_region
+from nvdsl.lang.control import branch, unmerged_region
 from nvdsl.lang.entry import inline, symbol_name
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.number import cast, known_value, static_int
-from nvdsl.lang.snapshot import Snapshot
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
 from nvdsl.mbarrier import publish_initialisations
 from nvdsl.threads import warpgroup_id
@@ -212,7 +211,8 @@ class Warpgroup:
     # These serve where the source is not rewritten, as in a generator or an ExitStack.
     def __enter__(self) -> Warpgroup:
         op = emit("scf.if", self._condition(), regions=2, **self._attributes())
-        self._open.append(run_time_region(op.regions[0].blocks.append(), Snapshot()))
+        what = "a role that a generator or an ExitStack entered"
+        self._open.append(unmerged_region(op.regions[0].blocks.append(), what))
         self._open[-1].__enter__()
         self._begin()
         return self

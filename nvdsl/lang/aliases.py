@@ -38,6 +38,12 @@ def variables_in_scope() -> list[tuple[str, object]]:
     return [variable for frame in _traced_frames() for variable in _variables(frame)]
 
 
+def blocks_in_scope() -> list[object]:
+    """The blocks of every function under way, whose closures hold the variables that they set."""
+    found = (pair for frame in _traced_frames() for pair in frame.f_locals.items())
+    return [item for name, item in found if name.startswith("_nv_do")]
+
+
 def _being_assigned(frame: FrameType) -> set[str]:
     """The variables that the line under way assigns, as `rows` in `rows = step(rows)`."""
     steps = dis.get_instructions(frame.f_code)

@@ -11,7 +11,7 @@ from mlir import ir
 
 from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError, user_line
-from nvdsl.lang.aliases import Aliases
+from nvdsl.lang.aliases import Aliases, blocks_in_scope
 from nvdsl.lang.hidden import read_only
 from nvdsl.lang.merge import Carrier, Flat, Unmergeable, admit_undecided, unbind
 from nvdsl.lang.number import Number, truth
@@ -44,6 +44,16 @@ def run_time_region(block: Any, state: Snapshot) -> Iterator[None]:
         raise
     finally:
         trace.regions.pop()
+
+
+@contextmanager
+def unmerged_region(block: ir.Block, what: str) -> Iterator[None]:
+    """A branch that Python enters and leaves by itself. What it sets has no value afterwards."""
+    state = Snapshot(*blocks_in_scope())
+    with run_time_region(block, state):
+        yield
+    for slot in state.changed_slots():
+        unbind(slot, f"it is set inside {what}")
 
 
 def here() -> str:

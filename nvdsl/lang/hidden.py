@@ -8,15 +8,18 @@ from __future__ import annotations
 import ctypes
 import io
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from types import GeneratorType, ModuleType
+from typing import TypeGuard, TypeVar
 
 import numpy as np
 
 from nvdsl.errors import TraceError
 
+K = TypeVar("K")
+V = TypeVar("V")
 _COMPARED_BYTES = 1 << 16  # a larger array is made read-only instead
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -26,7 +29,12 @@ def is_mutable_class(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
 
 
-@lru_cache(maxsize=1024)
+def remembered(function: Callable[[K], V]) -> Callable[[K], V]:
+    """A cache by class or module, which mypy does not take to be hashable."""
+    return lru_cache(maxsize=4096)(function)
+
+
+@remembered
 def native_base(cls: type) -> type:
     """The nearest base class that has fields in C."""
     while cls.__base__ is not None and _is_written_in_python(cls, cls.__base__):
@@ -40,8 +48,11 @@ def _is_written_in_python(cls: type, base: type) -> bool:
     return is_mutable_class(cls) and cls.__basicsize__ <= base.__basicsize__ + room
 
 
-def is_large(item: object) -> bool:
-    return isinstance(item, np.ndarray) and item.nbytes > _COMPARED_BYTES
+def is_large(item: object) -> TypeGuard[np.ndarray]:
+    """Whether to lock an array. NumPy may not unlock one whose memory is another library's."""
+    if not isinstance(item, np.ndarray) or item.nbytes <= _COMPARED_BYTES:
+        return False
+    return item.base is None or (isinstance(item.base, np.ndarray) and item.base.base is None)
 
 
 def hidden_state(item: object) -> object:
@@ -50,6 +61,8 @@ def hidden_state(item: object) -> object:
         return item.shape, item.strides, item.dtype, is_large(item) or item.tobytes()
     if isinstance(item, set):
         return frozenset(item)
+    if type(item).__name__ in ("HASH", "HMAC"):  # hashlib keeps its state behind a pointer
+        return item.digest()  # type: ignore[attr-defined]
     if isinstance(item, GeneratorType):
         return item.gi_frame and item.gi_frame.f_lasti
     if isinstance(item, (io.StringIO, io.BytesIO)):
@@ -83,6 +96,8 @@ def _fields(item: object) -> bytes | None:
     cls = native_base(type(item))
     if cls.__hash__ not in (None, object.__hash__):
         return None  # it is hashed by value, so it is immutable, though it may cache that hash
+    if callable(item):
+        return None  # a `partial`, for one, notes how it is best called
     fields = bytearray(ctypes.string_at(id(item), cls.__basicsize__))
     for offset in (cls.__weakrefoffset__, cls.__dictoffset__):
         if offset > 0:
@@ -100,7 +115,7 @@ def changed_in_place(what: str) -> TraceError:
 @contextmanager
 def read_only(arrays: Sequence[np.ndarray]) -> Iterator[None]:
     """Refuse writes to arrays that are too large to compare before and after."""
-    locked = [array for array in arrays if array.flags.writeable]
+    locked = [a for a in arrays if all(x is None or x.flags.writeable for x in (a, a.base))]
     for array in locked:
         array.flags.writeable = False
     try:

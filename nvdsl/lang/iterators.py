@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import GeneratorType
+from typing import TypeVar
 
 from nvdsl import dtypes
 from nvdsl.lang.aliases import variables_in_scope
@@ -21,19 +22,17 @@ from nvdsl.lang.presence import doubt
 from nvdsl.lang.snapshot import Snapshot
 
 _MOST_NESTED = 32
-_END = object()
 
-Body = Callable[[object], None]
+T = TypeVar("T")
 Stopped = Callable[[], "bool | Number"]
 
 
-def for_each(iterable: Iterable[object], body: Body, stopped: Stopped | None) -> None:
+def for_each(iterable: Iterable[T], body: Callable[[T], None], stopped: Stopped | None) -> None:
     """Call `body` with each item, until `stopped`."""
     items = iter(iterable)
     while stopped is None or stopped() is False:
-        if (item := next(items, _END)) is _END:
+        if not _turn(items, body):
             return
-        body(item)
     if stopped() is True:
         return
     sources = list(_sources(items))
@@ -48,6 +47,14 @@ def for_each(iterable: Iterable[object], body: Body, stopped: Stopped | None) ->
     if not isinstance(iterable, (range, tuple, list, dict, str)):
         for source in (part for part in sources if isinstance(part, Iterator)):
             doubt(source, f"where this iterator stands depends on the run-time exit{here()}")
+
+
+def _turn(items: Iterator[T], body: Callable[[T], None]) -> bool:
+    """Run `body` on the next item, if there is one."""
+    for item in itertools.islice(items, 1):
+        body(item)
+        return True
+    return False
 
 
 def _sources(item: object) -> Iterator[object]:
@@ -66,15 +73,14 @@ def _runs_code(source: object) -> bool:
     return is_lazy or callable(source) or native_base(type(source)) is object
 
 
-def _guarded_turns(items: Iterator[object], body: Body, stopped: Stopped, depth: int = 0) -> None:
+def _guarded_turns(
+    items: Iterator[T], body: Callable[[T], None], stopped: Stopped, depth: int = 0
+) -> None:
     """Each turn nests in the last, as the iterator may keep values that exist only in there."""
     pending = [True]
 
     def turn() -> None:
-        if (item := next(items, _END)) is _END:
-            return
-        body(item)
-        if stopped() is True:
+        if not _turn(items, body) or stopped() is True:
             return
         if depth < _MOST_NESTED:
             _guarded_turns(items, body, stopped, depth + 1)

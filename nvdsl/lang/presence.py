@@ -86,7 +86,8 @@ def whole(item: T) -> T:
     trace = active_trace()
     if trace is None or not trace.doubts:
         return item
-    if isinstance(decided(item), dict):
+    decided(item)
+    if isinstance(item, dict):
         parts: Iterable[object] = [item, *(x for x in dict.values(item) if type(x) is Undecided)]
     elif isinstance(item, (Iterator, MappingView, MappingProxyType)):
         parts = [part for part, _ in Snapshot(item).reached.values() if _is_consumed(part, item)]

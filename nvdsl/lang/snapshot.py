@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import gc
+import importlib
 import io
 import itertools
 import logging
@@ -81,7 +82,7 @@ def _mentions(code: CodeType) -> _Mentions:
     return _Mentions(tuple(dict.fromkeys(variables)), tuple(imports), frozenset(names))
 
 
-@lru_cache(maxsize=4096)
+@hidden.remembered
 def _is_tracers(item: type | ModuleType) -> bool:
     """Whether a class or module is nvdsl's or MLIR's, whose objects answer for their own state."""
     module = item.__name__ if isinstance(item, ModuleType) else item.__module__
@@ -153,6 +154,8 @@ class Snapshot:
         while self._pending:
             self._visit(*self._pending.popleft())
             for module in () if self._pending else self._modules:
+                if module is np and "random" in self._names:
+                    importlib.import_module("numpy.random")  # NumPy would at its first use
                 for name in sorted(self._names & vars(module).keys()):
                     self._watch(Slot(vars(module), name, f"{module.__name__}.{name}", module))
 
@@ -191,7 +194,9 @@ class Snapshot:
             return
         self.reached[id(item)] = item, name
         kind = type(item)
-        if isinstance(item, FunctionType):
+        if kind in weakref.ProxyTypes:
+            self._reach([item.__reduce_ex__.__self__], name)  # type: ignore[attr-defined]
+        elif isinstance(item, FunctionType):
             self._visit_function(item)
         elif isinstance(item, (MethodType, BuiltinFunctionType)):
             self._reach([item.__self__, getattr(item, "__func__", None)], name)
@@ -225,8 +230,9 @@ class Snapshot:
         self._watch_table(vars(function), function.__name__, function)
         mentions, scope = _mentions(code), function.__globals__
         self._names |= mentions.names
+        self._reach((sys.modules.get(m.partition(".")[0]) for m in mentions.imports), "")
         self._reach(map(sys.modules.get, mentions.imports), "")
-        if "globals" in mentions.globals:
+        if not mentions.names.isdisjoint(("globals", "modules", "exec")):
             self._watch_table(scope, "", function, follow=False)
         for name in mentions.globals:
             self._watch(Slot(scope, name, name, function))
@@ -290,6 +296,9 @@ class Snapshot:
         for item, state, parts in self._hidden:
             if hidden.hidden_state(item) != state or not _identical(parts, _parts(item)):
                 raise self._refusal(item, "is changed")
+        return self.changed_slots()
+
+    def changed_slots(self) -> dict[Slot, object]:
         for table in self._tables.values():
             now = _entries(table.holder)
             if not _identical([*now, *now.values()], [*table.before, *table.before.values()]):
@@ -346,13 +355,13 @@ def _parts(item: object) -> list[object]:
     return [*parts, *itertools.chain(*tuples)]
 
 
-@lru_cache(maxsize=1024)
+@hidden.remembered
 def members(cls: type) -> list[MemberDescriptorType]:
     slotted = (vars(base) for base in cls.__mro__ if "__slots__" in vars(base))
     return [x for table in slotted for x in table.values() if isinstance(x, MemberDescriptorType)]
 
 
-@lru_cache(maxsize=1024)
+@hidden.remembered
 def _hides_its_dicts(cls: type) -> bool:
     """Whether a class answers `in` or `len` by code of its own, as `UserDict` does."""
     if cls.__module__ == "argparse":

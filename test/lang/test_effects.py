@@ -3,8 +3,10 @@
 import argparse
 import array
 import collections
+import contextlib
 import contextvars
 import functools
+import hashlib
 import io
 import itertools
 import logging
@@ -12,6 +14,7 @@ import pathlib
 import random
 import threading
 import types
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -381,22 +384,25 @@ def state_that_is_reached_indirectly(a, b):
 
     store = boxes[2].__setitem__
     view = types.MappingProxyType({"box": boxes[3]})
-    counting = Counting()
+    counting, tally = Counting(), Tally()
+    proxy = weakref.proxy(tally)
     if a < b:
         by_default()
         Owner.bump()
         store(0, 100)
         view["box"][0] = 1000
         counting()
+        proxy.count = 100_000
     found, CALLS[0] = 10_000 * CALLS[0] + sum(box[0] for box in boxes), 0
-    return found
+    return found + tally.count
 
 
 def library_objects_that_are_only_read(a, b):
     path, log = pathlib.PurePath("a/bc"), logging.getLogger("nvdsl.test")
     table, members, large = np.arange(4), {1, 2}, np.ones(1 << 16)
-    draw = random.Random(1)
+    draw, make = random.Random(1), functools.partial(Lazy, x=1)
     if a < b:
+        next(itertools.starmap(make.__call__, [()]))
         log.debug("tracing")
         a = len(str(path)) + len(path.name) + int(table[2] + large[5]) + (2 in members)
         a += random.Random(0).randrange(9) + len(draw.getstate()) + sum(iter([1, 2]))
@@ -441,6 +447,8 @@ def assert_change_is_refused(make, change, words):
         (lambda: None, lambda _: random.random()),
         (lambda: None, lambda _: np.random.rand()),
         (np.random.default_rng, lambda x: x.integers(9)),
+        (hashlib.sha256, lambda x: x.update(b"a")),
+        (lambda: np.frombuffer(bytearray(1 << 17)), lambda x: x.fill(1)),
         (io.StringIO, lambda x: x.write("a")),
         (lambda: io.BytesIO(b"ab"), lambda x: x.read(1)),
         (lambda: contextvars.ContextVar("v"), lambda x: x.set(1)),
@@ -676,6 +684,27 @@ def a_list_in_a_frozen_object(a, b):
 )
 def test_a_change_that_an_alias_would_miss_is_refused(function):
     assert_refused(function, "also known as")
+
+
+def test_what_a_role_sets_behind_a_context_manager():
+    @contextlib.contextmanager
+    def second_warpgroup():
+        with nv.Warpgroup(128):
+            yield
+
+    def body(out, *, reads_after):
+        value = 0
+        with second_warpgroup():
+            value = 5
+            out[nv.thread_id.x] = value
+        if reads_after:
+            out[nv.thread_id.x] = value
+
+    out = np.zeros(256, np.int32)
+    run(functools.partial(body, reads_after=False), out, threads=256)
+    assert out.tolist() == [0] * 128 + [5] * 128
+    with pytest.raises(nv.TraceError, match="`value` has no value here: it is set inside a role"):
+        run(functools.partial(body, reads_after=True), out, threads=256)
 
 
 def test_the_identity_of_a_chosen_object_is_refused():
