@@ -5,23 +5,25 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from nvdsl import dtypes, guards, settings
+from nvdsl.arrays import overlap
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.emit.context import readable
 from nvdsl.lang import entry
 from nvdsl.lang.overlaps import Pairs, overlapping
 from nvdsl.lang.trace import active_trace
-from nvdsl.runtime import devices
+from nvdsl.runtime import autograd, devices, touches
 from nvdsl.runtime.adapters import Array, describe, library_of
+from nvdsl.runtime.autograd import Shortcut, leaves
 from nvdsl.runtime.build import Build
 from nvdsl.runtime.calls import Repeat, run_on_gpu
-from nvdsl.runtime.executor import check_arrays, execute
+from nvdsl.runtime.executor import admit, execute
 from nvdsl.runtime.gpu import Gpu
 from nvdsl.runtime.interception import PlannedCall, current_handler
 from nvdsl.runtime.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
@@ -52,6 +54,8 @@ class _Call:
     guard: guards.Guard
     repeat: Repeat
     arrays: Sequence[Array]
+    written: Sequence[Array]
+    tell_torch: Shortcut | None
 
 
 class _Request(NamedTuple):
@@ -80,7 +84,7 @@ class Jit:
         self._make_key = key_maker((), {})
         self._calls: Memo[_Call] = Memo(CALLS_KEPT)
         self._find_call = self._calls.get
-        self._templates: Memo[tuple[guards.Guard, Template]] = Memo(SIGNATURES_KEPT)
+        self._templates: Memo[tuple[_Call, Template]] = Memo(SIGNATURES_KEPT)
         self._seen: Memo[None] = Memo(CALLS_KEPT)
         self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
         self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
@@ -99,7 +103,7 @@ class Jit:
             self._make_key = make_key = key_maker(args, keywords)
             key = make_key(args, keywords)
         call = self._find_call(key)
-        if call is not None and call.guard():
+        if call is not None and call.guard() and ((tell := call.tell_torch) is None or tell(args)):
             call.repeat()
         elif self._launched_from_template(key, args):
             call = None
@@ -138,10 +142,13 @@ class Jit:
     def _launched_from_template(self, key: Any, args: tuple[Any, ...]) -> bool:
         """A call that comes a second time takes the full path instead, and so is remembered."""
         found = key and self._templates.get(key[len(args) :])
-        if not found or (seen := hash(key)) in self._seen or not found[0]():
+        if not found or (seen := hash(key)) in self._seen:
+            return False
+        call, template = found
+        if not call.guard() or not ((tell := call.tell_torch) is None or tell(args)):
             return False
         self._seen.keep(seen, None)
-        return found[1].launch(key, args)
+        return template.launch(key, args)
 
     def _run(self, key: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> _Call | None:
         prints = settings.print_ir()
@@ -156,7 +163,7 @@ class Jit:
         guard, build, plan = self._planned(request)
         passed = _arrays_in(request.arguments)
         arrays, names = [each.value for each in passed], [each.name for each in passed]
-        check_arrays(plan, arrays, names)
+        admit(getattr(self, "__name__", "a jit function"), plan, passed)
         if request.device is None:
             execute(plan, arrays, names, SimulatorQueue())
             return None
@@ -164,11 +171,15 @@ class Jit:
         repeat = run_on_gpu(request.device, plan, functions, passed)
         if repeat is None or key is None:
             return None
+        places = [i for i, each in enumerate(request.arguments) if isinstance(each.value, Array)]
+        outputs = [number for number in range(len(arrays)) if number in plan.written]
+        tell_torch = autograd.shortcut(args, [places[number] for number in outputs])
+        call = _Call(guard, repeat, arrays, [arrays[number] for number in outputs], tell_torch)
         if plan.only_launches and not any(request.nesting) and not overlapping_pairs(plan, arrays):
             heads, aligned = key[: len(args)], self._reads_alignment
             template = Template(request.device, plan, functions, request.arguments, heads, aligned)
-            self._templates.keep(key[len(args) :], (guard, template))
-        return self._calls.keep(key, _Call(guard, repeat, arrays))
+            self._templates.keep(key[len(args) :], (call, template))
+        return self._calls.keep(key, call)
 
     def _request(self, args: tuple[Any, ...], keywords: dict[str, Any], to_run: bool) -> _Request:
         arguments, nesting = self._signature.read(args)
@@ -303,13 +314,15 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     """Skip a wrapper's Python when it is called again with the same device arrays.
 
     For a function that checks its arguments, picks a configuration and calls `jit` functions: only
-    those calls are done again. So it must have no other effect on its arguments, and must not look
-    at an array's elements. A call that uses a temporary array, makes no `jit` call, or returns
-    anything but None or one of its arguments is run in full each time.
+    those calls are done again. A call that reads or writes elements itself, uses a temporary
+    array, makes no `jit` call, or returns anything but None or one of its arguments is run in full
+    each time.
     """
     calls: Memo[tuple[_Call, int | str | None]] = Memo(CALLS_KEPT)
     find_call, latest_maker = calls.get, key_maker((), {})
     own_guards: Memo[guards.Guard] = Memo(SIGNATURES_KEPT)
+    # nvdsl's own wrappers touch no element, and watching would slow their every new call.
+    is_own = str(getattr(function, "__module__", "")).startswith("nvdsl.")
 
     def guard_of(given: dict[Any, Any]) -> guards.Guard:
         parts = {str(name): _may_change(value) for name, value in given.items()}
@@ -327,7 +340,10 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         made: list[_Call | None] = []
         outer, token = _recording.get(), _recording.set(made)
         try:
-            result = function(*args, **keywords)
+            if key is None or is_own:
+                result = function(*args, **keywords)
+            else:
+                result = touches.call(function, args, keywords, lambda _: made.append(None))
         finally:
             _recording.reset(token)
         if outer is not None:
@@ -336,7 +352,8 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         repeatable = [call for call in made if call is not None]
         if returned and made and len(repeatable) == len(made) and guard():
             if _stays_within(repeatable, given.values()):
-                calls.keep(key, (_joined(guard, repeatable), returned[0]))
+                joined = _joined(guard, repeatable, [*given.values()])
+                calls.keep(key, (joined, returned[0]))
         return result
 
     @functools.wraps(function)
@@ -352,6 +369,9 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         if found is None or _traced_for.get() is not None or not found[0].guard():
             return record(key, args, keywords)
         call, returned = found
+        tell = call.tell_torch
+        if tell is not None and not tell((*args, *keywords.values()) if keywords else args):
+            return record(key, args, keywords)
         call.repeat()
         if (recording := _recording.get()) is not None:
             recording.append(call)
@@ -360,11 +380,6 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         return keywords[returned] if isinstance(returned, str) else args[returned]
 
     return wrapper
-
-
-def _leaves(values: Any) -> Iterator[Any]:
-    for value in values:
-        yield from _leaves(value) if isinstance(value, (tuple, list)) else [value]
 
 
 def _may_change(value: object) -> object:
@@ -379,12 +394,12 @@ def _may_change(value: object) -> object:
 
 def _stays_within(calls: Sequence[_Call], given: Any) -> bool:
     """Whether the calls touch only the memory of the given arrays."""
-    spans = [describe(value).span for value in _leaves(given) if library_of(value)]
+    spans = [describe(value).span for value in leaves(given) if library_of(value)]
     used = [array.span for call in calls for array in call.arrays]
     return all(any(low <= start and end <= high for low, high in spans) for start, end in used)
 
 
-def _joined(own_guard: guards.Guard, calls: Sequence[_Call]) -> _Call:
+def _joined(own_guard: guards.Guard, calls: Sequence[_Call], given: Sequence[object]) -> _Call:
     checks = list({own_guard, *(call.guard for call in calls)} - {guards.always})
 
     def guard() -> bool:
@@ -394,8 +409,13 @@ def _joined(own_guard: guards.Guard, calls: Sequence[_Call]) -> _Call:
         for call in calls:
             call.repeat()
 
+    written = [array for call in calls for array in call.written]
+    tensors = {i: describe(x) for i, x in enumerate(leaves(given)) if library_of(x) == "torch"}
+    places = [i for i, tensor in tensors.items() if any(overlap(tensor, x) for x in written)]
     return _Call(
         guard if len(checks) > 1 else checks[0] if checks else guards.always,
         repeat if len(calls) > 1 else calls[0].repeat,
         [array for call in calls for array in call.arrays],
+        written,
+        autograd.shortcut(given, places),
     )
