@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import decimal
 import operator
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
@@ -44,6 +45,11 @@ def buffer_state(value: object) -> tuple[object, object, object, bytes]:
     return elements.dtype, elements.shape, elements.strides, elements.tobytes()
 
 
+def _rounding() -> tuple[int, str]:
+    context = decimal.getcontext()
+    return context.prec, context.rounding
+
+
 class Conditions:
     """Conditions are Python source over `scope`, so that checking them is one expression."""
 
@@ -56,6 +62,7 @@ class Conditions:
         self._pending: deque[Item] = deque()
         self._cached: deque[Item] = deque()  # a trace may add these, and another process lack them
         self._item = Item(None, WHOLE, "")  # the one being visited
+        self._captured: list[object] = []
         self._visited: dict[int, Use] = {}
         self._reflects = False  # whether the code reads attributes that it does not name
 
@@ -99,13 +106,17 @@ class Conditions:
 
     def _reach(self, value: object, use: Use, label: str | None = None) -> None:
         self.facts.append((label, self.spelled(value)))
-        if not is_atom(value):
-            self._pending.append(Item(value, use, label or self._item.label))
+        if type(value) is decimal.Decimal:
+            self.require(f"{self.call(_rounding)} == {self.name(_rounding())}")
+        elif not is_atom(value):
+            whole = WHOLE if (WRITTEN,) in use else frozenset()  # `+=` may be its own
+            self._pending.append(Item(value, use | whole, label or self._item.label))
 
     def _watch(self, place: str, value: object, use: Use, label: str | None = None) -> None:
         # A count or a list that the code only adds to decides nothing.
         if type(value) not in _TALLIES or not use <= _ADDITIONS:
             self.require_same(place, value)
+            self._captured.append(value)
             self._reach(value, use, label)
 
     def _watch_cached(self, place: str, value: object) -> None:

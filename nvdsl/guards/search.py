@@ -42,7 +42,7 @@ from nvdsl.guards.libraries import is_users
 from nvdsl.guards.uses import IDENTITY, WHOLE, Import, Use, by_first_name, uses_in
 from nvdsl.runtime import objects
 from nvdsl.runtime.adapters import library_of
-from nvdsl.runtime.keys import is_atom
+from nvdsl.runtime.keys import constant_key, is_atom, is_keyed_by_contents
 from nvdsl.runtime.objects import MISSING, class_attribute
 
 FUNCTION = "the function"  # the root that takes the others as its keywords
@@ -61,8 +61,8 @@ _NATIVE_METHODS = (
     types.MemberDescriptorType,
     type(vars(NamedTuple("Pair", [("first", int)]))["first"]),
 )
-# Their instances are annotations, or run-time values that an earlier trace left behind.
-_INERT_MODULES = ("typing.", "mlir.", "nvdsl.lang.", "pytest.", "_pytest.")
+# Their instances are fixed, or are run-time values that an earlier trace left behind.
+_TRACED_MODULES = ("mlir.", "nvdsl.lang.")
 _INERT = (object, types.GenericAlias, types.UnionType)
 
 
@@ -89,7 +89,7 @@ class Search(Attributes):
     def __init__(self, fixed_caches: bool) -> None:
         super().__init__()
         self._fixed_caches = fixed_caches
-        self._catches = False
+        self._catches = self._compares_identity = False
 
     def run(self, roots: Mapping[str, object]) -> None:
         for name, value in roots.items():
@@ -109,6 +109,16 @@ class Search(Attributes):
         if self._reflects or self._catches:
             for table, names in self._absent.items():
                 self.require_absent(table, names)
+        if self._compares_identity:
+            self._refuse_twins(roots)
+
+    def _refuse_twins(self, roots: Mapping[str, object]) -> None:
+        """`config is DEFAULT` tells apart two keywords that share a key."""
+        for name, root in roots.items():
+            if is_keyed_by_contents(root):
+                alike = (each for each in self._captured if type(each) is type(root))
+                if constant_key(root) in map(constant_key, alike):
+                    raise Unprovable(f"`is` may tell `{name}` from an equal value")
 
     def _settle(self) -> None:
         while self._pending:
@@ -168,10 +178,13 @@ class Search(Attributes):
             self._watch(place, value.get(MISSING), WHOLE)
         elif kind is types.MappingProxyType:
             self._reach(gc.get_referents(value)[0], WHOLE)
-        elif kind in _INERT or f"{kind.__module__}.".startswith(_INERT_MODULES):
+        elif kind in _INERT or kind.__module__ == "typing":
             self.facts.append(kind.__qualname__)
-            for part in getattr(value, "__args__", ()) if "nvdsl" not in kind.__module__ else ():
+            for part in getattr(value, "__args__", ()):
                 self._reach(part, WHOLE)
+        elif kind.__module__.startswith(_TRACED_MODULES):
+            self.facts.append(kind.__qualname__)
+            self.is_portable = False
         elif not self._visit_library_object(value, use):
             self._visit_instance(value, use)
 
@@ -216,6 +229,7 @@ class Search(Attributes):
         self._mentioned |= uses.attributes
         self._reflects |= uses.matches_classes or not names.isdisjoint(libraries.REFLECTION)
         self._catches |= uses.catches
+        self._compares_identity |= uses.compares_identity
         self._visit_attributes(function, use)
 
     def _watch_global(self, function: FunctionType, name: str, use: Use) -> None:
@@ -240,6 +254,9 @@ class Search(Attributes):
         else:
             place = f"{self.name(sys.modules)}[{given!r}]"
             self._watch(place, sys.modules[given], imported.use, given)
+            # A name that is missing may be a module which has not been read yet.
+            names = objects.attributes_of(sys.modules[given]).keys()
+            self.is_portable &= by_first_name(imported.use).keys() <= names
 
     def _visit_cache(self, cache: object) -> None:
         """Its entries outlive what they were computed from, and may be changed in place."""

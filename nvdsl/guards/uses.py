@@ -7,6 +7,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import CodeType
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ class Uses(NamedTuple):
     imports: list[Import]
     catches: bool  # whether it has an `except` clause
     matches_classes: bool
+    compares_identity: bool  # with something other than a literal
     digest: str
 
 
@@ -134,6 +136,7 @@ def uses_in(code: CodeType) -> Uses:
         [_imported(steps, at, variables) for at, op in enumerate(ops) if op == "IMPORT_NAME"],
         catches=any(op != "WITH_EXCEPT_START" for op in handlers),
         matches_classes="MATCH_CLASS" in ops,
+        compares_identity=any(b == "IS_OP" and a != "LOAD_CONST" for a, b in pairwise(ops)),
         digest=hashlib.sha256(ascii(_spelled(code)).encode()).hexdigest(),
     )
 

@@ -55,6 +55,12 @@ def _is_atomic(kind: type) -> bool:
     return is_numpys and objects.is_native(kind)
 
 
+def is_keyed_by_contents(value: object) -> bool:
+    """Whether another object can have its key, atoms and functions aside."""
+    kind: type = type(value)
+    return not _is_atomic(kind) and _state_reader(kind) is not None
+
+
 def _atom_key(value: Any) -> Hashable:
     if isinstance(value, np.generic):
         return value.dtype.str, value.tobytes()

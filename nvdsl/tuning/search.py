@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from nvdsl import timing
 from nvdsl.compiler.binary import build_side_by_side
@@ -32,6 +32,12 @@ class _Candidate:
     call: PlannedCall | None = None
     dropped: str | None = None
     microseconds: float | None = None
+
+
+@lru_cache(maxsize=1024)
+def _digest(traced: bytes) -> str:
+    """Of the IR without its locations, so that moving a file changes nothing."""
+    return hashlib.sha256(readable(traced).encode()).hexdigest()
 
 
 class Search:
@@ -79,7 +85,7 @@ class Search:
     @cached_property
     def traces(self) -> str:
         """A digest of every candidate's IR."""
-        texts = [(c.position, readable(c.call.build.traced)) for c in self._fitting() if c.call]
+        texts = [(c.position, _digest(c.call.build.traced)) for c in self._fitting() if c.call]
         return hashlib.sha256(ascii(texts).encode()).hexdigest()
 
     def verify(self, position: int) -> bool:

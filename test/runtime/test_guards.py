@@ -129,6 +129,16 @@ CHANGES = {
     ),
     "library's constant": ("import string as s", "s.digits", "patch.setattr(s, 'digits', '')"),
     "library's list": ("import sys", "sys.argv[0]", "patch.setattr(sys, 'argv', ['x'])"),
+    "own +=": (
+        "K = 1\nclass C(dict):\n    def __missing__(s, k): return K\nc = C()\ndef g(): c[0] += 1",
+        "g()",
+        "K = 2",
+    ),
+    "precision": (
+        "import decimal\nD = decimal.Decimal(1)",
+        "D / 3",
+        "patch.setattr(decimal.getcontext(), 'prec', 2)",
+    ),
     "new builtin": ("import builtins", "K", "patch.setattr(builtins, 'K', 1, raising=False)"),
     "array's strides": ("A = np.zeros((2, 2))", "A.strides", "A.shape = (4,)"),
 }
@@ -239,6 +249,16 @@ def test_an_ordinary_kernel_has_one_condition_for_each_name():
     search.run({"f": scope["f"]})
     assert len(search.conditions) == 4  # its code, nv, N and range
     assert guards.record({"f": kernels.gemm, "dtype": nv.f16}) is guards.always
+
+
+def test_a_keyword_that_is_compared_by_identity_with_its_twin():
+    default = Config(1)
+
+    def guard(config):
+        return guards.record({guards.FUNCTION: lambda c: c is default, "c": config})
+
+    assert guard(default) is guard(Config(1)) is guards.never
+    assert guard(Config(2))()
 
 
 def test_a_fingerprint_is_the_same_in_every_process():

@@ -1,12 +1,19 @@
 """When a function is traced again, and when it is not."""
 
 import functools
+import math
+import runpy
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl import guards, kernels
+from nvdsl.jit import Jit
+
+CHAPTERS = Path(__file__).resolve().parents[2] / "chapters"
 
 
 @pytest.fixture
@@ -119,3 +126,50 @@ def test_a_wrapper_is_replayed_only_while_it_would_do_the_same():
             wrapper(x)
         assert x.item() == 6
     assert len(runs) < 3
+
+
+@pytest.mark.parametrize("path", sorted(CHAPTERS.rglob("[0-9]*.py")), ids=lambda path: path.stem)
+def test_no_chapter_is_traced_on_every_call(path, monkeypatch):
+    held = []
+
+    def record(function, *args, **keywords):
+        held.append(guards.record({**keywords, guards.FUNCTION: function.__wrapped__})())
+
+    monkeypatch.setenv("MLIR_NVDSL_PRINT_IR", "1")
+    monkeypatch.setattr(Jit, "__call__", record)
+    runpy.run_path(str(path), run_name="__main__")
+    assert held and all(held)
+
+
+def test_the_library_is_traced_once(traces, cache_dir, monkeypatch, caplog):
+    caplog.set_level("INFO", "nvdsl")
+    monkeypatch.setenv("MLIR_NVDSL_PRINT_IR", "1")
+    monkeypatch.setenv("NVDSL_CACHE_MB", "0")
+    a = np.ones((16, 64), np.float16)
+    for _ in range(2):
+        traces.clear()
+        kernels.gemm(a, a.T, epilogue=lambda tile: nv.maximum(tile, math.sqrt(2)))
+        kernels.softmax(a)
+        kernels.attention(*[a[None, None]] * 3)
+    assert not traces and not caplog.text
+
+
+def test_a_kernel_object_that_keeps_its_buffers_settles(traces):
+    class Fill:
+        def __init__(self):
+            self.width = 4
+
+        def body(self, out):
+            self.staged = nv.shared((self.width,), nv.i32)
+            self.lanes = [nv.thread_id.x]
+            self.staged[0] = 7
+            out[0] = self.staged[0]
+
+    @nv.jit
+    def fill(out, *, how):
+        nv.kernel(grid=1, block=1)(lambda: how.body(out))()
+
+    out, how = np.zeros(1, np.int32), Fill()
+    for _ in range(4):
+        fill(out, how=how)
+    assert out[0] == 7 and len(traces) <= 2
