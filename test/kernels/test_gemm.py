@@ -65,6 +65,56 @@ def test_each_schedule_with_an_epilogue(device, family, inside):
     assert_equal(out, np.maximum(exact(a, b) + bias, 0) * scale + 2 * residual)
 
 
+@pytest.mark.parametrize("family", list(FAMILIES)[:7])
+def test_an_epilogue_has_the_indices_and_the_shape_of_the_result(device, family):
+    m, n, k = (20, 136, 264) if FAMILIES[family].swap else (139, 72, 136)
+    a, b = integers((m, k), "f2", 1), integers((n, k), "f2", 2).T
+    out, bias = np.full((m, n), np.nan, "f2"), integers(n, "f4", 3)
+
+    def finish(tile, bias, factor):
+        if factor > 0:
+            tile = tile * factor
+        rows, columns = (tile + bias).indices(0), bias.indices(-1) + bias.indices(0)
+        return nv.where(rows >= columns, tile, 3 * rows - tile.indices(1)) + tile.shape[1]
+
+    api.run(a, b, out, (bias, 2.0), finish, replace(FAMILIES[family], inside=True))
+    rows, columns = np.indices((m, n))
+    assert_equal(out, np.where(rows >= columns, 2 * exact(a, b), 3 * rows - columns) + n)
+
+
+SEEING_THE_TILE = {
+    "sum": lambda t, e: t / t.sum(),
+    "reduce": lambda t, e: t - (t * 2).reduce(nv.maximum, 0),
+    "an extra's maximum": lambda t, e: t - e.max(1),
+    "the last index": lambda t, e: t + t.indices(1).max(),
+    "slice": lambda t, e: t + t[:, :8],
+    "iteration": lambda t, e: sum(t),
+    "transpose": lambda t, e: t.T,
+    "registers": lambda t, e: t + t.registers()[0],
+    "layout": lambda t, e: t + t.layout.shape[0],
+    "fragment": lambda t, e: t + nv.Fragment.full(nv.Layout.accumulator(64, 8), 1, nv.f32),
+    "fragment first": lambda t, e: nv.zeros((1, 1), nv.f32) + t,
+    "shuffle": lambda t, e: nv.shuffle_xor(t, 1),
+    "warp": lambda t, e: t + nv.warp_id(),
+    "block": lambda t, e: t + nv.block_id.x,
+}
+
+
+@pytest.mark.parametrize("epilogue", SEEING_THE_TILE)
+def test_an_epilogue_cannot_see_its_tile(epilogue):
+    a = integers((16, 16))
+    with pytest.raises(nv.TraceError, match="element by element") as caught:
+        kernels.gemm(a, a, epilogue=SEEING_THE_TILE[epilogue], extras=[a])
+    assert epilogue in caught.value.line.text
+
+
+@pytest.mark.parametrize("extra", [integers(8, "f4"), integers((8, 8)), integers((1, 8)), 3.0])
+def test_one_extra_needs_no_list(device, extra):
+    a, b = integers((8, 16), seed=1), integers((16, 8), seed=2)
+    out = kernels.gemm(a, b, epilogue=lambda tile, *extras: tile + sum(extras), extras=extra)
+    assert_equal(out, exact(a, b) + np.asarray(extra, "f8"))
+
+
 @pytest.mark.parametrize("steps", [3, 4, 5, 7])
 def test_stretches_of_k_cover_it_once(device, steps):
     check(Config(64, 32, consumers=1, slices=3, apart=True), 24, 40, 64 * steps - 8)

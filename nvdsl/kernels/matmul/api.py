@@ -32,10 +32,12 @@ def gemm(
 ) -> Any:
     """`a @ b` for matrices of f16, bf16 or f32, summed in f32 and returned in their dtype.
 
-    With 16-bit inputs, the result is `epilogue(tile, *extras)` if that is given. `tile` is a
-    fragment of the f32 product. An extra is a number, or an array that broadcasts to the result
-    and arrives as the matching fragment.
+    With 16-bit inputs, the result is `epilogue(tile, *extras)` if that is given. `tile` is the
+    f32 product, for arithmetic element by element; its `shape` and `indices` are the result's.
+    An extra is a number, or an array that broadcasts to the result. One alone needs no list.
     """
+    if not isinstance(extras, (tuple, Sequence)):
+        extras = (extras,)
     if out is None:
         out = empty_like(a, _result_shape(a, b))
     if epilogue is None and not len(extras):
@@ -170,7 +172,8 @@ def _launch(
             operands.packed(x) if again else x for x, again in zip((a, b), repacked, strict=True)
         )
     result = nv.scratch(out.shape, out.dtype) if staged else out
-    multiply(a, b, result, config, Epilogue(epilogue, extras, spans, config.swap), by_tma)
+    ending = Epilogue(epilogue, extras, spans, config.swap, out.shape)
+    multiply(a, b, result, config, ending, by_tma)
     if staged:
         operands.copy(result, out)
 

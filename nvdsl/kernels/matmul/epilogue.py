@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.elements import Integer, call_elementwise
 
 # Whether an extra varies along the result's rows, and along its columns. None: it is a number.
 Spans = tuple[bool, bool] | None
@@ -20,6 +21,7 @@ class Epilogue:
     extras: Sequence[Any]
     spans: Sequence[Spans]
     swap: bool
+    shape: Sequence[Integer] = ()  # the result's, for the function
 
     def _read(self, extra: Any, spans: Any, layout: Any, at: tuple[Any, Any]) -> Any:
         if self.swap:
@@ -41,19 +43,16 @@ class Epilogue:
         piece = tile[:, columns]
         if self.function is None:
             return piece
-        arguments = []
+        arguments, corner = [], (at[0], at[1] + columns.start)
         for extra, spans, loaded in zip(self.extras, self.spans, early, strict=True):
             if spans is None:
                 arguments.append(extra)
             elif loaded is None:
-                corner = (at[0], at[1] + columns.start)
                 arguments.append(self._read(extra, spans, piece.layout, corner))
             elif spans[0 if self.swap else 1]:
                 arguments.append(loaded[columns, :] if self.swap else loaded[:, columns])
             else:
                 arguments.append(loaded)
-        given = piece.T if self.swap else piece
-        result = self.function(given, *arguments)
-        if not isinstance(result, nv.Fragment) or result.shape != given.shape:
-            raise nv.TraceError(f"the epilogue was given {given!r}, but returned {result!r}")
-        return result.T if self.swap else result
+        if self.swap:
+            return call_elementwise(self.function, piece.T, arguments, corner[::-1], self.shape).T
+        return call_elementwise(self.function, piece, arguments, corner, self.shape)
