@@ -22,7 +22,7 @@ from nvdsl.lang.trace import current, current_kernel
 from nvdsl.layouts import Layout, Mode
 from nvdsl.mbarrier import Mbarrier, Mbarriers
 from nvdsl.remote import PeerArray
-from nvdsl.threads import Peers, cluster_rank, lane_id, sync_warp, warp_id
+from nvdsl.threads import Peers, cluster_rank, fence_proxy, lane_id, sync_warp, warp_id
 
 Combine = Callable[[Any, Any], Any]
 _ONE_FOR_A_WARP = Layout((1,), threads=(Mode(WARP_SIZE, None),), values=())
@@ -138,7 +138,9 @@ class ClusterExchange:
         self._uses[()] = use + 1
         lap, slot = (x.astype(dtypes.i32) for x in divmod(use, self._slots))
         # What this warp sends next tells its peers that all its lanes have read their inbox.
-        # With two slots that is enough, as no peer can then be two uses ahead.
+        # With two slots that is enough, as no peer can then be two uses ahead. Neither a send
+        # nor an arrive is known to wait for those reads, but the fence does.
+        choose(use != 0, lambda: fence_proxy("shared"), nothing)
         sync_warp()
         if self._slots == 1:
             ready = self._barriers[2 * warp + 1]

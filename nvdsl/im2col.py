@@ -143,7 +143,8 @@ class Im2col:
         pixel = [i * s + low for i, s, low in zip(index, self._stride, self._lower, strict=True)]
         pointer = value("builtin.unrealized_conversion_cast", "!llvm.ptr", self._descriptor)
         for panel, column in enumerate(range(0, self.tile_shape[1], self._box[1])):
-            box = shared_view(self._box, self.dtype, tile.offset + panel * tile.panel_stride)
+            offset = tile.offset + panel * tile.panel_stride
+            box = shared_view(self._box, self.dtype, offset, tile.memory())
             corner = (at[-1] + column, *pixel[::-1], image)
             coordinates = [integer(x, dtypes.i32, "a TMA coordinate") for x in corner]
             yield nvvm.low_address(box), pointer, coordinates

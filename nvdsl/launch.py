@@ -11,6 +11,7 @@ from mlir import ir
 from nvdsl import dtypes, hopper
 from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError
+from nvdsl.fences import settle_fences
 from nvdsl.hopper import WARPGROUP_SIZE
 from nvdsl.lang.array import as_index, as_shape
 from nvdsl.lang.control import branch, unmerged_region
@@ -110,6 +111,7 @@ def _trace_body(scope: KernelScope, run: Callable[[], Any]) -> None:
                 raise TraceError(f"a kernel returns nothing, not {returned!r}; write to an array")
             emit("gpu.terminator")
         publish_initialisations(scope)
+        settle_fences(scope)
     except Exception as error:
         trace.interrupted = error
         raise

@@ -7,6 +7,7 @@ from typing import Any
 from nvdsl import dtypes, hopper
 from nvdsl.emit.warp import arrive_after_copies
 from nvdsl.errors import TraceError
+from nvdsl.fences import mark
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.memory import local
@@ -61,8 +62,8 @@ class Pipeline:
     A producer goes acquire, load, commit; each of `consumers` warpgroups goes wait, read,
     release. `producers` is the number of threads that commit each stage. With `multicast`, a
     stage is free only when the whole cluster has released it. One thread releases for each
-    "warpgroup", which suits wgmma; consumers that read with their own threads need
-    `release_by="warp"`.
+    "warpgroup", or with `release_by="warp"` for each warp. Both are right for any consumer; the
+    second spares those that read with their own threads a barrier of the warpgroup.
 
     With `cp_async`, producers may also fill a stage by `nv.copy_async`, `nv.copy_tile_async` and
     plain stores. Each thread that does so acquires and commits, and counts among `producers`.
@@ -109,6 +110,10 @@ class Pipeline:
 
     def acquire(self) -> Stage:
         """Producer: wait until the next stage is free."""
+        mark("acquire", self.full.mbar_group_op)
+        return self._next_free()
+
+    def _next_free(self) -> Stage:
         index, lap = self._acquired.advance()
         self.empty[index].try_wait(lap == 0)
         return Stage(index, self.full[index])
@@ -117,6 +122,7 @@ class Pipeline:
         """Producer: hand the stage over. Consumers get it when its loads have landed."""
         if not isinstance(stage, Stage):
             raise TraceError(f"commit takes the stage that acquire returned, not {stage!r}")
+        mark("commit", self.full.mbar_group_op)
         if self._cp_async:
             arrive_after_copies(stage.barrier.address())
         stage.barrier.arrive(stage.nbytes)
@@ -124,19 +130,24 @@ class Pipeline:
     def drain(self) -> None:
         """Producer: wait until every stage is released, so that no peer signals a dead block."""
         for _ in range(self.stages):
-            self.acquire()
+            self._next_free()
 
     def wait(self) -> Any:
         """Consumer: wait until the next stage is full, and return its index."""
         index, lap = self._awaited.advance()
         self.full[index].try_wait(lap != 0)
         if self._cp_async:
-            fence_proxy()  # here, because a producer could fence only by waiting for its copies
+            fence_proxy("shared")  # here, as a producer could fence only by waiting for its copies
         return index
 
     def release(self) -> None:
-        """Consumer: give back the oldest stage that it holds. Every thread calls it."""
+        """Consumer: give back the oldest stage that it holds. Every thread calls it.
+
+        If threads touch the stages anywhere in the kernel, it first waits for them to finish,
+        with a proxy fence where TMA refills. Stages that only wgmma reads pay nothing.
+        """
         index, _ = self._released.advance()
+        mark("release", self.full.mbar_group_op, self._group)
         if self._group == hopper.WARP_SIZE:
             sync_warp()
         member = thread_rank() % self._group

@@ -116,13 +116,17 @@ def sync_cluster() -> None:
     wait_cluster()
 
 
-def fence_proxy() -> None:
-    """`fence.proxy.async`: let TMA and wgmma see what this thread wrote to shared memory.
+def fence_proxy(space: str | None = None) -> None:
+    """`fence.proxy.async`: order this thread's reads and writes before those of TMA and wgmma.
 
-    Each writer calls it, before the barrier that hands the data over.
+    Each thread that touched the memory calls it, before the barrier that hands that over. It
+    covers shared and global memory, or only the `space` "shared" or "global". The shared form is
+    the cheapest, and nvdsl picks it where no write to global memory can come before the fence.
     """
     current_kernel("nv.fence_proxy")
-    emit("nvvm.fence.proxy", kind="#nvvm.proxy_kind<async.shared>", space="#nvvm.shared_space<cta>")
+    if space not in (None, "shared", "global"):
+        raise TraceError(f'a proxy fence\'s space is "shared", "global" or None, not {space!r}')
+    nvvm.fence_proxy(space)
 
 
 def fence(scope: str = "gpu") -> None:

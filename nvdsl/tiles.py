@@ -159,9 +159,15 @@ class Tile:
     def _from_bits(self, raw: Any) -> Number:
         return Number(raw, dtypes.SIGNED[self.dtype.bits]).view(self.dtype)
 
+    def memory(self) -> ir.Value:
+        """All of shared memory, with a note that what is done with it stays in this buffer."""
+        start = None if self.marker is None else self.marker.attributes["nvdsl.offset"]
+        memory: ir.Value = nvvm.dynamic_shared_memory(**{nvvm.OF_BUFFER: start})
+        return memory
+
     def _base(self) -> Number:
         offset = integer(self.offset, dtypes.i32, "a tile's index")
-        return Number(nvvm.shared_base(), dtypes.i32) + offset
+        return Number(nvvm.shared_base(self.memory()), dtypes.i32) + offset
 
     def address(self, row: Any, column: Any) -> Number:
         """The shared address of an element, by its stored row and column."""

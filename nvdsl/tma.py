@@ -226,7 +226,7 @@ class TMA:
                 row = peers.index * share + step
                 offset = buffer.offset + row * width + panel * buffer.panel_stride
                 corner = [origin[-1] + column, *(x + row for x in origin[-2:-1]), *origin[-3::-1]]
-                yield shared_view(box, self.dtype, offset), corner
+                yield shared_view(box, self.dtype, offset, buffer.memory()), corner
 
     def _check_tile(self, tile: Tile, rows_at_once: int) -> None:
         tile.require_matrix("TMA")

@@ -57,7 +57,7 @@ class TileWriter:
             self.drain()
             sync_warpgroup()
         piece.store(slot)
-        fence_proxy()
+        fence_proxy("shared")
         if self._count > 1:
             # One barrier then says both that this slot is written and that the next is free.
             choose(leader, lambda: wait_stores(self._count - 2), nothing)

@@ -14,6 +14,14 @@ from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, v
 CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 FROM_TABLE = "nvdsl.table"  # marks inline PTX that is nvdsl's own
+# These two last only until the kernel is traced. See `nvdsl.fences`.
+OF_BUFFER = "nvdsl.buffer"  # where the buffer starts in which an address lies
+NARROWS = "nvdsl.narrows"  # marks a proxy fence that may leave out global memory if it can
+PROXY_FENCES = {
+    None: {"kind": "#nvvm.proxy_kind<async>"},
+    "shared": {"kind": "#nvvm.proxy_kind<async.shared>", "space": "#nvvm.shared_space<cta>"},
+    "global": {"kind": "#nvvm.proxy_kind<async.global>"},
+}
 _SAME_BASE = ("memref.subview", "memref.reinterpret_cast", "memref.transpose", "memref.cast")
 
 
@@ -39,9 +47,14 @@ def dynamic_shared_memory(**attributes: Any) -> Any:
     return value("gpu.dynamic_shared_memory", f"memref<?xi8, {SHARED_SPACE}>", **attributes)
 
 
-def shared_base() -> Any:
-    pointer = value("memref.extract_aligned_pointer_as_index", "index", dynamic_shared_memory())
-    return to_i32(pointer)
+def shared_base(memory: ir.Value | None = None) -> Any:
+    memory = dynamic_shared_memory() if memory is None else memory
+    return to_i32(value("memref.extract_aligned_pointer_as_index", "index", memory))
+
+
+def fence_proxy(space: str | None) -> None:
+    """`fence.proxy.async` for "shared" or "global" memory, or for both."""
+    emit("nvvm.fence.proxy", **PROXY_FENCES[space], **{NARROWS: space is None})
 
 
 def strided_metadata(array: Any) -> list[Any]:

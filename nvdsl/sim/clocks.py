@@ -3,8 +3,9 @@
 An *actor* is whatever touches memory in an order of its own: a thread, a warpgroup's tensor
 cores, a warp's asynchronous copies, or the copies that signal one mbarrier. Each access leaves a
 *stamp*, one int64 that packs its time, its site and its actor. A *clock* has an entry for each
-actor, and is ordered after a stamp if that entry is at least the stamp. A clock's second half says
-the same for the async proxy, which sees an ordinary write only through a proxy fence.
+actor, and is ordered after a stamp if that entry is at least the stamp. A clock's second and third
+parts say the same for the async proxy, in shared and in global memory: it follows an ordinary
+access only through a proxy fence for that space.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ ACTOR = (1 << 18) - 1
 ATOMIC = 1 << 18
 _SITE_SHIFT = 19
 TICK = 1 << 35
+SHARED, GLOBAL = 1, 2  # the async proxy's parts of a clock
 START = TICK - 1  # every clock is ordered after time 0
 
 
@@ -82,8 +84,10 @@ class Actors:
         self._first = {kind: sum(counts[:position]) for position, kind in enumerate(Kind)}
         actors = np.arange(self.count)
         self.is_generic = actors % self.per_block < self._first[Kind.STORE_READ]
-        # Where the async proxy looks in a clock, to see whether an actor's writes are visible.
-        self.async_entry = actors + self.count * self.is_generic
+        # Where the async proxy looks in a clock, to see whether it follows an actor's accesses.
+        self.async_entry = {
+            space: actors + space * self.count * self.is_generic for space in (SHARED, GLOBAL)
+        }
 
     def number(self, rank: int, kind: Kind, index: Any) -> Any:
         return rank * self.per_block + self._first[kind] + index
@@ -112,7 +116,7 @@ class Clocks:
     def __init__(self, actors: Actors, warps: int, time: Time) -> None:
         self.actors = actors
         self.time = time
-        self.table = np.full((warps, 2 * actors.count), START, np.int64)
+        self.table = np.full((warps, 3 * actors.count), START, np.int64)
         self.published = self.blank()  # what has been released with the scope of the cluster
 
     def blank(self) -> Array:
@@ -144,7 +148,9 @@ class Clocks:
         """Order the strand's lanes within each warp."""
         self.table[strand.lane_rows, strand.actors] = self.time.tick()
 
-    def fence_proxy(self, strand: Strand) -> None:
+    def fence_proxy(self, strand: Strand, spaces: tuple[int, ...]) -> None:
         count, rows = self.actors.count, strand.clock_rows
-        self.table[rows, count:] = np.maximum(self.table[rows, count:], self.table[rows, :count])
-        self.table[strand.lane_rows, strand.actors + count] = self.time.tick()
+        for space in spaces:
+            part = rows, slice(space * count, (space + 1) * count)
+            self.table[part] = np.maximum(self.table[part], self.table[rows, :count])
+            self.table[strand.lane_rows, strand.actors + space * count] = self.time.tick()

@@ -156,11 +156,13 @@ def _remedy(agent: Agent, actor: int, site: Site, stamp: int, earlier: Site) -> 
     cluster, other = agent.strand.cluster, stamp & ACTOR
     actors = cluster.run.actors
     (rank, kind, index), (own_rank, own_kind, own_index) = map(actors.identify, (other, actor))
-    if agent.warps is None and actors.is_generic[other] and earlier.verb == "writes":
+    if agent.warps is None and actors.is_generic[other]:
         if other == agent.threads or stamp <= agent.clocks[other]:
+            access, who = ("read", "reader") if earlier.verb == "reads" else ("write", "writer")
             return (
-                "TMA and wgmma use the async proxy, and no proxy fence follows the write. Each "
-                "writer needs one (fence.proxy.async) before the barrier that hands the data over."
+                f"TMA and wgmma use the async proxy, and no proxy fence for this memory follows "
+                f"the {access}. Each {who} needs nv.fence_proxy() (fence.proxy.async) before the "
+                "barrier that hands the buffer over."
             )
     if kind is own_kind is Kind.MBARRIER:
         return (

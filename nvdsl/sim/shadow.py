@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.sim.clocks import ACTOR, ATOMIC, START, Agent, Site
+from nvdsl.sim.clocks import ACTOR, ATOMIC, GLOBAL, SHARED, START, Agent, Site
 from nvdsl.sim.values import Array
 
 _WIDEST_CELL = 16
@@ -51,7 +51,7 @@ class Shadow:
         """Check and record a read or an atomic. Return an address that nothing wrote, if any."""
         cells = self._cells(addresses, size)
         written = self.writes.take(cells)
-        self._check(agent, written, cells, after_write=True)
+        self._check(agent, written, cells, needs_fence=True)
         atomic = site.bits & ATOMIC
         if atomic or self.has_atomics:
             for rows in self.reads.values():
@@ -66,7 +66,7 @@ class Shadow:
     def observe(self, agent: Agent, addresses: Array, size: int) -> None:
         """Check an atomic load, which conflicts only with ordinary writes."""
         cells = self._cells(addresses, size)
-        self._check(agent, self.writes.take(cells), cells, after_write=True)
+        self._check(agent, self.writes.take(cells), cells, needs_fence=True)
 
     def last_writes(self, addresses: Array, size: int) -> Array:
         return self.writes.take(self._cells(addresses, size))
@@ -81,10 +81,10 @@ class Shadow:
         """Check and record a write. `changes()` tells which lanes alter what is there."""
         cells = self._cells(addresses, size)
         for rows in self.reads.values():
-            self._check(agent, rows.take(cells, axis=1), cells)
+            self._check(agent, rows.take(cells, axis=1), cells, needs_fence=self.warps is not None)
         written = self.writes.take(cells)
-        if self._unordered(agent, written, after_write=True) is not None:
-            self._check(agent, written * changes(), cells, after_write=True)
+        if self._unordered(agent, written, needs_fence=True) is not None:
+            self._check(agent, written * changes(), cells, needs_fence=True)
         self.writes[cells] = agent.actors | (agent.strand.cluster.run.time.now | site.bits)
 
     def _record_read(self, agent: Agent, site: Site, cells: Array) -> None:
@@ -103,11 +103,12 @@ class Shadow:
         else:
             rows.reshape(-1)[cells + agent.warps * rows.shape[1]] = stamps
 
-    def _unordered(self, agent: Agent, stamps: Array, after_write: bool) -> Array | None:
+    def _unordered(self, agent: Agent, stamps: Array, needs_fence: bool) -> Array | None:
         cluster = agent.strand.cluster
         actors = stamps & ACTOR
-        crosses_proxy = after_write and agent.warps is None
-        entries = cluster.clocks.actors.async_entry.take(actors) if crosses_proxy else actors
+        crosses_proxy = needs_fence and agent.warps is None
+        space = GLOBAL if self.warps is None else SHARED
+        entries = cluster.clocks.actors.async_entry[space].take(actors) if crosses_proxy else actors
         late = stamps > agent.clocks.take(entries + agent.clock_starts)
         if not crosses_proxy and np.count_nonzero(late):
             late &= actors != agent.threads
@@ -117,8 +118,8 @@ class Shadow:
                 late[old] = cluster.run.unordered_across(cluster, stamps[old], late[old])
         return late if np.count_nonzero(late) else None
 
-    def _check(self, agent: Agent, stamps: Array, cells: Array, after_write: bool = False) -> None:
-        late = self._unordered(agent, stamps, after_write)
+    def _check(self, agent: Agent, stamps: Array, cells: Array, needs_fence: bool = False) -> None:
+        late = self._unordered(agent, stamps, needs_fence)
         if late is not None:
 
             def where_late(values: Any) -> Array:

@@ -148,6 +148,8 @@ def lone_barrier(x, out, *, bug):
                 landed[0].try_wait(k)
             nv.sync_warp()
             total += slots[k % 2, t]
+            if bug != "no fence":
+                nv.fence_proxy()
         out[t] = total
 
     kernel()
@@ -299,13 +301,13 @@ def persistent(a, b, out, *, bug):
 
 @computes(lambda x: x.sum(axis=0), integers((4, 128)))
 def stream(x, out, *, bug):
-    """A consumer that reads with its own threads, and needs no proxy fence to hand a stage back."""
+    """A consumer that reads with its own threads."""
     tma = nv.TMA((1, 128), x)
 
     @nv.kernel(grid=1, block=256)
     def kernel():
         rows = nv.shared((2, 1, 128), nv.f32)
-        ring = nv.Pipeline(2, release_by="warpgroup" if bug == "one releases" else "warp")
+        ring = nv.Pipeline(2, release_by="warp")
         with nv.Warpgroup(0, name="producer"):
             if nv.elect():
                 for i in nv.range(4):

@@ -41,12 +41,13 @@ DIAGNOSES = {
         "exit": (RaceError, "may exit", "tma.load", "Wait for the load"),
     },
     "lone_barrier": {
+        "no fence": (RaceError, "total += slots", "tma.load", "follows the read"),
         "ring parity": (RaceError, "bytes 128-131 of slots", "for parity 0", "once phase 0"),
     },
     "store_rows": {
         "no fence": (RaceError, "row[0, t] =", "tma.store", "no proxy fence"),
         "early fence": (RaceError, "no proxy fence"),
-        "one fence": (RaceError, "Each writer needs one"),
+        "one fence": (RaceError, "Each writer needs nv.fence_proxy()"),
         "no barrier": (RaceError, "thread 32 writes", "a TMA store from thread 0 reads"),
         "no commit": (RaceError, "tma.store", "row[0, t] =", "must commit it"),
         "still draining": (RaceError, "tma.store", "row[0, t] =", "wait_group.read"),
@@ -78,7 +79,6 @@ DIAGNOSES = {
         "early release": (RaceError, "a wgmma from consumer", "a TMA load from producer"),
     },
     "stream": {
-        "one releases": (RaceError, "of rows", "total += rows", "tma.load", "released it"),
         "early release": (RaceError, "of rows", "total += rows", "tma.load", "release"),
         "extra step": (DeadlockError, "phase 2 (parity 0) of ring.full[0]", "Exited: producer"),
     },

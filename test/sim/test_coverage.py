@@ -10,7 +10,14 @@ PACKAGE = Path(nvdsl.__file__).parent
 OP_NAME = re.compile(r'"((?:arith|cf|gpu|llvm|math|memref|nvvm|scf|ub|vector)\.[\w.]*\w)"')
 # These come after the point where the simulator starts, or do not emit at all.
 LATER = ("sim", "runtime", "shipping", "compiler/assembly.py", "compiler/codegen.py")
-READERS = ("tree.py", "compiler/usage.py", "tile/dependence.py")
+READERS = (
+    "tree.py",
+    "compiler/usage.py",
+    "tile/dependence.py",
+    "accesses.py",
+    "fences.py",
+    "elements.py",
+)
 HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
 STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}
 STRUCTURE |= {"scf.execute_region"}  # the tile layer traces into one, and then dissolves it

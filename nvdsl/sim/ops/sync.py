@@ -9,7 +9,7 @@ import numpy as np
 from nvdsl import hopper
 from nvdsl.errors import KernelError
 from nvdsl.sim.barriers import Barrier
-from nvdsl.sim.clocks import Site
+from nvdsl.sim.clocks import GLOBAL, SHARED, Site
 from nvdsl.sim.decode import Op, Registers, Step, handles
 from nvdsl.sim.mbarrier import Mbarrier
 from nvdsl.sim.memory import RANK_SHIFT
@@ -90,9 +90,10 @@ def _map_address(op: Op) -> Step:
 
 @handles("nvvm.fence.proxy")
 def _fence_proxy(op: Op) -> Step | None:
-    if not op.word("kind").startswith("async"):
+    kinds = {"async": (SHARED, GLOBAL), "async.shared": (SHARED,), "async.global": (GLOBAL,)}
+    if (spaces := kinds.get(op.word("kind"))) is None:
         return None
-    return lambda strand, r: strand.cluster.clocks.fence_proxy(strand)
+    return lambda strand, r: strand.cluster.clocks.fence_proxy(strand, spaces)
 
 
 @handles("nvvm.fence.mbarrier.init")
