@@ -16,7 +16,7 @@ _PURE_MODULES = frozenset(
     types typing collections_abc numpy ml_dtypes""".split()
 )
 _PURE_NAMES = frozenset(
-    """argparse.Namespace argparse._AttributeHolder warnings.warn torch.Tensor torch.Size
+    """argparse.Namespace argparse._AttributeHolder _warnings.warn torch.Tensor torch.Size
     torch.dtype torch.finfo torch.iinfo torch.is_tensor torch.empty_like torch.zeros_like
     cupy.ndarray logging.debug logging.info
     logging.warning logging.error""".split()

@@ -16,6 +16,7 @@ import gc
 import hashlib
 import itertools
 import logging
+import operator
 import os
 import sys
 import types
@@ -160,6 +161,9 @@ class Search(Attributes):
         elif kind in _NATIVE_METHODS:
             self._reflects |= getattr(value, "__name__", "") in libraries.REFLECTION
             self.facts.append(getattr(value, "__qualname__", None))
+        elif kind in (operator.itemgetter, operator.attrgetter):
+            self._require_pure("operator", kind.__name__)
+            self._reach(value.__reduce__()[1], WHOLE)
         elif kind is _LRU_CACHE:
             self._visit_cache(value)
         elif issubclass(kind, ModuleType):

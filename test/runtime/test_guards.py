@@ -129,6 +129,7 @@ CHANGES = {
     ),
     "library's constant": ("import string as s", "s.digits", "patch.setattr(s, 'digits', '')"),
     "library's list": ("import sys", "sys.argv[0]", "patch.setattr(sys, 'argv', ['x'])"),
+    "getter": (CLASS + "import operator\ng = operator.attrgetter('n')", "g(c)", "C.n = 2"),
     "own +=": (
         "K = 1\nclass C(dict):\n    def __missing__(s, k): return K\nc = C()\ndef g(): c[0] += 1",
         "g()",
@@ -155,6 +156,7 @@ NON_CHANGES = {
     ),
     "logging": ("import logging, sys\nlog = logging.getLogger()", "log.info(''), sys.stderr", ""),
     "list that is only added to": ("L = []", "L.append(1)", "L.append(2)"),
+    "warning": ("import warnings", "warnings.warn('')", ""),
     "unread iterator": (CLASS + "c.rest = iter([])", "c.get()", "c.rest = None"),
     "named tuple": ("import typing\nclass T(typing.NamedTuple): a: int\nt = T(1)", "t, T(2).a", ""),
     "dataclass": (
