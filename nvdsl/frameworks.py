@@ -7,11 +7,18 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from nvdsl import torch_caches
 from nvdsl.arrays import describe, overlap
 from nvdsl.errors import ArgumentError
+from nvdsl.runtime import autograd
 from nvdsl.runtime.interception import intercepted
+from nvdsl.runtime.memo import Memo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.library import CustomOpDef, Library
 
 _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 _TENSORS = ("Tensor", "torch.Tensor", "Any", "typing.Any")
@@ -46,6 +53,13 @@ def torch_op(
     return lambda function: _Operator(function, written, returns or {}).register(name)
 
 
+def _kind(value: Tensor | float | str | None) -> object:
+    """What of an argument can decide which kernels run, and so what they write."""
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    return value.dtype, value.shape, value.stride()
+
+
 class _Operator:
     def __init__(
         self, function: Callable[..., Any], written: Sequence[str], made: Mapping[str, Allocator]
@@ -61,7 +75,8 @@ class _Operator:
         self._require_among("writes", written, tensors)
         self._require_among("returns", list(made), [each.name for each in self._all])
         self._allocators = {name: self._allocator(name, how, tensors) for name, how in made.items()}
-        self._checked: set[tuple[Any, ...]] = set()
+        self._made = made
+        self._checked: Memo[None] = Memo(4096)
 
     def _require_among(self, what: str, names: Sequence[str], known: Sequence[str]) -> None:
         for name in names:
@@ -123,14 +138,58 @@ class _Operator:
 
         def run(*args: Any, **keywords: Any) -> Any:
             values = self._allocate(args, keywords)
+            torch_caches.check_results(name, *self._dtypes(values))
             self._call(values)
             return self._results(values)
 
         run.__doc__ = self._function.__doc__
         custom_op = sys.modules["torch"].library.custom_op
         operator = custom_op(name, run, mutates_args=self._written, schema=self._schema())
-        operator.register_fake(lambda *args, **named: self._results(self._allocate(args, named)))
+
+        def fake(*args: object, **keywords: object) -> object:
+            values = self._allocate(args, keywords)
+            torch_caches.note_trace(name, *self._dtypes(values))
+            return self._results(values)
+
+        operator.register_fake(fake)
+        self._guard_gradients(name, operator._lib)
+        # A graph calls the kernels by name, but has the rest of the definition built in.
+        torch_caches.register(name, lambda: self._built_in(operator, fake))
+        for method in ("register_autograd", "register_fake"):
+            setattr(operator, method, torch_caches.redefining(name, getattr(operator, method)))
         return operator
+
+    def _dtypes(self, values: Mapping[str, Tensor]) -> tuple[tuple[object, ...], ...]:
+        """Those of the arguments, with the options that may choose others, and of the results."""
+        given = [values[name] for name in self._names]
+        return (
+            tuple(x if isinstance(x, (bool, str)) else getattr(x, "dtype", None) for x in given),
+            tuple(values[name].dtype for name in self._allocators),
+        )
+
+    def _built_in(self, operator: CustomOpDef, fake: object) -> tuple[object, ...]:
+        own_fake = None if operator._abstract_fn is fake else operator._abstract_fn
+        backward = operator._backward_fn, operator._setup_context_fn
+        return self._schema(), dict(self._made), own_fake, *backward
+
+    def _guard_gradients(self, name: str, library: Library) -> None:
+        """torch's own rule drops tangents, and keeps the old history of what is written."""
+        torch = sys.modules["torch"]
+        places = [self._names.index(each) for each in self._written]
+
+        def guarded(key: str) -> Callable[..., object]:
+            usual = torch.library.get_kernel(name, key).call_boxed
+
+            def kernel(keys: object, /, *args: object, **keywords: object) -> object:
+                autograd.refuse_tangents(self._label, args)
+                result = usual(keys, *args, **keywords)
+                autograd.set_history(self._label, args, [args[i] for i in places if i < len(args)])
+                return result
+
+            return kernel
+
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, guarded(key), key, with_keyset=True)
 
     def _allocate(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         values = {**self._defaults, **dict(zip(self._names, args, strict=False)), **keywords}
@@ -143,7 +202,7 @@ class _Operator:
     def _call(self, values: Mapping[str, Any]) -> None:
         args = [values[each.name] for each in self._all if each.kind != each.KEYWORD_ONLY]
         keywords = {p.name: values[p.name] for p in self._all if p.kind == p.KEYWORD_ONLY}
-        kind = (*(getattr(each, "dtype", type(each)) for each in args), *keywords.values())
+        kind = tuple(map(_kind, values.values()))
         if kind in self._checked:
             self._function(*args, **keywords)
             return
@@ -156,8 +215,8 @@ class _Operator:
 
         with intercepted(check):
             self._function(*args, **keywords)
-        if any(call.written for call in calls) and len(self._checked) < 4096:
-            self._checked.add(kind)
+        if any(call.written for call in calls):
+            self._checked.keep(kind, None)
 
     def _refuse_undeclared(self, written: Sequence[Any], values: Mapping[str, Any]) -> None:
         """A compiled graph would reorder or drop a write that it was not told of."""

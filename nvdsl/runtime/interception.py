@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -17,6 +17,19 @@ Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 _HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)
 current_handler = _HANDLER.get
+
+
+# Pairs of a stand-in, which a tool gave a wrapper, and the array that has the real elements.
+standing_in: ContextVar[Sequence[tuple[Array, Array]]] = ContextVar("standing_in", default=())
+
+
+def original(array: Array) -> Array:
+    """`array` itself, or if it is a view of a stand-in, the same view of the real elements."""
+    for stand_in, real in standing_in.get():
+        low, high = stand_in.span
+        if low <= array.address < high:
+            return array._replace(address=array.address - stand_in.address + real.address)
+    return array
 
 
 class PlannedCall(NamedTuple):

@@ -81,6 +81,16 @@ def call(
     return result
 
 
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """For nvdsl's own work on copies, such as a tuning search, in the middle of a wrapper."""
+    token = _report.set(lambda operation: None)
+    try:
+        yield
+    finally:
+        _report.reset(token)
+
+
 def replaced(value: object, change: Callable[[object], object]) -> object:
     """`value`, with each array in it changed."""
     if isinstance(value, (tuple, list)) and any(map(library_of, leaves(value))):

@@ -17,6 +17,7 @@ from nvdsl.errors import ArgumentError
 from nvdsl.runtime import driver, touches
 from nvdsl.runtime.adapters import Array, describe
 from nvdsl.runtime.autograd import leaves
+from nvdsl.runtime.interception import standing_in
 
 _ALIGNMENT = 256  # kept of an example's address
 _FILL = 0x3C  # an ordinary number in every dtype
@@ -40,10 +41,13 @@ class StandIns:
         paged = [each.memory for each in own if each.is_paged]
         exact = len(paged) == len(own)
         watch = nullcontext(standing) if exact else touches.watching(standing, _refuse)
+        pairs = zip(leaves(standing), leaves(values), strict=True)
+        token = standing_in.set([(describe(a), describe(b)) for a, b in pairs if a is not b])
         try:
             with watch as given:
                 yield given
         finally:  # a wrapper may fail over the values that it found
+            standing_in.reset(token)
             if any(map(_is_resident, paged)):
                 _refuse()
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from nvdsl.runtime import mirrors
 from nvdsl.runtime.adapters import Array
+from nvdsl.runtime.interception import original
 from nvdsl.runtime.signature import Argument
 
 _TOLERANCES = {32: 1e-3, 64: 1e-9}  # narrower floats may differ by a few last places
@@ -23,7 +24,7 @@ class Trial:
         self._library: Any = importlib.import_module("cupy") if on_gpu else np
         arrays = [argument for argument in arguments if isinstance(argument.value, Array)]
         self.names = [argument.name for argument in arrays]
-        self._mirrors = mirrors.group({i: argument.value for i, argument in enumerate(arrays)})
+        self._mirrors = mirrors.group({i: original(each.value) for i, each in enumerate(arrays)})
         self._initial = [np.pad(mirror.load(), (mirror.padding, 0)) for mirror in self._mirrors]
         self._buffers = [self._library.empty(data.size, np.uint8) for data in self._initial]
         copies = self._views(self._buffers)

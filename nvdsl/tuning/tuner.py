@@ -16,6 +16,7 @@ from nvdsl.runtime.interception import current_handler, handled_by
 from nvdsl.runtime.keys import constant_key
 from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.signature import Argument
+from nvdsl.runtime.touches import unwatched
 from nvdsl.tuning import store
 from nvdsl.tuning.search import Search
 
@@ -76,7 +77,7 @@ class Tuned:
             return dict(self._configs[0])
         # A tool such as `export` may only plan the caller's calls, but the trials must run.
         to_run = current_handler() is None
-        with self._lock, handled_by(None):
+        with self._lock, handled_by(None), unwatched():
             search = Search(self._function, self._configs, args, keywords, self._tolerance, to_run)
             return dict(self._configs[self._position(search)])
 

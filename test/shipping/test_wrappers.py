@@ -8,6 +8,7 @@ import pytest
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.shipping import stand_ins
+from nvdsl.tuning.trials import Trial
 
 from ..runtime.kernels import axpy
 
@@ -74,3 +75,17 @@ def test_layouts_and_views_are_free_to_use(tmp_path, examples):
         assert not arrays.overlap(x[::2], x[1::2])
 
     assert len(export(tmp_path, look, examples)) == 3
+
+
+def test_a_tuning_search_is_no_touch(tmp_path, examples):
+    function = nv.jit(lambda x, y, *, unused: axpy(x, y, 1.0))
+    tuned = nv.autotune([{"unused": 0}, {"unused": 1}])(function)
+    assert len(nv.export(tmp_path / "f", lambda x, y: tuned(x, y), examples)) == 3
+
+
+def test_trials_read_the_examples_elements(tmp_path):
+    def look(x):
+        trial = Trial(add._signature.read((x[2:],))[0], on_gpu=False)
+        assert trial.outcome(lambda: None)[0].tolist() == [2, 3, 4, 5, 6, 7]
+
+    export(tmp_path, look, (np.arange(8, dtype="f4"), np.ones(8, "f4")))

@@ -197,3 +197,89 @@ def test_two_ranks_share_a_cold_cache(torch, place, cache_dir):
     assert "rank 0: PASS" in output and "rank 1: PASS" in output
     traces, cubins = (min(torch.cuda.device_count(), 2), 1) if place == "cuda" else (1, 0)
     assert len(cache.entries()) == traces + 1 + cubins  # and one lowered function between them
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_backward_through_what_an_operator_wrote_raises(torch, operators, place, backend):
+    def model(w):
+        y = w * 1
+        operators[0](w, y[:], 2.0)
+        return y
+
+    run = torch.compile(model, fullgraph=True, backend=backend) if backend else model
+    y = run(torch.ones(4, device=place, requires_grad=True))
+    assert y.tolist() == [3] * 4
+    with pytest.raises(RuntimeError, match="backward reached add_scaled"):
+        y.sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_operator_drops_no_tangent(torch, operators):
+    with pytest.raises(RuntimeError, match="power has no forward-mode"):
+        torch.func.jvp(lambda x: operators[1](x)[0], (torch.ones(4),), (torch.ones(4),))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_record_an_operator(torch, operators, place):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Squares(torch.nn.Module):
+        def forward(self, x):
+            return operators[1](x)[0]
+
+    example, x = torch.ones(4, device=place), torch.arange(4.0, device=place)
+    for traced in (
+        make_fx(Squares())(example),
+        make_fx(Squares(), pre_dispatch=True)(example),
+        torch.jit.trace(Squares(), example),
+        torch.export.export(Squares(), (example,)).module(),
+    ):
+        assert traced(x).tolist() == [0, 1, 4, 9]
+
+
+def test_a_write_that_only_some_calls_make_is_refused_too(torch):
+    function = nv.jit(axpy)
+
+    @nv.torch_op(writes="y")
+    def add(x, y, backwards: int):
+        function(*((y, x) if backwards else (x, y)), 1.0)
+
+    add(torch.ones(2), torch.ones(2), 0)
+    with pytest.raises(nv.ArgumentError, match="writes to x"):
+        add(torch.ones(2), torch.ones(2), 1)
+
+
+def test_the_caches_key_follows_an_operators_definition(torch):
+    function = nv.jit(axpy)
+
+    def model(x):
+        return torch.ops.tests.changing(x)
+
+    def tag_with(dtype, slope):
+        @nv.torch_op(returns={"out": lambda x: torch.zeros(2, dtype=dtype)}, name="tests::changing")
+        def changing(x, out):
+            function(x, out, 1.0)
+
+        changing.register_autograd(lambda context, gradient: gradient * slope)
+        x = torch.ones(2, requires_grad=True)
+        y = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+        assert y.dtype == dtype and torch.autograd.grad(y.sum(), x)[0].tolist() == [slope] * 2
+        return torch.compiler.config.cache_key_tag
+
+    kinds = (torch.float32, 1), (torch.float64, 1), (torch.float32, 2)
+    assert len({tag_with(*kind) for kind in kinds}) == 3
+
+
+def test_a_graph_is_dropped_when_an_allocation_changes_under_it(torch):
+    function, options = nv.jit(axpy), {"dtype": torch.float32}
+
+    @nv.torch_op(returns={"out": lambda x: torch.zeros(2, **options)})
+    def convert(x, out):
+        function(x, out, 1.0)
+
+    model = torch.compile(lambda x: convert(x).float(), fullgraph=True, backend="aot_eager")
+    model(x := torch.ones(2))
+    options["dtype"] = torch.float64
+    with pytest.raises(nv.ArgumentError, match="graph has been dropped"):
+        model(x)
+    assert model(x).dtype == torch.float32
