@@ -8,6 +8,7 @@ import math
 import os
 import re
 import struct
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from string import Template
@@ -16,8 +17,9 @@ from typing import Any
 from nvdsl import hopper
 from nvdsl.compiler.binary import warn_if_slow
 from nvdsl.dtypes import DType
-from nvdsl.errors import ArgumentError
+from nvdsl.errors import ArgumentError, PerformanceWarning
 from nvdsl.jit import Jit
+from nvdsl.lang.overlaps import Pairs
 from nvdsl.program import ArrayType, Kernel
 from nvdsl.runtime.adapters import describe, library_of
 from nvdsl.runtime.build import Build
@@ -65,8 +67,16 @@ def export(
             raise ArgumentError(
                 "a jit function is exported from one example; mark what varies as dynamic"
             )
-        (call,) = _calls(function, examples[0], constants)
+        (call,) = _calls(function, examples[0], constants, overlaps=())
         entry, given = launcher.routine(call), [a for a in call.arguments if a.type is not None]
+        if pairs := tuple(sorted(call.plan.watched_pairs)):
+            careful = function._plan_call(
+                examples[0], constants, bounded_waits=False, overlaps=pairs
+            )
+            with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
+                fallback = launcher.routine(careful)
+            launcher.routines.append(_by_overlap(given, pairs, entry, fallback))
+            entry = "choose"
         written = {each.name for each in call.written}
     else:
         recorded = _recorded(function, examples, constants)
@@ -81,17 +91,32 @@ def export(
     return [path.with_name(name) for name in files]
 
 
-def _calls(function: Any, args: tuple[Any, ...], constants: Mapping[str, Any]) -> list[PlannedCall]:
+def _calls(
+    function: Any, args: tuple[Any, ...], constants: Mapping[str, Any], **how: object
+) -> list[PlannedCall]:
     calls = []
 
     def plan(called: Jit, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        call = called._plan_call(args, keywords, bounded_waits=False)
+        call = called._plan_call(args, keywords, bounded_waits=False, **how)
         check_arrays(call.plan, [a.value for a in call.arrays], [a.name for a in call.arrays])
         calls.append(call)
 
     with intercepted(plan):
         function(*args, **constants)
     return calls
+
+
+def _by_overlap(given: Sequence[Argument], pairs: Pairs, apart: str, overlapping: str) -> str:
+    """A routine that runs `overlapping` if one of the pairs may overlap, or else `apart`."""
+    arrays = [f"&a{i}" for i, each in enumerate(given) if isinstance(each.type, ArrayType)]
+    tests = " || ".join(f"may_overlap({arrays[i]}, {arrays[j]})" for i, j in pairs)
+    kinds = (arithmetic.held_type(a.type) if isinstance(a.type, DType) else "view" for a in given)
+    parameters = ", ".join(f"{kind} a{i}" for i, kind in enumerate(kinds))
+    passed = ", ".join(f"a{i}" for i in range(len(given)))
+    return (
+        f"static nvdsl_status choose(pass *p, {parameters}) {{\n"
+        f"    return ({tests} ? {overlapping} : {apart})(p, {passed});\n}}"
+    )
 
 
 def _parameter_names(function: Any, count: int) -> list[str]:

@@ -26,6 +26,8 @@ _PURE = (
     *("memref.subview", "memref.reinterpret_cast", "memref.cast", *_SHAPE_QUERIES),
     *("vector.broadcast", "vector.extract", "vector.from_elements", "vector.to_elements"),
 )
+_UNSIGNED = ("arith.divui", "arith.remui")
+_SIGNED = ("arith.subi", "arith.fptosi")
 _PER_THREAD = ("gpu.thread_id", "gpu.lane_id", "nvvm.elect.sync", "nvvm.read.ptx.sreg.tid")
 
 
@@ -70,6 +72,35 @@ def _inputs(item: Any) -> list[Any]:
     if is_result or item.owner == body_of(op, 1):
         return [terminator(op).operands[1 + at]]
     return [op.operands[at], terminator(op, 1).operands[at]]
+
+
+def origins(
+    item: object, stops_at: Callable[[ir.Operation], bool] = lambda op: False
+) -> set[ir.Operation]:
+    """The ops that the value of `item` comes from. A loop's counter comes from its start."""
+    found, seen, pending = set(), set(), [item] if isinstance(item, ir.Value) else []
+    while pending:
+        item = ir.Value(pending.pop())
+        if item not in seen and not stops_at(op := _owner(item)):
+            seen.add(item)
+            found.add(op)
+            pending += _inputs(item) or list(op.operands)[: op.name == "scf.for"]
+    return found
+
+
+def may_be_negative(start: object) -> bool:
+    """Whether an index comes from anything but ids, extents, sums and unsigned arithmetic."""
+
+    def is_unsigned(op: ir.Operation) -> bool:
+        taken = defining_op(op.operands[1]) if op.name == "arith.subi" else op
+        return op.name == "memref.dim" or taken is not None and taken.name in _UNSIGNED
+
+    def is_signed(op: ir.Operation) -> bool:
+        if op.name == "arith.constant":
+            return not isinstance(op.result.type, ir.VectorType) and op.opview.value.value < 0
+        return op.name in _SIGNED or not op.name.startswith(("gpu.", *_PURE))
+
+    return any(map(is_signed, origins(start, is_unsigned)))
 
 
 def _control(op: Any) -> list[Any]:
@@ -171,16 +202,17 @@ def _is_array(item: Any) -> bool:
     return str(item.type).startswith(("memref<", "!nvgpu.tensormap"))
 
 
-def allocations(array: Any) -> set[Any]:
-    """The arguments and allocations that an array, or a tensor map, may be a view of."""
-    found, seen, pending = set(), set(), [array]
-    while pending:
-        if (item := ir.Value(pending.pop())) not in seen:
-            seen.add(item)
-            parents = list(filter(_is_array, _inputs(item)))
-            pending += parents
-            found |= set() if parents else {item}
+def array_sources(array: ir.Value) -> list[ir.Value]:
+    """An array or a tensor map, and all that it may be a view of."""
+    found = [ir.Value(array)]
+    for item in found:
+        found += [x for x in map(ir.Value, _inputs(item)) if _is_array(x) and x not in found]
     return found
+
+
+def allocations(array: ir.Value) -> set[ir.Value]:
+    """The arguments and allocations among its sources."""
+    return {item for item in array_sources(array) if not any(map(_is_array, _inputs(item)))}
 
 
 def accesses(op: Any) -> Iterator[tuple[Any, bool]]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
+
+from mlir import ir
 
 from nvdsl import dtypes, hopper
 from nvdsl.copies import commit_copies, wait_copies
 from nvdsl.emit.ops import only_if
 from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.functions import minimum
 from nvdsl.lang.number import Number, cast
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout
@@ -18,6 +22,7 @@ from nvdsl.pipeline import Cursor
 from nvdsl.threads import elect, fence_proxy, sync_block, warpgroup_id
 from nvdsl.tile import transfers
 from nvdsl.tile.buffers import SharedTile
+from nvdsl.tile.dependence import may_be_negative
 from nvdsl.tile.operations import block_layout
 from nvdsl.tile.plan import Plan
 from nvdsl.tile.regions import Region
@@ -74,7 +79,7 @@ class Expander:
 
     def _way(self, site: Site) -> str:
         target, (source,), _ = site.step.operands_at(site.op)
-        is_free = not (self.plan.is_ordered(source) or self.plan.is_ordered(target))
+        is_free = self.plan.may_use_tma(site.step)
         if isinstance(source, Region) and isinstance(target, SharedTile):
             if is_free and transfers.suits_tma(source, target, storing=False):
                 return "TMA"
@@ -109,7 +114,7 @@ class Expander:
         shape = own is not None and transfers.piece_shape(region, own.shape[0])
         if not shape:
             return None
-        key = region.base, tuple(region.tma_order()), shape
+        key = ir.Value(region.base), tuple(region.tma_order()), shape
         if key not in self._writers:
             free = hopper.SHARED_BYTES - _ROOM_FOR_BARRIERS - current_kernel("a copy").shared_bytes
             slots = min(2, free // (math.prod(shape) * region.dtype.itemsize * self.warpgroups))
@@ -118,8 +123,9 @@ class Expander:
             with written_before(self.start, site.op.location):
                 tma, name = self.maps.get(region, shape), f"{region} on its way out"
                 self._writers[key] = writer = TileWriter(tma, slots=slots, name=name)
-            with written_before(self.end, site.op.location, f"finish the stores to {region}"):
-                writer.drain()
+            if not all(each.step in self.plan.announced for each in self.plan.stores_to(region)):
+                with written_before(self.end, site.op.location, f"finish the stores to {region}"):
+                    writer.drain()
         return self._writers[key]
 
     def _expand(self, site: Site) -> None:
@@ -130,12 +136,16 @@ class Expander:
             self._create_barrier(op.location)
         with written_before(op, op.location, self._label(step, extra)):
             before, after = self._guards(site)
-            if before:
-                self._meet(site)
+            if before or step in self.plan.guarded:
+                self._meet(site, is_before=True)
             ends = [self._resolved(step, item) for item in (target, *sources)]
             result = action(site, *ends, extra)
             if after:
-                self._meet(site, wrote=isinstance(target, SharedTile))
+                self._meet(site, is_before=False)
+        if step in self.plan.announced and not after:
+            label = f"finish the stores to {target}" if isinstance(target, Region) else "barrier"
+            with written_before(op, op.location, label):
+                self._meet(site, is_before=False)
         if result is not None:
             op.result.replace_all_uses_with(result)
 
@@ -167,16 +177,40 @@ class Expander:
             return True, self._ways.get(step) != "TMA"
         return isinstance(step.target, Region) and self.plan.may_overwrite(site), False
 
-    def _meet(self, site: Site, *, wrote: bool = False) -> None:
+    def _meet(self, site: Site, *, is_before: bool) -> None:
         step, exposed = site.step, self._exposed(site.step)
+        by_tma = self._ways.get(step) == "TMA"
         if any(tile.buffer.is_raw for tile in exposed):
             wait_wgmma()
-        if wrote or exposed:
-            fence_proxy()
-        if isinstance(step.target, Region) and self._ways.get(step) == "TMA":
-            with only_if(elect()):
-                wait_stores(written=True)
+        if isinstance(step.target, SharedTile):
+            touched = self._threads_read(step.target) if by_tma else not is_before
+        else:
+            touched = False
+        if touched or exposed:
+            fence_proxy("shared")
+        if any(map(self.plan.is_mapped, (step.target, *step.sources))):
+            fence_proxy("global")
+        stores_by_tma = by_tma and isinstance(step.target, Region)
+        if stores_by_tma:
+            self._finish_stores(fence=not is_before)
         sync_block()
+        if stores_by_tma and is_before and step in self.plan.guarded:
+            fence_proxy("global")
+
+    def _threads_read(self, tile: SharedTile) -> bool:
+        """Whether threads ever load from it, so that a barrier alone does not hold TMA back."""
+        return any(
+            step.kind != "gemm" and self._ways.get(step) != "TMA"
+            for step in (site.step for site in self.plan.uses[tile.buffer])
+            if any(isinstance(x, SharedTile) and x.buffer is tile.buffer for x in step.sources)
+        )
+
+    def _finish_stores(self, *, fence: bool) -> None:
+        """Wait until TMA has written the array. With `fence`, for threads to use it."""
+        with only_if(elect()):
+            wait_stores(written=True)
+            if fence:
+                fence_proxy("global")
 
     def _resolved(self, step: Step, item: Any) -> Any:
         if not isinstance(item, SharedTile):
@@ -195,6 +229,22 @@ class Expander:
 
     def _copy(self, site: Site, target: Any, source: Any, _: None) -> None:
         way = self._ways[site.step]
+        corner = target.tma_corner()[-2:] if way == "TMA" and isinstance(target, Region) else ()
+        if not (doubtful := list(filter(may_be_negative, corner))):
+            self._move(site, target, source, way)
+            return
+        # A TMA store cannot start before its array.
+        is_inside = functools.reduce(minimum, doubtful) >= 0
+        with only_if(is_inside):
+            self._move(site, target, source, way)
+        with only_if(~is_inside):
+            self._finish_stores(fence=True)
+            sync_block()
+            self._move(site, target, source, "threads")
+            fence_proxy()
+            sync_block()
+
+    def _move(self, site: Site, target: Any, source: Any, way: str) -> None:
         if isinstance(source, Fragment):
             self._store(site, source, target, way)
         elif way == "threads":

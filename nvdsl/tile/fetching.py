@@ -53,9 +53,8 @@ class Fetcher:
         }
 
     def _suits_tma(self, step: Step, blocks: int = 1) -> bool:
-        source = step.sources[0]
-        suits = transfers.suits_tma(source, step.target, storing=False, blocks=blocks)
-        return suits and not self.plan.is_ordered(source)
+        suits = transfers.suits_tma(step.sources[0], step.target, storing=False, blocks=blocks)
+        return suits and self.plan.may_use_tma(step)
 
     def _is_multicast(self, ring: Ring) -> bool:
         return any(site.step in self._multicast for turn in ring.turns for site in turn.copies)
@@ -168,7 +167,7 @@ class Fetcher:
             }
             for at, cell in cells.items():
                 cell[()] = first_values[at]
-            if any(self.plan.is_ordered(site.step.sources[0]) for site in loop.copies):
+            if not all(self.plan.may_use_tma(site.step) for site in loop.copies):
                 sync_block()
 
         def fetch(start: Any, stop: Any, title: str) -> None:

@@ -17,10 +17,11 @@ from nvdsl.lang.entry import inline, verify
 from nvdsl.lang.number import static_int
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.threads import NamedBarrier, elect
+from nvdsl.tile import checks
 from nvdsl.tile.dependence import body_of, is_inside, terminator
 from nvdsl.tile.expansion import Expander
 from nvdsl.tile.fetching import Fetcher
-from nvdsl.tile.plan import Plan
+from nvdsl.tile.plan import Plan, regions_of
 from nvdsl.tile.steps import Recording, recording_into, written_before
 from nvdsl.tile.transfers import TensorMaps
 
@@ -103,7 +104,9 @@ class _Builder:
         self._forget_abandoned()
         root = start.parent
         self._leave_out_of_block_size(root)
-        plan, maps = Plan(self.recording, root, self.specialise), TensorMaps()
+        plan, maps = Plan(self.recording, start, self.specialise), TensorMaps()
+        checks.require_inside(region.base for site in plan.sites for region in regions_of(site))
+        checks.move_to_host(self.launch)
         self._allocate(plan)
         fetcher = Fetcher(plan, maps)
         fetcher.create_rings(self.top)

@@ -9,13 +9,13 @@ from typing import Any
 from mlir import ir
 
 from nvdsl import dtypes, hopper
-from nvdsl.emit.ops import vector_of
+from nvdsl.emit.ops import pick, vector_of
 from nvdsl.errors import TraceError, user_line
 from nvdsl.hopper import WARP_SIZE, WGMMA_M
 from nvdsl.lang import memory
 from nvdsl.lang.affine import Affine
 from nvdsl.lang.array import Array
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import COMMUTATIVE, Fragment
 from nvdsl.lang.loops import Body, Range, Stopped
 from nvdsl.lang.number import Number, cast, static_int
 from nvdsl.layouts import Layout, Mode
@@ -25,6 +25,7 @@ from nvdsl.tile.regions import Region
 from nvdsl.tile.steps import STAGES, Recording, current_recording
 from nvdsl.tiles import widest_swizzle
 
+_WARPS = hopper.WARPGROUP_SIZE // WARP_SIZE
 _LANE_MODES = 2  # the digits of an accumulator's layout that lie within a warp
 
 
@@ -74,15 +75,19 @@ def _in_registers(item: Any, recording: Recording, what: str, *, any_order: bool
     return found
 
 
-def _shaped(item: Any, shape: tuple[int, ...] | None = None) -> Any:
+def _shaped(item: Any, shape: tuple[Any, ...] | None = None) -> Any:
     """`item` with the shape of the other end of its operation, or else its own."""
-    if shape is None:
-        if None in item.shape:
-            raise TraceError(
-                f"the slice of {item} has a size known only at run time; "
-                "write it as x[m : m + 64, n : n + 64]"
-            )
-        shape = item.shape
+    if shape is None and isinstance(item, Region) and item.is_ambiguous:
+        raise TraceError(
+            f"the slice of {item} has a negative start and a stop of 0 or more, so it may be a "
+            "halo or count from the end; give tile.load a shape, or write x[-64:] for the end"
+        )
+    shape = item.shape if shape is None else shape
+    if None in shape:
+        raise TraceError(
+            f"the slice of {item} has a size known only at run time; "
+            "write it as x[m : m + 64, n : n + 64]"
+        )
     if isinstance(item, Region):
         return item.fitted(shape)
     if item.shape != shape:
@@ -117,7 +122,7 @@ def fragment(shape: Any, dtype: Any = dtypes.f32, *, fill: Any = 0) -> Fragment:
 def load(source: Any, shape: Any = None, *, fill: Any = 0) -> Fragment:
     """A slice of an array, or a shared tile, as a fragment. Past the array's edges it has `fill`.
 
-    A slice of one axis gives a row. `shape` is for a slice whose size is not known, or is clipped.
+    A slice of one axis gives a row. `shape` is for a slice whose size is not known.
     """
     recording = current_recording("tile.load")
     wanted = None if shape is None else _matrix_shape(shape, "a fragment")
@@ -143,8 +148,8 @@ def copy(source: Any, destination: Any) -> None:
     else:
         source = _in_memory(source, "the source")
     if isinstance(source, Region):
-        takes_shape = isinstance(target, SharedTile) or None not in target.shape
-        source = _shaped(source, target.shape if takes_shape else None)
+        to_tile = isinstance(target, SharedTile)
+        source = _shaped(source, target.shape if to_tile else source.common_shape(target))
     recording.add("copy", _shaped(target, source.shape), source)
 
 
@@ -184,7 +189,7 @@ def gemm(a: Any, b: Any, accumulator: Any = None) -> Fragment:
 
 
 def reduce(x: Any, combine: Callable[[Any, Any], Any], axis: int) -> Fragment:
-    """Fold `axis` of a fragment to an extent of 1 with an associative function.
+    """Fold `axis` of a fragment to an extent of 1, in order, with an associative function.
 
     Unlike a fragment's own `sum` and `max`, it can go down columns, through shared memory.
     """
@@ -193,16 +198,26 @@ def reduce(x: Any, combine: Callable[[Any, Any], Any], axis: int) -> Fragment:
     if axis not in (0, -2) or x.shape[0] == 1:
         return x.reduce(combine, axis)
     lanes, warps = x.layout.threads[:_LANE_MODES], x.layout.threads[_LANE_MODES:]
-    partial = Fragment(replace(x.layout, threads=lanes), x.values).reduce(combine, 0)
-    count = recording.threads // WARP_SIZE
-    sums = memory.shared((count, 1, x.shape[1]), partial.dtype, name="tile.reduce")
+    # A warp has 16 rows of each 64. Where order matters, each such band is folded by itself.
+    *within, across = x.layout.values
+    bands = 1 if combine in COMMUTATIVE else across.extent
+    band = replace(x.layout, threads=lanes, values=tuple(within) if bands > 1 else x.layout.values)
+    length = len(band.positions)
+    parts = [
+        Number(pick(x.values, range(i * length, (i + 1) * length)), x.dtype) for i in range(bands)
+    ]
+    partials = [Fragment(band, part).reduce(combine, 0) for part in parts]
+    count = recording.threads // WARP_SIZE * bands
+    sums = memory.shared((count, 1, x.shape[1]), partials[0].dtype, name="tile.reduce")
     recording.add("sync", None)
-    partial.store(sums[warp_id()])
+    group, warp = divmod(warp_id(), _WARPS)
+    for i, partial in enumerate(partials):
+        partial.store(sums[(group * bands + i) * _WARPS + warp])
     recording.add("sync", None)
     layout = replace(partial.layout, threads=(*partial.layout.threads, *_copies(warps)))
     folded = Fragment.load(layout, sums[0])
-    for warp in range(1, count):
-        folded = Fragment(layout, combine(folded.values, Fragment.load(layout, sums[warp]).values))
+    for i in range(1, count):
+        folded = Fragment(layout, combine(folded.values, Fragment.load(layout, sums[i]).values))
     return folded
 
 

@@ -13,9 +13,11 @@ from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.trace import current_kernel
 from nvdsl.tile import dependence
+from nvdsl.tile.aliases import Aliases
 from nvdsl.tile.buffers import Buffer, SharedTile
 from nvdsl.tile.dependence import LOADS, LOOPS, Slice, ancestors, body_of, is_inside, terminator
 from nvdsl.tile.regions import Region
+from nvdsl.tile.signals import Signals
 from nvdsl.tile.steps import STAGES, Recording, Site, Step, is_placeholder, values_in
 
 _FIRST_CARRIED = 1  # a loop's first argument is its counter
@@ -75,6 +77,14 @@ def _tiles(*items: Any) -> list[SharedTile]:
     return [item for item in items if isinstance(item, SharedTile)]
 
 
+def regions_of(site: Site) -> list[Region]:
+    return [x for x in (site.step.target, *site.step.sources) if isinstance(x, Region)]
+
+
+def _global_regions(site: Site) -> list[Region]:
+    return [x for x in regions_of(site) if not (x.base.is_shared or x.base.is_local)]
+
+
 def _innermost_loop(op: Any) -> Any:
     return next((parent for parent in ancestors(op) if parent.name in LOOPS), None)
 
@@ -85,9 +95,10 @@ def _statement(op: Any, block: Any) -> Any:
 
 
 class Plan:
-    """The decisions for the steps inside `root`, which is the launch or its consumers' role."""
+    """The decisions for the steps after `start`, in the launch or in its consumers' role."""
 
-    def __init__(self, recording: Recording, root: Any, specialise: bool) -> None:
+    def __init__(self, recording: Recording, start: ir.Operation, specialise: bool) -> None:
+        root = start.parent
         self.recording, self.specialise = recording, specialise
         self._kernel = current_kernel("a tile kernel")
         self.launch = self._kernel.body.owner.operation
@@ -98,12 +109,21 @@ class Plan:
             for buffer in {tile.buffer: 0 for tile in _tiles(site.step.target, *site.step.sources)}:
                 self.uses[buffer].append(site)
             self._check(site)
+        signals, self._aliases = Signals(start), Aliases(self.launch)
+        self._signals = signals
+        exposed = [site for site in self.sites if _global_regions(site)]
+        # The steps on arrays that a flag may guard, and those that one may announce.
+        self.guarded = {site.step for site in exposed if signals.acquires_before(site.op)}
+        self.announced = {site.step for site in exposed if signals.releases_after(site.op)}
         self._survey_arrays(root)
+        self._aliases.refuse_races(self.sites, between_blocks=not signals.waits_for_others)
         for buffer, sites in self.uses.items():
             buffer.column_major = buffer.can_be_column_major() and _wants_columns(buffer, sites)
         self.loops = [
             self._plan_loop(op) for op in nested_ops(root, "scf.for") if STAGES in op.attributes
         ]
+        if any(self._must_stay(copy, loop) for loop in self.loops for copy in loop.copies):
+            self.loops = []  # all of them, since loops may share their tiles
         self.turns = [turn for loop in self.loops for turn in loop.turns]
         self.rings = self._plan_rings()
         self.staged = {buffer: ring for ring in self.rings for buffer in ring.buffers}
@@ -124,11 +144,10 @@ class Plan:
                 "this copy reads and writes the same memory; go through tile.load", site.line
             )
         if step.is_collective:
-            regions = [x for x in (step.target, *step.sources) if isinstance(x, Region)]
             needed = Slice(
                 [op],
                 self.launch,
-                operands=values_in(regions),
+                operands=values_in(regions_of(site)),
                 is_given=lambda x: is_placeholder(x) or self._picks_role(x),
             )
             if culprit := needed.find(dependence.differs_by_thread):
@@ -142,20 +161,38 @@ class Plan:
         self.writers: dict[Any, list[Any]] = defaultdict(list)  # ops, by allocation
         self._stores: dict[Any, list[Site]] = defaultdict(list)
         used: set[Any] = set()  # other than by a tile operation's store
+        self._mapped: set[ir.Value] = set()  # used by the kernel's own TMA
         for op in nested_ops(root):
             for array, writes in () if is_placeholder(op) else dependence.accesses(op):
                 used.add(array)
                 self.writers[array] += [op] * writes
+                if any("tensormap" in str(operand.type) for operand in op.operands):
+                    self._mapped.add(array)
         for site in self.sites:
             for array in _arrays(site.step.target):
                 self.writers[array].append(site.op)
                 self._stores[array].append(site)
             used.update(*map(_arrays, site.step.sources))
-        self._ordered = {array for array in used if self.writers[array]}
+        written = {array for array, ops in self.writers.items() if ops}
+        aliases = self._aliases
+        aliases.watch(used | written, written)
+        self._ordered = used & written
+        self._ordered |= used & aliases.of(written) | written & aliases.of(used | written)
+        self._mapped |= aliases.of(self._mapped)
 
     def is_ordered(self, item: Any) -> bool:
         """Whether the kernel both writes and otherwise uses an array, so that threads must meet."""
         return not self._ordered.isdisjoint(_arrays(item))
+
+    def may_use_tma(self, step: Step) -> bool:
+        """Whether no thread's write to the copy's array has to be seen by TMA."""
+        source = step.sources[0]
+        is_guarded_load = step in self.guarded and isinstance(source, Region)
+        return not (is_guarded_load or self.is_ordered(source) or self.is_ordered(step.target))
+
+    def is_mapped(self, item: object) -> bool:
+        """Whether low-level code reaches the array through a tensor map."""
+        return not self._mapped.isdisjoint(_arrays(item))
 
     def stores_to(self, region: Region) -> list[Site]:
         return [site for array in _arrays(region) for site in self._stores[array]]
@@ -187,7 +224,21 @@ class Plan:
                 joined.readers += turn.readers
                 joined.first = turn.first if _precedes(turn.first, joined.first) else joined.first
         loop.turns = list(merged.values())
+        if self._signals.releases_in(op):
+            for turn in loop.turns:  # a flag may say that the array has been read
+                turn.first = turn.copies[0].op
         return loop
+
+    def _must_stay(self, copy: Site, loop: Loop) -> bool:
+        """Whether running ahead would overtake a flag, or a write to an overlapping argument."""
+        if copy.step in self.guarded and (self.specialise or self._signals.acquires_in(loop.op)):
+            return True
+        scope = self.launch if self.specialise else loop.op
+        loads = [op for op in Slice([copy.op], scope).ops if op.name in LOADS]
+        read = _arrays(copy.step.sources[0]).union(
+            *(dependence.allocations(op.operands[0]) for op in loads)
+        )
+        return self._writer(self._aliases.of(read), scope) is not None
 
     def _writer(self, arrays: set[Any], scope: Any) -> Any:
         """An op inside `scope` that may write one of `arrays`, or None."""

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
-from typing import Any
-
-from mlir import ir
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
 
 from nvdsl import dtypes, hopper
-from nvdsl.emit.ops import defining_op, emit
+from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array, Cut
 from nvdsl.lang.functions import maximum, minimum
 from nvdsl.lang.indexing import Window
-from nvdsl.lang.number import cast, form_of, known_value
+from nvdsl.lang.number import form_of, known_value
 from nvdsl.program import Alignment
+from nvdsl.tile import checks, slices
 from nvdsl.tile.dependence import is_in_kernel
-from nvdsl.tile.steps import on_host
 
+Item = TypeVar("Item")
 _TMA_RANK = 5
 Limits = tuple[tuple[Any, Any], ...]
 
@@ -30,11 +29,13 @@ def _is_whole(chosen: Window, extent: Any) -> bool:
     )
 
 
-def _windows(cut: Cut) -> list[tuple[Window, bool]]:
+def _windows(cut: Cut, unclipped: Collection[int]) -> list[tuple[Window, bool]]:
     """The window on each of the parent's axes, and whether it leaves part of a kept axis out."""
-    extents = cut.parent.shape
-    windows = cut.windows or [Window(0, extent) for extent in extents]
-    return [(w, w.kept and not _is_whole(w, n)) for w, n in zip(windows, extents, strict=True)]
+    pairs = list(zip(slices.clipped_windows(cut), cut.parent.shape, strict=True))
+    if unclipped:
+        written = slices.written_windows(cut)
+        pairs = [written[axis] if axis in unclipped else pair for axis, pair in enumerate(pairs)]
+    return [(w, w.kept and not _is_whole(w, extent)) for w, extent in pairs]
 
 
 def _at_least(a: Any, b: Any) -> bool:
@@ -42,12 +43,16 @@ def _at_least(a: Any, b: Any) -> bool:
     return not difference.terms and difference.constant >= 0
 
 
+def _replaced(items: tuple[Item, ...], at: int, item: Item) -> tuple[Item, ...]:
+    return (*items[:at], item, *items[at + 1 :])
+
+
 def _start_alignment(array: Array) -> int:
     if array.measure is not None:
         return array.measure().start
     if array.cut is None:
         return array.alignment
-    parent, windows, _ = array.cut
+    parent, windows = array.cut.parent, array.cut.windows
     steps = zip(windows or (), parent.static_strides, strict=False)
     shifts = [form_of(chosen.start).multiple * (stride or 1) for chosen, stride in steps]
     return math.gcd(_start_alignment(parent), *(n * array.dtype.itemsize for n in shifts))
@@ -57,29 +62,47 @@ class Region:
     """A matrix inside `base`: `axes` are base's along its rows and columns, None for one of 1.
 
     `starts` has an entry for each axis of base, and so has `limits`: the bounds of the slices that
-    were taken along it, outside which nothing is touched.
+    were taken along it, outside which nothing is touched. Constant bounds count as they were
+    written, or as NumPy has `clipped` them.
     """
 
     run_time_fields = ("base", "starts", "limits")
 
-    def __init__(self, view: Array) -> None:
+    def __init__(self, view: Array, *, clipped: bool = False) -> None:
         if view.ndim not in (1, 2):
             raise TraceError(f"a tile is cut from one or two axes, unlike {view!r}; index the rest")
         self.base, self.name = view, view.name
         self.is_vector = view.ndim == 1
         self.axes: tuple[int | None, ...] = (None, 0) if self.is_vector else (0, 1)
-        self.shape: tuple[Any, ...] = (1, *view.static_shape)[-2:]
+        sizes = view.static_shape if clipped else map(known_value, slices.written_shape(view))
+        self.shape: tuple[Any, ...] = (1, *sizes)[-2:]
         self.starts: tuple[Any, ...] = (0,) * view.ndim
         self.limits: tuple[Limits, ...] = ((),) * view.ndim
-        while self.base.cut is not None and self._rise(self.base.cut):
+        while self.base.cut is not None and self._rise(self.base.cut, clipped):
             pass
+        self._refuse_lost_halo()
+        self._view: Array | None = view  # until it is fitted
+        # NumPy would take something from the array's end, so only the tile's shape can tell.
+        self.is_ambiguous = any(
+            known_value(taken.size) and slices.kernel_cut(cut) for cut, taken in slices.halos(view)
+        )
 
-    def _rise(self, cut: Cut) -> bool:
+    def _refuse_lost_halo(self) -> None:
+        for view, taken in slices.halos(self.base):
+            if slices.kernel_cut(view) or not known_value(taken.size):
+                raise TraceError(
+                    f"a slice of {self.name} from a negative start to a stop of 0 or more is a "
+                    "halo, which must be cut in the kernel, after any step or reshape"
+                )
+
+    def _rise(self, cut: Cut, clipped: bool) -> bool:
         """Restate the region in its base's parent, unless the base has edges of its own."""
         if (axes := cut.axes) is None:
             return False
-        windows = _windows(cut)
-        if not is_in_kernel(defining_op(self.base)):
+        on_host = not is_in_kernel(defining_op(self.base))
+        own = [axes[axis] for axis in self.axes if axis is not None and not (clipped or on_host)]
+        windows = _windows(cut, [axis for axis in own if axis is not None])
+        if on_host:
             if any(partial for _, partial in windows):
                 return False
         elif any(chosen.step != 1 for chosen, _ in windows):
@@ -127,15 +150,22 @@ class Region:
     def fitted(self, shape: Sequence[int]) -> Region:
         """The region as a tile of `shape`, without the limits that such a tile cannot pass."""
         region = self.T if self.is_vector and shape[0] != 1 and shape[1] == 1 else self
+        for side, wanted in enumerate(shape):
+            region = region._clipped_to(side, wanted) or region
+        for index_axis, index in enumerate(self.starts):
+            if index_axis not in self.axes:
+                checks.expect_in_range(self.base, index_axis, index)
         limits = list(region.limits)
-        for axis, size, wanted in zip(region.axes, region.shape, shape, strict=True):
+        for side, (axis, size, wanted) in enumerate(
+            zip(region.axes, region.shape, shape, strict=True)
+        ):
             if size not in (None, wanted) and not (size < wanted and region._ends(axis, size)):
                 raise TraceError(
                     f"the slice of {self.name} has the shape {self.shape}, but the tile has "
                     f"{tuple(shape)}; a slice may be smaller only where its array ends"
                 )
-            if axis is not None and size is None and not limits[axis]:
-                region._require_at_most(axis, wanted)
+            if size is None:
+                self._require_at_most(0 if self.is_vector else side, wanted)
             if axis is not None:
                 start, extent = region.starts[axis], region.base.static_shape[axis]
                 limits[axis] = tuple(
@@ -144,15 +174,49 @@ class Region:
                     if not (_at_least(start, low) or known_value(low) == 0)
                     or not (_at_least(high, start + wanted) or extent and _at_least(high, extent))
                 )
-        return region._with(shape=tuple(shape), limits=tuple(limits))
+        return region._with(shape=tuple(shape), limits=tuple(limits), _view=None)
+
+    def _clipped_to(self, side: int, wanted: int) -> Region | None:
+        """The region as NumPy clips it along one side, if only that makes it fit in `wanted`."""
+        axis, size = self.axes[side], self.shape[side]
+        if axis is None or size is None or size <= wanted or self._view is None:
+            return None
+        clipped = Region(self._view, clipped=True)
+        if clipped.base is not self.base:
+            return None
+        size = clipped.shape[clipped.axes.index(axis)]
+        is_shifted = form_of(clipped.starts[axis]) != form_of(self.starts[axis])
+        if not size or size > wanted or is_shifted and size != wanted:
+            return None
+        return self._with(
+            shape=_replaced(self.shape, side, size),
+            starts=_replaced(self.starts, axis, clipped.starts[axis]),
+            limits=_replaced(self.limits, axis, clipped.limits[axis]),
+        )
+
+    def common_shape(self, other: Region) -> tuple[int | None, ...]:
+        """That of a copy between the two: the larger, unless it is so only past its array's end."""
+        ends = [self, other]
+        if self.is_vector != other.is_vector and ends[self.is_vector].shape[1] == 1:
+            ends = [end.T if end.is_vector else end for end in ends]
+
+        def extent(side: int) -> int | None:
+            known = [end for end in ends if end.shape[side] is not None]
+            if not known:
+                return None
+            small, large = (pick(known, key=lambda end: end.shape[side]) for pick in (min, max))
+            return (small if large._clipped_to(side, small.shape[side]) else large).shape[side]
+
+        return extent(0), extent(1)
 
     def _require_at_most(self, axis: int, wanted: int) -> None:
-        """Have each call check that a whole axis, of a dynamic extent, fits in the tile."""
-        if not is_in_kernel(defining_op(self.base)):
-            message = f"axis {axis} of {self.name} is longer than its tile's {wanted}; slice it"
-            with on_host():
-                fits = cast(self.base.shape[axis] <= wanted, dtypes.bool_)
-                emit("cf.assert", fits, msg=ir.StringAttr.get(message))
+        """An axis of the view that runs to the array's end must not be cut short."""
+        if self._view is not None and (length := slices.open_length(self._view, axis)) is not None:
+            checks.require(
+                length <= wanted,
+                f"axis {axis} of {self.name} is longer than its tile's {wanted}; "
+                "give its slice a stop",
+            )
 
     def _ends(self, axis: int | None, size: int) -> bool:
         """Whether Python may have clipped the slice."""

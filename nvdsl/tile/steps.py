@@ -56,7 +56,8 @@ class Step:
             raw = next(operands)
             if isinstance(leaf, Number):
                 return Number(raw, leaf.dtype, leaf.form)
-            return leaf if leaf == raw else Array(raw, leaf.dtype, alignment=leaf.alignment)
+            is_same = ir.Value(leaf) == ir.Value(raw)
+            return leaf if is_same else Array(raw, leaf.dtype, alignment=leaf.alignment)
 
         return unflatten(self._structure, map(renewed, self._leaves))
 

@@ -17,6 +17,7 @@ from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import CompiledKernel
 
 from ..runtime.kernels import axpy
+from ..tile.kernels import one_block, running_sum, shifted
 from .c_driver import Library, Refused, SimulatedDriver, array_struct, compile_c
 
 pytestmark = pytest.mark.skipif(not ptxas.find_tool("ptxas"), reason="needs ptxas")
@@ -271,6 +272,26 @@ def test_a_trace_that_asked_for_alignment_needs_as_much(exported):
         run(x[:, 1:65], out)
     run(x[:, 8:], out)
     np.testing.assert_array_equal(out, 2 * x[:, 8:])
+
+
+def test_a_tile_kernel_is_run_in_order_on_arrays_that_overlap(exported):
+    x, out = np.zeros((2, 256, 8), np.float32)
+    run = exported(one_block(running_sum), (x, out))
+    run(x, out)
+    assert out[::64, 0].tolist() == [0, 1, 1, 1]
+    run(x, x)
+    assert x[::64, 0].tolist() == [0, 1, 2, 3]
+
+
+def test_overlaps_that_blocks_would_race_on_are_refused(exported):
+    x = integers(136, 16, dtype=np.float32)
+    left, right, before = x[:128, :8], x[:128, 8:], x.copy()
+    run = exported(shifted, (left, right), by=0)
+    with pytest.raises(Refused, match="x and out share memory"):
+        run(left, x[8:, :8])
+    run(left, right)
+    run(left, left)
+    np.testing.assert_array_equal(x[:128], np.tile(2 * before[:128, :8], 2))
 
 
 def test_the_driver_and_the_device_are_checked(mock, tmp_path):

@@ -1,18 +1,9 @@
 """Tile kernels and data that several test files use."""
 
 import numpy as np
-from hypothesis import HealthCheck, Phase
 
 import nvdsl as nv
 from nvdsl import tile
-
-SEEDED = {
-    "derandomize": True,
-    "deadline": None,
-    "database": None,
-    "phases": [Phase.explicit, Phase.generate],
-    "suppress_health_check": list(HealthCheck),
-}
 
 
 def integers(shape, dtype=np.float16, seed=0):
@@ -46,11 +37,31 @@ gemm = nv.jit(gemm_function)
 dynamic_gemm = nv.jit(gemm_function, dynamic=True)
 
 
-def one_block(body, **options):
+def one_block(body, dynamic=False, **options):
     """A function that runs `body(*arguments)` as a tile kernel of one block."""
 
-    @nv.jit
+    @nv.jit(dynamic=dynamic)
     def launch(*arguments):
         tile.kernel(grid=1, **options)(body)(*arguments)
 
     return launch
+
+
+def running_sum(x, out):
+    """In place, each tile becomes one more than the tile before it."""
+    staging = tile.shared((64, 8), nv.f32)
+    for m in tile.pipelined(0, 192, 64, num_stages=3):
+        tile.copy(x[m : m + 64], staging)
+        tile.copy(tile.load(staging) + 1, out[m + 64 : m + 128])
+
+
+@nv.jit
+def shifted(x, out, *, by):
+    """`out[i] = 2 * x[i + by]`, with a block for each 64 rows."""
+
+    @tile.kernel(grid=nv.cdiv(out.shape[0], 64))
+    def kernel():
+        m = 64 * nv.block_id.x
+        tile.copy(2 * tile.load(x[m + by : m + by + 64]), out[m : m + 64])
+
+    kernel()

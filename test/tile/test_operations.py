@@ -1,5 +1,6 @@
 """Copies, fills and reductions outside pipelined loops."""
 
+import functools
 import operator
 
 import numpy as np
@@ -178,3 +179,25 @@ def test_a_dynamic_axis_must_fit_in_its_tile():
     np.testing.assert_array_equal(x, 2)
     with pytest.raises(nv.Error, match="axis 0 of .* is longer than its tile's 64"):
         double(np.ones((65, 8), np.float32))
+
+
+def then(first, second):
+    """Compose two maps x -> a * x + b modulo 251, each packed as 256 * a + b."""
+    scale = second // 256
+    return first // 256 * scale % 251 * 256 + (first % 256 * scale + second % 256) % 251
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"), [((64, 24), 128), ((128, 1), 128), ((256, 8), 256), ((1, 40), 256)]
+)
+def test_a_reduction_keeps_its_operands_in_order(device, shape, block):
+    def body(x, of_columns, of_rows):
+        for axis, out in enumerate((of_columns, of_rows)):
+            tile.copy(tile.reduce(tile.load(x), then, axis), out)
+
+    scales, offsets = np.random.default_rng(0).integers(1, 251, (2, *shape), np.int32)
+    x = 256 * scales + offsets
+    of_columns, of_rows = np.zeros_like(x[:1]), np.zeros_like(x[:, :1])
+    one_block(body, block=block)(x, of_columns, of_rows)
+    np.testing.assert_array_equal(of_columns[0], functools.reduce(then, x))
+    np.testing.assert_array_equal(of_rows[:, 0], functools.reduce(then, x.T))

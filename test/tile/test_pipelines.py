@@ -10,7 +10,8 @@ import nvdsl as nv
 from nvdsl import tile
 from nvdsl.kernels import tiled
 
-from .kernels import SEEDED, dynamic_gemm, gemm, integers, one_block, product
+from .kernels import dynamic_gemm, gemm, integers, one_block, product
+from .seeded import SEEDED
 
 both_ways = pytest.mark.parametrize("specialise", [False, True], ids=["plain", "specialised"])
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 import nvdsl as nv
 from nvdsl import tile
 
-from .kernels import SEEDED, integers, one_block
+from .kernels import integers, one_block
+from .seeded import SEEDED
 
 SIDE = 128
 # Two shared tiles, two arrays, a fragment, and a tile that the loop fills ahead.
