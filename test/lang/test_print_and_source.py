@@ -1,8 +1,10 @@
 """`print`, `assert`, and kernels that come from somewhere other than a file."""
 
+import importlib
 import linecache
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -80,7 +82,13 @@ def test_a_notebook_cell_is_rewritten_and_may_be_edited(device, monkeypatch, cap
 
 
 @pytest.mark.parametrize(
-    "statement", ["if t: out[t] = t", "for i in nv.range(t): out[t] = t", "print(t)"]
+    "statement",
+    [
+        "if t: out[t] = t",
+        "for i in nv.range(t): out[t] = t",
+        "print(t)",
+        "out[t] = (t > 0) is True",
+    ],
 )
 def test_without_source_the_error_says_why(statement):
     with pytest.raises(nv.TraceError, match="source"):
@@ -109,3 +117,48 @@ def test_lambdas_on_one_line_are_told_apart():
 def test_the_interactive_prompt_runs_a_branch_or_says_why_not():
     said = python("-i", script=KERNEL.format(statement="out[t] = 7 if t < 2 else 1"))
     assert ("[7 7 1 1]" if sys.version_info >= (3, 13) else "Python keeps none for <stdin>") in said
+
+
+def test_a_printed_f_string_shows_values_in_every_form(device, capfd):
+    def body(x):
+        t = nv.thread_id.x
+        print(f"{t=} {t!r} {(t, 'a')} {x.load()}", sep=None)
+
+    run(body, np.int32([1, 2]))
+    assert capfd.readouterr().out == "t=0 0 (0, 'a') [1, 2]\n"
+
+
+MODULE = """
+def body(out):
+    assert out[0] < 5
+    if out[0] > 0:
+        out[1] = 1
+        out[2] = 2
+"""
+
+
+def loaded(path, monkeypatch):
+    monkeypatch.syspath_prepend(path)
+    monkeypatch.delitem(sys.modules, "test_loaded", raising=False)
+    return importlib.import_module("test_loaded").body  # pytest rewrites a module of this name
+
+
+@pytest.mark.parametrize(
+    "edit", [("= 1", "= 3"), ("< 5", "< 0"), ("        out[2]", "    out[2]"), ("out):", "out")]
+)
+@pytest.mark.parametrize("assertion", ["assert", "_ ="])
+def test_edited_source_is_not_traced(tmp_path, monkeypatch, edit, assertion):
+    path, text = tmp_path / "test_loaded.py", MODULE.replace("assert", assertion)
+    path.write_text(text)
+    body = loaded(tmp_path, monkeypatch)
+    path.write_text(text.replace(*edit))
+    with pytest.raises(nv.TraceError, match="does not match the code that is running"):
+        run(body, np.zeros(3))
+
+
+def test_source_comes_from_the_loader(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "modules.zip", "w") as archive:
+        archive.writestr("test_loaded.py", MODULE)
+    out = np.array([1, 0, 0])
+    run(loaded(tmp_path / "modules.zip", monkeypatch), out)
+    assert out.tolist() == [1, 1, 2]
