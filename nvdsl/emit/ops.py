@@ -9,6 +9,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl.emit.locations import explicit_location
+from nvdsl.errors import TraceError
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"
 DYNAMIC = -(2**63)  # MLIR's marker for an extent, stride or offset that is not static
@@ -47,10 +48,13 @@ def emit(
     built = {k: _attribute(v) for k, v in attributes.items() if v is not None and v is not False}
     if segmented:
         built["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([len(group) for group in groups])
+    values, context = [operand for group in groups for operand in group], ir.Context.current
+    if any(getattr(x, "context", context) is not context for x in values):  # MLIR would crash
+        raise TraceError("this uses a value of a trace that has ended; pass it as an argument")
     return ir.Operation.create(
         name,
         results=[as_type(result) for result in results],
-        operands=[operand for group in groups for operand in group],
+        operands=values,
         attributes=built,
         regions=regions,
         loc=explicit_location(),

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from nvdsl.errors import TraceError
 from nvdsl.lang import control, number
 from nvdsl.lang.calls import special
-from nvdsl.lang.exceptions import TOO_DEEP, failing_at_run_time, reraise
+from nvdsl.lang.exceptions import failing_at_run_time, limit_nesting, reraise
 from nvdsl.lang.lookups import size
 from nvdsl.lang.number import Number
 from nvdsl.lang.presence import whole
@@ -19,7 +18,6 @@ from nvdsl.lang.trace import current
 
 Truth = bool | Number
 Side = Callable[[], Any]
-_MOST_NESTED = 250  # under a raised recursion limit, an endless recursion would overflow C's stack
 
 
 def truth(x: object) -> Any:
@@ -39,8 +37,7 @@ def branch(condition: object, then: Side, otherwise: Side = control.nothing) -> 
     if not isinstance(condition, Number):
         return then() if condition else otherwise()
     trace = current()
-    if len(trace.regions) > _MOST_NESTED:
-        raise TraceError(TOO_DEEP)
+    limit_nesting(trace)
     first = then if then is control.skipped else failing_at_run_time(then)
     chosen = control.branch(condition, first, failing_at_run_time(otherwise))
     if chosen is NOTHING:  # both sides raised

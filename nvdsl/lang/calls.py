@@ -9,21 +9,26 @@ import dis
 import importlib
 import itertools
 from collections.abc import Callable
-from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from functools import lru_cache, partial, singledispatch
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from nvdsl.emit.locations import expect_file
 from nvdsl.errors import SourceLine, TraceError
 from nvdsl.lang import rewrite, source
 from nvdsl.lang.lookups import careful
+from nvdsl.lang.number import Number
 from nvdsl.lang.syntax import DISPATCH
 from nvdsl.lang.trace import active_trace, current
 
 Function = Callable[..., Any]
 # What stands for a function of Python's own, by that function's id. `dispatch` fills it.
 REPLACEMENTS: dict[int, Function] = {}
+SEQUENCE_METHODS: dict[str, Function] = {}  # the same for those of lists and tuples, by name
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__  # type: ignore[arg-type]
+_SINGLE_DISPATCH = singledispatch(iter).__code__  # type: ignore[attr-defined]
 
 
 def member(cls: type, name: str) -> object:
@@ -78,10 +83,31 @@ def _refuse_identity_tests(code: CodeType, reason: source.Unreadable) -> None:
             raise TraceError(f"`is {operand.argval}` cannot be traced here: {reason}", line)
 
 
+def classes_of(number: Number) -> tuple[type, type]:
+    """Python's and NumPy's class of what a run-time number stands for."""
+    dtype, numpy = number.dtype, number.dtype.numpy.type
+    if dtype.is_float:
+        return float, numpy if issubclass(numpy, np.floating) else np.float32
+    return (int if dtype.is_integer else bool), numpy
+
+
+def _single_dispatch(function: Any, first: object, /, *args: object, **keywords: object) -> object:
+    classes = classes_of(first) if isinstance(first, Number) else [type(first)]
+    chosen, *others = set(map(function.dispatch, classes))
+    if others:
+        raise TraceError(
+            f"{first!r} may stand for Python's number or for NumPy's, and {function.__name__} "
+            "tells them apart; register numbers.Integral or numbers.Real"
+        )
+    return callee(chosen)(first, *args, **keywords)
+
+
 def _rewritten(function: FunctionType) -> Function:
     original = function.__code__
     if original is _CONTEXT_MANAGER:
         return contextlib.contextmanager(callee(vars(function)["__wrapped__"]))
+    if original is _SINGLE_DISPATCH:
+        return partial(_single_dispatch, function)
     if DISPATCH in original.co_freevars:
         return function
     if not source.is_users(function):
@@ -136,6 +162,9 @@ def callee(function: Any) -> Any:
         return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
+    if isinstance(function, BuiltinMethodType) and type(function.__self__) in (list, tuple):
+        if method := SEQUENCE_METHODS.get(function.__name__):
+            return careful(function, partial(method, function.__self__))
     if replacement := REPLACEMENTS.get(id(function)):
         return careful(function, replacement)
     if member(type(function), "__call__") is vars(type)["__call__"]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, MappingView, Sequence
 from functools import partial
@@ -16,13 +16,15 @@ from nvdsl import dtypes
 from nvdsl.emit.ops import defining_op
 from nvdsl.errors import TraceError
 from nvdsl.lang.branches import all_of, and_, any_of, branch, not_, truth
-from nvdsl.lang.calls import callee, is_generated, member, special
+from nvdsl.lang.calls import callee, classes_of, is_generated, member, special
+from nvdsl.lang.exceptions import assert_
 from nvdsl.lang.lookups import presence_in, refuse_copies
 from nvdsl.lang.loops import Range
-from nvdsl.lang.number import Number, Operators, is_number
+from nvdsl.lang.number import FORMAT_MARK, Number, Operators, is_number, where
 from nvdsl.lang.operators import binary, defines_operators
 from nvdsl.lang.presence import decided, whole
 
+_SHOWN_VALUE = re.compile(rf"{FORMAT_MARK}\d+{FORMAT_MARK}|^<run-time \w+>|<run-time \w+>$")
 _SEARCHED = (tuple, list, set, frozenset, dict, deque, MappingView)
 
 
@@ -56,6 +58,8 @@ def _sequences(name: str, left: Sequence[object], right: Sequence[object]) -> An
 
 def _rich(name: str, left: Any, right: Any) -> Any:
     left, right = whole(left), whole(right)
+    if isinstance(left, str) and isinstance(right, str) and _SHOWN_VALUE.search(left + right):
+        raise TraceError("text that shows a run-time value can be printed, but not compared")
     if isinstance(left, Number) and isinstance(right, Number) or not may_vary((left, right)):
         return binary(name, left, right)
     method = member(type(left), f"__{name}__")
@@ -95,6 +99,22 @@ def contains(item: Any, container: Any) -> Any:
         if not is_keyed and may_vary((item, *container)):
             return any_of(*(_equal(item, x) for x in container))
     return item in container
+
+
+def count(items: Sequence[object], item: object, /) -> object:
+    return sum(_equal(x, item) for x in items)
+
+
+def index(items: Sequence[object], item: object, /, *bounds: int) -> object:
+    if bounds or not may_vary((items, item)):
+        return items.index(item, *bounds)
+    found: Any = len(items)
+    for i in reversed(range(len(items))):
+        found = where(_equal(items[i], item), i, found)
+    if not isinstance(found, Number) and found == len(items):
+        raise ValueError(f"{item!r} is not in the sequence")
+    assert_(found != len(items), lambda: None, "the item is not in the sequence")
+    return found
 
 
 def _is_chosen(item: object) -> bool:
@@ -137,11 +157,9 @@ def is_instance(item: object, kinds: Any) -> bool:
     """A run-time number may stand for Python's or for NumPy's, so both must give one answer."""
     if isinstance(item, kinds) or not isinstance(item, Number):
         return isinstance(item, kinds)
-    dtype = item.dtype
-    python = bool if dtype is dtypes.bool_ else float if dtype.is_float else int
-    numpy = dtype.numpy.type if issubclass(dtype.numpy.type, numbers.Number) else np.float32
+    python, numpy = classes_of(item)
     answer = issubclass(python, kinds)
-    if answer != issubclass(np.bool_ if python is bool else numpy, kinds):
+    if answer != issubclass(numpy, kinds):
         raise TraceError(
             f"{item!r} may stand for Python's {python.__name__} or for NumPy's, and this test "
             "tells them apart; use numbers.Integral or numbers.Real, its .dtype, or nv.is_constant"

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from sys import exception
 from typing import Any
 
-from nvdsl.lang import loops
+from nvdsl.lang import iteration, loops
 from nvdsl.lang.branches import and_, any_of, branch, not_, or_, truth, unless
 from nvdsl.lang.builtins import BUILTINS
-from nvdsl.lang.calls import REPLACEMENTS, callee, special
-from nvdsl.lang.comparisons import compare
-from nvdsl.lang.exceptions import assert_, catching, check_caught, reraise
-from nvdsl.lang.iteration import fold, for_
+from nvdsl.lang.calls import REPLACEMENTS, SEQUENCE_METHODS, callee, special
+from nvdsl.lang.comparisons import compare, count, index
+from nvdsl.lang.exceptions import assert_, catching, check_caught, reraise, run_time_body
+from nvdsl.lang.iteration import fold
 from nvdsl.lang.operators import binary, holder, unary
 from nvdsl.lang.patterns import matches, pattern, store
 from nvdsl.lang.presence import whole
@@ -31,12 +31,25 @@ __all__ = [
 REPLACEMENTS.update({id(builtin): function for builtin, function in BUILTINS.items()})
 
 
+def _sort(items: list[object], /, **options: object) -> None:
+    items[:] = BUILTINS[sorted](items, **options)
+
+
+SEQUENCE_METHODS.update(count=count, index=index, sort=_sort)
+
+
 def result(returned: object) -> object:
     return None if returned is NOTHING else returned
 
 
+def for_(iterable: object, body: loops.Body, stopped: loops.Stopped) -> None:
+    with run_time_body():
+        iteration.for_(iterable, body, stopped)
+
+
 def while_(test: Callable[[], object], body: Callable[[], None], stopped: loops.Stopped) -> None:
-    loops.while_(lambda: truth(test()), body, stopped)
+    with run_time_body():
+        loops.while_(lambda: truth(test()), body, stopped)
 
 
 def with_(manager: Any, body: Callable[[object], None]) -> bool:
@@ -45,7 +58,8 @@ def with_(manager: Any, body: Callable[[object], None]) -> bool:
     A manager with a `trace_region` method decides who runs the body.
     """
     if hasattr(manager, "trace_region"):
-        manager.trace_region(body)
+        with run_time_body():
+            manager.trace_region(body)
         return True
     if not (hasattr(type(manager), "__enter__") and hasattr(type(manager), "__exit__")):
         raise TypeError(f"{manager!r} is not a context manager")

@@ -25,14 +25,10 @@ from nvdsl.lang.state import NOTHING
 from nvdsl.lang.trace import Trace, current
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
-TOO_DEEP = (
+_MOST_NESTED = 250
+_TOO_DEEP = (
     "calls or run-time branches nest too deeply here. Functions are inlined, so a recursion must "
     "end on compile-time values; use a loop"
-)
-# What Python itself raises for a mistake. The explanation is of the same class too.
-_MISTAKES = (
-    *(AttributeError, IndexError, KeyError, UnboundLocalError, NameError, OverflowError),
-    *(RecursionError, NotImplementedError, RuntimeError, TypeError, ValueError, ZeroDivisionError),
 )
 
 
@@ -124,8 +120,27 @@ def failing_at_run_time(side: Callable[[], object]) -> Callable[[], object]:
     return run
 
 
+@contextmanager
+def run_time_body() -> Iterator[None]:
+    """A device loop or a role. What it raises may not happen at run time, and so is refused."""
+    trace = current()
+    limit_nesting(trace)
+    try:
+        yield
+    except Exception as error:
+        if error is trace.interrupted:
+            trace.conditional = error
+        raise
+
+
+def limit_nesting(trace: Trace) -> None:
+    """Under a raised recursion limit, an endless recursion would go on until memory ran out."""
+    if len(trace.regions) > _MOST_NESTED:
+        raise TraceError(_TOO_DEEP)
+
+
 @cache
-def _both(kind: type[Exception]) -> type[TraceError]:
+def _with_trace_error(kind: type[Exception]) -> type[TraceError]:
     def as_trace_error(error: TraceError) -> tuple[object, ...]:
         return TraceError, (error.message, error.line)
 
@@ -133,9 +148,20 @@ def _both(kind: type[Exception]) -> type[TraceError]:
     return type("TraceError", (TraceError, kind), members)
 
 
+def _refusal(error: Exception, message: str) -> TraceError:
+    """A `TraceError` that a handler for `error`'s class catches too."""
+    try:
+        refusal = type(error).__new__(_with_trace_error(type(error)))
+    except TypeError:  # the class is final, or its `__new__` takes arguments
+        return TraceError(message, raised_at(error))
+    vars(refusal).update(vars(error), message=message, line=raised_at(error))
+    refusal.args = (message,)
+    return refusal
+
+
 def _message(error: Exception, trace: Trace) -> str:
     if isinstance(error, RecursionError):
-        return TOO_DEEP
+        return _TOO_DEEP
     name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
     if name is not None and name[1] in trace.unbound:
         subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
@@ -152,5 +178,4 @@ def explain(error: Exception, trace: Trace) -> TraceError | None:
         return None
     if _is_deliberate(error) and error is not trace.conditional:
         return None
-    kind = next((_both(kind) for kind in _MISTAKES if isinstance(error, kind)), TraceError)
-    return kind(_message(error, trace), raised_at(error)).with_traceback(error.__traceback__)
+    return _refusal(error, _message(error, trace)).with_traceback(error.__traceback__)

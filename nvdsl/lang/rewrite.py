@@ -116,6 +116,17 @@ def _named(target: ast.expr | None, value: ast.expr) -> ast.expr:
     return value
 
 
+class _ClassBody(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, (*FUNCTIONS, ast.GeneratorExp)):
+            return node
+        self.generic_visit(node)
+        if isinstance(node, ast.Compare) and len(node.ops) == 1:
+            name = ast.Constant(type(node.ops[0]).__name__)
+            return ast.copy_location(call("compare", node.left, name, *node.comparators), node)
+        return node
+
+
 class _Statements:
     """Rewrites the body of one function."""
 
@@ -215,7 +226,12 @@ class _Statements:
     def _unchanged(self, node: ast.stmt) -> list[ast.stmt]:
         return [node]
 
-    _classdef = _asyncfunctiondef = _unchanged
+    _asyncfunctiondef = _unchanged
+
+    def _classdef(self, node: ast.ClassDef) -> list[ast.stmt]:
+        """A lambda cannot see a class's names, so only plain comparisons are rewritten there."""
+        _ClassBody().generic_visit(node)
+        return [node]
 
     def _global(self, node: ast.stmt) -> list[ast.stmt]:
         return [ast.Pass()]

@@ -66,6 +66,16 @@ def both_sides_raise(x):
         raise ValueError("other")
 
 
+class Mistake(Exception):
+    def __init__(self, code, text):
+        super().__init__(text)
+
+
+def raises_in_a_loop(x):
+    while x[0] < 0:
+        raise Mistake(1, "negative")
+
+
 def factorial(n):
     return 1 if n <= 1 else n * factorial(n - 1)
 
@@ -76,6 +86,8 @@ def factorial(n):
         (suppressed, nv.TraceError, "caught outside"),
         (overridden, nv.TraceError, "caught outside"),
         (both_sides_raise, ValueError, "other"),
+        (raises_in_a_loop, Mistake, "Mistake: negative"),
+        (lambda x: open("/"), OSError, "IsADirectoryError"),
         (lambda x: factorial(x[0]), RecursionError, "recursion must end"),
         (lambda x: x.missing, AttributeError, "missing"),
         (lambda x: nv.shared(4), TypeError, "dtype"),
@@ -89,3 +101,10 @@ def test_a_mistake_is_a_trace_error_of_pythons_class_too(body, kind, words):
         run(body, np.ones(2, np.int32))
     assert isinstance(caught.value, kind) and caught.value.line.file == __file__
     assert pickle.loads(pickle.dumps(caught.value)).line == caught.value.line
+
+
+def test_a_value_of_an_earlier_trace_is_refused():
+    kept = []
+    run(lambda x: kept.append(nv.Mbarriers(1)), np.ones(1))
+    with pytest.raises(nv.TraceError, match="a trace that has ended"):
+        run(lambda x: kept[0][0].arrive(), np.ones(1))

@@ -260,6 +260,31 @@ def functions_of_functions(a, b):
 
 
 @as_python
+def methods_of_lists(a, b):
+    items = [a, b, 2]
+    items.sort(reverse=True)
+    return 100 * items[0] + 10 * items.count(2) + items.index(a)
+
+
+@functools.singledispatch
+def halved(x):
+    return x / 2
+
+
+@halved.register
+def _(x: numbers.Integral):
+    return x // 2 if x > 0 else 0
+
+
+@as_python
+def single_dispatch_and_a_class_body(a, b):
+    class Local:
+        is_less = (a < b) is True
+
+    return 100 * halved(a) + int(8 * halved(b / 2)) + Local.is_less
+
+
+@as_python
 def walrus(a, b):
     c = 5
     if a > 0 and (d := a + b) > 2:
@@ -443,6 +468,7 @@ def a_value_returned_on_some_paths(a, b):
         (match_a_class, "Python's int or for NumPy's"),
         (lambda a, b: a is b, "no identity"),
         (lambda a, b: (a if b else False) is False, "no identity"),
+        (lambda a, b: f"{a}" == "1", "not compared"),
         (a_chosen_array, "no identity"),
         (a_caught_refusal, "Python index"),
         (a_value_returned_on_some_paths, "result has no value"),

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import types
 from dataclasses import dataclass
 
@@ -305,7 +306,7 @@ def a_long_python_while(a, b):
         (a_long_python_while, "unrolled 257 times.*nv.range"),
         (lambda a, b: [1, 2][a], "Python index"),
         (lambda a, b: {1: 2}.get(a), "key of a dict"),
-        (lambda a, b: [a, b].index(2), "cannot decide"),
+        (lambda a, b: statistics.median([a, b]), "cannot decide"),
         (lambda a, b: [x for x in (a, b) if x > 0][0], "cannot decide"),
         (lambda a, b: 1 if a else "one", "cannot be chosen"),
         (lambda a, b: a // 0, "by zero"),
