@@ -12,7 +12,7 @@ from nvdsl.errors import is_user_file
 from nvdsl.lang.merge import Flat, Unmergeable
 from nvdsl.lang.presence import rely_on
 from nvdsl.lang.snapshot import Snapshot
-from nvdsl.lang.state import Slot, parts_of, same
+from nvdsl.lang.state import Slot, fields_of, parts_of, same
 from nvdsl.lang.trace import current
 
 Merged = Mapping[Slot, tuple[object, Sequence[Flat]]]
@@ -54,7 +54,7 @@ def _being_assigned(frame: FrameType) -> set[str]:
 def contents(part: object) -> tuple[object, ...]:
     if isinstance(part, list):
         return tuple(part)
-    return tuple((part if isinstance(part, dict) else vars(part)).items())
+    return tuple((part if isinstance(part, dict) else fields_of(part)).items())
 
 
 class Aliases:

@@ -22,7 +22,7 @@ from nvdsl.lang.lookups import presence_in, refuse_copies
 from nvdsl.lang.loops import Range
 from nvdsl.lang.number import FORMAT_MARK, Number, Operators, is_number, where
 from nvdsl.lang.operators import binary, defines_operators
-from nvdsl.lang.presence import decided, whole
+from nvdsl.lang.presence import comparable, decided
 
 _SHOWN_VALUE = re.compile(rf"{FORMAT_MARK}\d+{FORMAT_MARK}|^<run-time \w+>|<run-time \w+>$")
 _SEARCHED = (tuple, list, set, frozenset, dict, deque, MappingView)
@@ -57,7 +57,7 @@ def _sequences(name: str, left: Sequence[object], right: Sequence[object]) -> An
 
 
 def _rich(name: str, left: Any, right: Any) -> Any:
-    left, right = whole(left), whole(right)
+    left, right = comparable(left), comparable(right)
     if isinstance(left, str) and isinstance(right, str) and _SHOWN_VALUE.search(left + right):
         raise TraceError("text that shows a run-time value can be printed, but not compared")
     if isinstance(left, Number) and isinstance(right, Number) or not may_vary((left, right)):

@@ -15,7 +15,7 @@ from nvdsl.lang.exceptions import assert_, catching, check_caught, reraise, run_
 from nvdsl.lang.iteration import fold
 from nvdsl.lang.operators import binary, holder, unary
 from nvdsl.lang.patterns import matches, pattern, store
-from nvdsl.lang.presence import whole
+from nvdsl.lang.presence import settable, whole
 from nvdsl.lang.printing import shown
 from nvdsl.lang.state import NOTHING
 
@@ -23,8 +23,8 @@ from nvdsl.lang.state import NOTHING
 __all__ = [
     "NOTHING", "and_", "any_of", "assert_", "binary", "branch", "callee", "catching",
     "check_caught", "compare", "exception", "fold", "for_", "holder", "matches", "named", "not_",
-    "or_", "pattern", "reraise", "result", "shown", "store", "truth", "unary", "unless", "while_",
-    "whole", "with_",
+    "or_", "pattern", "reraise", "result", "settable", "shown", "store", "truth", "unary", "unless",
+    "while_", "whole", "with_",
 ]
 # fmt: on
 

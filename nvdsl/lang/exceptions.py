@@ -83,8 +83,15 @@ def _classes(kinds: object) -> tuple[type, ...]:
     return (kinds if isinstance(kinds, type) else BaseException,)
 
 
+def _variable_of(error: NameError) -> str | None:
+    name = re.search(r"'(\w+)'", str(error))
+    return name[1] if name else None
+
+
 def check_caught(error: BaseException, kinds: object) -> None:
     """Python would not have raised a refusal, so only a handler that names it may catch it."""
+    if isinstance(error, NameError) and _variable_of(error) in current().unbound:
+        raise error
     if isinstance(error, TraceError) and not _is_deliberate(error):
         if not any(issubclass(cls, Error) for cls in _classes(kinds)):
             raise error
@@ -161,11 +168,11 @@ def _refusal(error: Exception, message: str) -> TraceError:
 
 def _message(error: Exception, trace: Trace) -> str:
     if isinstance(error, RecursionError):
-        return _TOO_DEEP
-    name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
-    if name is not None and name[1] in trace.unbound:
-        subject = "this function's result" if name[1] == RESULT else f"`{name[1]}`"
-        return f"{subject} has no value here: {trace.unbound[name[1]]}"
+        return TOO_DEEP
+    name = _variable_of(error) if isinstance(error, NameError) else None
+    if name is not None and name in trace.unbound:
+        subject = "this function's result" if name == RESULT else f"`{name}`"
+        return f"{subject} has no value here: {trace.unbound[name]}"
     return without_values(f"{type(error).__name__}: {error}")
 
 

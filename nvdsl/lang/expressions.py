@@ -81,6 +81,8 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> ast.AST:
         self.generic_visit(node)
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            node.value = call("settable", node.value, ast.Constant(node.attr))
         node.value = ast.copy_location(call("holder", node.value), node.value)
         return node
 

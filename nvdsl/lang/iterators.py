@@ -6,6 +6,7 @@ code runs only where the loop goes on, and nothing may advance the iterator afte
 
 from __future__ import annotations
 
+import dis
 import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +15,7 @@ from types import GeneratorType
 from typing import TypeVar
 
 from nvdsl import dtypes
+from nvdsl.errors import TraceError
 from nvdsl.lang.aliases import variables_in_scope
 from nvdsl.lang.control import branch, here, run_time_branch, skipped
 from nvdsl.lang.hidden import native_base
@@ -73,6 +75,22 @@ def _runs_code(source: object) -> bool:
     return is_lazy or callable(source) or native_base(type(source)) is object
 
 
+def _generators(items: object) -> Iterator[GeneratorType]:
+    """Those under way that `items` draws on, directly or through one another."""
+    for source in _sources(items):
+        if isinstance(source, GeneratorType) and source.gi_suspended:
+            yield source
+            for part in gc.get_referents(source):
+                yield from _generators(part) if isinstance(part, Iterator) else ()
+
+
+def _must_clean_up(generator: GeneratorType) -> bool:
+    code, at = generator.gi_code, generator.gi_frame.f_lasti
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    handlers = (entry.target for entry in entries if entry.start <= at < entry.end)
+    return any(dis.opname[code.co_code[target]] == "PUSH_EXC_INFO" for target in handlers)
+
+
 def _guarded_turns(
     items: Iterator[T], body: Callable[[T], None], stopped: Stopped, depth: int = 0
 ) -> None:
@@ -88,5 +106,10 @@ def _guarded_turns(
             pending.append(True)
 
     while pending and pending.pop():
+        if any(map(_must_clean_up, _generators(items))):
+            raise TraceError(
+                "this loop may stop at run time while its generator is inside `try` or `with`, "
+                "which Python would then leave; make a list of the items first"
+            )
         state = Snapshot(body, stopped, named=variables_in_scope(), stepping=items)
         run_time_branch(state, cast(stopped(), dtypes.bool_), skipped, turn, {})

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import argparse
 import gc
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, MappingView
 from functools import cached_property
-from types import FunctionType, MappingProxyType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import NoReturn, TypeVar
 
 from nvdsl import dtypes
 from nvdsl.errors import TraceError, user_line
 from nvdsl.lang.number import Number
-from nvdsl.lang.snapshot import Snapshot
+from nvdsl.lang.snapshot import Snapshot, hides_its_dicts, is_tracers
+from nvdsl.lang.source import is_users
 from nvdsl.lang.state import UNBOUND, Slot, same
 from nvdsl.lang.trace import active_trace, current
 
@@ -91,12 +93,38 @@ def whole(item: T) -> T:
         parts: Iterable[object] = [item, *(x for x in dict.values(item) if type(x) is Undecided)]
     elif isinstance(item, (Iterator, MappingView, MappingProxyType)):
         parts = [part for part, _ in Snapshot(item).reached.values() if _is_consumed(part, item)]
+    elif hides_its_dicts(type(item)) and not is_users(type(item)):
+        parts = [part for part, _ in Snapshot(item).reached.values()]
     else:
         return item
     for part in parts:
         if id(part) in trace.doubts:
             raise TraceError(trace.doubts[id(part)][1])
         decided(part)
+    return item
+
+
+def comparable(item: T) -> T:
+    """`item`, which is about to be compared, with all that it holds."""
+    if (trace := active_trace()) and trace.doubts:
+        whole(item)
+        if isinstance(item, (tuple, list, dict, deque)):
+            for part in item.values() if isinstance(item, dict) else item:
+                comparable(part)
+        elif isinstance(item, (SimpleNamespace, argparse.Namespace)):
+            comparable(vars(item))
+    return item
+
+
+def settable(item: T, name: str) -> T:
+    """`item`, whose attribute is about to be set. Few of nvdsl's own are watched."""
+    trace, kind = active_trace(), type(item)
+    if trace and trace.regions and is_tracers(kind):
+        if name not in getattr(kind, "run_time_fields", ()):
+            raise TraceError(
+                f"an attribute of an nvdsl {kind.__name__} cannot be set inside a run-time "
+                "branch or loop; keep the value in a variable, or in an object of your own"
+            )
     return item
 
 

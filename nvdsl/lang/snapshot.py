@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
 import gc
 import importlib
@@ -28,7 +29,7 @@ from types import (
     SimpleNamespace,
     TracebackType,
 )
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from mlir import ir
@@ -38,6 +39,7 @@ from nvdsl.lang import hidden
 from nvdsl.lang.number import LITERALS
 from nvdsl.lang.source import is_users
 from nvdsl.lang.state import UNBOUND, Slot, built_in_base, same
+from nvdsl.lang.trace import current
 
 # What these hold never changes, or is no concern of a kernel's.
 _INERT = (
@@ -83,7 +85,7 @@ def _mentions(code: CodeType) -> _Mentions:
 
 
 @hidden.remembered
-def _is_tracers(item: type | ModuleType) -> bool:
+def is_tracers(item: type | ModuleType) -> bool:
     """Whether a class or module is nvdsl's or MLIR's, whose objects answer for their own state."""
     module = item.__name__ if isinstance(item, ModuleType) else item.__module__
     return str(module).partition(".")[0] in ("nvdsl", "mlir") and not is_users(item)
@@ -144,6 +146,8 @@ class Snapshot:
         self._tables: dict[int, _Table] = {}
         self._lengths: list[tuple[list[object] | deque[object], int]] = []
         self._hidden: list[tuple[object, object, list[object]]] = []
+        self._makeups: list[tuple[object, list[object]]] = []
+        self._caches: list[tuple[Any, int]] = []  # of the user's functions, with their misses
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
         self._pending = deque((function, "") for function in functions)
@@ -211,9 +215,9 @@ class Snapshot:
         elif hasattr(kind, "run_time_fields") and not is_users(kind):
             for attribute in kind.run_time_fields:
                 self._watch(Slot(vars(item), attribute, name, item))
-        elif isinstance(item, _CACHED_FUNCTION) or (
-            _is_tracers(kind) and not isinstance(item, tuple)
-        ):
+        elif isinstance(item, _CACHED_FUNCTION):
+            self._visit_cache(item, name)
+        elif is_tracers(kind) and not isinstance(item, tuple):
             self._reach([(attributes(item) or {}).get("__wrapped__")], name)
         elif not isinstance(item, _INERT):
             self._visit_contents(item, name)
@@ -225,6 +229,7 @@ class Snapshot:
             self._watch(Slot(cell, None, name))
         if not is_users(function):
             return
+        self._makeups.append((function, _makeup(function)))
         self._reach(function.__defaults__ or (), "a default")
         self._reach((function.__kwdefaults__ or {}).values(), "a default")
         self._watch_table(vars(function), function.__name__, function)
@@ -237,8 +242,16 @@ class Snapshot:
         for name in mentions.globals:
             self._watch(Slot(scope, name, name, function))
 
+    def _visit_cache(self, cached: Any, name: str) -> None:
+        """A cache may grow, as long as filling it has no other effect."""
+        self._reach([function := cached.__wrapped__], name)
+        if isinstance(function, FunctionType) and is_users(function):
+            self._caches.append((cached, cached.cache_info().misses))
+            for part in _referents(cached):
+                self._reach(part.values() if type(part) is dict else [part], f"{name}(...)")
+
     def _visit_class(self, cls: type) -> None:
-        if not hidden.is_mutable_class(cls) or _is_tracers(cls):
+        if not hidden.is_mutable_class(cls) or is_tracers(cls):
             return
         self._watch_table(cls, cls.__name__, follow=is_users(cls))
         self._reach([*cls.__bases__, type(cls)], "")
@@ -247,7 +260,7 @@ class Snapshot:
             self._reach((x for x in special if isinstance(x, (FunctionType, staticmethod))), "")
 
     def _visit_module(self, module: ModuleType) -> None:
-        if _is_tracers(module) or module.__name__ == "builtins":
+        if is_tracers(module) or module.__name__ == "builtins":
             return
         self._modules.append(module)
         self._watch_table(vars(module), module.__name__, module, follow=False)
@@ -279,12 +292,13 @@ class Snapshot:
     def _visit_attributes(self, item: object, name: str) -> None:
         kind = type(item)
         self._reach([kind], name)
+        self._makeups.append((item, _makeup(item)))
         if (own := attributes(item)) is not None:
             self._watch_table(own, name, item)
         slots = [Slot(item, member, f"{name}.{member.__name__}") for member in members(kind)]
         for slot in slots:
             self._watch(slot)
-        if _hides_its_dicts(kind):
+        if hides_its_dicts(kind):
             self.sealed.update(map(id, [*(own or {}).values(), *map(Slot.get, slots)]))
             self.sealed.add(id(item))
 
@@ -296,7 +310,15 @@ class Snapshot:
         for item, state, parts in self._hidden:
             if hidden.hidden_state(item) != state or not _identical(parts, _parts(item)):
                 raise self._refusal(item, "is changed")
-        return self.changed_slots()
+        for item, makeup in self._makeups:
+            if not _identical(makeup, _makeup(item)):
+                raise self._refusal(item, "is changed")
+        changed = self.changed_slots()
+        for cached, misses in self._caches:
+            if cached.cache_info().misses != misses:
+                if not changed.keys().isdisjoint(Snapshot(cached.__wrapped__).values):
+                    raise self._refusal(cached, "caches a function whose state changes")
+        return changed
 
     def changed_slots(self) -> dict[Slot, object]:
         for table in self._tables.values():
@@ -305,8 +327,15 @@ class Snapshot:
                 for key in {**table.before, **now}:
                     if not _is_housekeeping(table, key, now.get(key)):
                         self.values.setdefault(table.slot(key), table.before.get(key, UNBOUND))
-        states = ((slot, old, slot.get()) for slot, old in self.values.items())
-        return {slot: new for slot, old, new in states if old is not new and not same(old, new)}
+        changed = {}
+        for slot, old in self.values.items():
+            if (new := slot.get()) is old:
+                continue
+            if not same(old, new):
+                changed[slot] = new
+            elif dataclasses.is_dataclass(old) and is_users(type(old)):  # only `is` could tell
+                current().copies.update({id(old): (old, None), id(new): (new, None)})
+        return changed
 
     def _refusal(self, item: object, how: str) -> TraceError:
         name = self.reached[id(item)][1]
@@ -342,6 +371,14 @@ def _identical(a: list[object], b: list[object]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
+def _makeup(item: object) -> list[object]:
+    """What an object or function is made of, which can be replaced though it is in no table."""
+    if not isinstance(item, FunctionType):
+        return [type(item), attributes(item)]
+    keywords = (item.__kwdefaults__ or {}).values()
+    return [item.__code__, item.__defaults__, *keywords]
+
+
 def _parts(item: object) -> list[object]:
     if isinstance(item, ContextVar):
         return [item.get(None)]
@@ -362,7 +399,7 @@ def members(cls: type) -> list[MemberDescriptorType]:
 
 
 @hidden.remembered
-def _hides_its_dicts(cls: type) -> bool:
+def hides_its_dicts(cls: type) -> bool:
     """Whether a class answers `in` or `len` by code of its own, as `UserDict` does."""
     if cls.__module__ == "argparse":
         return False

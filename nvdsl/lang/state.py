@@ -133,7 +133,7 @@ def flatten(item: Any, leaves: list[Any]) -> Structure:
         return node(item)
     if not (names := _fields(item)):
         return Structure(object, item)
-    fixed = tuple((key, part) for key, part in vars(item).items() if key not in names)
+    fixed = tuple((key, part) for key, part in fields_of(item).items() if key not in names)
     return node({name: getattr(item, name) for name in names}, fixed)
 
 
@@ -164,7 +164,16 @@ def _fields(item: object) -> tuple[str, ...]:
     if hasattr(kind, "run_time_fields"):
         return kind.run_time_fields
     is_record = dataclasses.is_dataclass(kind) and is_users(kind)
-    return tuple(getattr(item, "__dict__", ())) if is_record else ()
+    return tuple(fields_of(item)) if is_record else ()
+
+
+def fields_of(item: Any) -> dict[str, object]:
+    """The attributes of an object, or of a dataclass with slots."""
+    if not hasattr(type(item), "__slots__") or not dataclasses.is_dataclass(item):
+        return vars(item)
+    names = (field.name for field in dataclasses.fields(item))
+    slotted = {name: getattr(item, name) for name in names if hasattr(item, name)}
+    return slotted | getattr(item, "__dict__", {})
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
@@ -180,5 +189,9 @@ def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
     if kind is dict:
         return named
     rebuilt = object.__new__(kind)
-    vars(rebuilt).update(structure.fixed, **named)
+    for name, part in (*structure.fixed, *named.items()):
+        if isinstance(getattr(kind, name, None), MemberDescriptorType):
+            object.__setattr__(rebuilt, name, part)
+        else:
+            vars(rebuilt)[name] = part
     return rebuilt

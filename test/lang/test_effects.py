@@ -248,6 +248,7 @@ def keys_of(table):
         lambda table: len(list(keys_of(table))),
         lambda table: table == {},
         lambda table: len(table | {}),
+        lambda table: [table] == [{}],
         matched,
     ],
 )
@@ -273,6 +274,14 @@ def a_key_in_a_library_mapping(a, b):
     if a < b:
         table["k"] = 1
     return "k" in table
+
+
+def a_key_behind_a_library_mapping(a, b):
+    table = {}
+    chain = collections.ChainMap(table)
+    if a < b:
+        table["k"] = 1
+    return "k" in chain
 
 
 def a_default_that_changes_later(a, b):
@@ -310,6 +319,7 @@ def a_new_attribute_of_a_module(a, b):
 @cases(
     a_key_read_without_a_test,
     a_key_in_a_library_mapping,
+    a_key_behind_a_library_mapping,
     a_default_that_changes_later,
     a_cached_property_whose_input_changes,
     a_new_global,
@@ -449,6 +459,9 @@ def assert_change_is_refused(make, change, words):
         (np.random.default_rng, lambda x: x.integers(9)),
         (hashlib.sha256, lambda x: x.update(b"a")),
         (lambda: np.frombuffer(bytearray(1 << 17)), lambda x: x.fill(1)),
+        (Tally, lambda x: setattr(x, "__dict__", {})),
+        (lambda: lambda x=0: x, lambda x: setattr(x, "__defaults__", (1,))),
+        (lambda: functools.cache(Counting.__call__), lambda x: x(None)),
         (io.StringIO, lambda x: x.write("a")),
         (lambda: io.BytesIO(b"ab"), lambda x: x.read(1)),
         (lambda: contextvars.ContextVar("v"), lambda x: x.set(1)),
@@ -625,7 +638,32 @@ def a_copy_that_is_only_read(a, b):
     return 10 * replaced(items, a < b)[0] + items[0]
 
 
-@cases(two_names_for_a_new_list, a_list_that_a_function_hands_back, a_copy_that_is_only_read)
+@dataclass(slots=True)
+class Cell:
+    x: int
+
+
+def a_chosen_dataclass_with_slots(a, b):
+    cell = Cell(a) if a < b else Cell(7)
+    cell.x += 1
+    return cell.x
+
+
+def a_list_in_a_cache(a, b):
+    box = functools.cache(lambda name: [0])
+    box("n")[0] = 1
+    if a < b:
+        box("n")[0] = 4
+    return box("n")[0]
+
+
+@cases(
+    a_chosen_dataclass_with_slots,
+    a_list_in_a_cache,
+    two_names_for_a_new_list,
+    a_list_that_a_function_hands_back,
+    a_copy_that_is_only_read,
+)
 def test_aliases(device, function):
     assert_as_python(function)
 
@@ -705,6 +743,56 @@ def test_what_a_role_sets_behind_a_context_manager():
     assert out.tolist() == [0] * 128 + [5] * 128
     with pytest.raises(nv.TraceError, match="`value` has no value here: it is set inside a role"):
         run(functools.partial(body, reads_after=True), out, threads=256)
+
+
+def test_a_variable_without_a_value_is_not_a_name_error_to_catch():
+    def function(a, b):
+        if a < b:
+            found = 1
+        try:
+            return found
+        except NameError:
+            return 0
+
+    assert_refused(function, "only one path")
+
+
+def test_equal_objects_are_still_two():
+    def function(a, b):
+        first = chosen = Mode(1)
+        if a < b:
+            chosen = Mode(1)
+        return chosen is first
+
+    assert_refused(function, "`is` cannot tell")
+
+
+def test_an_attribute_of_an_array_cannot_be_set():
+    def function(a, b):
+        cells = nv.local(1, nv.i32)
+        if a < b:
+            cells.used = True
+        return 0
+
+    assert_refused(function, "attribute of an nvdsl Array cannot be set")
+
+
+def test_a_generator_that_would_be_closed_is_refused():
+    def function(a, b):
+        box = [0]
+
+        def items():
+            try:
+                yield from (1, 2)
+            finally:
+                box[0] += 1
+
+        for x in items():
+            if x == a:
+                break
+        return box[0]
+
+    assert_refused(function, "inside `try` or `with`")
 
 
 def test_the_identity_of_a_chosen_object_is_refused():
