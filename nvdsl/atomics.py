@@ -17,7 +17,7 @@ from nvdsl.dtypes import DType
 from nvdsl.emit.ops import emit, value
 from nvdsl.errors import TraceError
 from nvdsl.lang.array import Array
-from nvdsl.lang.number import Number, cast
+from nvdsl.lang.number import Number, cast, require_fit
 
 _INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _WORDS = (*_INTEGERS, dtypes.f32, dtypes.f64)
@@ -35,6 +35,7 @@ def _pointer(name: str, array: Any, index: Any, allowed: Collection[DType]) -> A
 
 
 def _operand(x: Any, dtype: DType) -> Number:
+    require_fit(x, dtype, str(dtype))
     operand = cast(x, dtype)
     if not isinstance(operand, Number) or operand.length:
         raise TraceError(f"an atomic takes one number, not {x!r}")

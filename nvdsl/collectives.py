@@ -13,6 +13,7 @@ from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang.control import choose, nothing
 from nvdsl.lang.entry import inline
 from nvdsl.lang.fragment import shuffle_words
+from nvdsl.lang.functions import summand
 from nvdsl.lang.ids import thread_rank
 from nvdsl.lang.memory import shared
 from nvdsl.lang.merge import Flat
@@ -118,6 +119,7 @@ def warp_reduce(x: Any, combine: Combine = operator.add, *, lanes: int = WARP_SI
         (threads or 0) % lanes == 0,
         f"a reduction over {lanes} lanes needs a block that is a multiple of that, not {threads}",
     )
+    x = summand(x) if combine is operator.add else x
     for bit in range(lanes.bit_length() - 1):
         x = inline(combine, x, shuffle_xor(x, 1 << bit))
     return x

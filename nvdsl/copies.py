@@ -140,7 +140,7 @@ class _TileCopy:
         source, item_bytes = self.source, self.item_bytes
         target = pointers_from(self.dest, row, column, self.dest.shape[1])
         top, left = self.origin[0] + row, self.origin[1] + column
-        offset = warp.element_offset(source, [as_index(top), as_index(left)])
+        offset = warp.element_offset(source, [*map(source.index_from, (top, left))])
         first = warp.moved(warp.global_pointer(source), offset, item_bytes)
         if masked:
             rows, columns = source.shape

@@ -28,6 +28,18 @@ class Affine:
         symbol = symbols.setdefault(object() if origin is None else origin, len(symbols))
         return Affine(0, frozenset({(symbol, multiple)})) if multiple else Affine()
 
+    @staticmethod
+    def size(origin: Hashable) -> Affine:
+        """An extent or an id."""
+        form = Affine.unknown(origin)
+        current().sizes.update(symbol for symbol, _ in form.terms)
+        return form
+
+    @property
+    def is_of_sizes(self) -> bool:
+        """Whether all its unknowns are extents and ids."""
+        return bool(self.terms) and all(symbol in current().sizes for symbol, _ in self.terms)
+
     @property
     def multiple(self) -> int:
         """The largest number known to divide this one; 0 for zero."""
@@ -45,7 +57,10 @@ class Affine:
 
     def __mul__(self, other: Affine) -> Affine:
         if self.terms and other.terms:
-            return Affine.unknown(frozenset((self, other)), self.multiple * other.multiple)
+            origin, multiple = frozenset((self, other)), self.multiple * other.multiple
+            if self.is_of_sizes and other.is_of_sizes:
+                return Affine.size(origin) * Affine(multiple)
+            return Affine.unknown(origin, multiple)
         form, factor = (self, other.constant) if self.terms else (other, self.constant)
         terms = frozenset((symbol, c * factor) for symbol, c in form.terms if factor)
         return Affine(form.constant * factor, terms)

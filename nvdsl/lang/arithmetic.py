@@ -8,7 +8,7 @@ from mlir import ir
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
-from nvdsl.emit.ops import combine, constant, value, vector_of
+from nvdsl.emit.ops import combine, constant, emit, value, vector_of
 from nvdsl.errors import TraceError
 from nvdsl.lang.signs import are_natural
 
@@ -134,6 +134,21 @@ def _shift(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, bits: i
     return select(compare("<", b, bits, dtypes.u64), shifted, constant(0, a.type))
 
 
+def _integer_power(base: ir.Value, exponent: ir.Value, bits: int) -> ir.Value:
+    """By squaring, once for each bit of the exponent."""
+    carried = [constant(1, base.type), base, exponent]
+    bounds, types = [constant(n) for n in (0, bits, 1)], [base.type] * 3
+    loop = emit("scf.for", bounds, carried, results=types, regions=1)
+    body = loop.regions[0].blocks.append(bounds[0].type, *types)
+    with ir.InsertionPoint(body):
+        _, power, square, rest = body.arguments
+        is_odd = compare("!=", combine("arith.andi", rest, 1), 0, dtypes.u64)
+        power = select(is_odd, combine("arith.muli", power, square), power)
+        square, rest = combine("arith.muli", square, square), combine("arith.shrui", rest, 1)
+        emit("scf.yield", power, square, rest)
+    return loop.results[0]
+
+
 def apply(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, index_bits: int) -> Any:
     """`a symbol b`. `known` is `b`'s value, if that is an integer known now."""
     if dtype.is_float:
@@ -143,12 +158,29 @@ def apply(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, index_bi
             return combine("arith.divf", a, b)
         if symbol in ("//", "%"):
             return _divide_floats(symbol, a, b, dtype)
+        if symbol == "**":
+            return combine("math.powf", a, b)
         raise TraceError(f"{symbol} takes integers, not {dtype}")
     if symbol in _INTEGER_OPS:
         return combine(_INTEGER_OPS[symbol], a, b)
+    bits = index_bits if dtype is dtypes.index else dtype.bits
+    if symbol == "**":
+        return _integer_power(a, b, bits)
     if symbol in ("<<", ">>"):
-        bits = index_bits if dtype is dtypes.index else dtype.bits
         return _shift(symbol, a, b, dtype, known, bits)
     if known == 0:
         raise TraceError(f"{symbol} by zero")
     return _divide_integers("%" if symbol == "%" else "//", a, b, dtype, known)
+
+
+def apply_on_host(
+    symbol: str, a: ir.Value, b: ir.Value, dtype: DType, known: int | None, index_bits: int
+) -> ir.Value:
+    """The host checks its integers for overflow, so it takes each operator as one op.
+
+    Unsigned ones wrap round, as hashes need. MLIR's types have no sign, so the op is marked.
+    """
+    name = {**_INTEGER_OPS, "<<": "arith.shli", "**": "math.ipowi"}.get(symbol)
+    if not dtype.is_integer or name is None or (symbol == "<<" and (known or 0) < 0):
+        return apply(symbol, a, b, dtype, known, index_bits)
+    return combine(name, a, b, **{"nvdsl.wraps": not dtype.is_signed and symbol not in "&|^"})

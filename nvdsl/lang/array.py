@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from mlir import ir
 
@@ -18,18 +19,24 @@ from nvdsl.lang.indexing import Window, full_key, window
 from nvdsl.lang.number import (
     Number,
     cast,
+    converted,
+    elementwise,
     form_of,
     integer,
     is_number,
     known_value,
+    note,
+    require_fit,
     static_int,
     where,
+    with_operators,
 )
 from nvdsl.lang.trace import active_trace, current, current_kernel
 from nvdsl.program import Alignment
 
 Static = int | None
 _MOST_FILLED = 256
+_LARGE = 2**31 - 2**24  # elements; a loop's last step may pass the end of an array
 
 
 def memref_type(
@@ -58,10 +65,12 @@ def as_shape(shape: Any) -> tuple[Any, ...]:
     return tuple(shape) if isinstance(shape, Sequence) else (shape,)
 
 
-def mixed(numbers: Sequence[Any]) -> tuple[list[Static], list[Number], list[int]]:
+def mixed(
+    numbers: Sequence[Any], convert: Callable[[Number], Number] = as_index
+) -> tuple[list[Static], list[Number], list[int]]:
     """Numbers as a view op takes them: what is known, the operands, and the attribute."""
     known = [known_value(number) for number in numbers]
-    operands = [as_index(n) for n, static in zip(numbers, known, strict=True) if static is None]
+    operands = [convert(n) for n, static in zip(numbers, known, strict=True) if static is None]
     return known, operands, [DYNAMIC if static is None else static for static in known]
 
 
@@ -79,10 +88,31 @@ class Cut(NamedTuple):
     keys: Sequence[object] = ()  # what each window was written as, before Python clipped it
 
 
-class Array(ir.Value):
-    """A memref. Whole indices load and store an element; anything less gives a view."""
+def _in_place(combine: Callable[[object, object], object]) -> Callable[[Array, object], Array]:
+    def update(array: Array, other: object) -> Array:
+        result = combine(array, other)
+        if array.ndim:
+            array._assign(result)
+        else:
+            array[()] = result
+        return array
 
-    __array_ufunc__ = None
+    return update
+
+
+@with_operators
+class Array(ir.Value):
+    """A memref. Whole indices load and store an element; anything less gives a view.
+
+    Operators load it and give a fragment, and augmented assignments write the result back.
+    """
+
+    __iadd__, __isub__ = _in_place(operator.add), _in_place(operator.sub)
+    __imul__, __ipow__ = _in_place(operator.mul), _in_place(operator.pow)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ixor__ = _in_place(operator.mod), _in_place(operator.xor)
+    __iand__, __ior__ = _in_place(operator.and_), _in_place(operator.or_)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
 
     def __init__(self, raw: Any, dtype: DType, *, alignment: int = 0) -> None:
         super().__init__(raw)
@@ -103,6 +133,8 @@ class Array(ir.Value):
         self.cut: Cut | None = None  # of a slice, a transpose or a reshape
         self.measure: Callable[[], Alignment] | None = None  # of an argument
         self._identity = object()
+        self._whole: Array | None = None  # of a view
+        self._key: object = None  # the very object that indexed its parent
 
     def __repr__(self) -> str:
         shape = ", ".join("?" if n is None else str(n) for n in self.static_shape)
@@ -131,7 +163,7 @@ class Array(ir.Value):
 
         def extent(axis: int) -> Number:
             raw = value("memref.dim", "index", self, as_index(axis))
-            form = Affine.unknown((self._identity, axis))
+            form = Affine.size((self._identity, axis))
             return cast(Number(raw, dtypes.index, form), self.trace.integer)
 
         return tuple(extent(axis) if n is None else n for axis, n in enumerate(self.static_shape))
@@ -178,13 +210,34 @@ class Array(ir.Value):
     def __bool__(self) -> bool:
         raise TraceError(f"{self!r} has no truth value; test an element, or `is None`")
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, (int, float, Number)):
-            raise TraceError(f"{self!r} cannot be compared with a number; index it first")
-        return bool(ir.Value.__eq__(self, other) is True)
+    def __contains__(self, item: object) -> bool:
+        raise TraceError(f"`in` cannot search {self!r}; use any() of a comparison")
 
-    def __ne__(self, other: object) -> bool:
-        return not self == other
+    def view(self, dtype: object) -> NoReturn:
+        raise TraceError(f"{self!r} cannot be viewed as another type; view an element, or load()")
+
+    def __pos__(self) -> object:
+        return self._contents()
+
+    def _contents(self) -> object:
+        return self.load() if self.ndim else self[()]
+
+    def only_element(self) -> Number:
+        """What decides its truth, as in NumPy."""
+        if any(extent != 1 for extent in self.static_shape):
+            raise TraceError(f"{self!r} has no truth value; test an element, or `is None`")
+        return self[(0,) * self.ndim]
+
+    def apply_elementwise(
+        self, function: Callable[..., object], operands: Sequence[object]
+    ) -> object:
+        """A fragment among the operands decides which thread loads what."""
+        operands = [x[()] if isinstance(x, Array) and not x.ndim else x for x in operands]
+        for x in operands:
+            if hasattr(x, "apply_elementwise") and not isinstance(x, Array):
+                return x.apply_elementwise(function, operands)
+        loaded = [x.load() if isinstance(x, Array) else x for x in operands]
+        return elementwise(function)(*loaded)
 
     __hash__ = ir.Value.__hash__
 
@@ -196,12 +249,31 @@ class Array(ir.Value):
 
     def _element(self, windows: Sequence[Window]) -> list[Number]:
         current_kernel("reading or writing an array's element")
-        return [as_index(chosen.start) for chosen in windows]
+        return [self.index_from(chosen.start) for chosen in windows]
+
+    def is_large(self) -> bool | Number:
+        """Whether the array that this is a view of has too many elements for 32-bit indices."""
+        return (self if self._whole is None else self._whole).size > _LARGE
+
+    def index_from(self, x: int | Number) -> Number:
+        """`x` as an `index`. For a large array it is computed in 64 bits, from the start."""
+        shape = (self if self._whole is None else self._whole).static_shape
+        is_small = self.is_shared or (None not in shape and not self.is_large())
+        if self.trace.index_bits == 32 or is_small or not isinstance(x, Number):
+            return as_index(x)
+        # An `index` needs an op of its own too, for the exact one to replace.
+        narrow = cast(x, dtypes.i64) if x.dtype is dtypes.index else x
+
+        def exact(wide: Number, narrow: Number) -> Number:
+            return where(self.is_large(), *(converted(n, dtypes.index) for n in (wide, narrow)))
+
+        return note("index", as_index(narrow), exact, narrow, fixed=[narrow])
 
     def __getitem__(self, key: Any) -> Any:
         keys = full_key(key, self.ndim)
         windows = self._windows([k for k in keys if k is not None])
-        if len(keys) == self.ndim and not any(chosen.kept for chosen in windows):
+        is_view = self.ndim and isinstance(key, tuple) and any(k is ... for k in key)
+        if len(keys) == self.ndim and not is_view and not any(chosen.kept for chosen in windows):
             raw = value("memref.load", self.dtype.mlir, self, self._element(windows))
             return Number(raw, self.dtype)
         view = self._subview(windows)
@@ -211,18 +283,20 @@ class Array(ir.Value):
             shape, strides = zip(*((1, 1) if k is None else next(axes) for k in kept), strict=True)
             view = view._restrided(shape, strides)
         sliced = (axis for axis, chosen in enumerate(windows) if chosen.kept)
-        written = [k for k in keys if k is not None]
+        written, view._key = [k for k in keys if k is not None], key
         view.cut = Cut(self, windows, [k and next(sliced) for k in kept], written)
         return view
 
     def __setitem__(self, key: Any, item: Any) -> None:
         keys = full_key(key, self.ndim)
         if any(k is None or isinstance(k, slice) for k in keys):
-            self[key]._assign(item)
+            # `x[key] += y` ends by assigning the view, which it has updated, to itself.
+            is_itself = isinstance(item, Array) and item.cut and item.cut.parent is self
+            if not (is_itself and item._key is key):
+                self[key]._assign(item)
             return
         indices = self._element(self._windows(keys))
-        if type(item) is int and self.dtype.is_integer and not self.dtype.holds(item):
-            raise TraceError(f"{item} does not fit in an element of {self!r}")
+        require_fit(item, self.dtype, f"an element of {self!r}")
         stored = cast(item, self.dtype)
         if not isinstance(stored, Number) or stored.length:
             raise TraceError(f"one element cannot hold {item!r}; assign to a slice")
@@ -302,6 +376,7 @@ class Array(ir.Value):
         """A view that starts `shift` bytes further on, with strides that are such multiples."""
         view = Array(raw, self.dtype, alignment=math.gcd(self.alignment, shift.multiple))
         view.name, view.is_local, view.stride_multiples = self.name, self.is_local, tuple(multiples)
+        view._whole = self if self._whole is None else self._whole
         if self.shared_offset is not None:
             view.shared_offset = self.shared_offset + shift
         return view
@@ -312,9 +387,10 @@ class Array(ir.Value):
             [
                 Number(as_index(chosen.start), dtypes.index) if extent == 0 else chosen.start
                 for chosen, extent in zip(windows, self.static_shape, strict=True)
-            ]
+            ],
+            self.index_from,
         )
-        sizes, size_operands, size_marks = mixed([chosen.size for chosen in windows])
+        sizes, size_operands, size_marks = mixed([w.size for w in windows], self.index_from)
         offset = self.static_offset
         shift = Affine()
         for axis, (chosen, stride) in enumerate(zip(windows, self.static_strides, strict=True)):
@@ -348,8 +424,8 @@ class Array(ir.Value):
         _, offset_operands, offset_marks = mixed(
             [nvvm.strided_metadata(self)[0] if offset is None else offset]
         )
-        sizes, size_operands, size_marks = mixed(shape)
-        steps, step_operands, step_marks = mixed(strides)
+        sizes, size_operands, size_marks = mixed(shape, self.index_from)
+        steps, step_operands, step_marks = mixed(strides, self.index_from)
         raw = value(
             "memref.reinterpret_cast",
             memref_type(sizes, self.dtype, steps, offset, self.type.memory_space),

@@ -10,53 +10,24 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nvdsl import dtypes
 from nvdsl.errors import TraceError
-from nvdsl.lang import comparisons, functions, iteration, operators, printing
+from nvdsl.lang import comparisons, iteration, namesakes, operators, printing
+from nvdsl.lang.array import Array
 from nvdsl.lang.branches import not_, truth
 from nvdsl.lang.calls import Function, callee, special
 from nvdsl.lang.loops import Range
-from nvdsl.lang.number import Number, Operators, cast
-from nvdsl.lang.trace import current
-
-
-def _to_integer(x: Number) -> Number:
-    return x if x.dtype.is_integer else cast(x, current().integer)
-
-
-def _round(x: Any, ndigits: Any = None) -> Any:
-    if ndigits is not None:
-        raise TraceError("round() of a run-time value takes no number of digits; scale it first")
-    return _to_integer(functions.rint(x))
+from nvdsl.lang.number import Number, Operators
 
 
 def _if_traced(builtin: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
     def either(*args: Any, **kwargs: Any) -> Any:
-        is_traced = any(isinstance(x, (Number, Operators)) for x in args)
+        is_traced = any(isinstance(x, (Number, Operators, Array)) for x in args)
         return (traced if is_traced else builtin)(*args, **kwargs)
 
     return either
 
 
-_ON_TRACED: dict[Any, Callable[..., Any]] = {
-    range: Range,
-    int: _to_integer,
-    float: lambda x: x if x.dtype.is_float else x.astype(dtypes.f32),
-    round: _round,
-    math.floor: lambda x: _to_integer(functions.floor(x)),
-    math.ceil: lambda x: _to_integer(functions.ceil(x)),
-    math.trunc: _to_integer,
-    math.fabs: abs,
-    math.pow: lambda x, y: (x * 1.0) ** y,
-    math.isfinite: lambda x: abs(x) < math.inf,
-    math.log: lambda x, *base: (
-        functions.log(x) / functions.log(*base) if base else functions.log(x)
-    ),
-    **{
-        getattr(math, name): getattr(functions, name)
-        for name in "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh erf isnan isinf".split()
-    },
-}
+_ON_TRACED: dict[Any, Callable[..., Any]] = {range: Range, **namesakes.PYTHON}
 
 
 def _or_special(function: Function, name: str) -> Function:

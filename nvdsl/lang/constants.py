@@ -9,7 +9,7 @@ from mlir import ir
 
 from nvdsl import dtypes
 from nvdsl.errors import TraceError
-from nvdsl.lang.number import cast, dtype_of, integer, is_number
+from nvdsl.lang.number import dtype_of, integer, is_number, typed
 
 
 def const(value: Any, ty: Any = None) -> Any:
@@ -25,7 +25,7 @@ def const(value: Any, ty: Any = None) -> Any:
     dtype = default if ty is None else dtypes.as_dtype(ty)
     if dtype is dtypes.index or (dtype.is_integer and dtype_of(value).is_float):
         return integer(value, dtype, f"a constant of {dtype}")
-    return cast(value, dtype)
+    return typed(value, dtype)
 
 
 def get_type_size(ty: Any) -> int:

@@ -19,6 +19,7 @@ from nvdsl.dtypes import DType
 from nvdsl.emit.context import as_bytecode, diagnosis, fresh_context
 from nvdsl.emit.ops import as_type, emit
 from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, TraceError
+from nvdsl.lang import widening
 from nvdsl.lang.array import Array, memref_type
 from nvdsl.lang.dispatch import callee
 from nvdsl.lang.exceptions import explain, raised_at
@@ -140,6 +141,8 @@ def trace(
                 raws = iter(body.arguments)
                 values = [kind and _argument(next(raws), name, kind) for name, kind in typed]
                 for position, argument in enumerate(values):
+                    if arguments[position][1] is float:
+                        state.python_floats.append(argument)
                     if measure and isinstance(argument, Array):
                         argument.measure = functools.partial(measure, position)
                 _run(function, values, keywords, state)
@@ -147,4 +150,6 @@ def trace(
         verify(module)
         for op in state.abandoned:
             op.erase()
+        with activated(state):
+            widening.finish(state, body.owner.operation)
         return as_bytecode(module)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from mlir import ir
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
@@ -20,10 +21,21 @@ from nvdsl.errors import TraceError
 from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang import transfer
 from nvdsl.lang.array import Array, full_key
-from nvdsl.lang.functions import maximum, minimum
+from nvdsl.lang.calls import callee
+from nvdsl.lang.functions import maximum, minimum, summand
 from nvdsl.lang.ids import first_position, thread_rank
 from nvdsl.lang.memory import static_shape
-from nvdsl.lang.number import Number, Operators, cast, dtype_of, known_value, where
+from nvdsl.lang.number import (
+    Number,
+    Operators,
+    cast,
+    dtype_of,
+    known_value,
+    record,
+    require_fit,
+    typed,
+    where,
+)
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout, Mode
 
@@ -64,16 +76,21 @@ def vector(numbers: Iterable[Any]) -> Fragment:
 
 def shuffle_words(x: Number, kind: str, lane: Any) -> Number:
     """`shfl.sync` of a scalar of any type, 32 bits at a time."""
+    shuffled = _shuffled(x, kind, lane)
+    return record(shuffled, lambda x, lane: _shuffled(x, kind, lane), x, fixed=[lane])
+
+
+def _shuffled(x: Number, kind: str, lane: ir.Value) -> Number:
     dtype = x.dtype
     if dtype in (dtypes.f32, dtypes.i32, dtypes.u32):
         return Number(nvvm.shuffle(kind, x, lane), dtype)
     if dtype.bits == 64:
         bits = x.astype(dtypes.u64) if dtype.is_integer else x.view(dtypes.u64)
-        low, high = (shuffle_words(w.astype(dtypes.u32), kind, lane) for w in (bits, bits >> 32))
+        low, high = (_shuffled(w.astype(dtypes.u32), kind, lane) for w in (bits, bits >> 32))
         bits = low.astype(dtypes.u64) | high.astype(dtypes.u64) << 32
         return bits.astype(dtype) if dtype.is_integer else bits.view(dtype)
     wide = dtypes.f32 if dtype.is_float else dtypes.i32
-    return shuffle_words(x.astype(wide), kind, lane).astype(dtype)
+    return _shuffled(x.astype(wide), kind, lane).astype(dtype)
 
 
 def _broadcast_lanes(source: Layout, target: Layout) -> list[int] | None:
@@ -119,7 +136,9 @@ class Fragment(Operators):
     def full(layout: Layout, fill: Any, dtype: Any) -> Fragment:
         """`fill` everywhere."""
         current_kernel("a fragment")
-        return Fragment(layout, cast(fill, dtypes.as_dtype(dtype), len(layout.positions)))
+        dtype = dtypes.as_dtype(dtype)
+        require_fit(fill, dtype, str(dtype))
+        return Fragment(layout, typed(fill, dtype, len(layout.positions)))
 
     @staticmethod
     def load(
@@ -162,6 +181,12 @@ class Fragment(Operators):
 
     def __bool__(self) -> bool:
         raise TraceError(f"{self!r} has no single truth value; use nv.where")
+
+    def only_element(self) -> Number:
+        """What decides its truth, as in NumPy."""
+        if math.prod(self.shape) != 1:
+            raise TraceError(f"{self!r} has no single truth value; use nv.where, any or all")
+        return self.registers()[0]
 
     def as_fragment(self) -> Fragment:
         return self
@@ -280,8 +305,10 @@ class Fragment(Operators):
     def reduce(self, combine: Callable[[Any, Any], Any], axis: int = -1) -> Fragment:
         """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
         axis = self._axis(axis)
+        if combine is operator.add and self.dtype.bits < 32:
+            return summand(self).reduce(combine, axis)
         if combine not in COMMUTATIVE:
-            return self._reduce_in_order(combine, axis)
+            return self._reduce_in_order(callee(combine), axis)
         layout = self.layout.reduced(axis)
         groups: dict[tuple[int, ...], list[int]] = {position: [] for position in layout.positions}
         for lane, position in enumerate(self.layout.positions):
@@ -340,7 +367,7 @@ class Fragment(Operators):
             below *= extent
 
     def sum(self, axis: int = -1) -> Fragment:
-        """The sums along `axis`, which keeps an extent of 1."""
+        """The sums along `axis`, which keeps an extent of 1. They have at least 32 bits."""
         return self.reduce(operator.add, axis)
 
     def max(self, axis: int = -1) -> Fragment:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nvdsl import dtypes
+from nvdsl.dtypes import DType
 from nvdsl.emit.ops import value
-from nvdsl.lang.number import Number, cast, elementwise, require_arithmetic, unify
+from nvdsl.lang.number import Number, cast, elementwise, record, require_arithmetic, unify
 
+T = TypeVar("T")
+_NEGATED = (dtypes.i32, dtypes.i64, dtypes.index)
 _APPROXIMATE = "#arith.fastmath<afn>"
 
 
@@ -27,6 +31,7 @@ def _float_op(name: str, *numbers: Any, fast: bool = False) -> Number:
     operands = [cast(x, working) for x in operands]
     flags = fast and working is dtypes.f32 and _APPROXIMATE
     result = Number(value(name, operands[0].type, *operands, fastmath=flags), working)
+    record(result, partial(_float_op, name), *operands)
     return cast(result, given if given.is_float else working)
 
 
@@ -89,7 +94,8 @@ def _extreme(a: Any, b: Any, floating: str, signed: str, unsigned: str) -> Numbe
     dtype = a.dtype
     require_arithmetic(dtype)
     name = floating if dtype.is_float else signed if dtype.is_signed else unsigned
-    return Number(value(name, a.type, a, b), dtype)
+    redo = partial(_extreme, floating=floating, signed=signed, unsigned=unsigned)
+    return record(Number(value(name, a.type, a, b), dtype), redo, a, b)
 
 
 @elementwise
@@ -120,6 +126,27 @@ def isinf(x: Any) -> Any:
 
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up: how many pieces of `b` cover `a`."""
-    if getattr(getattr(a, "dtype", None), "kind", None) in ("uint", "u", "bool"):
-        return a // b + (a % b != 0)  # an unsigned number cannot be negated
-    return -(-a // b)
+    kinds = [getattr(x, "dtype", None) for x in (a, b)]
+    has_float = any(getattr(kind, "kind", None) in ("f", "float") for kind in kinds)
+    if has_float or (_can_be_negated(a) and any(kinds[1] is kind for kind in (None, *_NEGATED))):
+        return -(-a // b)
+    return a // b + (a % b != 0)
+
+
+def _can_be_negated(x: object) -> bool:
+    """Unsigned numbers cannot be, and nor can the least of a signed type."""
+    if not isinstance(x, Number):
+        return isinstance(x, float) or (isinstance(x, int) and abs(x) < 2**31)
+    if x.dtype is dtypes.i32 and x.trace.kernel is None:
+        return True  # the host would go over to 64 bits
+    return x.dtype in _NEGATED and x.form.is_of_sizes
+
+
+def summand(x: T) -> T:
+    """`x` in the type in which many of its kind are added up: one of at least 32 bits."""
+    if isinstance(x, np.integer) and x.itemsize < 4:
+        return np.int32(x)  # type: ignore[return-value]
+    dtype = getattr(x, "dtype", None)
+    if not isinstance(dtype, DType) or dtype.bits >= 32:
+        return x
+    return cast(x, dtypes.f32 if dtype.is_float else dtypes.i32)

@@ -25,7 +25,7 @@ class Axes:
     def _read(self, axis: str) -> Any:
         current_kernel(f"nv.{self.op.removeprefix('gpu.')}")
         raw = value(self.op, "index", dimension=f"#gpu<dim {axis}>")
-        return cast(Number(raw, dtypes.index, Affine.unknown((self.op, axis))), current().integer)
+        return cast(Number(raw, dtypes.index, Affine.size((self.op, axis))), current().integer)
 
     @property
     def x(self) -> Any:
@@ -53,7 +53,7 @@ def thread_rank() -> Any:
     """This thread's number in its block, x fastest, as an i32."""
     block = current_kernel("nv.thread_rank").block
     raw = nvvm.thread_in_block(flat=block is not None and block[1:] == (1, 1))
-    return Number(raw, dtypes.i32, Affine.unknown("thread_rank"))
+    return Number(raw, dtypes.i32, Affine.size("thread_rank"))
 
 
 def first_position(layout: Layout) -> list[Any]:

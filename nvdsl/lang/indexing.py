@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nvdsl import dtypes
 from nvdsl.errors import TraceError
 from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.number import Number, form_of, known_value, where
+from nvdsl.lang.namesakes import to_int
+from nvdsl.lang.number import Number, form_of, known_value, where, whole
 
 
 class Window(NamedTuple):
@@ -47,7 +50,12 @@ def window(key: Any, extent: Any, axis: int) -> Window:
 
     def clipped(given: Any, position: Any) -> Any:
         if isinstance(given, Number):
+            given = to_int(
+                whole(given, "a slice's bound")
+            )  # a distance needs a sign, and more than a few bits
             position = where(given < 0, given + extent, given)
+        elif isinstance(given, np.integer):
+            position = bound(int(given), None)
         return maximum(minimum(position, high), low)
 
     if key.stop is not None:

@@ -18,6 +18,7 @@ from nvdsl.lang.calls import Function, callee, special
 from nvdsl.lang.comparisons import compare, may_vary
 from nvdsl.lang.control import choose
 from nvdsl.lang.exceptions import assert_
+from nvdsl.lang.functions import summand
 from nvdsl.lang.iterators import for_each
 from nvdsl.lang.lookups import size
 from nvdsl.lang.loops import Body, Range, Stopped
@@ -196,7 +197,10 @@ def reduce_(function: Function, iterable: object, initial: object = NOTHING) -> 
 
 
 def _sum(iterable: object, pairs: Pairs, start: object = 0) -> object:
-    return _reduce(iterable, pairs, functools.partial(binary, "add"), start)[0]
+    def add(total: object, item: object) -> object:
+        return binary("add", total, summand(item))
+
+    return _reduce(iterable, pairs, add, start)[0]
 
 
 def sum_(iterable: Any, /, start: object = 0) -> object:

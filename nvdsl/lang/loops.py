@@ -15,7 +15,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl import dtypes
-from nvdsl.emit.ops import combine, emit
+from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError
 from nvdsl.lang.affine import Affine
 from nvdsl.lang.carried import Carried
@@ -29,6 +29,7 @@ from nvdsl.lang.number import (
     integer,
     known_value,
     truth,
+    unsigned_quotient,
     where,
 )
 from nvdsl.lang.presence import whole
@@ -124,7 +125,7 @@ class Range:
         # Unsigned, because the distance between two signed numbers may not fit in their type.
         span = cast(high, self.dtype) - low - 1
         stride = cast(abs(step), self.dtype)
-        return where(low < high, Number(combine("arith.divui", span, stride), self.dtype) + 1, 0)
+        return where(low < high, unsigned_quotient(span, stride) + 1, 0)
 
     def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
         start, stop, step, dtype = self.start, self.stop, self.step, self.dtype

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
 from typing import Any, NoReturn, ParamSpec
 
 import ml_dtypes
@@ -15,10 +15,11 @@ from mlir import ir
 
 from nvdsl import dtypes
 from nvdsl.dtypes import DType
-from nvdsl.emit.ops import constant, value, vector_of
+from nvdsl.emit.ops import constant, defining_op, emit, value, vector_of
 from nvdsl.errors import TraceError, user_line
 from nvdsl.lang import arithmetic
 from nvdsl.lang.affine import Affine
+from nvdsl.lang.provenance import NOTE, Kind, Note, locate
 from nvdsl.lang.trace import active_trace, current
 
 P = ParamSpec("P")
@@ -26,6 +27,7 @@ LITERALS = (bool, int, float, np.number, np.bool_, *(dtype.numpy.type for dtype 
 FORMAT_MARK = "\0"
 _MOST_VALUES = 500_000
 _AFFINE = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_MAY_WRAP = ("+", "-", "*", "<<", "**", "//")
 
 
 def elementwise(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -52,8 +54,6 @@ def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Any, Any], A
 class Operators:
     """Python's arithmetic, for numbers and for whatever has `apply_elementwise`."""
 
-    __array_ufunc__ = None  # NumPy's scalars then defer to the reflected operators
-
     __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
     __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
     __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
@@ -69,6 +69,25 @@ class Operators:
     __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
     __eq__: Any = _operator("==")
     __ne__: Any = _operator("!=")
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object
+    ) -> object:
+        from nvdsl.lang.namesakes import call_numpy
+
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return call_numpy(name, inputs, keywords)
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+    ) -> object:
+        from nvdsl.lang.namesakes import call_numpy
+
+        return call_numpy(function.__name__, arguments, keywords)
 
     def __neg__(self) -> Any:
         return _negate(self)
@@ -90,7 +109,7 @@ class Operators:
 
     def astype(self, dtype: Any) -> Any:
         """Convert as NumPy does, except that a float saturates in an integer or FP8."""
-        return cast(self, dtypes.as_dtype(dtype))
+        return typed(self, dtypes.as_dtype(dtype))
 
     def bit_count(self) -> Any:
         """`popc`: the number of ones in the absolute value, as for Python's integers."""
@@ -101,15 +120,15 @@ class Operators:
         return _reinterpret(self, dtypes.as_dtype(dtype))
 
 
-def _copy_operators(cls: type) -> Any:
+def with_operators(cls: type) -> Any:
     """The bindings' classes allow no second base, so a subclass gets the methods by copy."""
     for name, member in vars(Operators).items():
-        if name == "__array_ufunc__" or callable(member):
+        if callable(member) and name not in vars(cls):
             setattr(cls, name, member)
     return cls
 
 
-@_copy_operators
+@with_operators
 class Number(ir.Value):
     """A value known only at run time. One with a `length` is a vector of that many."""
 
@@ -158,8 +177,8 @@ class Number(ir.Value):
             f"Python cannot decide on {self!r} here: "
             + (
                 reason
-                or "nvdsl rewrites if, while, and, or and not in plain functions, but not in "
-                "comprehension filters, generators, most special methods or other libraries; "
+                or "nvdsl rewrites if, while, and, or and not, but not in other libraries, round a "
+                "yield, or in the filter of a comprehension that is kept; "
                 "nv.where selects a value anywhere"
             )
         )
@@ -234,24 +253,102 @@ def _literal(x: Any, dtype: DType) -> int | float:
     return float(x)
 
 
-@elementwise
-def cast(x: Any, dtype: DType, length: int | None = None) -> Number:
-    """`x` as a run-time number of `dtype`, repeated `length` times if it is a scalar."""
-    x = _checked(x)
+def note(
+    kind: Kind,
+    result: Number,
+    redo: Callable[..., Number],
+    *operands: Number,
+    fixed: Sequence[Number] = (),
+) -> Number:
+    """Note on `result`'s op how to compute it from wider `operands`."""
+    op, notes = defining_op(result), result.trace.notes
+    if op is None or any(ir.Value.__eq__(result, x) is True for x in operands):
+        return result
+    found = [locate(x, op) for x in (*operands, *fixed)]
+    if len(located := tuple(filter(None, found))) == len(found):
+        op.attributes[NOTE] = ir.IntegerAttr.get(ir.IndexType.get(), len(notes))
+        split = len(operands)
+        notes.append(Note(kind, redo, located[:split], located[split:], result._form))
+    return result
+
+
+def _may_widen(x: Number) -> bool:
+    return x.dtype is dtypes.f32 or (x.trace.index_bits == 64 and x.dtype.is_integer)
+
+
+def record(
+    result: Number, redo: Callable[..., Number], *operands: Number, fixed: Sequence[Number] = ()
+) -> Number:
+    """Note a step of arithmetic, if its result may turn out to be needed in 64 bits."""
+    return note("step", result, redo, *operands, fixed=fixed) if _may_widen(result) else result
+
+
+def converted(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """`x` as `dtype`, from the bits that it has now. A literal is repeated `length` times."""
     if not isinstance(x, Number):
         literal = _literal(x, dtype)
         raw = constant(literal, vector_of(length, dtype.mlir) if length else dtype.mlir)
         exact = dtype.is_integer and dtype.holds(int(literal))
         return Number(raw, dtype, Affine(int(literal)) if exact else None)
-    if x.dtype is not dtype:
-        keeps = x.dtype.is_integer and dtype.is_integer and min(x.dtype.bits, dtype.bits) >= 32
-        keeps = keeps and bool(x.form.terms or dtype.holds(x.form.constant))
-        x = Number(arithmetic.convert(x, x.dtype, dtype), dtype, x.form if keeps else None)
+    if x.dtype is dtype:
+        return x
+    keeps = x.dtype.is_integer and dtype.is_integer and min(x.dtype.bits, dtype.bits) >= 32
+    keeps = keeps and bool(x.form.terms or dtype.holds(x.form.constant))
+    return Number(arithmetic.convert(x, x.dtype, dtype), dtype, x.form if keeps else None)
+
+
+def _note_cast(result: Number, x: Any) -> None:
+    dtype = result.dtype
+    if not isinstance(x, Number):
+        if dtype is dtypes.f32 and not (isinstance(x, np.generic) and dtype_of(x).is_float):
+            record(result, partial(converted, x, dtypes.f64, result.length))
+    elif dtype is dtypes.f32 and not x.dtype.is_float:
+        record(result, partial(converted, dtype=dtypes.f64), fixed=[x])
+    elif x.dtype is dtypes.f32 and (dtype is dtypes.f64 or not dtype.is_float):
+        note("double" if dtype.is_float else "decision", result, partial(converted, dtype=dtype), x)
+    elif x.dtype.is_integer and dtype.is_integer and x.dtype.bits <= dtype.bits:
+        record(result, partial(converted, dtype=dtype if dtype.bits == 64 else dtypes.i64), x)
+
+
+@elementwise
+def cast(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """`x` as a run-time number of `dtype`, repeated `length` times if it is a scalar.
+
+    An f32 made of a Python number or an integer still has all its bits if it reaches an f64.
+    """
+    given = _checked(x)
+    x = converted(given, dtype, length)
+    if x is not given:
+        _note_cast(x, given)
     if length is None or x.length == length:
         return x
     if x.length is not None:
         raise TraceError(f"vectors of {x.length} and {length} elements do not combine")
     return Number(value("vector.broadcast", vector_of(length, dtype.mlir), x), dtype)
+
+
+def _sealed(x: Number) -> Number:
+    """`x` as a value that is never computed again in more bits."""
+    if not _may_widen(x) or x.dtype.bits == 64:
+        return x
+    return note("seal", Number(value("arith.bitcast", x.type, x), x.dtype, x._form), _sealed)
+
+
+@elementwise
+def typed(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """As `cast`, where the program names the type, so that the result has only that type's bits."""
+    x = _checked(x)
+    if isinstance(x, Number) and (x.dtype.is_float, x.dtype.bits) == (dtype.is_float, dtype.bits):
+        x = _sealed(x)
+    elif dtype is dtypes.f32:
+        x = converted(x, dtype, length)
+    return cast(x, dtype, length)
+
+
+def require_fit(x: object, dtype: DType, what: str) -> None:
+    """Refuse a constant integer that `dtype` would wrap round."""
+    if isinstance(x, (int, np.integer)) and dtype.is_integer and not dtype.holds(int(x)):
+        raise TraceError(f"{x} does not fit in {what}")
 
 
 def unify(*numbers: Any, dtype: DType | None = None) -> list[Number]:
@@ -309,6 +406,8 @@ def check_pending(pending: Any) -> None:
 
 def truth(x: Any) -> Any:
     """`bool(x)`: a run-time bool for a run-time number, and otherwise Python's."""
+    if hasattr(type(x), "only_element"):
+        x = x.only_element()
     if not isinstance(x, Number):
         return bool(x)
     if x.length is not None:
@@ -333,10 +432,72 @@ def _power(base: Any, exponent: Any) -> Number:
             return base if known else cast(1, base.dtype, base.length)
         half = _power(base, known // 2)
         return half * half * base if known % 2 else half * half
-    a, b = unify(base, exponent)
-    if not a.dtype.is_float:
-        raise TraceError("an integer's exponent must be a constant from 0 to 64; use a float")
-    return Number(value("math.powf", a.type, a, b), a.dtype)
+    dtype = common_dtype(base, exponent)
+    if not dtype.is_float and known is not None and known < 0:
+        dtype = dtypes.f32
+    elif not dtype.is_float:
+        dtype = _integer_dtype("**", dtype)
+        if isinstance(exponent, Number) and exponent.dtype.is_signed:
+            _require_natural(exponent)
+    return _calculate("**", *unify(base, exponent, dtype=dtype))
+
+
+def _require_natural(exponent: Number) -> None:
+    holds = binary(">=", exponent, 0)
+    if holds.length:
+        holds = value("vector.reduction", "i1", holds, kind="#vector.kind<and>")
+    message = "an integer's exponent is negative; make the base a float"
+    emit("cf.assert", holds, msg=ir.StringAttr.get(message))
+
+
+def _integer_dtype(symbol: str, dtype: DType) -> DType:
+    """A call whose host integers overflow 32 bits is traced again, and then they have 64."""
+    if dtype is dtypes.bool_ and symbol not in "&|^":
+        dtype = dtypes.i32
+    trace = current()
+    widens = trace.kernel is None and trace.index_bits == 64 and symbol in _MAY_WRAP
+    return dtypes.i64 if widens and dtype is dtypes.i32 else dtype
+
+
+def _compared(symbol: str, a: Number, b: Number) -> Number:
+    return Number(arithmetic.compare(symbol, a, b, a.dtype), dtypes.bool_)
+
+
+def _compared_unrounded(symbol: str, a: Any, b: Any) -> Number:
+    """As in Python, an integer is not rounded to meet a float."""
+    dtype = common_dtype(a, b)
+    for x in (a, b):
+        if isinstance(x, Number) and x.dtype.is_integer:
+            dtype = dtypes.promote(dtype, dtypes.f64 if x.dtype.bits > 16 else dtypes.f32)
+    return _compared(symbol, *unify(converted(a, dtype), converted(b, dtype)))
+
+
+def _compare(symbol: str, left: Any, right: Any, dtype: DType) -> Number:
+    kinds = [x.dtype if isinstance(x, Number) else None for x in (left, right)]
+    if dtype.is_float and any(kind and kind.is_integer for kind in kinds):
+        redo = partial(_compared_unrounded, symbol)
+        result = redo(left, right)
+        if kinds[0] is dtypes.f32:
+            note("decision", result, redo, left, fixed=[right])
+        elif kinds[1] is dtypes.f32:
+            note("decision", result, lambda b, a: redo(a, b), right, fixed=[left])
+        return result
+    a, b = unify(left, right, dtype=dtype)
+    result = _compared(symbol, a, b)
+    if _may_widen(a):
+        note("order" if symbol[0] in "<>" else "decision", result, partial(_compared, symbol), a, b)
+    return result
+
+
+def _calculate(symbol: str, a: Number, b: Number, on_host: bool | None = None) -> Number:
+    dtype, trace = a.dtype, a.trace
+    on_host = trace.kernel is None if on_host is None else on_host
+    apply = arithmetic.apply_on_host if on_host else arithmetic.apply
+    raw = apply(symbol, a, b, dtype, known_value(b), trace.index_bits)
+    result = Number(raw, dtype, _result_form(symbol, a, b))
+    redo = partial(_calculate, symbol, on_host=on_host)
+    wraps = symbol in _MAY_WRAP and dtype.is_integer and dtype.bits < 64
+    return note("wrap" if wraps else "step", result, redo, a, b) if _may_widen(result) else result
 
 
 def binary(symbol: str, left: Any, right: Any) -> Any:
@@ -348,24 +509,23 @@ def binary(symbol: str, left: Any, right: Any) -> Any:
     if symbol == "**":
         return _power(left, right)
     if symbol in arithmetic.COMPARISONS:
-        # As in Python, an integer is not rounded to meet a float.
-        for x in (left, right):
-            if dtype.is_float and isinstance(x, Number) and x.dtype.is_integer:
-                dtype = dtypes.promote(dtype, dtypes.f64 if x.dtype.bits > 16 else dtypes.f32)
-        a, b = unify(left, right, dtype=dtype)
-        return Number(arithmetic.compare(symbol, a, b, dtype), dtypes.bool_)
+        return _compare(symbol, left, right, dtype)
     if symbol == "/" and not dtype.is_float and dtype is not dtypes.index:
         dtype = dtypes.f32
-    elif dtype is dtypes.bool_ and symbol not in "&|^":
-        dtype = dtypes.i32
+    elif not dtype.is_float:
+        dtype = _integer_dtype(symbol, dtype)
     for number, literal in ((left, right), (right, left)):
         neutral = {"+": 0, "*": 1}.get(symbol)
         if type(literal) is int and literal == neutral and number.dtype is dtype:
             if dtype.is_integer:
                 return number
-    a, b = unify(left, right, dtype=dtype)
-    raw = arithmetic.apply(symbol, a, b, dtype, known_value(b), a.trace.index_bits)
-    return Number(raw, dtype, _result_form(symbol, a, b))
+    return _calculate(symbol, *unify(left, right, dtype=dtype))
+
+
+def unsigned_quotient(a: Number, b: Number) -> Number:
+    """`a // b`, with the bits of both read as unsigned."""
+    a, b = unify(a, b)
+    return record(Number(value("arith.divui", a.type, a, b), a.dtype), unsigned_quotient, a, b)
 
 
 def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
@@ -382,14 +542,16 @@ def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
 @elementwise
 def _negate(x: Any) -> Any:
     require_arithmetic(x.dtype)
-    return Number(value("arith.negf", x.type, x), x.dtype) if x.dtype.is_float else 0 - x
+    if not x.dtype.is_float:
+        return 0 - x
+    return record(Number(value("arith.negf", x.type, x), x.dtype), _negate, x)
 
 
 @elementwise
 def _absolute(x: Any) -> Any:
     require_arithmetic(x.dtype)
     if x.dtype.is_float:
-        return Number(value("math.absf", x.type, x), x.dtype)
+        return record(Number(value("math.absf", x.type, x), x.dtype), _absolute, x)
     return where(x < 0, -x, x) if x.dtype.is_signed else x
 
 
@@ -412,7 +574,7 @@ def _reinterpret(x: Any, dtype: DType) -> Number:
     if dtype.bits != x.dtype.bits or dtypes.index in (dtype, x.dtype):
         raise TraceError(f"{x.dtype} cannot be viewed as {dtype}: their widths differ")
     if dtype.mlir == x.dtype.mlir:
-        return Number(x, dtype)
+        return Number(_sealed(x), dtype)
     return Number(value("arith.bitcast", arithmetic.shaped_like(x, dtype), x), dtype)
 
 
@@ -423,7 +585,11 @@ def where(condition: Any, a: Any, b: Any) -> Any:
         return a if condition else b
     a, b = unify(a, b)
     a, b = (cast(x, x.dtype, condition.length) for x in (a, b))
-    raw = arithmetic.select(cast(condition, dtypes.bool_), a, b)
-    if not a.dtype.is_integer:
-        return Number(raw, a.dtype)
-    return Number(raw, a.dtype, Affine.unknown(None, math.gcd(a.form.multiple, b.form.multiple)))
+    condition = cast(condition, dtypes.bool_)
+    raw = arithmetic.select(condition, a, b)
+    form = None
+    if a.dtype.is_integer:
+        form = Affine.unknown(None, math.gcd(a.form.multiple, b.form.multiple))
+    return record(
+        Number(raw, a.dtype, form), lambda a, b, c: where(c, a, b), a, b, fixed=[condition]
+    )

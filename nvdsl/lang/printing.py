@@ -10,7 +10,7 @@ from mlir import ir
 from nvdsl import dtypes
 from nvdsl.emit.ops import emit
 from nvdsl.errors import TraceError
-from nvdsl.lang.number import FORMAT_MARK, Number, cast
+from nvdsl.lang.number import FORMAT_MARK, Number, cast, converted
 from nvdsl.lang.trace import current
 
 _MOST_ARGUMENTS = 32  # CUDA's printf prints garbage for the rest
@@ -54,7 +54,7 @@ def _conversion(number: Number, spec: str) -> tuple[str, Number]:
         raise TraceError(f"{number!r} cannot be printed with the format {spec!r}")
     flags, letter = match["flags"], match["letter"]
     if number.dtype.is_float or letter in tuple("eEfFgG"):
-        return f"%{flags}{letter or 'g'}", cast(number, dtypes.f64)
+        return f"%{flags}{letter or 'g'}", converted(number, dtypes.f64)
     unsigned = number.dtype is dtypes.u64
     letter = "u" if unsigned and letter in "d" else letter or "d"
     return f"%{flags}ll{letter}", cast(number, dtypes.u64 if unsigned else dtypes.i64)

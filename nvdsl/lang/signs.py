@@ -35,7 +35,7 @@ def _upper_bound(x: ir.Value, depth: int) -> int | None:
     op, bound = defining_op(x), None
     if op is None:
         loop = x.owner.owner.operation
-        if loop.name == "scf.for" and x.owner.arguments[0] == x and depth:
+        if loop.name == "scf.for" and ir.Value(x.owner.arguments[0]) == ir.Value(x) and depth:
             if _upper_bound(loop.operands[0], depth - 1) is not None:
                 bound = _upper_bound(loop.operands[1], depth - 1)
     elif op.name in _BOUNDS and depth:

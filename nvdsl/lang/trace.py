@@ -15,6 +15,7 @@ from nvdsl import dtypes
 from nvdsl.dtypes import DType
 from nvdsl.errors import TraceError
 from nvdsl.hopper import Dim3
+from nvdsl.lang.provenance import Note
 
 
 @dataclass
@@ -56,6 +57,9 @@ class Trace:
     values: int = 0  # how many have been made, to tell whether a Python loop emits anything
     unrolling: int = 1  # the product of the lengths of the Python loops under way
     symbols: dict[Hashable, int] = field(default_factory=dict)
+    sizes: set[int] = field(default_factory=set)  # the symbols that are extents and ids
+    notes: list[Note] = field(default_factory=list)  # for `widening`
+    python_floats: list[ir.Value] = field(default_factory=list)  # among the arguments
     known_dtypes: dict[Any, DType] = field(default_factory=dict)  # since printing a type is slow
     formatted: list[tuple[Any, str]] = field(default_factory=list)  # values inside f-strings
     unbound: dict[str, str] = field(default_factory=dict)  # why a variable has no value

@@ -9,14 +9,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
+import numpy as np
+from mlir import ir
+
 from nvdsl import dtypes
+from nvdsl.dtypes import DType
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import combine, elements, emit, from_elements, pick, value, vector_of
 from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, as_index, as_shape
+from nvdsl.lang.array import Array, as_shape
 from nvdsl.lang.control import choose, nothing
+from nvdsl.lang.functions import summand
 from nvdsl.lang.ids import first_position, holds_original
-from nvdsl.lang.number import Number, cast, form_of, known_value, unify
+from nvdsl.lang.number import Number, cast, form_of, is_number, known_value, typed, unify
 from nvdsl.lang.trace import current_kernel
 from nvdsl.layouts import Layout
 
@@ -45,10 +51,10 @@ class _Placement:
         if array.ndim != rank or len(layout.shape if at is None else at) != rank:
             raise TraceError(f"a fragment of rank {rank} cannot be placed at {at} in {array!r}")
         self.layout, self.array = layout, array
-        self.origin = [0] * rank if at is None else list(at)
+        self.origin = [0] * rank if at is None else [*map(summand, at)]
         self.extents = array.shape
         self.first = [o + p for o, p in zip(self.origin, first_position(layout), strict=True)]
-        self._first_indices = [as_index(x) for x in self.first]
+        self._first_indices = [array.index_from(x) for x in self.first]
         contiguous = array.static_strides[-1] == 1 and array.dtype is not dtypes.bool_
         most = _WIDEST_ACCESS // array.dtype.itemsize if contiguous else 1
         self.width = math.gcd(layout.run, most)
@@ -111,9 +117,34 @@ class _Placement:
         return f"{self.width * self.array.dtype.itemsize} : i64"
 
 
+def _check_fill(fill: Number | float | np.generic, dtype: DType) -> None:
+    """A float may round, but nothing may wrap round, saturate or lose its fraction."""
+    if not is_number(fill):
+        raise TraceError(f"fill must be a number, not {fill!r}")
+    if isinstance(fill, Number):
+        given = fill.dtype
+        loses = given.is_float or given.bits > dtype.bits or given.is_signed != dtype.is_signed
+        if dtype.is_integer and loses and given is not dtypes.bool_:
+            kept = cast(fill, dtype)
+            holds = (cast(kept, given) == fill) & ((kept < 0) == (fill < 0))
+            emit("cf.assert", holds, msg=ir.StringAttr.get(f"the fill does not fit in {dtype}"))
+        return
+    number = int(fill) if isinstance(fill, (int, np.integer)) else float(fill)
+    if dtype.is_float and dtype.bits == 8:
+        fits = not abs(number) > float(ml_dtypes.finfo(dtype.numpy).max)
+    elif dtype.is_float:
+        with np.errstate(over="ignore"):
+            fits = math.isinf(dtype.numpy.type(float(number))) == math.isinf(number)
+    else:
+        fits = number % 1 == 0 and dtype.holds(int(number))
+    if not fits:
+        raise TraceError(f"the fill {fill} does not fit in {dtype}")
+
+
 def load(layout: Layout, array: Array, at: Sequence[Any] | None, fill: Any) -> Number:
     place = _Placement(layout, array, at)
     dtype = array.dtype
+    _check_fill(fill, dtype)
 
     def element(indices: list[Any]) -> Number:
         return Number(value("memref.load", dtype.mlir, array, indices), dtype)
@@ -131,7 +162,7 @@ def load(layout: Layout, array: Array, at: Sequence[Any] | None, fill: Any) -> N
         return Number(from_elements(scalars), dtype)
 
     def masked() -> Number:
-        filler = cast(fill, dtype)
+        filler = typed(fill, dtype)
         scalars = [
             choose(inside, lambda: element(place.indices(position)), lambda: filler)
             for inside, position in zip(place.masks(), layout.positions, strict=True)

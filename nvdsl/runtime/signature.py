@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,7 +30,7 @@ class Argument(NamedTuple):
     given: Any
 
     @property
-    def traced_type(self) -> ArrayType | DType | type[float] | None:
+    def traced_type(self) -> ArrayType | DType | builtins.type[float] | None:
         """A Python float is an f32 too, but unlike NumPy's it has more bits to give."""
         return float if self.type is dtypes.f32 and isinstance(self.given, float) else self.type
 

@@ -86,6 +86,33 @@ _CMPF = (
 )
 
 
+# Whether the exact result fits. Operands of 32 bits are held in 64, which has room for it.
+_FITS = {
+    32: {
+        "addi": "fits_32_bits({a} + {b})",
+        "subi": "fits_32_bits({a} - {b})",
+        "muli": "fits_32_bits({a} * {b})",
+        "index_cast": "fits_32_bits({a})",
+        "shli": "!{a} || ((uint64_t){b} < 32 && fits_32_bits({a} * (INT64_C(1) << {b})))",
+        "ipowi": "fabs(pow({a}, {b})) < 0x1p62 && fits_32_bits(power({a}, {b}))",
+    },
+    64: {
+        "addi": "{b} < 0 ? {a} >= INT64_MIN - {b} : {a} <= INT64_MAX - {b}",
+        "subi": "{b} < 0 ? {a} <= INT64_MAX + {b} : {a} >= INT64_MIN + {b}",
+        "muli": "{a} == -1 ? {b} != INT64_MIN : "
+        "!{a} || (int64_t)((uint64_t){a} * (uint64_t){b}) / {a} == {b}",
+        "shli": "!{a} || ((uint64_t){b} < 64 && (int64_t)((uint64_t){a} << {b}) >> {b} == {a})",
+        # Wrapping moves a result by a multiple of 2^64, which a double is exact enough to show.
+        "ipowi": "fabs(pow({a}, {b}) - (double)power({a}, {b})) < 0x1p62",
+    },
+}
+
+
+def fits(name: str, operands: Sequence[str], bits: int) -> str:
+    """The test that an integer op does not overflow."""
+    return _FITS[bits][name].format(**dict(zip("ab", operands, strict=False)))
+
+
 def is_real(dtype: DType) -> bool:
     return dtype in (dtypes.f32, dtypes.f64)
 

@@ -9,11 +9,12 @@ from nvdsl import dtypes
 from nvdsl.dtypes import BY_MLIR, DType
 from nvdsl.errors import CompileError
 from nvdsl.program import ArrayType
-from nvdsl.runtime import planner
+from nvdsl.runtime import planner, scalars
 from nvdsl.runtime.host import Block, MemrefType, Op
 from nvdsl.runtime.interception import PlannedCall
 from nvdsl.runtime.signature import Argument
 from nvdsl.shipping import arithmetic, spelling
+from nvdsl.shipping.magnitudes import Magnitudes
 from nvdsl.shipping.spelling import braces
 
 TOO_WIDE = "needs 64-bit indices; export with an example that is large enough to need them"
@@ -37,6 +38,7 @@ class Computation:
         self._types, self._number_of = host.types, number_of
         self._narrow = self._program.index_bits == 32
         self._limit = "NARROW_LIMIT" if self._narrow else "WIDE_LIMIT"
+        self._magnitudes = Magnitudes()
         self._lines: list[str] = []
         self._depth = 1
         self._place = ""
@@ -127,6 +129,7 @@ class Computation:
             if op.name in planner.TERMINATORS:
                 return op.operands
             self._place = spelling.place(op.line)
+            self._magnitudes.note(op)
             for number in op.results:
                 if op.operands and op.operands[0] in self._names:
                     self._names[number] = self._names[op.operands[0]]
@@ -154,10 +157,17 @@ class Computation:
             )
         if name in arithmetic.DIVISIONS:
             self._require(operands[1], "BAD_ARGUMENT", "these arguments make a divisor zero")
-        sign = {"addi": " + ", "muli": " * ", "index_cast": ""}.get(name)
-        if self._narrow and types[1] is dtypes.i32 and sign is not None:
-            self._require(f"fits_32_bits({sign.join(operands)})", "TOO_LARGE", f"a size {TOO_WIDE}")
+        if name in scalars.MAY_OVERFLOW and "nvdsl.wraps" not in op.attributes:
+            self._check_overflow(op, name, operands)
         return [result]
+
+    def _check_overflow(self, op: Op, name: str, operands: list[str]) -> None:
+        kind = self._types[op.results[0]]
+        if kind == "i32" and self._narrow and not self._magnitudes.is_safe_difference(op):
+            self._require(arithmetic.fits(name, operands, 32), "TOO_LARGE", f"a size {TOO_WIDE}")
+        elif kind == "i64" and name != "index_cast":
+            rule = "these arguments make an integer overflow 64 bits"
+            self._require(arithmetic.fits(name, operands, 64), "BAD_ARGUMENT", rule)
 
     def arith_constant(self, op: Op, operands: list[str]) -> list[str]:
         return [arithmetic.constant(op.attributes["value"], BY_MLIR[self._types[op.results[0]]])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 
 import nvdsl.sim.ops  # noqa: F401  (registers the handlers)
 from nvdsl import dtypes, settings
-from nvdsl.errors import MemoryAccessError
+from nvdsl.errors import DeviceError, MemoryAccessError
 from nvdsl.program import Launch, Parameter, TensorMap, View
 from nvdsl.sim.banks import BankConflicts
 from nvdsl.sim.decode import decode
@@ -34,6 +34,13 @@ def count_bank_conflicts() -> Iterator[BankConflicts]:
         _BANKS.reset(token)
 
 
+def _allocation(number: int, size: int, name: str) -> Allocation:
+    if size < 1 << ALLOCATION_SHIFT:
+        with suppress(MemoryError):
+            return Allocation(number, size, name)
+    raise DeviceError(f"{name} needs {size:,} bytes, which is more than the simulator can get")
+
+
 class Simulator:
     multiprocessors = MULTIPROCESSORS
 
@@ -45,7 +52,7 @@ class Simulator:
         while True:
             number = 1 + next(self._numbers) % (1 << 22)
             if number not in self._allocations:
-                self._allocations[number] = Allocation(number, size, name)
+                self._allocations[number] = _allocation(number, size, name)
                 return number << ALLOCATION_SHIFT
 
     def free(self, address: int) -> None:

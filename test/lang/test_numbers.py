@@ -207,7 +207,6 @@ def test_fast_math_is_one_instruction():
         (lambda t: t.astype(nv.u64) + t, "no integer type holds both"),
         (lambda t: t * 0.5 & 1, "takes integers"),
         (lambda t: t << -1, "cannot be negative"),
-        (lambda t: 2**t, "exponent"),
         (lambda t: t + 2**64, "does not fit"),
         (lambda t: t.view(nv.f16), "widths differ"),
         (lambda t: t + "1", "expected a number"),
