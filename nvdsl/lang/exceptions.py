@@ -168,7 +168,7 @@ def _refusal(error: Exception, message: str) -> TraceError:
 
 def _message(error: Exception, trace: Trace) -> str:
     if isinstance(error, RecursionError):
-        return TOO_DEEP
+        return _TOO_DEEP
     name = _variable_of(error) if isinstance(error, NameError) else None
     if name is not None and name in trace.unbound:
         subject = "this function's result" if name == RESULT else f"`{name}`"
