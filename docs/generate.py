@@ -7,10 +7,10 @@ from pathlib import Path
 
 import nvdsl as nv
 from nvdsl import kernels, timing
-from nvdsl.dtypes import DType
-from nvdsl.lang.array import Array
+from nvdsl.core.dtypes import DType
+from nvdsl.hw.tiles import Tile
+from nvdsl.lang.values.array import Array
 from nvdsl.mbarrier import Mbarrier
-from nvdsl.tiles import Tile
 
 DOCS = Path(__file__).resolve().parent
 INTRODUCTION = """\

@@ -4,31 +4,14 @@ import importlib
 from types import ModuleType
 
 from nvdsl import arrays, tile
-from nvdsl.atomics import (
-    atomic_add,
-    atomic_and,
-    atomic_compare_exchange,
-    atomic_exchange,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    atomic_xor,
-)
-from nvdsl.collectives import (
-    ballot,
-    block_reduce,
-    shuffle,
-    shuffle_down,
-    shuffle_up,
-    shuffle_xor,
-    warp_all,
-    warp_any,
-    warp_reduce,
-)
-from nvdsl.copies import commit_copies, copy_async, copy_tile_async, wait_copies
-from nvdsl.dtypes import (
+from nvdsl.call.jit import jit, multiprocessors, replay
+from nvdsl.call.jit import mlir_func as _mlir_func
+from nvdsl.compose.exchange import ClusterExchange
+from nvdsl.compose.pipeline import Pipeline
+from nvdsl.compose.scheduler import TileScheduler
+from nvdsl.compose.spans import span
+from nvdsl.compose.writer import TileWriter
+from nvdsl.core.dtypes import (
     bf16,
     bool_,
     e4m3,
@@ -45,7 +28,7 @@ from nvdsl.dtypes import (
     u32,
     u64,
 )
-from nvdsl.errors import (
+from nvdsl.core.errors import (
     ArgumentError,
     CompileError,
     DeadlockError,
@@ -58,16 +41,59 @@ from nvdsl.errors import (
     RaceError,
     TraceError,
 )
-from nvdsl.exchange import ClusterExchange
-from nvdsl.frameworks import torch_op
-from nvdsl.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
-from nvdsl.im2col import Im2col
-from nvdsl.jit import jit, multiprocessors, replay
-from nvdsl.jit import mlir_func as _mlir_func
-from nvdsl.lang.comparisons import is_constant
-from nvdsl.lang.constants import const, get_type_size
+from nvdsl.core.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
+from nvdsl.core.layouts import Layout
+from nvdsl.hw.atomics import (
+    atomic_add,
+    atomic_and,
+    atomic_compare_exchange,
+    atomic_exchange,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+    atomic_xor,
+)
+from nvdsl.hw.collectives import (
+    ballot,
+    block_reduce,
+    shuffle,
+    shuffle_down,
+    shuffle_up,
+    shuffle_xor,
+    warp_all,
+    warp_any,
+    warp_reduce,
+)
+from nvdsl.hw.copies import commit_copies, copy_async, copy_tile_async, wait_copies
+from nvdsl.hw.im2col import Im2col
+from nvdsl.hw.matrices import load_matrix, store_matrix
+from nvdsl.hw.mma import MMA, pack_sparse
+from nvdsl.hw.remote import PeerArray
+from nvdsl.hw.threads import (
+    NamedBarrier,
+    Peers,
+    arrive_cluster,
+    cluster_rank,
+    elect,
+    fence,
+    fence_proxy,
+    lane_id,
+    sync_block,
+    sync_cluster,
+    sync_warp,
+    sync_warpgroup,
+    wait_cluster,
+    warp_id,
+    warpgroup_id,
+)
+from nvdsl.hw.tiles import shared_tile
+from nvdsl.lang.flow.comparisons import is_constant
+from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import Fragment, vector, zeros
-from nvdsl.lang.functions import (
+from nvdsl.lang.values.constants import const, get_type_size
+from nvdsl.lang.values.functions import (
     cdiv,
     ceil,
     cos,
@@ -93,43 +119,17 @@ from nvdsl.lang.functions import (
     tanh,
     trunc,
 )
-from nvdsl.lang.ids import block_dim, block_id, grid_dim, thread_id, thread_rank
-from nvdsl.lang.loops import Range
-from nvdsl.lang.memory import get_dynamic_shared_memory, local, scratch, shared
-from nvdsl.lang.number import where
+from nvdsl.lang.values.ids import block_dim, block_id, grid_dim, thread_id, thread_rank
+from nvdsl.lang.values.memory import get_dynamic_shared_memory, local, scratch, shared
+from nvdsl.lang.values.number import where
 from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
-from nvdsl.layouts import Layout
-from nvdsl.matrices import load_matrix, store_matrix
 from nvdsl.mbarrier import Mbarriers
-from nvdsl.mma import MMA, pack_sparse
-from nvdsl.pipeline import Pipeline
-from nvdsl.profiling import count_bank_conflicts, timeline
-from nvdsl.remote import PeerArray
-from nvdsl.scheduler import TileScheduler
-from nvdsl.shipping.files import export
-from nvdsl.spans import span
-from nvdsl.threads import (
-    NamedBarrier,
-    Peers,
-    arrive_cluster,
-    cluster_rank,
-    elect,
-    fence,
-    fence_proxy,
-    lane_id,
-    sync_block,
-    sync_cluster,
-    sync_warp,
-    sync_warpgroup,
-    wait_cluster,
-    warp_id,
-    warpgroup_id,
-)
-from nvdsl.tiles import shared_tile
 from nvdsl.tma import TMA, commit_stores, wait_stores
-from nvdsl.tuning.tuner import autotune
+from nvdsl.tools.export.files import export
+from nvdsl.tools.frameworks import torch_op
+from nvdsl.tools.profiling import count_bank_conflicts, timeline
+from nvdsl.tools.tuning.tuner import autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
-from nvdsl.writer import TileWriter
 
 # fmt: off
 __all__ = [

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.dtypes import as_dtype
-from nvdsl.errors import DeviceError
-from nvdsl.runtime.adapters import Array, describe, library_of
-from nvdsl.runtime.overlaps import share_memory
+from nvdsl.core.dtypes import as_dtype
+from nvdsl.core.errors import DeviceError
+from nvdsl.runtime.host.overlaps import share_memory
+from nvdsl.runtime.libraries.adapters import Array, describe, library_of
 
 __all__ = ["Array", "describe", "empty_like", "overlap"]
 

@@ -8,19 +8,19 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import TraceError
+from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.emit.ops import emit
-from nvdsl.errors import TraceError
-from nvdsl.fences import settle_fences
-from nvdsl.hopper import WARPGROUP_SIZE
-from nvdsl.lang.array import as_index, as_shape
-from nvdsl.lang.control import branch, unmerged_region
+from nvdsl.hw.fences import settle_fences
+from nvdsl.hw.threads import warpgroup_id
 from nvdsl.lang.entry import inline, symbol_name
-from nvdsl.lang.ids import thread_rank
-from nvdsl.lang.number import cast, known_value, static_int
+from nvdsl.lang.flow.control import branch, unmerged_region
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
+from nvdsl.lang.values.array import as_index, as_shape
+from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.number import cast, known_value, static_int
 from nvdsl.mbarrier import publish_initialisations
-from nvdsl.threads import warpgroup_id
 
 _LAUNCH_ARGUMENTS = 12  # ids and extents of the grid and the block
 

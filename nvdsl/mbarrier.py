@@ -6,14 +6,22 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import SHARED_SPACE, emit, only_if, value
-from nvdsl.errors import TraceError
-from nvdsl.lang.array import as_index
-from nvdsl.lang.number import Number, cast, integer, known_value, predicate_of, static_int, whole
 from nvdsl.lang.trace import KernelScope, current_kernel
+from nvdsl.lang.values.array import as_index
+from nvdsl.lang.values.number import (
+    Number,
+    cast,
+    integer,
+    known_value,
+    predicate_of,
+    static_int,
+    whole,
+)
 
 _INITIALISES = "nvgpu.mbarrier.init"
 _BY_WRAPPER = "nvdsl.publish"  # raw ops are never repaired

@@ -23,14 +23,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from nvdsl import settings
+from nvdsl.call.jit import jit
+from nvdsl.core import settings
+from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.emit.context import without_collection
-from nvdsl.errors import ArgumentError, DeviceError
-from nvdsl.jit import jit
-from nvdsl.lang.array import Array
+from nvdsl.lang.values.array import Array
 from nvdsl.launch import kernel
-from nvdsl.runtime import cublas, devices
-from nvdsl.runtime.adapters import describe, library_of
+from nvdsl.runtime import devices
+from nvdsl.runtime.cuda import cublas
+from nvdsl.runtime.libraries.adapters import describe, library_of
 
 __all__ = ["Timing", "compare", "cublas_gemm", "gpu_name", "rotation"]
 

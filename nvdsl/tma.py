@@ -8,14 +8,17 @@ from typing import Any, Self
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import emit, only_if, value
 from nvdsl.emit.wgmma import panel_bytes
-from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, as_index, memref_type
-from nvdsl.lang.memory import shared_view, static_shape
-from nvdsl.lang.number import (
+from nvdsl.hw.threads import Peers
+from nvdsl.hw.tiles import Tile, shared_tile, widest_swizzle
+from nvdsl.lang.trace import current_kernel, require_host
+from nvdsl.lang.values.array import Array, as_index, memref_type
+from nvdsl.lang.values.memory import shared_view, static_shape
+from nvdsl.lang.values.number import (
     cast,
     check_pending,
     form_of,
@@ -24,10 +27,7 @@ from nvdsl.lang.number import (
     predicate_of,
     whole,
 )
-from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.mbarrier import Mbarrier
-from nvdsl.threads import Peers
-from nvdsl.tiles import Tile, shared_tile, widest_swizzle
 
 _MOST_ROWS = 256
 

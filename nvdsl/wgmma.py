@@ -8,20 +8,20 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper, ptx
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes, hopper, ptx
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import TraceError
+from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm
 from nvdsl.emit import wgmma as instructions
 from nvdsl.emit.ops import SHARED_SPACE, emit, value, vector_of
 from nvdsl.emit.wgmma import RegisterOperand, SharedOperand
-from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, memref_type
+from nvdsl.hw.tiles import Product, Tile
 from nvdsl.lang.fragment import Fragment
-from nvdsl.lang.memory import static_shape
-from nvdsl.lang.number import Number, Operators, cast, check_pending, predicate_of
 from nvdsl.lang.trace import current_kernel
-from nvdsl.layouts import Layout
-from nvdsl.tiles import Product, Tile
+from nvdsl.lang.values.array import Array, memref_type
+from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.number import Number, Operators, cast, check_pending, predicate_of
 from nvdsl.tma import TMA, check_shared_alignment
 
 _MOST_REGISTERS = 255

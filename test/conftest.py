@@ -15,7 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 @cache
 def why_no_hopper():
-    from nvdsl.runtime import driver, gpu
+    from nvdsl.runtime.cuda import driver, gpu
 
     return driver.why_absent() or gpu.gpu(0).why_unusable
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import nvdsl as nv
-from nvdsl.jit import Jit
+from nvdsl.call.jit import Jit
 
 CHAPTERS = Path(__file__).resolve().parent.parent / "chapters"
 

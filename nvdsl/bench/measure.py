@@ -10,7 +10,7 @@ import torch
 from nvdsl import timing
 from nvdsl.bench.case import OURS, Case
 from nvdsl.bench.results import Pairing, Row
-from nvdsl.errors import Error
+from nvdsl.core.errors import Error
 
 
 def reason(error: Exception) -> str:

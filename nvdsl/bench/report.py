@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nvdsl.bench.results import Results, Row
-from nvdsl.errors import ArgumentError
+from nvdsl.core.errors import ArgumentError
 
 START, END = "<!-- nvdsl bench writes from here -->", "<!-- to here -->"
 

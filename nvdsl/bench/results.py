@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from nvdsl.bench.case import OURS
-from nvdsl.errors import ArgumentError
+from nvdsl.core.errors import ArgumentError
 
 FORMAT_VERSION = 2
 

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from nvdsl import settings
 from nvdsl.bench.case import OURS, Case
 from nvdsl.bench.measure import measure, reason
 from nvdsl.bench.results import Row
-from nvdsl.errors import DeviceError
+from nvdsl.core import settings
+from nvdsl.core.errors import DeviceError
 
 PATIENCE_SECONDS = 90  # for compiling ahead, and for one contender of one row
 _MOST_COMPILERS = 16  # each holds a CUDA context, and a row's arrays

@@ -15,7 +15,7 @@ from pathlib import Path
 from nvdsl import timing
 from nvdsl.bench import report
 from nvdsl.bench.results import Results, load
-from nvdsl.errors import ArgumentError, DeviceError
+from nvdsl.core.errors import ArgumentError, DeviceError
 
 FAMILIES = ("gemm", "fp8", "attention", "rows", "conv", "simt", "tile")
 

@@ -16,10 +16,10 @@ import mlir
 import numpy as np
 
 import nvdsl as nv
-from nvdsl import settings
 from nvdsl.compiler import cache, ptxas
-from nvdsl.runtime import driver
-from nvdsl.runtime.gpu import gpu
+from nvdsl.core import settings
+from nvdsl.runtime.cuda import driver
+from nvdsl.runtime.cuda.gpu import gpu
 
 
 class _Note(Exception):

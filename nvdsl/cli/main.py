@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from nvdsl.cli import doctor, scripts
 from nvdsl.compiler import cache
-from nvdsl.errors import Error
-from nvdsl.settings import cache_bytes, cache_dir
+from nvdsl.core.errors import Error
+from nvdsl.core.settings import cache_bytes, cache_dir
 
 
 def _positive(text: str) -> int:

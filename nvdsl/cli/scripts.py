@@ -10,10 +10,10 @@ import traceback
 from contextlib import ExitStack, redirect_stdout
 from typing import Any
 
-from nvdsl import errors, settings
-from nvdsl.profiling import count_bank_conflicts
-from nvdsl.runtime.interception import intercepted
+from nvdsl.call.interception import intercepted
+from nvdsl.core import errors, settings
 from nvdsl.runtime.queues import SimulatorQueue
+from nvdsl.tools.profiling import count_bank_conflicts
 
 STAGES = {
     "tree": "roles, loops and operations, each with its Python line (the default)",

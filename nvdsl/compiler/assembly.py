@@ -9,7 +9,7 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, ptx
+from nvdsl.core import dtypes, ptx
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.nvvm import inline_asm
 from nvdsl.emit.ops import combine, constant, elements, from_elements, value, vector_of

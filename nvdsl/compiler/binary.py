@@ -9,12 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 
-from nvdsl import tree
-from nvdsl.compiler import cache, ptxas
+from nvdsl.compiler import cache, ptxas, tree
 from nvdsl.compiler.isolation import in_child
+from nvdsl.core.errors import CompileError, PerformanceWarning, user_line
+from nvdsl.core.program import Kernel
 from nvdsl.emit.context import readable
-from nvdsl.errors import CompileError, PerformanceWarning, user_line
-from nvdsl.program import Kernel
 
 _MOST_WORKERS = 16
 

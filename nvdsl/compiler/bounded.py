@@ -1,7 +1,7 @@
 """Bounded waits: a hang on the GPU becomes a record, and the kernel runs to its end.
 
 A thread that gives up does not exit, as others may wait for it at a named barrier. It skips
-every later wait, arrive and copy instead. `runtime/waits.py` reads the record.
+every later wait, arrive and copy instead. `runtime/cuda/waits.py` reads the record.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.core.errors import SourceLine
+from nvdsl.core.ptx import Asm
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops, source_line
 from nvdsl.emit.ops import combine, constant, emit, only_if, value
-from nvdsl.errors import SourceLine
-from nvdsl.ptx import Asm
 
 _PATIENCE_NS = 2_000_000_000
 _PATIENCE_AFTER_ABORT_NS = 20_000_000

@@ -21,8 +21,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nvdsl import dtypes, program, settings
-from nvdsl.errors import PACKAGE_DIR, SourceLine
+from nvdsl.core import dtypes, program, settings
+from nvdsl.core.errors import PACKAGE_DIR, SourceLine
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def cached(inputs: Iterable[object], build: Callable[[], T], classes: Iterable[t
     """What `build` returns, stored under the `repr` of everything that it depends on.
 
     It may be made of JSON's scalars, bytes, tuples, dictionaries with string keys, dtypes, the
-    dataclasses of `nvdsl.program` and those in `classes`.
+    dataclasses of `nvdsl.core.program` and those in `classes`.
     """
     key = hashlib.sha256(repr((_SOURCE, _mlir_identity(), *inputs)).encode()).hexdigest()
     limit = settings.cache_bytes()

@@ -9,9 +9,11 @@ from typing import Any
 from mlir import ir
 from mlir.dialects import gpu
 
-from nvdsl import dtypes
 from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
+from nvdsl.core import dtypes
+from nvdsl.core.errors import CompileError
+from nvdsl.core.program import Kernel
 from nvdsl.emit.context import (
     SIMULATED,
     as_text,
@@ -23,8 +25,6 @@ from nvdsl.emit.context import (
 )
 from nvdsl.emit.nvvm import strided_metadata
 from nvdsl.emit.ops import combine, emit, value
-from nvdsl.errors import CompileError
-from nvdsl.program import Kernel
 
 _SHARED_ALIGNMENT = 1024
 _TENSOR_MAP = "{llvm.byval = !llvm.array<128 x i8>, llvm.align = 64 : i64, nvvm.grid_constant}"

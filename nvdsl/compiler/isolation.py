@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nvdsl.core.errors import PACKAGE_DIR, CompileError, Error, SourceLine
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.nvvm import FROM_TABLE
-from nvdsl.errors import PACKAGE_DIR, CompileError, Error, SourceLine
 
 # Families of ops that the wrappers emit, and that Hopper has in every form that verifies.
 _FAMILIAR = (

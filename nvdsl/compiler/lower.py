@@ -14,13 +14,13 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
 from nvdsl.compiler.lower_warp import lower_warp_ops
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import CompileError
+from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm, wgmma
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import combine, constant, elements, emit, only_if, value, vector_of
-from nvdsl.errors import CompileError
-from nvdsl.layouts import Layout
 
 _MATRIX = re.compile(r"<(\d+)x(\d+)x(\w+)")
 _DIALECT_SWIZZLE = 128  # the only one that nvgpu's matrix descriptors have

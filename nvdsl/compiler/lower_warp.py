@@ -10,7 +10,8 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import CompileError
 from nvdsl.emit import mma, nvvm, warp
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import (
@@ -24,7 +25,6 @@ from nvdsl.emit.ops import (
     value,
     vector_of,
 )
-from nvdsl.errors import CompileError
 
 _TOKEN = "!nvgpu.device.async.token"  # it orders nothing that the ops' own order does not
 # The vector ops that mean the same on a flat vector.

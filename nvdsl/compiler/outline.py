@@ -7,10 +7,12 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import hopper
 from nvdsl.compiler.bounded import bound_waits
 from nvdsl.compiler.lower import lower_nvgpu
 from nvdsl.compiler.usage import describe
+from nvdsl.core import hopper
+from nvdsl.core.errors import CompileError
+from nvdsl.core.program import Kernel, Program, Role, SharedBuffer
 from nvdsl.emit.context import (
     as_text,
     attribute_of,
@@ -21,8 +23,6 @@ from nvdsl.emit.context import (
     symbols,
 )
 from nvdsl.emit.ops import constant_value, emit, value
-from nvdsl.errors import CompileError
-from nvdsl.program import Kernel, Program, Role, SharedBuffer
 
 _SIMPLIFY = ("canonicalize", "cse")
 

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from nvdsl import settings
-from nvdsl.errors import CompileError, SourceLine
+from nvdsl.core import settings
+from nvdsl.core.errors import CompileError, SourceLine
 
 FLAGS = ("--gpu-name=sm_90a", "--generate-line-info", "--verbose")
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"

@@ -7,10 +7,10 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes
+from nvdsl.core import dtypes
+from nvdsl.core.errors import CompileError
+from nvdsl.core.program import Parameter
 from nvdsl.emit.context import source_line
-from nvdsl.errors import CompileError
-from nvdsl.program import Parameter
 
 _VIEWS = (
     "memref.subview",

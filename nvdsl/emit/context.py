@@ -14,7 +14,7 @@ from typing import Any
 from mlir import ir
 from mlir.passmanager import PassManager
 
-from nvdsl.errors import CompileError, SourceLine
+from nvdsl.core.errors import CompileError, SourceLine
 
 # The bindings keep location settings and value casters for the whole process.
 _LOCK = threading.RLock()

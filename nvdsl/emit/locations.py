@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import mlir
 from mlir import ir
 
-from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, user_line
+from nvdsl.core.errors import KERNELS_DIR, PACKAGE_DIR, SourceLine, user_line
 
 _MACHINERY = (PACKAGE_DIR, *mlir.__path__, contextlib.__file__, functools.__file__)
 

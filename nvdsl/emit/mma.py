@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nvdsl import dtypes, hopper
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import SourceLine
 from nvdsl.emit.ops import constant, elements, emit, pick, value, vector_of
-from nvdsl.errors import SourceLine
 
 Shape = tuple[int, int, int]
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, ptx
+from nvdsl.core import dtypes, ptx
 from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, value
 
 # The 64-bit L2 policies that `createpolicy.fractional` yields for a fraction of 1.
 CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 FROM_TABLE = "nvdsl.table"  # marks inline PTX that is nvdsl's own
-# These two last only until the kernel is traced. See `nvdsl.fences`.
+# These two last only until the kernel is traced. See `nvdsl.hw.fences`.
 OF_BUFFER = "nvdsl.buffer"  # where the buffer starts in which an address lies
 NARROWS = "nvdsl.narrows"  # marks a proxy fence that may leave out global memory if it can
 PROXY_FENCES = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.core.errors import TraceError
 from nvdsl.emit.locations import explicit_location
-from nvdsl.errors import TraceError
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"
 DYNAMIC = -(2**63)  # MLIR's marker for an extent, stride or offset that is not static

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes
+from nvdsl.core import dtypes
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import combine, emit, value
 

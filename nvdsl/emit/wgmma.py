@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from nvdsl import dtypes, ptx
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes, ptx
+from nvdsl.core.dtypes import DType
+from nvdsl.core.hopper import WGMMA_K_BYTES, WGMMA_M
 from nvdsl.emit.nvvm import inline_asm
 from nvdsl.emit.ops import (
     combine,
@@ -18,7 +19,6 @@ from nvdsl.emit.ops import (
     replace_slice,
     value,
 )
-from nvdsl.hopper import WGMMA_K_BYTES, WGMMA_M
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _UNSWIZZLED_PANEL = 16

@@ -14,18 +14,18 @@ from mlir import ir
 # The bindings would import these at the first op of each, in the middle of the first call.
 from mlir.dialects import arith, func, gpu, llvm, memref, nvgpu, nvvm, scf, vector  # noqa: F401
 
-from nvdsl import dtypes
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import KERNELS_DIR, PACKAGE_DIR, TraceError
+from nvdsl.core.program import Alignment, ArrayType
 from nvdsl.emit.context import as_bytecode, diagnosis, fresh_context
 from nvdsl.emit.ops import as_type, emit
-from nvdsl.errors import KERNELS_DIR, PACKAGE_DIR, TraceError
-from nvdsl.lang import widening
-from nvdsl.lang.array import Array, memref_type
-from nvdsl.lang.dispatch import callee
-from nvdsl.lang.exceptions import explain, raised_at
-from nvdsl.lang.number import Number
+from nvdsl.lang.flow.dispatch import callee
+from nvdsl.lang.flow.exceptions import explain, raised_at
 from nvdsl.lang.trace import Trace, activated, active_trace
-from nvdsl.program import Alignment, ArrayType
+from nvdsl.lang.values import widening
+from nvdsl.lang.values.array import Array, memref_type
+from nvdsl.lang.values.number import Number
 
 
 def _dtype_of(kind: Any) -> DType | None:

@@ -12,20 +12,22 @@ from typing import Any
 import numpy as np
 from mlir import ir
 
-from nvdsl import dtypes
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import TraceError
+from nvdsl.core.hopper import WARP_SIZE
+from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, from_elements, pick, value
 from nvdsl.emit.wgmma import pin_scalar
-from nvdsl.errors import TraceError
-from nvdsl.hopper import WARP_SIZE
 from nvdsl.lang import transfer
-from nvdsl.lang.array import Array, full_key
-from nvdsl.lang.calls import callee
-from nvdsl.lang.functions import maximum, minimum, summand
-from nvdsl.lang.ids import first_position, thread_rank
-from nvdsl.lang.memory import static_shape
-from nvdsl.lang.number import (
+from nvdsl.lang.flow.calls import callee
+from nvdsl.lang.trace import current_kernel
+from nvdsl.lang.values.array import Array, full_key
+from nvdsl.lang.values.functions import maximum, minimum, summand
+from nvdsl.lang.values.ids import first_position, thread_rank
+from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.number import (
     Number,
     Operators,
     cast,
@@ -36,8 +38,6 @@ from nvdsl.lang.number import (
     typed,
     where,
 )
-from nvdsl.lang.trace import current_kernel
-from nvdsl.layouts import Layout, Mode
 
 _MOST_PRIVATE_VALUES = 4096
 # These may take their operands in any order, which needs fewer shuffles.

@@ -11,11 +11,11 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes
-from nvdsl.dtypes import DType
-from nvdsl.errors import TraceError
-from nvdsl.hopper import Dim3
-from nvdsl.lang.provenance import Note
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import TraceError
+from nvdsl.core.hopper import Dim3
+from nvdsl.lang.values.provenance import Note
 
 
 @dataclass

@@ -13,18 +13,18 @@ import ml_dtypes
 import numpy as np
 from mlir import ir
 
-from nvdsl import dtypes
-from nvdsl.dtypes import DType
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import TraceError
+from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import combine, elements, emit, from_elements, pick, value, vector_of
-from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, as_shape
-from nvdsl.lang.control import choose, nothing
-from nvdsl.lang.functions import summand
-from nvdsl.lang.ids import first_position, holds_original
-from nvdsl.lang.number import Number, cast, form_of, is_number, known_value, typed, unify
+from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.trace import current_kernel
-from nvdsl.layouts import Layout
+from nvdsl.lang.values.array import Array, as_shape
+from nvdsl.lang.values.functions import summand
+from nvdsl.lang.values.ids import first_position, holds_original
+from nvdsl.lang.values.number import Number, cast, form_of, is_number, known_value, typed, unify
 
 _WIDEST_ACCESS = 16
 

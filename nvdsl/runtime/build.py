@@ -8,14 +8,15 @@ from typing import Any
 
 from nvdsl.compiler import cache
 from nvdsl.compiler.binary import Compiled, CompiledKernel, warn_if_slow
-from nvdsl.program import Program
-from nvdsl.runtime import driver, host
-from nvdsl.runtime.adapters import Array
-from nvdsl.runtime.gpu import Gpu
+from nvdsl.core.program import Program
+from nvdsl.runtime.cuda import driver
+from nvdsl.runtime.cuda.gpu import Gpu
+from nvdsl.runtime.host import steps as host
+from nvdsl.runtime.host.plan import Plan
+from nvdsl.runtime.host.planner import make_plan
+from nvdsl.runtime.host.signature import Argument
+from nvdsl.runtime.libraries.adapters import Array
 from nvdsl.runtime.memo import Memo
-from nvdsl.runtime.plan import Plan
-from nvdsl.runtime.planner import make_plan
-from nvdsl.runtime.signature import Argument
 
 
 class Build:

@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from nvdsl import hopper, settings
-from nvdsl.errors import ArgumentError, DeviceError
-from nvdsl.runtime import driver
-from nvdsl.runtime.adapters import Array
-from nvdsl.runtime.gpu import Gpu, gpu
+from nvdsl.core import hopper, settings
+from nvdsl.core.errors import ArgumentError, DeviceError
+from nvdsl.runtime.cuda import driver
+from nvdsl.runtime.cuda.gpu import Gpu, gpu
+from nvdsl.runtime.host.signature import Argument
+from nvdsl.runtime.libraries.adapters import Array
 from nvdsl.runtime.queues import new_simulator
-from nvdsl.runtime.signature import Argument
 
 
 def holder(arrays: Sequence[Argument]) -> int | None:

@@ -7,13 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
-from nvdsl import hopper
-from nvdsl.errors import ArgumentError
-from nvdsl.program import Launch
-from nvdsl.runtime import autograd, mirrors, overlaps, strides
-from nvdsl.runtime.adapters import Array
-from nvdsl.runtime.plan import Copy, Fill, Plan, address_of
-from nvdsl.runtime.signature import Argument
+from nvdsl.core import hopper
+from nvdsl.core.errors import ArgumentError
+from nvdsl.core.program import Launch
+from nvdsl.runtime.host import overlaps, strides
+from nvdsl.runtime.host.plan import Copy, Fill, Plan, address_of
+from nvdsl.runtime.host.signature import Argument
+from nvdsl.runtime.libraries import autograd, mirrors
+from nvdsl.runtime.libraries.adapters import Array
 
 
 class Queue(Protocol):

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.errors import DeviceError
-from nvdsl.program import Launch
-from nvdsl.runtime import parameters, waits
-from nvdsl.runtime.adapters import Array
-from nvdsl.runtime.driver import checked
-from nvdsl.runtime.gpu import Gpu, ReadyLaunch
+from nvdsl.core.errors import DeviceError
+from nvdsl.core.program import Launch
+from nvdsl.runtime.cuda import waits
+from nvdsl.runtime.cuda.driver import checked
+from nvdsl.runtime.cuda.gpu import Gpu, ReadyLaunch
+from nvdsl.runtime.host import parameters
+from nvdsl.runtime.host.plan import placed
+from nvdsl.runtime.libraries.adapters import Array
 from nvdsl.runtime.memo import Memo
-from nvdsl.runtime.plan import placed
 
 
 def new_simulator() -> Any:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 import nvdsl.sim.ops  # noqa: F401  (registers the handlers)
-from nvdsl import dtypes, settings
-from nvdsl.errors import DeviceError, MemoryAccessError
-from nvdsl.program import Launch, Parameter, TensorMap, View
-from nvdsl.sim.banks import BankConflicts
-from nvdsl.sim.decode import decode
-from nvdsl.sim.memory import ALLOCATION_SHIFT, PIECE, Allocation
-from nvdsl.sim.scheduler import MULTIPROCESSORS, Run
+from nvdsl.core import dtypes, settings
+from nvdsl.core.errors import DeviceError, MemoryAccessError
+from nvdsl.core.program import Launch, Parameter, TensorMap, View
+from nvdsl.sim.machine.decode import decode
+from nvdsl.sim.machine.scheduler import MULTIPROCESSORS, Run
+from nvdsl.sim.memory.banks import BankConflicts
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, Allocation
 from nvdsl.sim.values import Array, Ref
 
 _BANKS: ContextVar[BankConflicts | None] = ContextVar("banks", default=None)

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from nvdsl.errors import DeadlockError, Error, MemoryAccessError, RaceError, SourceLine
-from nvdsl.sim.clocks import ACTOR, Agent, Kind, Site
+from nvdsl.core.errors import DeadlockError, Error, MemoryAccessError, RaceError, SourceLine
+from nvdsl.sim.memory.clocks import ACTOR, Agent, Kind, Site
 from nvdsl.sim.values import Array
 
 if TYPE_CHECKING:
-    from nvdsl.sim.block import Block, Cluster
-    from nvdsl.sim.mbarrier import Mbarrier
-    from nvdsl.sim.memory import Memory
-    from nvdsl.sim.scheduler import Run
-    from nvdsl.sim.shadow import Conflict
-    from nvdsl.sim.strand import Strand
+    from nvdsl.sim.machine.block import Block, Cluster
+    from nvdsl.sim.machine.mbarrier import Mbarrier
+    from nvdsl.sim.machine.scheduler import Run
+    from nvdsl.sim.machine.strand import Strand
+    from nvdsl.sim.memory.shadow import Conflict
+    from nvdsl.sim.memory.spaces import Memory
 
 E = TypeVar("E", bound=Error)
 NONE_CAME = "none came"

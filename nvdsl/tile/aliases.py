@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 
 from mlir import ir
 
-from nvdsl import dtypes
+from nvdsl.core import dtypes
 from nvdsl.emit.ops import constant_value, defining_op, only_if
 from nvdsl.lang import overlaps
-from nvdsl.lang.number import Number, form_of
 from nvdsl.lang.trace import current
+from nvdsl.lang.values.number import Number, form_of
 from nvdsl.tile.dependence import allocations, ancestors, is_in_kernel, origins
 from nvdsl.tile.regions import Region
 from nvdsl.tile.steps import Site, written_before

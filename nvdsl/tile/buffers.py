@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nvdsl import dtypes, hopper
-from nvdsl.dtypes import DType
-from nvdsl.errors import SourceLine, TraceError
-from nvdsl.lang.affine import Affine
-from nvdsl.lang.indexing import full_key, window
-from nvdsl.lang.number import Number, cast, known_value
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import SourceLine, TraceError
+from nvdsl.hw.tiles import Tile, shared_tile, widest_swizzle
+from nvdsl.lang.values.affine import Affine
+from nvdsl.lang.values.indexing import full_key, window
+from nvdsl.lang.values.number import Number, cast, known_value
 from nvdsl.tile.steps import current_recording
-from nvdsl.tiles import Tile, shared_tile, widest_swizzle
 
 _SLICE_STEP = 8
 

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 
 from mlir import ir
 
-from nvdsl import dtypes
+from nvdsl.core import dtypes
 from nvdsl.emit.context import SIMULATED, nested_ops
 from nvdsl.emit.ops import DYNAMIC, constant, defining_op, emit, value
-from nvdsl.lang.array import Array
-from nvdsl.lang.number import Number, cast
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.number import Number, cast
 from nvdsl.tile.dependence import ancestors, array_sources, is_in_kernel, origins
 from nvdsl.tile.steps import on_host, written_before
 

@@ -9,17 +9,19 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
-from nvdsl.copies import commit_copies, wait_copies
+from nvdsl.compose.pipeline import Cursor
+from nvdsl.compose.writer import TileWriter
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.layouts import Layout
 from nvdsl.emit.ops import only_if
+from nvdsl.hw.copies import commit_copies, wait_copies
+from nvdsl.hw.threads import elect, fence_proxy, sync_block, warpgroup_id
+from nvdsl.hw.tiles import Tile
 from nvdsl.lang.fragment import Fragment
-from nvdsl.lang.functions import minimum
-from nvdsl.lang.number import Number, cast
 from nvdsl.lang.trace import current_kernel
-from nvdsl.layouts import Layout
+from nvdsl.lang.values.functions import minimum
+from nvdsl.lang.values.number import Number, cast
 from nvdsl.mbarrier import Mbarriers
-from nvdsl.pipeline import Cursor
-from nvdsl.threads import elect, fence_proxy, sync_block, warpgroup_id
 from nvdsl.tile import transfers
 from nvdsl.tile.buffers import SharedTile
 from nvdsl.tile.dependence import may_be_negative
@@ -27,10 +29,8 @@ from nvdsl.tile.operations import block_layout
 from nvdsl.tile.plan import Plan
 from nvdsl.tile.regions import Region
 from nvdsl.tile.steps import Site, Step, written_before
-from nvdsl.tiles import Tile
 from nvdsl.tma import commit_stores, wait_stores
 from nvdsl.wgmma import accumulator, matmul_async, wait_wgmma
-from nvdsl.writer import TileWriter
 
 _ROOM_FOR_BARRIERS = 2048  # which come last in shared memory, and for a tile's alignment
 

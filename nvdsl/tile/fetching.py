@@ -8,17 +8,17 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.compose.pipeline import Pipeline
+from nvdsl.core.errors import TraceError
+from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.emit import wgmma as instructions
 from nvdsl.emit.context import source_line
 from nvdsl.emit.ops import only_if, value
-from nvdsl.errors import TraceError
-from nvdsl.hopper import WARPGROUP_SIZE
-from nvdsl.lang.functions import minimum
-from nvdsl.lang.memory import local
-from nvdsl.lang.number import Number, cast, where
+from nvdsl.hw.threads import elect, sync_block
 from nvdsl.lang.trace import current_kernel
-from nvdsl.pipeline import Pipeline
-from nvdsl.threads import elect, sync_block
+from nvdsl.lang.values.functions import minimum
+from nvdsl.lang.values.memory import local
+from nvdsl.lang.values.number import Number, cast, where
 from nvdsl.tile import transfers
 from nvdsl.tile.dependence import BOUNDS, Slice, body_of, terminator
 from nvdsl.tile.plan import Loop, Plan, Ring, Turn

@@ -8,15 +8,16 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import hopper, launch
+from nvdsl import launch
+from nvdsl.core import hopper
+from nvdsl.core.errors import TraceError
+from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.emit.context import nested_ops, source_line
 from nvdsl.emit.ops import constant, emit
-from nvdsl.errors import TraceError
-from nvdsl.hopper import WARPGROUP_SIZE
+from nvdsl.hw.threads import NamedBarrier, elect
 from nvdsl.lang.entry import inline, verify
-from nvdsl.lang.number import static_int
 from nvdsl.lang.trace import current, current_kernel
-from nvdsl.threads import NamedBarrier, elect
+from nvdsl.lang.values.number import static_int
 from nvdsl.tile import checks
 from nvdsl.tile.dependence import body_of, is_inside, terminator
 from nvdsl.tile.expansion import Expander

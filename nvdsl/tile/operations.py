@@ -8,22 +8,22 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import TraceError, user_line
+from nvdsl.core.hopper import WARP_SIZE, WGMMA_M
+from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit.ops import pick, vector_of
-from nvdsl.errors import TraceError, user_line
-from nvdsl.hopper import WARP_SIZE, WGMMA_M
-from nvdsl.lang import memory
-from nvdsl.lang.affine import Affine
-from nvdsl.lang.array import Array
+from nvdsl.hw.threads import warp_id
+from nvdsl.hw.tiles import widest_swizzle
+from nvdsl.lang.flow.loops import Body, Range, Stopped
 from nvdsl.lang.fragment import COMMUTATIVE, Fragment
-from nvdsl.lang.loops import Body, Range, Stopped
-from nvdsl.lang.number import Number, cast, static_int
-from nvdsl.layouts import Layout, Mode
-from nvdsl.threads import warp_id
+from nvdsl.lang.values import memory
+from nvdsl.lang.values.affine import Affine
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.number import Number, cast, static_int
 from nvdsl.tile.buffers import Buffer, SharedTile
 from nvdsl.tile.regions import Region
 from nvdsl.tile.steps import STAGES, Recording, current_recording
-from nvdsl.tiles import widest_swizzle
 
 _WARPS = hopper.WARPGROUP_SIZE // WARP_SIZE
 _LANE_MODES = 2  # the digits of an accumulator's layout that lie within a warp

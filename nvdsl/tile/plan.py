@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from mlir import ir
 
+from nvdsl.core.errors import TraceError
 from nvdsl.emit.context import nested_ops, source_line
 from nvdsl.emit.ops import defining_op
-from nvdsl.errors import TraceError
 from nvdsl.lang.trace import current_kernel
 from nvdsl.tile import dependence
 from nvdsl.tile.aliases import Aliases

@@ -7,14 +7,14 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
-from nvdsl import dtypes, hopper
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.errors import TraceError
+from nvdsl.core.program import Alignment
 from nvdsl.emit.ops import defining_op
-from nvdsl.errors import TraceError
-from nvdsl.lang.array import Array, Cut
-from nvdsl.lang.functions import maximum, minimum
-from nvdsl.lang.indexing import Window
-from nvdsl.lang.number import form_of, known_value
-from nvdsl.program import Alignment
+from nvdsl.lang.values.array import Array, Cut
+from nvdsl.lang.values.functions import maximum, minimum
+from nvdsl.lang.values.indexing import Window
+from nvdsl.lang.values.number import form_of, known_value
 from nvdsl.tile import checks, slices
 from nvdsl.tile.dependence import is_in_kernel
 

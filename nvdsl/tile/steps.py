@@ -10,14 +10,14 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.core.errors import Error, SourceLine, TraceError
+from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.emit.context import TILE_LABEL, nested_ops, source_line
 from nvdsl.emit.ops import emit
-from nvdsl.errors import Error, SourceLine, TraceError
-from nvdsl.hopper import WARPGROUP_SIZE
-from nvdsl.lang.array import Array
-from nvdsl.lang.number import Number
-from nvdsl.lang.state import flatten, unflatten
+from nvdsl.lang.flow.state import flatten, unflatten
 from nvdsl.lang.trace import current, current_kernel
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.number import Number
 
 STAGES = "nvdsl.stages"  # the attribute of a pipelined loop
 _PLACEHOLDER = "builtin.unrealized_conversion_cast"

@@ -7,21 +7,21 @@ from typing import Any
 
 from mlir import ir
 
-from nvdsl import dtypes, hopper
-from nvdsl.copies import copy_tile_async
+from nvdsl.core import dtypes, hopper
+from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import emit
 from nvdsl.emit.wgmma import panel_bytes
+from nvdsl.hw.copies import copy_tile_async
+from nvdsl.hw.threads import Peers
+from nvdsl.hw.tiles import Tile
+from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import Fragment
-from nvdsl.lang.ids import thread_rank
-from nvdsl.lang.loops import Range
-from nvdsl.lang.number import Number, cast
-from nvdsl.layouts import Layout
-from nvdsl.threads import Peers
+from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.number import Number, cast
 from nvdsl.tile.buffers import SharedTile
 from nvdsl.tile.regions import Region
 from nvdsl.tile.steps import on_host
-from nvdsl.tiles import Tile
 from nvdsl.tma import TMA
 
 _VECTOR_BYTES = 16

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from nvdsl.runtime.adapters import at_address
+from nvdsl.runtime.libraries.adapters import at_address
 
 # The library only forwards launches, and the look-up through which the bindings find the rest.
 SHIM = """

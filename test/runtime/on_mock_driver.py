@@ -11,15 +11,17 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl import dtypes
-from nvdsl.errors import ArgumentError, DeadlockError, DeviceError, LimitError, SourceLine
-from nvdsl.jit import jit, replay
-from nvdsl.program import Parameter, Role, SharedBuffer
-from nvdsl.runtime import devices, gpu, parameters
-from nvdsl.runtime import driver as real_driver
-from nvdsl.runtime.adapters import at_address
+from nvdsl.call.jit import jit, replay
+from nvdsl.call.templates import Template
+from nvdsl.core import dtypes
+from nvdsl.core.errors import ArgumentError, DeadlockError, DeviceError, LimitError, SourceLine
+from nvdsl.core.program import Parameter, Role, SharedBuffer
+from nvdsl.runtime import devices
 from nvdsl.runtime.build import Build
-from nvdsl.runtime.templates import Template
+from nvdsl.runtime.cuda import driver as real_driver
+from nvdsl.runtime.cuda import gpu
+from nvdsl.runtime.host import parameters
+from nvdsl.runtime.libraries.adapters import at_address
 
 from . import mock_driver
 from . import test_host_steps as steps
@@ -268,7 +270,7 @@ def test_patched_launches_equal_those_of_the_full_path(monkeypatch):
 
 
 def test_memoised_calls_are_bounded_and_keep_no_array(monkeypatch):
-    monkeypatch.setattr(sys.modules["nvdsl.jit"], "CALLS_KEPT", 8)
+    monkeypatch.setattr(sys.modules["nvdsl.call.jit"], "CALLS_KEPT", 8)
     function, array = jit(store), DeviceArray(np.zeros(1, np.int32))
     for n in range(60):
         function(array, n // 2)

@@ -1,15 +1,15 @@
 """Host functions written in MLIR, to test the runtime apart from the language."""
 
-from nvdsl import dtypes
-from nvdsl.program import Kernel, Program
+from nvdsl.call.calls import run_on_gpu
+from nvdsl.core import dtypes
+from nvdsl.core.program import Kernel, Program
 from nvdsl.runtime import devices
-from nvdsl.runtime.adapters import Array
-from nvdsl.runtime.calls import run_on_gpu
 from nvdsl.runtime.executor import check_arrays, execute
-from nvdsl.runtime.host import read_host
-from nvdsl.runtime.planner import make_plan
+from nvdsl.runtime.host.planner import make_plan
+from nvdsl.runtime.host.signature import Signature
+from nvdsl.runtime.host.steps import read_host
+from nvdsl.runtime.libraries.adapters import Array
 from nvdsl.runtime.queues import SimulatorQueue
-from nvdsl.runtime.signature import Signature
 
 MODULE = """
 module attributes {{gpu.container_module}} {{

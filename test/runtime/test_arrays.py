@@ -6,12 +6,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nvdsl import arrays, dtypes
-from nvdsl.errors import ArgumentError
-from nvdsl.program import ArrayType
-from nvdsl.runtime import torch_layouts
-from nvdsl.runtime.keys import call_key
-from nvdsl.runtime.signature import Signature
+from nvdsl import arrays
+from nvdsl.call.keys import call_key
+from nvdsl.core import dtypes
+from nvdsl.core.errors import ArgumentError
+from nvdsl.core.program import ArrayType
+from nvdsl.runtime.host.signature import Signature
+from nvdsl.runtime.libraries import torch_layouts
 
 
 class Foreign:

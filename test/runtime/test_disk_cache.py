@@ -6,10 +6,10 @@ import stat
 
 import pytest
 
-from nvdsl import dtypes
 from nvdsl.compiler import cache
-from nvdsl.errors import SourceLine
-from nvdsl.program import Parameter, Program, SharedBuffer
+from nvdsl.core import dtypes
+from nvdsl.core.errors import SourceLine
+from nvdsl.core.program import Parameter, Program, SharedBuffer
 
 from .programs import kernel_of
 

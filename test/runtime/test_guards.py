@@ -17,9 +17,10 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl import guards, kernels
-from nvdsl.errors import ArgumentError
-from nvdsl.runtime.keys import call_key, constant_key
+from nvdsl import kernels
+from nvdsl.call import guards
+from nvdsl.call.keys import call_key, constant_key
+from nvdsl.core.errors import ArgumentError
 
 PRELUDE = {"np": np, "os": os, "functools": functools, "contextlib": contextlib, "types": types}
 CLASS = "class C:\n    n = 1\n    def get(self): return self.n * K\nK = 1\nc = C()\n"

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nvdsl import dtypes
-from nvdsl.errors import ArgumentError, LimitError, MemoryAccessError, TraceError
-from nvdsl.program import Parameter
-from nvdsl.runtime.planner import NeedsWideIndex
+from nvdsl.core import dtypes
+from nvdsl.core.errors import ArgumentError, LimitError, MemoryAccessError, TraceError
+from nvdsl.core.program import Parameter
+from nvdsl.runtime.host.planner import NeedsWideIndex
 
 from .programs import kernel_of, launch, plan_of, run
 

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.call.jit import jit, mlir_func, multiprocessors
 from nvdsl.compiler import codegen, outline, ptxas
-from nvdsl.errors import ArgumentError, CompileError, PerformanceWarning
-from nvdsl.jit import jit, mlir_func, multiprocessors
+from nvdsl.core.errors import ArgumentError, CompileError, PerformanceWarning
 from nvdsl.lang import entry
-from nvdsl.runtime import parameters
+from nvdsl.runtime.host import parameters
 
 from .kernels import axpy, store
 

@@ -6,9 +6,10 @@ from mlir.dialects import gpu
 
 import nvdsl as nv
 from nvdsl import arrays, timing
-from nvdsl.errors import ArgumentError
-from nvdsl.jit import jit, replay
-from nvdsl.runtime import devices, driver
+from nvdsl.call.jit import jit, replay
+from nvdsl.core.errors import ArgumentError
+from nvdsl.runtime import devices
+from nvdsl.runtime.cuda import driver
 
 from .kernels import axpy
 

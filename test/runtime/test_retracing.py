@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl import guards, kernels
-from nvdsl.jit import Jit
+from nvdsl import kernels
+from nvdsl.call import guards
+from nvdsl.call.jit import Jit
 
 CHAPTERS = Path(__file__).resolve().parents[2] / "chapters"
 

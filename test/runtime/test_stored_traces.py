@@ -10,9 +10,9 @@ import pytest
 
 import nvdsl as nv
 from nvdsl import kernels
+from nvdsl.call.stored_traces import Traced, load_or_trace
 from nvdsl.kernels import operands, tiled
 from nvdsl.kernels.matmul import api
-from nvdsl.runtime.stored_traces import Traced, load_or_trace
 
 EACH_KERNEL = """
 import hashlib

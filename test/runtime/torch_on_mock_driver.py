@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import nvdsl as nv
-from nvdsl.runtime import adapters
+from nvdsl.runtime.libraries import adapters
 
 from . import mock_driver
 from . import test_autograd as shared

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nvdsl import dtypes
-from nvdsl.program import Kernel, Launch, Parameter, TensorMap, View
+from nvdsl.core import dtypes
+from nvdsl.core.program import Kernel, Launch, Parameter, TensorMap, View
 from nvdsl.sim import Simulator
 
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from nvdsl import dtypes
+from nvdsl.core import dtypes
 from nvdsl.emit.context import fresh_context, nested_ops, run_passes
-from nvdsl.sim.decode import decode
+from nvdsl.sim.machine.decode import decode
 from nvdsl.sim.ops.arith import parse_numbers
 
 INTEGERS = {"i8": [-128, -7, -1, 0, 2, 7, 127], "i64": [-(2**63), -7, -1, 0, 3, 2**63 - 1]}

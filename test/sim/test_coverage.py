@@ -4,19 +4,19 @@ import re
 from pathlib import Path
 
 import nvdsl
-from nvdsl.sim.decode import HANDLERS
+from nvdsl.sim.machine.decode import HANDLERS
 
 PACKAGE = Path(nvdsl.__file__).parent
 OP_NAME = re.compile(r'"((?:arith|cf|gpu|llvm|math|memref|nvvm|scf|ub|vector)\.[\w.]*\w)"')
 # These come after the point where the simulator starts, or do not emit at all.
-LATER = ("sim", "runtime", "shipping", "compiler/assembly.py", "compiler/codegen.py")
+LATER = ("sim", "runtime", "tools", "compiler/assembly.py", "compiler/codegen.py")
 READERS = (
-    "tree.py",
+    "compiler/tree.py",
     "compiler/usage.py",
     "tile/dependence.py",
-    "accesses.py",
-    "fences.py",
-    "elements.py",
+    "hw/accesses.py",
+    "hw/fences.py",
+    "compose/elements.py",
 )
 HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
 STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}

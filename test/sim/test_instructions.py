@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from nvdsl import DeadlockError, KernelError, MemoryAccessError, RaceError
-from nvdsl.program import SharedBuffer
+from nvdsl.core.program import SharedBuffer
 
 from .raw import launch
 

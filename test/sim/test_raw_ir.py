@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from nvdsl import dtypes, errors, ptx
-from nvdsl.program import SharedBuffer
+from nvdsl.core import dtypes, errors, ptx
+from nvdsl.core.program import SharedBuffer
 
 from .raw import launch
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
-from nvdsl.sim import count_bank_conflicts, progress
+from nvdsl.sim import count_bank_conflicts
+from nvdsl.sim.machine import progress
 
 
 @nv.jit

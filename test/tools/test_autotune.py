@@ -9,8 +9,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nvdsl as nv
 from nvdsl.compiler.binary import build_side_by_side
-from nvdsl.tuning.search import Search
-from nvdsl.tuning.trials import Trial
+from nvdsl.tools.tuning.search import Search
+from nvdsl.tools.tuning.trials import Trial
 
 
 @pytest.fixture(autouse=True)

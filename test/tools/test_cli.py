@@ -118,7 +118,7 @@ def test_the_cache_is_cleared_of_nvdsls_files_alone(nvdsl, cache_dir):
     ],
 )
 def test_doctor_says_what_to_fix(nvdsl, monkeypatch, variable, value, status, line):
-    monkeypatch.setattr("nvdsl.runtime.driver.why_absent", lambda: "there is no driver")
+    monkeypatch.setattr("nvdsl.runtime.cuda.driver.why_absent", lambda: "there is no driver")
     monkeypatch.setenv(variable, value)
     done = nvdsl("doctor")
     assert done.status == status and line in done.out

@@ -13,8 +13,9 @@ import pytest
 from ml_dtypes import bfloat16
 
 import nvdsl as nv
-from nvdsl import profiling, spans
 from nvdsl.compiler import ptxas
+from nvdsl.compose import spans
+from nvdsl.tools import profiling
 
 from ..runtime.kernels import store
 

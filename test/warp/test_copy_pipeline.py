@@ -70,7 +70,7 @@ def test_a_plain_pipeline_does_not_wait_for_the_copies():
 
 
 def test_the_checker_needs_the_proxy_fence(monkeypatch):
-    monkeypatch.setattr("nvdsl.pipeline.fence_proxy", lambda space: None)
+    monkeypatch.setattr("nvdsl.compose.pipeline.fence_proxy", lambda space: None)
     with pytest.raises(nv.RaceError, match="fence"):
         gemm(*operands(64, 64, 108))
 

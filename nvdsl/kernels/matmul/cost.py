@@ -51,7 +51,7 @@ def table(configs: Sequence[Config]) -> SimpleNamespace:
 
 @dataclass(frozen=True)
 class Costs:
-    """In nanoseconds. benchmarks/fit_gemm_model.py fits them to sweeps on an H100 and an H200."""
+    """In nanoseconds. scripts/fit_gemm_model.py fits them to sweeps on an H100 and an H200."""
 
     launch: float = 334
     cluster: float = 347  # more for a launch with multicast

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import nvdsl as nv
-from nvdsl.elements import Integer, call_elementwise
+from nvdsl.compose.elements import Integer, call_elementwise
 
 # Whether an extra varies along the result's rows, and along its columns. None: it is a number.
 Spans = tuple[bool, bool] | None

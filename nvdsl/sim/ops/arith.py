@@ -10,9 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nvdsl.errors import KernelError
-from nvdsl.sim.accumulators import data_of, moving
-from nvdsl.sim.decode import Op, Step, handles
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.accumulators import data_of, moving
+from nvdsl.sim.machine.decode import Op, Step, handles
 from nvdsl.sim.values import RAW, Pending, Ref, alike, reinterpret, uniform, varies
 
 Function = Callable[..., Any]

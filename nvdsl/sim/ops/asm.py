@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from nvdsl.sim.decode import Handler, Op, Step, handles
+from nvdsl.sim.machine.decode import Handler, Op, Step, handles
 
 ASM_HANDLERS: dict[str, Handler] = {}
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.core.errors import KernelError
 from nvdsl.emit.context import nested_ops
-from nvdsl.errors import KernelError
-from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import GONE, PAUSE, Region, Strand
 from nvdsl.sim.ops.arith import unsigned
 from nvdsl.sim.reports import strand_text
-from nvdsl.sim.strand import GONE, PAUSE, Region, Strand
 from nvdsl.sim.values import spread
 
 # Turns of a `while` loop during which nothing in the launch changes, before it counts as endless.

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nvdsl.errors import KernelError
-from nvdsl.sim import memory
-from nvdsl.sim.clocks import Kind
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.mbarrier import Mbarrier
-from nvdsl.sim.strand import RETRY, Strand
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.strand import RETRY, Strand
+from nvdsl.sim.memory import spaces as memory
+from nvdsl.sim.memory.clocks import Kind
 from nvdsl.sim.values import spread, uniform, varies
 
 

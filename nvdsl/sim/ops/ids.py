@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.sim.block import unravel
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.strand import Strand
+from nvdsl.sim.machine.block import unravel
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.values import uniform
 
 Query = Callable[[Any], Any]  # of a strand

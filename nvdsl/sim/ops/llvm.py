@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from mlir.dialects import llvm
 
-from nvdsl.sim import atomics, memory
-from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.memory import atomics
+from nvdsl.sim.memory import spaces as memory
 from nvdsl.sim.ops.arith import BINARY, unsigned
-from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import uniform
 
 _DYNAMIC_INDEX = -(2**31)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.sim.decode import Op, Step, handles
+from nvdsl.sim.machine.decode import Op, Step, handles
 from nvdsl.sim.ops.arith import unsigned
 
 

@@ -10,13 +10,14 @@ import numpy as np
 from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
-from nvdsl.errors import KernelError, MemoryAccessError, SourceLine
-from nvdsl.sim import atomics, memory
-from nvdsl.sim.clocks import Site
-from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.memory import atomics
+from nvdsl.sim.memory import spaces as memory
+from nvdsl.sim.memory.clocks import Site
 from nvdsl.sim.ops.arith import BINARY
 from nvdsl.sim.reports import strand_text
-from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import Local, Ref, spread, uniform
 
 _DYNAMIC = -(2**63)

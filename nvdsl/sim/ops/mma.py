@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.errors import KernelError
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.memory import as_bytes
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.memory.spaces import as_bytes
 from nvdsl.sim.ops.warp import collective
 from nvdsl.sim.ops.wgmma import as_floats
-from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import Array, spread
 
 _LANE = np.arange(32)[:, None]

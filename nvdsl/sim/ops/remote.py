@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from nvdsl.errors import KernelError
-from nvdsl.sim import memory
-from nvdsl.sim.decode import Op, Registers, Step
-from nvdsl.sim.mbarrier import Mbarrier
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.decode import Op, Registers, Step
+from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.strand import RETRY, Strand
+from nvdsl.sim.memory import spaces as memory
 from nvdsl.sim.ops.asm import handles_asm
-from nvdsl.sim.strand import RETRY, Strand
 
 
 @handles_asm("st.async")

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl import hopper
-from nvdsl.errors import KernelError
-from nvdsl.sim.barriers import Barrier
-from nvdsl.sim.clocks import GLOBAL, SHARED, Site
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.mbarrier import Mbarrier
-from nvdsl.sim.memory import RANK_SHIFT
-from nvdsl.sim.strand import RETRY, Strand
+from nvdsl.core import hopper
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.barriers import Barrier
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.strand import RETRY, Strand
+from nvdsl.sim.memory.clocks import GLOBAL, SHARED, Site
+from nvdsl.sim.memory.spaces import RANK_SHIFT
 from nvdsl.sim.values import Array, uniform, varies
 
 

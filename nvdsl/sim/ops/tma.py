@@ -12,18 +12,25 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nvdsl import hopper
-from nvdsl.errors import KernelError, MemoryAccessError
-from nvdsl.program import TensorMap
-from nvdsl.sim import atomics
-from nvdsl.sim.block import Block
-from nvdsl.sim.clocks import Agent, Kind, Site
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.im2col import Column
-from nvdsl.sim.mbarrier import Mbarrier
-from nvdsl.sim.memory import PIECE, RANK_SHIFT, Allocation, load_bytes, shared_target, store_bytes
-from nvdsl.sim.strand import RETRY, Strand
-from nvdsl.sim.swizzle import box_pieces
+from nvdsl.core import hopper
+from nvdsl.core.errors import KernelError, MemoryAccessError
+from nvdsl.core.program import TensorMap
+from nvdsl.sim.machine.block import Block
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.strand import RETRY, Strand
+from nvdsl.sim.memory import atomics
+from nvdsl.sim.memory.clocks import Agent, Kind, Site
+from nvdsl.sim.memory.im2col import Column
+from nvdsl.sim.memory.spaces import (
+    PIECE,
+    RANK_SHIFT,
+    Allocation,
+    load_bytes,
+    shared_target,
+    store_bytes,
+)
+from nvdsl.sim.memory.swizzle import box_pieces
 from nvdsl.sim.values import RAW, Array
 
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {

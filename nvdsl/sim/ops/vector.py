@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.errors import MemoryAccessError
-from nvdsl.sim.accumulators import moving
-from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.core.errors import MemoryAccessError
+from nvdsl.sim.machine.accumulators import moving
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import Array, element, reinterpret, spread, stack
 
 

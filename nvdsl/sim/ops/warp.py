@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.errors import KernelError
-from nvdsl.sim import memory
-from nvdsl.sim.clocks import Agent
-from nvdsl.sim.decode import Op, Registers, Step, handles
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.memory import spaces as memory
+from nvdsl.sim.memory.clocks import Agent
 from nvdsl.sim.ops.arith import BINARY
 from nvdsl.sim.reports import strand_text
-from nvdsl.sim.strand import Strand
 from nvdsl.sim.values import Array, spread, stack, uniform, varies
 
 

@@ -14,16 +14,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nvdsl import hopper
-from nvdsl.errors import KernelError
-from nvdsl.sim.accumulators import data_of, moving
-from nvdsl.sim.clocks import Agent, Site
-from nvdsl.sim.decode import Op, Registers, Step, handles
-from nvdsl.sim.memory import PIECE, as_bytes
+from nvdsl.core import hopper
+from nvdsl.core.errors import KernelError
+from nvdsl.sim.machine.accumulators import data_of, moving
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.memory.clocks import Agent, Site
+from nvdsl.sim.memory.spaces import PIECE, as_bytes
+from nvdsl.sim.memory.swizzle import operand_pieces
 from nvdsl.sim.ops.asm import asm_text, handles_asm
 from nvdsl.sim.ops.sync import whole_warpgroup
-from nvdsl.sim.strand import Strand
-from nvdsl.sim.swizzle import operand_pieces
 from nvdsl.sim.values import RAW, Array, Pending, stack, uniform, varies
 
 _TYPES: dict[str, Any] = {

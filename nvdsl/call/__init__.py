@@ -1,0 +1,1 @@
+"""Where tracing meets running: `jit`, its guards, and the way from a call to a launch."""

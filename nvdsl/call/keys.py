@@ -1,0 +1,251 @@
+"""Dictionary keys for calls: equal only if the calls would do the same."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import struct
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from decimal import Decimal
+from enum import Enum
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from nvdsl.call import objects
+from nvdsl.core import settings
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import ArgumentError
+from nvdsl.runtime.libraries import torch_layouts
+from nvdsl.runtime.libraries.adapters import library_of, library_of_class
+
+_EXACT = frozenset({int, bool, str, bytes, type(None), DType})
+_OTHER_ATOMS = (float, complex, range, Decimal, re.Pattern, type(...), type(NotImplemented))
+_DEEPEST = 32  # below this, objects are keyed by identity
+
+
+class _Identity:
+    """Compares by identity, and keeps its object alive so that the id is not used again."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def is_atom(value: object) -> bool:
+    """Whether `value` cannot change, and its key spells it out."""
+    kind: type = type(value)
+    return _is_atomic(kind)
+
+
+@lru_cache(maxsize=1024)
+def _is_atomic(kind: type) -> bool:
+    if kind in _EXACT or kind in _OTHER_ATOMS:
+        return True
+    if kind.__module__ == "torch":
+        return kind.__name__ in ("dtype", "device", "Size")
+    is_numpys = issubclass(kind, (np.generic, np.dtype)) and not issubclass(kind, np.void)
+    return is_numpys and objects.is_native(kind)
+
+
+def is_keyed_by_contents(value: object) -> bool:
+    """Whether another object can have its key, atoms and functions aside."""
+    kind: type = type(value)
+    return not _is_atomic(kind) and _state_reader(kind) is not None
+
+
+def _atom_key(value: Any) -> Hashable:
+    if isinstance(value, np.generic):
+        return value.dtype.str, value.tobytes()
+    if isinstance(value, (float, complex)):
+        return struct.pack("dd", value.real, value.imag)
+    if isinstance(value, re.Pattern):
+        return value.pattern, value.flags
+    return repr(value)
+
+
+def constant_key(value: Any, name: str = "", _inside: tuple[int, ...] = ()) -> Hashable:
+    """A key for a compile-time value. It tells 1 from 1.0 and True, and 0.0 from -0.0.
+
+    No `__eq__` is believed, since a trace may read what it ignores. An object that has one is keyed
+    by all that it holds, and any other by identity, which leaves its state to the guard. Functions
+    are equal if their code and captures are, so a lambda that is written in a call is traced once.
+    """
+    kind: Any = type(value)
+    if kind in _EXACT or kind is type:
+        return kind, value
+    if _is_atomic(kind):
+        return kind, _atom_key(value)
+    if id(value) in _inside:
+        return _inside.index(id(value))
+    parts: Any
+    if kind is tuple or kind is list:
+        parts = value
+    elif kind is FunctionType:
+        captures = [_captured(cell) for cell in value.__closure__ or ()]
+        extras = value.__name__, value.__defaults__, value.__kwdefaults__, value.__dict__ or None
+        inside = (*_inside, id(value))
+        held = [constant_key(part, name, inside) for part in (*extras, *captures)]
+        return kind, value.__code__, _Identity(value.__globals__), *held
+    elif kind is MethodType:
+        parts = value.__func__, value.__self__
+    elif kind is BuiltinFunctionType:  # equal if they are bound to the same object
+        return kind, value
+    elif kind is slice:
+        parts = value.start, value.stop, value.step
+    elif kind is partial:
+        parts = value.func, value.args, value.keywords, value.__dict__
+    elif library_of(value) and not _inside:
+        raise ArgumentError(
+            f"{name} is an array passed by keyword, but keywords are compile-time constants; "
+            "pass it by position"
+        )
+    elif (reader := _state_reader(kind)) and len(_inside) < _DEEPEST:
+        parts = reader(value)
+    else:
+        return kind, _Identity(value)
+    inside = (*_inside, id(value))
+    return kind, tuple([constant_key(part, name, inside) for part in parts])
+
+
+@lru_cache(maxsize=1024)
+def _state_reader(kind: type) -> Callable[[Any], list[object]] | None:
+    """Lists all that an instance holds. None if instances are told apart by identity."""
+    has_equality = any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+    if not has_equality or issubclass(kind, Enum) or objects.hides_state(kind):
+        return None
+    if kind.__module__.startswith("nvdsl.") and dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(kind)]  # without cached properties
+        return lambda value: [getattr(value, name) for name in names]
+    container, slots = objects.base_among(kind, objects.CONTAINERS), objects.slots_of(kind)
+    is_scalar = objects.base_among(kind, objects.SCALARS) is not None
+
+    def read(value: Any) -> list[object]:
+        items = objects.items_in(value, container) if container else []
+        if issubclass(kind, dict):
+            items += [dict.get(value, key) for key in items]
+        elif issubclass(kind, deque):
+            items.append(value.maxlen)
+        elif is_scalar:
+            items.append(objects.scalar_in(value))
+        attributes = objects.attributes_of(value)
+        in_slots = [objects.in_slot(slot, value) for slot in slots]
+        return [len(items), *items, *in_slots, *attributes, *attributes.values()]
+
+    return read
+
+
+def _captured(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet bound
+        return ...
+
+
+# The source of an array's address, and of its layout, for the argument `{0}`.
+_ARRAY_SOURCE = {
+    "torch": ("{0}.data_ptr()", "layout_of({0})"),
+    "cupy": (
+        "(m{0} := {0}.data).ptr",
+        "m{0}.device_id, {0}.dtype, (s := {0}.shape), "
+        "{0}._c_contiguous and 1 not in s or {0}.strides",  # the flag is quicker to read
+    ),
+}
+
+
+def _key_source(kind: Any, name: str) -> list[str]:
+    """The argument's head, which is its address or value, and then its layout if it has one."""
+    if torch_layouts.is_recognisable(kind):
+        return [f"at_{name}"]
+    if (library := library_of_class(kind)) is not None:
+        return [part.format(name) for part in _ARRAY_SOURCE.get(library, ["_no_key()"])]
+    if issubclass(kind, (tuple, list)):
+        attributes = [f"constant_key({name}.__dict__)"] if kind.__dictoffset__ else []
+        return [f"_items_key({name})", *attributes]
+    if kind is float:  # `hex` is quick, but spells every NaN alike
+        return [f"({name}.hex() if {name} == {name} else constant_key({name}))"]
+    return [name if kind in _EXACT else f"constant_key({name})"]
+
+
+def _no_key() -> Hashable:
+    raise LookupError
+
+
+def _items_key(items: Sequence[Any]) -> Hashable:
+    return call_key(items, {}) or _no_key()
+
+
+KeyMaker = Callable[[Sequence[Any], Mapping[str, Any]], Any]
+OTHER_CLASSES = object()
+_KEY_MAKER = """
+def make_key(args, keywords):
+    if len(args) == {count} and {same_keywords}:
+        [{positional}] = args
+        if {same_classes}:
+            try:{recognise}
+                return {parts}
+            except (LookupError, RuntimeError):  # the full path explains a tensor with no storage
+                return None
+    return OTHER_CLASSES
+"""
+_RECOGNISE = """
+                {addresses}, = addresses = {pointers},
+                matches, token = guess(addresses, recogniser.latest)
+                if not matches({tensors}):
+                    token = recogniser.learn(addresses, {tensors}).token"""
+
+
+def key_maker(args: Sequence[Any], keywords: Mapping[str, Any]) -> KeyMaker:
+    """A `call_key` for arguments of these classes alone. For others it gives `OTHER_CLASSES`.
+
+    Keys are most of what a repeated call costs beyond its launch, so it has no loop.
+    """
+    return _key_maker((*keywords,), *map(type, args), *map(type, keywords.values()))
+
+
+@lru_cache(maxsize=1024)
+def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
+    names = [f"x{position}" for position in range(len(kinds))]
+    count = len(kinds) - len(keywords)
+    values = names[:count] + [f"(x{i} := keywords[{k!r}])" for i, k in enumerate(keywords, count)]
+    checks = [f"type({value}) is class{position}" for position, value in enumerate(values)]
+    environment = [f"get({name!r})" for name in settings.CALL_SETTINGS]
+    parts = list(map(_key_source, kinds, names))
+    heads, layouts = [part[0] for part in parts], [rest for part in parts for rest in part[1:]]
+    tensors = [
+        x for x, kind in zip(names, kinds, strict=True) if torch_layouts.is_recognisable(kind)
+    ]
+    recognise = _RECOGNISE.format(
+        tensors=", ".join(tensors),
+        addresses=", ".join(f"at_{x}" for x in tensors),
+        pointers=", ".join(f"{x}.data_ptr()" for x in tensors),
+    )
+    source = _KEY_MAKER.format(
+        count=count,
+        positional=", ".join(names[:count]),
+        same_keywords=f"(*keywords,) == {keywords!r}" if keywords else "not keywords",
+        same_classes=" and ".join(checks) or True,
+        recognise=recognise if tensors else "",
+        parts=", ".join([*heads, *layouts, "token" if tensors else "make_key", *environment]),
+    )
+    scope: dict[str, Any] = {f"class{position}": kind for position, kind in enumerate(kinds)}
+    helpers = _no_key, _items_key, constant_key, torch_layouts.layout_of
+    recogniser = torch_layouts.Recogniser()
+    scope |= {each.__name__: each for each in helpers}
+    scope |= {"recogniser": recogniser, "guess": recogniser.at.get}
+    scope |= {"get": settings.ENVIRONMENT.get, "OTHER_CLASSES": OTHER_CLASSES}
+    exec(source, scope)
+    return scope["make_key"]
+
+
+def call_key(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
+    """A tuple that begins with each argument's address or value; None if there is no cheap key."""
+    return key_maker(args, keywords)(args, keywords)

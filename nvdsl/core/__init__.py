@@ -1,0 +1,1 @@
+"""Facts about Hopper, types and programs, which need no MLIR."""

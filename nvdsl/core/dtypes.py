@@ -1,0 +1,118 @@
+"""Element types, and how two of them combine."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from nvdsl.core.errors import TraceError
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """An element type. MLIR's integers carry no sign, so `mlir` does not tell i8 from u8."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float", "index"]
+    bits: int
+    mlir: str
+    numpy: np.dtype[Any]
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> str:
+        # Types are compared by identity, so a copy must be the same object.
+        return "bool_" if self.kind == "bool" else self.name
+
+    @property
+    def itemsize(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint", "index")
+
+    @property
+    def is_signed(self) -> bool:
+        return self.kind not in ("uint", "bool")
+
+    def holds(self, number: int) -> bool:
+        """Whether this integer type can represent `number`."""
+        low = -(1 << (self.bits - 1)) if self.is_signed else 0
+        return low <= number < low + (1 << self.bits)
+
+    def saturate(self, number: float) -> int:
+        """A float in this integer type: its whole part, or the nearest limit. NaN gives 0."""
+        limits = np.iinfo(self.numpy)
+        return 0 if math.isnan(number) else int(max(limits.min, min(limits.max, float(number))))
+
+
+bool_ = DType("bool", "bool", 1, "i1", np.dtype(np.bool_))
+i8, i16, i32, i64 = (
+    DType(f"i{n}", "int", n, f"i{n}", np.dtype(f"int{n}")) for n in (8, 16, 32, 64)
+)
+u8, u16, u32, u64 = (
+    DType(f"u{n}", "uint", n, f"i{n}", np.dtype(f"uint{n}")) for n in (8, 16, 32, 64)
+)
+f16, f32, f64 = (DType(f"f{n}", "float", n, f"f{n}", np.dtype(f"float{n}")) for n in (16, 32, 64))
+bf16 = DType("bf16", "float", 16, "bf16", np.dtype(ml_dtypes.bfloat16))
+e4m3 = DType("e4m3", "float", 8, "f8E4M3FN", np.dtype(ml_dtypes.float8_e4m3fn))
+e5m2 = DType("e5m2", "float", 8, "f8E5M2", np.dtype(ml_dtypes.float8_e5m2))
+# MLIR's own index type. A compilation lowers it to 32 bits unless it needs 64.
+index = DType("index", "index", 64, "index", np.dtype(np.int64))
+
+ALL = (bool_, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, e4m3, e5m2)
+BY_NUMPY = {dtype.numpy: dtype for dtype in ALL}
+BY_MLIR = {dtype.mlir: dtype for dtype in (*ALL, index) if dtype.kind != "uint"}
+SIGNED = {dtype.bits: dtype for dtype in (i8, i16, i32, i64)}
+
+
+def converted_integer(op: str, mlir: str) -> DType:
+    """The type that an `fptosi` or `fptoui` gives, whose MLIR type has no sign."""
+    unsigned = op.endswith("ui")
+    return next((t for t in ALL if t.mlir == mlir and t.is_signed != unsigned), bool_)
+
+
+def as_dtype(like: Any) -> DType:
+    """The type that `like` names: one of nvdsl's, an MLIR type, or NumPy's or torch's dtype."""
+    if isinstance(like, DType):
+        return like
+    found = None
+    if type(like).__module__.startswith("mlir"):
+        found = BY_MLIR.get(str(like))
+    elif like is not None:
+        try:
+            is_torch = type(like).__module__ == "torch"
+            found = BY_NUMPY.get(np.dtype(str(like).removeprefix("torch.") if is_torch else like))
+        except TypeError:
+            pass
+    if found is None:
+        raise TraceError(f"{like!r} is not an element type; nvdsl has {', '.join(map(str, ALL))}")
+    return found
+
+
+def promote(a: DType, b: DType) -> DType:
+    """The type in which an operator on an `a` and a `b` computes."""
+    if a is b:
+        return a
+    if a.is_float and b.is_float:
+        return f32 if a.bits == b.bits else max(a, b, key=lambda dtype: dtype.bits)
+    if a.is_float or b.is_float:
+        return a if a.is_float else b
+    if bool_ in (a, b):
+        return b if a is bool_ else a
+    if a.is_signed == b.is_signed:
+        return max(a, b, key=lambda dtype: dtype.bits)
+    signed, unsigned = (a, b) if a.is_signed else (b, a)
+    if unsigned.bits == 64:
+        raise TraceError(f"no integer type holds both {a} and {b}; convert one with .astype()")
+    return SIGNED[max(signed.bits, 2 * unsigned.bits)]

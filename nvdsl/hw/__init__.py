@@ -1,0 +1,1 @@
+"""Wrappers of Hopper's instructions, beside those in `tma`, `mbarrier`, `wgmma` and `launch`."""

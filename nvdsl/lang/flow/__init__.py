@@ -1,0 +1,1 @@
+"""Python's branches, loops, calls and state, over run-time values."""

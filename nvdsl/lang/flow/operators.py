@@ -1,0 +1,160 @@
+"""Operators, attributes and items, which reach the rewritten form of the user's special methods."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from functools import cached_property, lru_cache
+from typing import Any
+
+from nvdsl.lang.flow.calls import callee, is_users_function, member, special
+from nvdsl.lang.flow.presence import decided, whole
+from nvdsl.lang.trace import active_trace
+from nvdsl.lang.values.number import Operators, is_number
+
+ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+# For each operator, the methods of the left operand and then the one of the right.
+_METHODS = {
+    **{name: (name, f"r{name}") for name in (*ARITHMETIC, "divmod")},
+    **{f"i{name}": (f"i{name}", name, f"r{name}") for name in ARITHMETIC},
+    **{name: (name, mirrored) for name, mirrored in _MIRRORED.items()},
+}
+UNARY = ("neg", "pos", "invert", "abs")
+_PYTHONS = {name: getattr(operator, f"__{name}__", divmod) for name in (*_METHODS, *UNARY)}
+_OPERATOR_METHODS = {f"__{name}__" for names in _METHODS.values() for name in names}
+_ACCESS_METHODS = {
+    f"__{verb}{noun}__" for verb in ("get", "set", "del") for noun in ("item", "attr")
+}
+
+
+@lru_cache(maxsize=1024)
+def defines_operators(cls: type) -> bool:
+    return any(is_users_function(member(cls, name)) for name in _OPERATOR_METHODS)
+
+
+def unary(name: str, x: object) -> Any:
+    method = special(x, f"__{name}__")
+    return method() if method else _PYTHONS[name](x)
+
+
+def binary(name: str, left: object, right: object) -> Any:
+    """The operator whose special method is `__name__`."""
+    kind, other_kind = type(whole(left)), type(whole(right))
+    is_own = defines_operators(kind)
+    # A run-time number refuses an operand that Python's numbers would leave to its own method.
+    gives_way = defines_operators(other_kind) and (is_number(left) or isinstance(left, Operators))
+    if is_own or gives_way:
+        *forward, reflected = (f"__{method}__" for method in _METHODS[name])
+        attempts = [(left, method, right) for method in forward if is_own]
+        is_comparison = name in _MIRRORED
+        overrides = is_comparison or member(other_kind, reflected) is not member(kind, reflected)
+        if other_kind is not kind and issubclass(other_kind, kind) and overrides:
+            attempts.insert(len(attempts) - 1, (right, reflected, left))
+        elif other_kind is not kind or is_comparison:
+            attempts.append((right, reflected, left))
+        for owner, method, operand in attempts:
+            if member(type(owner), method) is not None:
+                bound = special(owner, method) or getattr(owner, method)
+                if (result := bound(operand)) is not NotImplemented:
+                    return result
+    return _PYTHONS[name](left, right)
+
+
+def _is_users_descriptor(item: object) -> bool:
+    if isinstance(item, property):
+        return is_users_function(item.fget) or is_users_function(item.fset)
+    if isinstance(item, cached_property):
+        return is_users_function(item.func)
+    return any(is_users_function(member(type(item), name)) for name in ("__get__", "__set__"))
+
+
+@lru_cache(maxsize=1024)
+def _defines_access(cls: type) -> bool:
+    members = (pair for base in cls.__mro__[:-1] for pair in vars(base).items())
+    return cls is super or any(
+        is_users_function(item) if name in _ACCESS_METHODS else _is_users_descriptor(item)
+        for name, item in members
+    )
+
+
+def get_attribute(item: Any, name: str) -> object:
+    if type(item) is super:
+        order = item.__self_class__.__mro__
+        later = (vars(base) for base in order[order.index(item.__thisclass__) + 1 :])
+        found = next((members[name] for members in later if name in members), None)
+        if isinstance(found, property) and item.__self__ is not item.__self_class__:
+            return callee(found.fget)(item.__self__)
+        return getattr(item, name)
+    found, fallback = member(type(item), name), special(item, "__getattr__")
+    is_shadowed = name in getattr(item, "__dict__", ()) and not hasattr(found, "__set__")
+    try:
+        if is_shadowed or not _is_users_descriptor(found):
+            return type(item).__getattribute__(item, name) if fallback else getattr(item, name)
+        if type(found) is property:
+            return callee(found.fget)(item)
+        if type(found) is cached_property:
+            return vars(item).setdefault(name, callee(found.func)(item))
+        getter = special(found, "__get__")
+        return getter(item, type(item)) if getter else getattr(item, name)
+    except AttributeError:
+        if fallback is None:
+            raise
+        return fallback(name)
+
+
+def set_attribute(item: object, name: str, value: object) -> None:
+    found = member(type(item), name)
+    if method := special(item, "__setattr__"):
+        method(name, value)
+    elif type(found) is property and found.fset is not None:
+        callee(found.fset)(item, value)
+    elif setter := special(found, "__set__"):
+        setter(item, value)
+    else:
+        setattr(item, name, value)
+
+
+class _Holder:
+    """Stands for an object for one access to an attribute or an item."""
+
+    def __init__(self, item: object) -> None:
+        object.__setattr__(self, "item", item)
+
+    def __getattribute__(self, name: str) -> object:
+        return decided(get_attribute(_held(self), name))
+
+    def __setattr__(self, name: str, value: object) -> None:
+        set_attribute(_held(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        decided(inspect.getattr_static(_held(self), name, None))
+        delattr(_held(self), name)
+
+    def __getitem__(self, key: object) -> object:
+        method = special(_held(self), "__getitem__")
+        return method(key) if method else decided(_held(self)[key])
+
+    def __setitem__(self, key: object, value: object) -> None:
+        if method := special(_held(self), "__setitem__"):
+            method(key, value)
+        else:
+            _held(self)[key] = value
+
+    def __delitem__(self, key: object) -> None:
+        if method := special(_held(self), "__delitem__"):
+            method(key)
+        else:
+            if isinstance(_held(self), dict):
+                decided(dict.get(_held(self), key))
+            del _held(self)[key]
+
+
+def _held(holder: _Holder) -> Any:
+    return object.__getattribute__(holder, "item")
+
+
+def holder(item: object) -> Any:
+    """What stands before a `.` or a `[`."""
+    trace = active_trace()
+    return _Holder(item) if _defines_access(type(item)) or (trace and trace.doubts) else item

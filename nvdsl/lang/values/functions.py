@@ -1,0 +1,152 @@
+"""Math functions of numbers and fragments. On Python numbers they give Python numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.emit.ops import value
+from nvdsl.lang.values.number import Number, cast, elementwise, record, require_arithmetic, unify
+
+T = TypeVar("T")
+_NEGATED = (dtypes.i32, dtypes.i64, dtypes.index)
+_APPROXIMATE = "#arith.fastmath<afn>"
+
+
+def _any_traced(*numbers: Any) -> bool:
+    return any(isinstance(x, Number) for x in numbers)
+
+
+def _float_op(name: str, *numbers: Any, fast: bool = False) -> Number:
+    """Narrow floats and integers are computed in f32; a narrow float is rounded back."""
+    operands = unify(*numbers)
+    given = operands[0].dtype
+    working = dtypes.f64 if given is dtypes.f64 else dtypes.f32
+    operands = [cast(x, working) for x in operands]
+    flags = fast and working is dtypes.f32 and _APPROXIMATE
+    result = Number(value(name, operands[0].type, *operands, fastmath=flags), working)
+    record(result, partial(_float_op, name), *operands)
+    return cast(result, given if given.is_float else working)
+
+
+def _unary(name: str, on_host: Callable[[Any], Any], fast_form: str = "") -> Callable[..., Any]:
+    def function(x: Any, *, fast: bool = False) -> Any:
+        return _float_op(name, x, fast=fast) if _any_traced(x) else float(on_host(x))
+
+    function.__name__ = function.__qualname__ = short = name.removeprefix("math.")
+    function.__doc__ = f"`{short}(x)`." + (fast_form and f" With `fast`, one `{fast_form}`.")
+    return elementwise(function)
+
+
+def _rounding(name: str, on_host: Callable[[Any], Any], summary: str) -> Callable[..., Any]:
+    def function(x: Any) -> Any:
+        if not _any_traced(x):
+            return on_host(x).item()
+        return _float_op(name, x) if x.dtype.is_float else x
+
+    function.__name__ = function.__qualname__ = on_host.__name__
+    function.__doc__ = f"The whole number {summary}, in `x`'s own type."
+    return elementwise(function)
+
+
+exp = _unary("math.exp", np.exp, "ex2.approx")
+exp2 = _unary("math.exp2", np.exp2, "ex2.approx")
+expm1 = _unary("math.expm1", np.expm1)
+log = _unary("math.log", np.log, "lg2.approx")
+log2 = _unary("math.log2", np.log2, "lg2.approx")
+log1p = _unary("math.log1p", np.log1p)
+sqrt = _unary("math.sqrt", np.sqrt, "sqrt.approx")
+rsqrt = _unary("math.rsqrt", lambda x: 1 / np.sqrt(x), "rsqrt.approx")
+sin = _unary("math.sin", np.sin, "sin.approx")
+cos = _unary("math.cos", np.cos, "cos.approx")
+tan = _unary("math.tan", np.tan)
+tanh = _unary("math.tanh", np.tanh, "tanh.approx")
+erf = _unary("math.erf", math.erf)
+floor = _rounding("math.floor", np.floor, "at or below `x`")
+ceil = _rounding("math.ceil", np.ceil, "at or above `x`")
+trunc = _rounding("math.trunc", np.trunc, "next to `x` towards zero")
+rint = _rounding("math.roundeven", np.rint, "nearest to `x`, the even one in a tie")
+
+
+@elementwise
+def divide(a: Any, b: Any, *, fast: bool = False) -> Any:
+    """`a / b` in floating point. With `fast`, one `div.approx`, good to two last places."""
+    return _float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else a / b
+
+
+@elementwise
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    if not _any_traced(a, b, c):
+        return a * b + c
+    a, b, c = unify(a, b, c)
+    return _float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
+
+
+def _extreme(a: Any, b: Any, floating: str, signed: str, unsigned: str) -> Number:
+    a, b = unify(a, b)
+    dtype = a.dtype
+    require_arithmetic(dtype)
+    name = floating if dtype.is_float else signed if dtype.is_signed else unsigned
+    redo = partial(_extreme, floating=floating, signed=signed, unsigned=unsigned)
+    return record(Number(value(name, a.type, a, b), dtype), redo, a, b)
+
+
+@elementwise
+def maximum(a: Any, b: Any) -> Any:
+    """The greater of two, or NaN if either is one, as in NumPy."""
+    if not _any_traced(a, b):
+        return np.maximum(a, b).item()
+    return _extreme(a, b, "arith.maximumf", "arith.maxsi", "arith.maxui")
+
+
+@elementwise
+def minimum(a: Any, b: Any) -> Any:
+    """The lesser of two, or NaN if either is one, as in NumPy."""
+    if not _any_traced(a, b):
+        return np.minimum(a, b).item()
+    return _extreme(a, b, "arith.minimumf", "arith.minsi", "arith.minui")
+
+
+def isnan(x: Any) -> Any:
+    """Whether `x` is a NaN."""
+    return x != x
+
+
+def isinf(x: Any) -> Any:
+    """Whether `x` is infinite."""
+    return abs(x) == math.inf
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    """`a / b` rounded up: how many pieces of `b` cover `a`."""
+    kinds = [getattr(x, "dtype", None) for x in (a, b)]
+    has_float = any(getattr(kind, "kind", None) in ("f", "float") for kind in kinds)
+    if has_float or (_can_be_negated(a) and any(kinds[1] is kind for kind in (None, *_NEGATED))):
+        return -(-a // b)
+    return a // b + (a % b != 0)
+
+
+def _can_be_negated(x: object) -> bool:
+    """Unsigned numbers cannot be, and nor can the least of a signed type."""
+    if not isinstance(x, Number):
+        return isinstance(x, float) or (isinstance(x, int) and abs(x) < 2**31)
+    if x.dtype is dtypes.i32 and x.trace.kernel is None:
+        return True  # the host would go over to 64 bits
+    return x.dtype in _NEGATED and x.form.is_of_sizes
+
+
+def summand(x: T) -> T:
+    """`x` in the type in which many of its kind are added up: one of at least 32 bits."""
+    if isinstance(x, np.integer) and x.itemsize < 4:
+        return np.int32(x)  # type: ignore[return-value]
+    dtype = getattr(x, "dtype", None)
+    if not isinstance(dtype, DType) or dtype.bits >= 32:
+        return x
+    return cast(x, dtypes.f32 if dtype.is_float else dtypes.i32)

@@ -1,0 +1,595 @@
+"""Run-time numbers: their operators, and how they mix with Python's."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from typing import Any, NoReturn, ParamSpec
+
+import ml_dtypes
+import numpy as np
+from mlir import ir
+
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import TraceError, user_line
+from nvdsl.emit.ops import constant, defining_op, emit, value, vector_of
+from nvdsl.lang.trace import active_trace, current
+from nvdsl.lang.values import arithmetic
+from nvdsl.lang.values.affine import Affine
+from nvdsl.lang.values.provenance import NOTE, Kind, Note, locate
+
+P = ParamSpec("P")
+LITERALS = (bool, int, float, np.number, np.bool_, *(dtype.numpy.type for dtype in dtypes.ALL))
+FORMAT_MARK = "\0"
+_MOST_VALUES = 500_000
+_AFFINE = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_MAY_WRAP = ("+", "-", "*", "<<", "**", "//")
+
+
+def elementwise(function: Callable[P, Any]) -> Callable[P, Any]:
+    """Let a function of numbers take fragments too."""
+
+    @wraps(function)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
+        for argument in args:
+            if hasattr(argument, "apply_elementwise"):
+                return argument.apply_elementwise(lambda *xs: function(*xs, **kwargs), args)
+        return function(*args, **kwargs)
+
+    return dispatch
+
+
+def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    @elementwise
+    def apply(a: Any, b: Any) -> Any:
+        return binary(symbol, b, a) if reflected else binary(symbol, a, b)
+
+    return apply
+
+
+class Operators:
+    """Python's arithmetic, for numbers and for whatever has `apply_elementwise`."""
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", reflected=True)
+    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
+    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", reflected=True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
+    __eq__: Any = _operator("==")
+    __ne__: Any = _operator("!=")
+
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object
+    ) -> object:
+        from nvdsl.lang.values.namesakes import call_numpy
+
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        return call_numpy(name, inputs, keywords)
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        arguments: Sequence[object],
+        keywords: Mapping[str, object],
+    ) -> object:
+        from nvdsl.lang.values.namesakes import call_numpy
+
+        return call_numpy(function.__name__, arguments, keywords)
+
+    def __neg__(self) -> Any:
+        return _negate(self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return _absolute(self)
+
+    def __invert__(self) -> Any:
+        return _invert(self)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def astype(self, dtype: Any) -> Any:
+        """Convert as NumPy does, except that a float saturates in an integer or FP8."""
+        return typed(self, dtypes.as_dtype(dtype))
+
+    def bit_count(self) -> Any:
+        """`popc`: the number of ones in the absolute value, as for Python's integers."""
+        return _count_ones(self)
+
+    def view(self, dtype: Any) -> Any:
+        """The same bits, as another type of the same width."""
+        return _reinterpret(self, dtypes.as_dtype(dtype))
+
+
+def with_operators(cls: type) -> Any:
+    """The bindings' classes allow no second base, so a subclass gets the methods by copy."""
+    for name, member in vars(Operators).items():
+        if callable(member) and name not in vars(cls):
+            setattr(cls, name, member)
+    return cls
+
+
+@with_operators
+class Number(ir.Value):
+    """A value known only at run time. One with a `length` is a vector of that many."""
+
+    def __init__(self, raw: Any, dtype: DType, form: Affine | None = None) -> None:
+        super().__init__(raw)
+        self.trace = current()
+        self.dtype = dtype
+        kind = self.type
+        self.length: int | None = kind.shape[0] if isinstance(kind, ir.VectorType) else None
+        self._form = form
+        self.trace.values += 1
+        if self.trace.values > _MOST_VALUES:
+            raise TraceError(
+                f"the trace has passed {_MOST_VALUES:,} values; "
+                "use nv.range for a loop that should not be unrolled"
+            )
+
+    @property
+    def form(self) -> Affine:
+        if self._form is None:
+            self._form = Affine.unknown()
+        return self._form
+
+    def __repr__(self) -> str:
+        return f"<run-time {self.dtype}{f' x {self.length}' if self.length else ''}>"
+
+    def _refuse_unrewritten_print(self) -> None:
+        if reason := self.trace.unreadable.get(sys._getframe(2).f_code.co_filename):
+            raise TraceError(f"{self!r} cannot be printed here: {reason}")
+
+    def __str__(self) -> str:
+        self._refuse_unrewritten_print()
+        return repr(self)
+
+    def __format__(self, spec: str) -> str:
+        """A mark that `print` replaces with the value."""
+        self._refuse_unrewritten_print()
+        self.trace.formatted.append((self, spec))
+        return f"{FORMAT_MARK}{len(self.trace.formatted) - 1}{FORMAT_MARK}"
+
+    def __bool__(self) -> bool:
+        line = user_line()
+        caller = sys._getframe(1).f_code
+        reason = self.trace.unreadable.get(caller.co_filename) if line else None
+        raise TraceError(
+            f"Python cannot decide on {self!r} here: "
+            + (
+                reason
+                or "nvdsl rewrites if, while, and, or and not, but not in other libraries, round a "
+                "yield, or in the filter of a comprehension that is kept; "
+                "nv.where selects a value anywhere"
+            )
+        )
+
+    def _refuse(self, use: str, remedy: str) -> NoReturn:
+        raise TraceError(f"{self!r} cannot be {use}, which needs its value now; {remedy}")
+
+    def __index__(self) -> int:
+        self._refuse("a Python index or size", "index an array such as nv.local, or pass a keyword")
+
+    def __float__(self) -> float:
+        self._refuse("a Python float", "use .astype(nv.f32) and nvdsl's math functions")
+
+    def __hash__(self) -> int:
+        self._refuse("a key of a dict or set", "compare it with == instead")
+
+
+def is_number(x: Any) -> bool:
+    return isinstance(x, (Number, *LITERALS))
+
+
+def _checked(x: Any) -> Any:
+    if isinstance(x, Number):
+        if x.trace is not active_trace():
+            raise TraceError(f"{x!r} belongs to a trace that has ended; pass it as an argument")
+    elif hasattr(x, "result") and isinstance(x, (ir.OpView, ir.Operation)):
+        return _checked(x.result)
+    elif not isinstance(x, LITERALS):
+        raise TraceError(f"expected a number, not {x!r}")
+    return x
+
+
+def dtype_of(x: Any) -> DType:
+    """The type that `x` has on its own: f32 for a Python float, and an id's for an int."""
+    if isinstance(x, Number):
+        return x.dtype
+    if isinstance(x, np.generic):
+        return dtypes.as_dtype(x.dtype)
+    if isinstance(x, int) and not isinstance(x, bool):
+        for dtype in (current().integer, dtypes.i64, dtypes.u64):
+            if dtype.holds(x):
+                return dtype
+        raise TraceError(f"{x} does not fit in 64 bits")
+    return dtypes.bool_ if isinstance(x, bool) else dtypes.f32
+
+
+def common_dtype(*numbers: Any) -> DType:
+    """The type in which `numbers` combine. A Python number takes the others' type if it fits."""
+    typed = [x for x in numbers if isinstance(x, (Number, np.generic))]
+    dtype = dtype_of((typed or numbers)[0])
+    for x in typed:
+        dtype = dtypes.promote(dtype, dtype_of(x))
+    for x in numbers:
+        if isinstance(x, (Number, np.generic)) or dtype.is_float:
+            continue
+        if dtype is dtypes.index and isinstance(x, int):
+            fits = current().integer.holds(x)
+            dtype = dtype if fits else dtypes.i64
+        elif isinstance(x, float) or not (dtype.is_integer and dtype.holds(x)):
+            dtype = dtypes.promote(dtype, dtype_of(x))
+    return dtype
+
+
+def _literal(x: Any, dtype: DType) -> int | float:
+    if not dtype.is_float:
+        if dtype.is_integer and not isinstance(x, (int, np.integer)):
+            return dtype.saturate(float(x))
+        return bool(x) if dtype is dtypes.bool_ else int(x)
+    if dtype.bits == 8:  # as at run time, FP8 saturates
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        return float(np.clip(float(x), -largest, largest))
+    return float(x)
+
+
+def note(
+    kind: Kind,
+    result: Number,
+    redo: Callable[..., Number],
+    *operands: Number,
+    fixed: Sequence[Number] = (),
+) -> Number:
+    """Note on `result`'s op how to compute it from wider `operands`."""
+    op, notes = defining_op(result), result.trace.notes
+    if op is None or any(ir.Value.__eq__(result, x) is True for x in operands):
+        return result
+    found = [locate(x, op) for x in (*operands, *fixed)]
+    if len(located := tuple(filter(None, found))) == len(found):
+        op.attributes[NOTE] = ir.IntegerAttr.get(ir.IndexType.get(), len(notes))
+        split = len(operands)
+        notes.append(Note(kind, redo, located[:split], located[split:], result._form))
+    return result
+
+
+def _may_widen(x: Number) -> bool:
+    return x.dtype is dtypes.f32 or (x.trace.index_bits == 64 and x.dtype.is_integer)
+
+
+def record(
+    result: Number, redo: Callable[..., Number], *operands: Number, fixed: Sequence[Number] = ()
+) -> Number:
+    """Note a step of arithmetic, if its result may turn out to be needed in 64 bits."""
+    return note("step", result, redo, *operands, fixed=fixed) if _may_widen(result) else result
+
+
+def converted(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """`x` as `dtype`, from the bits that it has now. A literal is repeated `length` times."""
+    if not isinstance(x, Number):
+        literal = _literal(x, dtype)
+        raw = constant(literal, vector_of(length, dtype.mlir) if length else dtype.mlir)
+        exact = dtype.is_integer and dtype.holds(int(literal))
+        return Number(raw, dtype, Affine(int(literal)) if exact else None)
+    if x.dtype is dtype:
+        return x
+    keeps = x.dtype.is_integer and dtype.is_integer and min(x.dtype.bits, dtype.bits) >= 32
+    keeps = keeps and bool(x.form.terms or dtype.holds(x.form.constant))
+    return Number(arithmetic.convert(x, x.dtype, dtype), dtype, x.form if keeps else None)
+
+
+def _note_cast(result: Number, x: Any) -> None:
+    dtype = result.dtype
+    if not isinstance(x, Number):
+        if dtype is dtypes.f32 and not (isinstance(x, np.generic) and dtype_of(x).is_float):
+            record(result, partial(converted, x, dtypes.f64, result.length))
+    elif dtype is dtypes.f32 and not x.dtype.is_float:
+        record(result, partial(converted, dtype=dtypes.f64), fixed=[x])
+    elif x.dtype is dtypes.f32 and (dtype is dtypes.f64 or not dtype.is_float):
+        note("double" if dtype.is_float else "decision", result, partial(converted, dtype=dtype), x)
+    elif x.dtype.is_integer and dtype.is_integer and x.dtype.bits <= dtype.bits:
+        record(result, partial(converted, dtype=dtype if dtype.bits == 64 else dtypes.i64), x)
+
+
+@elementwise
+def cast(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """`x` as a run-time number of `dtype`, repeated `length` times if it is a scalar.
+
+    An f32 made of a Python number or an integer still has all its bits if it reaches an f64.
+    """
+    given = _checked(x)
+    x = converted(given, dtype, length)
+    if x is not given:
+        _note_cast(x, given)
+    if length is None or x.length == length:
+        return x
+    if x.length is not None:
+        raise TraceError(f"vectors of {x.length} and {length} elements do not combine")
+    return Number(value("vector.broadcast", vector_of(length, dtype.mlir), x), dtype)
+
+
+def _sealed(x: Number) -> Number:
+    """`x` as a value that is never computed again in more bits."""
+    if not _may_widen(x) or x.dtype.bits == 64:
+        return x
+    return note("seal", Number(value("arith.bitcast", x.type, x), x.dtype, x._form), _sealed)
+
+
+@elementwise
+def typed(x: Any, dtype: DType, length: int | None = None) -> Number:
+    """As `cast`, where the program names the type, so that the result has only that type's bits."""
+    x = _checked(x)
+    if isinstance(x, Number) and (x.dtype.is_float, x.dtype.bits) == (dtype.is_float, dtype.bits):
+        x = _sealed(x)
+    elif dtype is dtypes.f32:
+        x = converted(x, dtype, length)
+    return cast(x, dtype, length)
+
+
+def require_fit(x: object, dtype: DType, what: str) -> None:
+    """Refuse a constant integer that `dtype` would wrap round."""
+    if isinstance(x, (int, np.integer)) and dtype.is_integer and not dtype.holds(int(x)):
+        raise TraceError(f"{x} does not fit in {what}")
+
+
+def unify(*numbers: Any, dtype: DType | None = None) -> list[Number]:
+    """`numbers` with one type and one length."""
+    numbers = tuple(map(_checked, numbers))
+    dtype = dtype or common_dtype(*numbers)
+    length = next((x.length for x in numbers if isinstance(x, Number) and x.length), None)
+    return [cast(x, dtype, length) for x in numbers]
+
+
+def whole(x: Any, what: str) -> Any:
+    """`x` itself, where `what` must be an integer."""
+    if not isinstance(x, (int, np.integer)) and not (
+        isinstance(x, Number) and not x.dtype.is_float and x.length is None
+    ):
+        raise TraceError(f"{what} must be an integer, not {x!r}")
+    return x
+
+
+def integer(x: Any, dtype: DType, what: str) -> Number:
+    """`x` as `dtype`, where `what` must be a whole number."""
+    is_whole = isinstance(x, (int, np.integer)) or (
+        isinstance(x := _checked(x), Number) and x.dtype.is_integer and x.length is None
+    )
+    if not is_whole:
+        raise TraceError(f"{what} must be an integer, not {x!r}")
+    if not isinstance(x, Number) and not dtype.holds(int(x)):
+        raise TraceError(f"{what} is {x}, which does not fit in {dtype}")
+    return cast(x, dtype)
+
+
+def form_of(x: Any) -> Affine:
+    return x.form if isinstance(x, Number) else Affine(int(x))
+
+
+def known_value(x: Any) -> int | None:
+    """The value of an integer, if it can be told at trace time."""
+    if isinstance(x, Number):
+        return x.form.constant if x.dtype.is_integer and not x.form.terms else None
+    return int(x) if isinstance(x, (int, np.integer)) else None
+
+
+def static_int(x: Any, what: str) -> int:
+    known = known_value(x)
+    if known is None:
+        raise TraceError(f"{what} must be an integer known at compile time, not {x!r}")
+    return known
+
+
+def check_pending(pending: Any) -> None:
+    """The number of groups that a wait leaves running."""
+    if not isinstance(pending, int) or pending < 0:
+        raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
+
+
+def truth(x: Any) -> Any:
+    """`bool(x)`: a run-time bool for a run-time number, and otherwise Python's."""
+    if hasattr(type(x), "only_element"):
+        x = x.only_element()
+    if not isinstance(x, Number):
+        return bool(x)
+    if x.length is not None:
+        raise TraceError(f"{x!r} has no single truth value")
+    return cast(x, dtypes.bool_)
+
+
+def predicate_of(x: Any) -> Number | None:
+    """An optional predicate as an i1."""
+    return None if x is None else cast(truth(x), dtypes.bool_)
+
+
+def require_arithmetic(dtype: DType) -> None:
+    if dtype.is_float and dtype.bits == 8:
+        raise TraceError(f"{dtype} is for storage and wgmma only; convert it with .astype()")
+
+
+def _power(base: Any, exponent: Any) -> Number:
+    known = known_value(exponent)
+    if isinstance(base, Number) and known is not None and 0 <= known <= 64:
+        if known < 2:
+            return base if known else cast(1, base.dtype, base.length)
+        half = _power(base, known // 2)
+        return half * half * base if known % 2 else half * half
+    dtype = common_dtype(base, exponent)
+    if not dtype.is_float and known is not None and known < 0:
+        dtype = dtypes.f32
+    elif not dtype.is_float:
+        dtype = _integer_dtype("**", dtype)
+        if isinstance(exponent, Number) and exponent.dtype.is_signed:
+            _require_natural(exponent)
+    return _calculate("**", *unify(base, exponent, dtype=dtype))
+
+
+def _require_natural(exponent: Number) -> None:
+    holds = binary(">=", exponent, 0)
+    if holds.length:
+        holds = value("vector.reduction", "i1", holds, kind="#vector.kind<and>")
+    message = "an integer's exponent is negative; make the base a float"
+    emit("cf.assert", holds, msg=ir.StringAttr.get(message))
+
+
+def _integer_dtype(symbol: str, dtype: DType) -> DType:
+    """A call whose host integers overflow 32 bits is traced again, and then they have 64."""
+    if dtype is dtypes.bool_ and symbol not in "&|^":
+        dtype = dtypes.i32
+    trace = current()
+    widens = trace.kernel is None and trace.index_bits == 64 and symbol in _MAY_WRAP
+    return dtypes.i64 if widens and dtype is dtypes.i32 else dtype
+
+
+def _compared(symbol: str, a: Number, b: Number) -> Number:
+    return Number(arithmetic.compare(symbol, a, b, a.dtype), dtypes.bool_)
+
+
+def _compared_unrounded(symbol: str, a: Any, b: Any) -> Number:
+    """As in Python, an integer is not rounded to meet a float."""
+    dtype = common_dtype(a, b)
+    for x in (a, b):
+        if isinstance(x, Number) and x.dtype.is_integer:
+            dtype = dtypes.promote(dtype, dtypes.f64 if x.dtype.bits > 16 else dtypes.f32)
+    return _compared(symbol, *unify(converted(a, dtype), converted(b, dtype)))
+
+
+def _compare(symbol: str, left: Any, right: Any, dtype: DType) -> Number:
+    kinds = [x.dtype if isinstance(x, Number) else None for x in (left, right)]
+    if dtype.is_float and any(kind and kind.is_integer for kind in kinds):
+        redo = partial(_compared_unrounded, symbol)
+        result = redo(left, right)
+        if kinds[0] is dtypes.f32:
+            note("decision", result, redo, left, fixed=[right])
+        elif kinds[1] is dtypes.f32:
+            note("decision", result, lambda b, a: redo(a, b), right, fixed=[left])
+        return result
+    a, b = unify(left, right, dtype=dtype)
+    result = _compared(symbol, a, b)
+    if _may_widen(a):
+        note("order" if symbol[0] in "<>" else "decision", result, partial(_compared, symbol), a, b)
+    return result
+
+
+def _calculate(symbol: str, a: Number, b: Number, on_host: bool | None = None) -> Number:
+    dtype, trace = a.dtype, a.trace
+    on_host = trace.kernel is None if on_host is None else on_host
+    apply = arithmetic.apply_on_host if on_host else arithmetic.apply
+    raw = apply(symbol, a, b, dtype, known_value(b), trace.index_bits)
+    result = Number(raw, dtype, _result_form(symbol, a, b))
+    redo = partial(_calculate, symbol, on_host=on_host)
+    wraps = symbol in _MAY_WRAP and dtype.is_integer and dtype.bits < 64
+    return note("wrap" if wraps else "step", result, redo, a, b) if _may_widen(result) else result
+
+
+def binary(symbol: str, left: Any, right: Any) -> Any:
+    if symbol in ("==", "!=") and any(x is None or isinstance(x, str) for x in (left, right)):
+        return symbol == "!="
+    left, right = _checked(left), _checked(right)
+    dtype = common_dtype(left, right)
+    require_arithmetic(dtype)
+    if symbol == "**":
+        return _power(left, right)
+    if symbol in arithmetic.COMPARISONS:
+        return _compare(symbol, left, right, dtype)
+    if symbol == "/" and not dtype.is_float and dtype is not dtypes.index:
+        dtype = dtypes.f32
+    elif not dtype.is_float:
+        dtype = _integer_dtype(symbol, dtype)
+    for number, literal in ((left, right), (right, left)):
+        neutral = {"+": 0, "*": 1}.get(symbol)
+        if type(literal) is int and literal == neutral and number.dtype is dtype:
+            if dtype.is_integer:
+                return number
+    return _calculate(symbol, *unify(left, right, dtype=dtype))
+
+
+def unsigned_quotient(a: Number, b: Number) -> Number:
+    """`a // b`, with the bits of both read as unsigned."""
+    a, b = unify(a, b)
+    return record(Number(value("arith.divui", a.type, a, b), a.dtype), unsigned_quotient, a, b)
+
+
+def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
+    dtype = a.dtype
+    if not dtype.is_integer or dtype.bits < 32 or a.length:
+        return None
+    if symbol not in _AFFINE:
+        return Affine.unknown((symbol, dtype.name, a.form, b.form))
+    form: Affine = _AFFINE[symbol](a.form, b.form)
+    wrapped = not form.fits(min(dtype.bits, 32)) or not (form.terms or dtype.holds(form.constant))
+    return None if wrapped else form
+
+
+@elementwise
+def _negate(x: Any) -> Any:
+    require_arithmetic(x.dtype)
+    if not x.dtype.is_float:
+        return 0 - x
+    return record(Number(value("arith.negf", x.type, x), x.dtype), _negate, x)
+
+
+@elementwise
+def _absolute(x: Any) -> Any:
+    require_arithmetic(x.dtype)
+    if x.dtype.is_float:
+        return record(Number(value("math.absf", x.type, x), x.dtype), _absolute, x)
+    return where(x < 0, -x, x) if x.dtype.is_signed else x
+
+
+@elementwise
+def _invert(x: Any) -> Any:
+    """Logical on a bool, as in NumPy."""
+    return x ^ cast(-1, x.dtype)
+
+
+@elementwise
+def _count_ones(x: Any) -> Number:
+    if not x.dtype.is_integer:
+        raise TraceError(f"bit_count() takes an integer, not {x!r}")
+    x = abs(cast(x, dtypes.i64) if x.dtype is dtypes.index else x)
+    return cast(Number(value("math.ctpop", x.type, x), x.dtype), dtypes.i32)
+
+
+@elementwise
+def _reinterpret(x: Any, dtype: DType) -> Number:
+    if dtype.bits != x.dtype.bits or dtypes.index in (dtype, x.dtype):
+        raise TraceError(f"{x.dtype} cannot be viewed as {dtype}: their widths differ")
+    if dtype.mlir == x.dtype.mlir:
+        return Number(_sealed(x), dtype)
+    return Number(value("arith.bitcast", arithmetic.shaped_like(x, dtype), x), dtype)
+
+
+@elementwise
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a` where `condition` holds and `b` elsewhere. Both are evaluated."""
+    if not isinstance(condition, Number):
+        return a if condition else b
+    a, b = unify(a, b)
+    a, b = (cast(x, x.dtype, condition.length) for x in (a, b))
+    condition = cast(condition, dtypes.bool_)
+    raw = arithmetic.select(condition, a, b)
+    form = None
+    if a.dtype.is_integer:
+        form = Affine.unknown(None, math.gcd(a.form.multiple, b.form.multiple))
+    return record(
+        Number(raw, a.dtype, form), lambda a, b, c: where(c, a, b), a, b, fixed=[condition]
+    )

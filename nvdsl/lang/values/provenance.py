@@ -1,0 +1,80 @@
+"""How a trace's narrow numbers came about, so that `widening` can compute them again in 64 bits.
+
+The tile layer clones, rewires and erases ops while tracing. So a note holds no value: its number is
+an attribute of an op, and it finds its operands by walking back from there.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from mlir import ir
+
+from nvdsl.core.dtypes import DType
+from nvdsl.emit.ops import constant, defining_op, vector_of
+
+if TYPE_CHECKING:
+    from nvdsl.lang.values.affine import Affine
+    from nvdsl.lang.values.number import Number
+
+NOTE = "nvdsl.note"
+_LONGEST_PATH = 6
+Kind = Literal[
+    "step",
+    "wrap",  # a step whose result may not fit
+    "seal",  # a cast that does nothing but hide how a value came about
+    "double",  # an f32 made an f64
+    "index",  # into an array that may be large
+    "order",  # <, <=, > or >=
+    "decision",  # ==, !=, or a float made an integer
+]
+
+
+class Operand(NamedTuple):
+    dtype: DType
+    length: int | None
+    form: Affine | None
+    # Operand positions from the noted op on. An integer constant is kept, as `//` may fold it.
+    path: tuple[int, ...] | int
+
+    def of(self, op: ir.Operation) -> ir.Value | None:
+        if isinstance(self.path, int):
+            return None
+        for position in self.path[:-1]:
+            op = defining_op(op.operands[position])
+        return ir.Value(op.operands[self.path[-1]])
+
+    def made_for(self, op: ir.Operation) -> ir.Value:
+        if isinstance(self.path, int):
+            kind = vector_of(self.length, self.dtype.mlir) if self.length else self.dtype.mlir
+            return constant(self.path, kind)
+        return self.of(op)
+
+
+class Note(NamedTuple):
+    """`redo(*operands, *fixed)` computes an op's result again, given wider `operands`."""
+
+    kind: Kind
+    redo: Callable[..., Number]
+    operands: tuple[Operand, ...]
+    fixed: tuple[Operand, ...]
+    form: Affine | None  # of the result
+
+
+def locate(x: Number, op: ir.Operation) -> Operand | None:
+    """Where `x` is among what `op` was computed from."""
+    if x.dtype.is_integer and x._form is not None and not x._form.terms:
+        return Operand(x.dtype, x.length, x._form, x._form.constant)
+    wanted, pending = ir.Value(x), deque([(op, tuple[int, ...]())])
+    while pending:
+        op, path = pending.popleft()
+        operands = list(op.operands)
+        for position, operand in enumerate(operands):
+            if ir.Value(operand) == wanted:
+                return Operand(x.dtype, x.length, x._form, (*path, position))
+        if len(path) < _LONGEST_PATH:
+            makers = enumerate(map(defining_op, operands))
+            pending += [(maker, (*path, i)) for i, maker in makers if maker is not None]
+    return None

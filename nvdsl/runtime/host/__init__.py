@@ -1,0 +1,1 @@
+"""The host function: its steps, its arguments and its limits."""

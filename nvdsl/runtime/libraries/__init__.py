@@ -1,0 +1,1 @@
+"""What is particular to NumPy, CuPy, torch and other array libraries."""

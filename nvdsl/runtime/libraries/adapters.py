@@ -1,0 +1,181 @@
+"""One description of NumPy, CuPy, torch and DLPack arrays. No library is imported for it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import ArgumentError, TraceError
+from nvdsl.runtime.host.strides import Ints, contiguous, reach
+from nvdsl.runtime.libraries import autograd, dlpack
+from nvdsl.runtime.libraries.streams import StreamPair
+
+
+class Array(NamedTuple):
+    """Where an array's elements are. Strides count elements."""
+
+    dtype: DType
+    shape: Ints
+    strides: Ints
+    address: int  # of the first element
+    device: int | None  # the GPU's ordinal, or None for host memory
+    library: str  # "numpy", "cupy", "torch" or "dlpack"
+    writable: bool = True
+    capsule: Any = None  # keeps a DLPack export alive
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The half-open range of addresses in which all elements lie."""
+        low, high = reach(self.shape, self.strides)
+        size = self.dtype.itemsize
+        return self.address + low * size, self.address + high * size
+
+
+def library_of(value: object) -> str | None:
+    """The adapter that reads `value`, or None if it is no array."""
+    kind: Any = type(value)
+    return library_of_class(kind)
+
+
+@cache
+def library_of_class(kind: type) -> str | None:
+    if issubclass(kind, np.ndarray):
+        return "numpy"
+    for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return "dlpack" if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
+
+
+def describe(array: Any, name: str = "the array") -> Array:
+    """The dtype, shape, strides, address and device of an array. `name` is for error messages."""
+    library = library_of(array)
+    if library is None:
+        raise ArgumentError(
+            f"{name} is a {type(array).__name__}; it must be a NumPy, CuPy, torch or DLPack array"
+        )
+    return _ADAPTERS[library](array, name)
+
+
+def at_address(address: int, item_bytes: int, shape: Ints, strides: Ints) -> np.ndarray:
+    """A NumPy array of unsigned integers over memory that something else owns."""
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"<u{item_bytes}",
+        "shape": shape,
+        "strides": tuple(stride * item_bytes for stride in strides),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+@cache
+def _known_dtype(like: Any) -> DType | None:
+    try:
+        return dtypes.as_dtype(like)
+    except TraceError:
+        return None
+
+
+def _checked(dtype: DType | None, given: object, name: str) -> DType:
+    if dtype is None:
+        known = ", ".join(map(str, dtypes.ALL))
+        raise ArgumentError(f"{name} has the dtype {given}; nvdsl has {known}")
+    return dtype
+
+
+def _numpy_layout(array: Any, name: str) -> tuple[DType, Ints, Ints]:
+    dtype = _checked(_known_dtype(array.dtype), array.dtype, name)
+    size, shape, strides = dtype.itemsize, array.shape, array.strides
+    for extent, stride in zip(shape, strides, strict=True):
+        if stride % size and extent > 1:
+            raise ArgumentError(
+                f"{name} has strides of {strides} bytes; "
+                f"each must be a multiple of its {size}-byte elements"
+            )
+    return dtype, shape, tuple([stride // size for stride in strides])
+
+
+def _from_numpy(array: Any, name: str) -> Array:
+    if hasattr(array, "mask"):
+        raise ArgumentError(f"{name} is a masked array, and a kernel would not see its mask")
+    address, read_only = array.__array_interface__["data"]
+    return Array(*_numpy_layout(array, name), address, None, "numpy", not read_only)
+
+
+def _from_cupy(array: Any, name: str) -> Array:
+    return Array(*_numpy_layout(array, name), array.data.ptr, array.device.id, "cupy")
+
+
+def _from_torch(tensor: Any, name: str) -> Array:
+    if autograd.is_traced():
+        raise ArgumentError(
+            f"{name} is being traced by torch (make_fx, jit.trace, export or a dispatch mode), "
+            "which cannot see a kernel; make the call an operator with nv.torch_op"
+        )
+    dtype = _checked(_known_dtype(tensor.dtype), tensor.dtype, name)
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise ArgumentError(f"{name} is on the device {tensor.device}; it must be on cuda or cpu")
+    if tensor.is_neg():
+        raise ArgumentError(f"{name} is a lazily negated view; pass its .resolve_neg()")
+    try:
+        shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
+    except RuntimeError as error:
+        raise ArgumentError(
+            f"{name} is not a dense tensor with storage ({error}); "
+            "under torch.func, make the call an operator with nv.torch_op"
+        ) from None
+    if (not address and 0 not in shape) or sys.modules["torch"]._is_functional_tensor(tensor):
+        raise ArgumentError(f"{name} is a {type(tensor).__name__} with no storage of its own")
+    device = tensor.get_device() if tensor.is_cuda else None
+    return Array(dtype, shape, strides, address, device, "torch")
+
+
+def _from_dlpack(array: Any, name: str) -> Array:
+    try:
+        capsule = dlpack.export(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} cannot be exported through DLPack: {error}") from None
+    tensor, writable = dlpack.read(capsule)
+    if tensor.device_type not in dlpack.HOST_DEVICES + dlpack.GPU_DEVICES:
+        raise ArgumentError(
+            f"{name} is on DLPack device type {tensor.device_type}; it must be on CUDA or the host"
+        )
+    code = (tensor.code, tensor.bits, tensor.lanes)
+    dtype = _checked(dlpack.DTYPES.get(code), getattr(array, "dtype", code), name)
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous(shape)
+    device = tensor.device_id if tensor.device_type in dlpack.GPU_DEVICES else None
+    # JAX's arrays are immutable, though its capsules do not say so.
+    writable &= not type(array).__module__.startswith("jax")
+    address = tensor.data + tensor.byte_offset
+    return Array(dtype, shape, strides, address, device, "dlpack", writable, capsule)
+
+
+_ADAPTERS = {
+    "numpy": _from_numpy,
+    "cupy": _from_cupy,
+    "torch": _from_torch,
+    "dlpack": _from_dlpack,
+}
+
+
+@cache
+def stream_reader(libraries: frozenset[str], device: int) -> Callable[[], int]:
+    """A function that gives the caller's current stream for arrays of these libraries."""
+    readers: list[Callable[[], int]] = []
+    if "torch" in libraries:
+        readers.append(partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device))
+    if "cupy" in libraries:
+        current = sys.modules["cupy"].cuda.get_current_stream
+        readers.append(lambda: current(device).ptr)
+    if len(readers) == 2:
+        return StreamPair(device, *readers)
+    return readers[0] if readers else lambda: 0

@@ -1,0 +1,1 @@
+"""Simulated memory, and the checks on every access to it."""

@@ -1,0 +1,1 @@
+"""Ahead-of-time export, tuning, profiling and framework operators."""

@@ -1,0 +1,169 @@
+"""The host function's `arith` and `math` ops as C expressions.
+
+As in `runtime.host.scalars`, an integer is held as its signed value, here in an `int64_t`, and an
+f32 or f64 in a `double`. C has no narrower floats, so those are held as bits and only passed on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.runtime.host import scalars
+from nvdsl.tools.export import spelling
+
+# `a` and `b` are the operands as signed numbers, and `ua` and `ub` as unsigned ones.
+_INTEGER = {
+    "addi": "{ua} + {ub}",
+    "subi": "{ua} - {ub}",
+    "muli": "{ua} * {ub}",
+    "andi": "{a} & {b}",
+    "ori": "{a} | {b}",
+    "xori": "{a} ^ {b}",
+    "divsi": "quotient({a}, {b})",
+    "remsi": "{ua} - {ub} * (uint64_t)quotient({a}, {b})",
+    "floordivsi": "floor_quotient({a}, {b})",
+    "ceildivsi": "ceiling_quotient({a}, {b})",
+    "divui": "{ua} / {ub}",
+    "remui": "{ua} % {ub}",
+    "ceildivui": "{ua} / {ub} + ({ua} % {ub} != 0)",
+    "minsi": "{a} < {b} ? {a} : {b}",
+    "maxsi": "{a} > {b} ? {a} : {b}",
+    "minui": "{ua} < {ub} ? {ua} : {ub}",
+    "maxui": "{ua} > {ub} ? {ua} : {ub}",
+    "absi": "{a} < 0 ? 0 - {ua} : {ua}",
+    "shli": "{ub} < 64 ? {ua} << {ub} : 0",
+    "shrui": "{ub} < 64 ? {ua} >> {ub} : 0",
+    "shrsi": "{a} >> ({ub} < 63 ? {ub} : 63)",
+    "ipowi": "power({a}, {b})",
+    "ctpop": "ones({ua})",
+    "ctlz": "{bits} - bit_length({ua})",
+    "cttz": "{ua} ? bit_length({ua} & (0 - {ua})) - 1 : {bits}",
+    **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), "{a}"),
+    **dict.fromkeys(("extui", "index_castui", "uitofp"), "{ua}"),
+}
+DIVISIONS = frozenset(name for name in _INTEGER if "div" in name or "rem" in name)
+_LIBM = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc round copysign sin cos tan "
+    "sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc"
+)
+_FLOAT = {
+    "addf": "{a} + {b}",
+    "subf": "{a} - {b}",
+    "mulf": "{a} * {b}",
+    "divf": "{a} / {b}",
+    "remf": "fmod({all})",
+    "negf": "-{a}",
+    "absf": "fabs({a})",
+    "minimumf": "isunordered({all}) ? NAN : fmin({all})",
+    "maximumf": "isunordered({all}) ? NAN : fmax({all})",
+    "minnumf": "fmin({all})",
+    "maxnumf": "fmax({all})",
+    "powf": "pow({all})",
+    "fpowi": "pow({a}, (double){b})",
+    "roundeven": "nearbyint({a})",
+    "rsqrt": "1 / sqrt({a})",
+    "fma": "fma({all})",
+    "fptosi": "to_signed({a}, {result_bits})",
+    "fptoui": "to_unsigned({a}, {result_bits})",
+    **dict.fromkeys(("extf", "truncf"), "{a}"),
+    **{name: name + "({a}) != 0" for name in ("isnan", "isinf", "isfinite")},
+    **{name: name + "({all})" for name in _LIBM.split()},
+}
+_ORDERS = ("<", "<=", ">", ">=")
+_CMPI = (
+    *(f"{{a}} {sign} {{b}}" for sign in ("==", "!=", *_ORDERS)),
+    *(f"{{ua}} {sign} {{ub}}" for sign in _ORDERS),
+)
+_ORDERED = ("{a} == {b}", "{a} > {b}", "{a} >= {b}", "{a} < {b}", "{a} <= {b}", "{a} != {b}")
+_CMPF = (
+    "0",
+    *(f"!isunordered({{all}}) && {test}" for test in (*_ORDERED, "1")),
+    *(f"isunordered({{all}}) || {test}" for test in (*_ORDERED, "0")),
+    "1",
+)
+
+
+# Whether the exact result fits. Operands of 32 bits are held in 64, which has room for it.
+_FITS = {
+    32: {
+        "addi": "fits_32_bits({a} + {b})",
+        "subi": "fits_32_bits({a} - {b})",
+        "muli": "fits_32_bits({a} * {b})",
+        "index_cast": "fits_32_bits({a})",
+        "shli": "!{a} || ((uint64_t){b} < 32 && fits_32_bits({a} * (INT64_C(1) << {b})))",
+        "ipowi": "fabs(pow({a}, {b})) < 0x1p62 && fits_32_bits(power({a}, {b}))",
+    },
+    64: {
+        "addi": "{b} < 0 ? {a} >= INT64_MIN - {b} : {a} <= INT64_MAX - {b}",
+        "subi": "{b} < 0 ? {a} <= INT64_MAX + {b} : {a} >= INT64_MIN + {b}",
+        "muli": "{a} == -1 ? {b} != INT64_MIN : "
+        "!{a} || (int64_t)((uint64_t){a} * (uint64_t){b}) / {a} == {b}",
+        "shli": "!{a} || ((uint64_t){b} < 64 && (int64_t)((uint64_t){a} << {b}) >> {b} == {a})",
+        # Wrapping moves a result by a multiple of 2^64, which a double is exact enough to show.
+        "ipowi": "fabs(pow({a}, {b}) - (double)power({a}, {b})) < 0x1p62",
+    },
+}
+
+
+def fits(name: str, operands: Sequence[str], bits: int) -> str:
+    """The test that an integer op does not overflow."""
+    return _FITS[bits][name].format(**dict(zip("ab", operands, strict=False)))
+
+
+def is_real(dtype: DType) -> bool:
+    return dtype in (dtypes.f32, dtypes.f64)
+
+
+def held_type(dtype: DType) -> str:
+    return "double" if is_real(dtype) else "int64_t"
+
+
+def stored_type(dtype: DType) -> str:
+    """The C type with the same bytes."""
+    if is_real(dtype):
+        return "float" if dtype.bits == 32 else "double"
+    return f"{'' if dtype.is_integer and dtype.is_signed else 'u'}int{8 * dtype.itemsize}_t"
+
+
+def constant(number: Any, dtype: DType) -> str:
+    number = scalars.held(number, dtype)
+    if is_real(dtype):
+        return spelling.real(number)
+    if dtype.is_float:
+        return str(int.from_bytes(scalars.to_bytes(number, dtype), "little"))
+    return spelling.integer(int(number))
+
+
+def held(expression: str, dtype: DType) -> str:
+    """`expression` rounded or wrapped to `dtype`."""
+    if is_real(dtype):
+        return f"({stored_type(dtype)})({expression})"
+    return f"({expression}) & 1" if dtype.bits == 1 else f"(int{dtype.bits}_t)({expression})"
+
+
+def evaluate(
+    name: str, operands: Sequence[str], source: DType, target: DType, predicate: int | None
+) -> str | None:
+    """The op's result, or None if C cannot compute it. `source` is the first operand's type."""
+    if name == "bitcast":
+        if is_real(source) == is_real(target):
+            return held(operands[0], target)
+        direction = f"{source}_to_bits" if is_real(source) else f"bits_to_{target}"
+        return f"{direction}({operands[0]})"
+    if any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
+        return None
+    if predicate is None:
+        form = (_FLOAT if source.is_float else _INTEGER).get(name)
+    else:
+        form = (_CMPF if source.is_float else _CMPI)[predicate]
+    if form is None:
+        return None
+    names: dict[str, object] = {"all": ", ".join(operands), "bits": source.bits}
+    names["result_bits"] = target.bits
+    for letter, operand in zip("ab", operands, strict=False):
+        names[letter] = f"(-{operand})" if source.bits == 1 else operand
+        names[f"u{letter}"] = f"low_bits({operand}, {source.bits})"
+    return held(form.format(**names), target)

@@ -1,0 +1,234 @@
+"""Kernels as torch operators, which `torch.compile` can see through."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from nvdsl.arrays import describe, overlap
+from nvdsl.call.interception import intercepted
+from nvdsl.core.errors import ArgumentError
+from nvdsl.runtime.libraries import autograd
+from nvdsl.runtime.memo import Memo
+from nvdsl.tools import torch_caches
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.library import CustomOpDef, Library
+
+_SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
+_TENSORS = ("Tensor", "torch.Tensor", "Any", "typing.Any")
+_default_names: Counter[str] = Counter()
+
+Allocator = str | Callable[..., Any]
+
+
+def torch_op(
+    *,
+    writes: str | Sequence[str] = (),
+    returns: Mapping[str, Allocator] | None = None,
+    name: str | None = None,
+) -> Callable[[Callable[..., Any]], Any]:
+    """Make a `jit` function, or a function that calls some, into a `torch.library` operator.
+
+    `writes` names the arguments that it changes in place. `returns` names those that the operator
+    allocates and returns instead of taking them. Each is shaped like the argument that it maps to,
+    or made by a function of some of the other arguments, which it takes by their names.
+
+    A parameter is a tensor unless its annotation or default is an `int`, `float`, `bool` or `str`.
+    `name` is "namespace::operator". The result is what `torch.library.custom_op` gives.
+    """
+    if "torch" not in sys.modules:
+        raise ArgumentError("nv.torch_op needs torch; import it first")
+    written = (writes,) if isinstance(writes, str) else tuple(writes)
+    if not written and not returns:
+        raise ArgumentError(
+            "an operator with no output would be optimised away; "
+            'name its outputs, as in writes="y" or returns={"out": "x"}'
+        )
+    return lambda function: _Operator(function, written, returns or {}).register(name)
+
+
+def _kind(value: Tensor | float | str | None) -> object:
+    """What of an argument can decide which kernels run, and so what they write."""
+    if value is None or isinstance(value, (int, float, str)):
+        return value
+    return value.dtype, value.shape, value.stride()
+
+
+class _Operator:
+    def __init__(
+        self, function: Callable[..., Any], written: Sequence[str], made: Mapping[str, Allocator]
+    ) -> None:
+        self._function, self._written = function, written
+        self._label = getattr(function, "__name__", "kernel")
+        self._all = list(inspect.signature(function).parameters.values())
+        self._taken = [each for each in self._all if each.name not in made]
+        self._names = [each.name for each in self._taken]
+        self._defaults = {p.name: p.default for p in self._taken if p.default is not p.empty}
+        self._types = {each.name: self._schema_type(each) for each in self._taken}
+        tensors = [name for name, kind in self._types.items() if kind.startswith("Tensor")]
+        self._require_among("writes", written, tensors)
+        self._require_among("returns", list(made), [each.name for each in self._all])
+        self._allocators = {name: self._allocator(name, how, tensors) for name, how in made.items()}
+        self._made = made
+        self._checked: Memo[None] = Memo(4096)
+
+    def _require_among(self, what: str, names: Sequence[str], known: Sequence[str]) -> None:
+        for name in names:
+            if name not in known:
+                raise ArgumentError(
+                    f"{what} names {name!r}, but for {self._label} it can name only "
+                    f"{', '.join(known) or 'nothing'}"
+                )
+
+    def _allocator(self, name: str, how: Allocator, tensors: Sequence[str]) -> Callable[..., Any]:
+        if isinstance(how, str):
+            self._require_among(f"returns[{name!r}]", [how], tensors)
+            return lambda values: values[how].new_empty(values[how].shape)
+        wanted = list(inspect.signature(how).parameters)
+        self._require_among(f"the function for returns[{name!r}]", wanted, self._names)
+        return lambda values: how(**{each: values[each] for each in wanted})
+
+    def _schema_type(self, parameter: inspect.Parameter) -> str:
+        annotation, default = parameter.annotation, parameter.default
+        if annotation is parameter.empty:
+            annotation = (
+                "Tensor" if default is parameter.empty or default is None else type(default)
+            )
+        text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        base = re.sub(r"^(?:typing\.)?Optional\[(.*)\]$|^(.*) \| None$", r"\1\2", text)
+        kind = "Tensor" if base in _TENSORS else _SCALARS.get(base)
+        by_keyword = parameter.kind == parameter.KEYWORD_ONLY
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if kind is None or is_variadic or (by_keyword and kind == "Tensor"):
+            raise ArgumentError(
+                f"an operator cannot take {self._label}'s parameter `{parameter}`. It takes "
+                "tensors by position, and what is annotated as int, float, bool or str; "
+                "wrap the function in one that has only those"
+            )
+        return kind + "?" * (base != text or default is None)
+
+    def _schema(self) -> str:
+        parts = []
+        for position, each in enumerate(self._taken):
+            kind = self._types[each.name]
+            if each.kind == each.KEYWORD_ONLY and "*" not in parts:
+                parts.append("*")
+            if each.name in self._written:
+                kind = kind.replace("Tensor", f"Tensor(a{position}!)")
+            default = f"={each.default!r}" if each.name in self._defaults else ""
+            parts.append(f"{kind} {each.name}{default}")
+        results = ", ".join(["Tensor"] * len(self._allocators))
+        return (
+            f"({', '.join(parts)}) -> {results if len(self._allocators) == 1 else f'({results})'}"
+        )
+
+    def register(self, name: str | None) -> Any:
+        if name is None:
+            # torch lets a second operator replace the first of its name.
+            stem = "op_" * self._label.startswith(("_", "<")) + self._label
+            stem = re.sub(r"\W", "_", stem, flags=re.ASCII)
+            _default_names[stem] += 1
+            name = f"nvdsl::{stem}" + f"__{_default_names[stem]}" * (_default_names[stem] > 1)
+
+        def run(*args: Any, **keywords: Any) -> Any:
+            values = self._allocate(args, keywords)
+            torch_caches.check_results(name, *self._dtypes(values))
+            self._call(values)
+            return self._results(values)
+
+        run.__doc__ = self._function.__doc__
+        custom_op = sys.modules["torch"].library.custom_op
+        operator = custom_op(name, run, mutates_args=self._written, schema=self._schema())
+
+        def fake(*args: object, **keywords: object) -> object:
+            values = self._allocate(args, keywords)
+            torch_caches.note_trace(name, *self._dtypes(values))
+            return self._results(values)
+
+        operator.register_fake(fake)
+        self._guard_gradients(name, operator._lib)
+        # A graph calls the kernels by name, but has the rest of the definition built in.
+        torch_caches.register(name, lambda: self._built_in(operator, fake))
+        for method in ("register_autograd", "register_fake"):
+            setattr(operator, method, torch_caches.redefining(name, getattr(operator, method)))
+        return operator
+
+    def _dtypes(self, values: Mapping[str, Tensor]) -> tuple[tuple[object, ...], ...]:
+        """Those of the arguments, with the options that may choose others, and of the results."""
+        given = [values[name] for name in self._names]
+        return (
+            tuple(x if isinstance(x, (bool, str)) else getattr(x, "dtype", None) for x in given),
+            tuple(values[name].dtype for name in self._allocators),
+        )
+
+    def _built_in(self, operator: CustomOpDef, fake: object) -> tuple[object, ...]:
+        own_fake = None if operator._abstract_fn is fake else operator._abstract_fn
+        backward = operator._backward_fn, operator._setup_context_fn
+        return self._schema(), dict(self._made), own_fake, *backward
+
+    def _guard_gradients(self, name: str, library: Library) -> None:
+        """torch's own rule drops tangents, and keeps the old history of what is written."""
+        torch = sys.modules["torch"]
+        places = [self._names.index(each) for each in self._written]
+
+        def guarded(key: str) -> Callable[..., object]:
+            usual = torch.library.get_kernel(name, key).call_boxed
+
+            def kernel(keys: object, /, *args: object, **keywords: object) -> object:
+                autograd.refuse_tangents(self._label, args)
+                result = usual(keys, *args, **keywords)
+                autograd.set_history(self._label, args, [args[i] for i in places if i < len(args)])
+                return result
+
+            return kernel
+
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, guarded(key), key, with_keyset=True)
+
+    def _allocate(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+        values = {**self._defaults, **dict(zip(self._names, args, strict=False)), **keywords}
+        return values | {name: make(values) for name, make in self._allocators.items()}
+
+    def _results(self, values: Mapping[str, Any]) -> Any:
+        results = tuple(values[name] for name in self._allocators)
+        return results[0] if len(results) == 1 else results or None
+
+    def _call(self, values: Mapping[str, Any]) -> None:
+        args = [values[each.name] for each in self._all if each.kind != each.KEYWORD_ONLY]
+        keywords = {p.name: values[p.name] for p in self._all if p.kind == p.KEYWORD_ONLY}
+        kind = tuple(map(_kind, values.values()))
+        if kind in self._checked:
+            self._function(*args, **keywords)
+            return
+        calls = []
+
+        def check(called: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+            calls.append(called._plan_call(args, keywords))
+            self._refuse_undeclared(calls[-1].written, values)
+            called(*args, **keywords)
+
+        with intercepted(check):
+            self._function(*args, **keywords)
+        if any(call.written for call in calls):
+            self._checked.keep(kind, None)
+
+    def _refuse_undeclared(self, written: Sequence[Any], values: Mapping[str, Any]) -> None:
+        """A compiled graph would reorder or drop a write that it was not told of."""
+        given = {
+            name: describe(values[name], name)
+            for name, kind in self._types.items()
+            if kind.startswith("Tensor") and values[name] is not None
+        }
+        for array in written:
+            touched = [name for name, each in given.items() if overlap(each, array.value)]
+            if touched and not set(touched) & set(self._written):
+                raise ArgumentError(
+                    f"{self._label} writes to {touched[0]}, but torch has not been told; "
+                    f"add {touched[0]!r} to nv.torch_op's writes"
+                )
