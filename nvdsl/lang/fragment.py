@@ -18,7 +18,7 @@ from nvdsl.core.errors import TraceError
 from nvdsl.core.hopper import WARP_SIZE
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import constant, elements, from_elements, pick, value
+from nvdsl.emit.ops import constant, elements, from_elements, pick, value, vector_of
 from nvdsl.emit.wgmma import pin_scalar
 from nvdsl.lang import transfer
 from nvdsl.lang.flow.calls import callee
@@ -292,6 +292,25 @@ class Fragment(Operators):
         if self.layout.threads:
             raise TraceError(f"{self!r} is spread over threads, so it cannot be reshaped")
         return self._rearranged(lambda lanes: lanes.reshape(*shape))
+
+    def view(self, dtype: object) -> Fragment:
+        """The same bits as another type. As in NumPy, another width changes the last extent.
+
+        That needs one thread's fragment. The low bits come first.
+        """
+        target = dtypes.as_dtype(dtype)
+        if target.bits == self.dtype.bits:
+            return Fragment(self.layout, self.values.view(target))
+        width, rest = divmod(self.shape[-1] * self.dtype.bits, target.bits)
+        if self.layout.threads or rest or dtypes.bool_ in (target, self.dtype):
+            raise TraceError(
+                f"{self!r} cannot be viewed as {target}; another width needs one thread's "
+                "fragment of numbers, whose rows are whole elements of that width"
+            )
+        layout, integers = private_layout((*self.shape[:-1], width)), dtypes.SIGNED[target.bits]
+        bits = self.reshape(-1).values.view(dtypes.SIGNED[self.dtype.bits])
+        raw = value("vector.bitcast", vector_of(len(layout.positions), integers.mlir), bits)
+        return Fragment(layout, Number(raw, integers).view(target))
 
     def __iter__(self) -> Iterator[Any]:
         if self.layout.threads:

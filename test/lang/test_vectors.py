@@ -123,3 +123,22 @@ def test_a_private_fragment_behaves_as_a_numpy_array(device):
 def test_refusals(body, words):
     with pytest.raises(nv.TraceError, match=words):
         run(body, np.zeros(8, np.float32))
+
+
+def test_view_of_another_width_is_numpys(device):
+    @nv.jit
+    def regroup(words, halves, longs):
+        @nv.kernel(grid=1, block=1)
+        def kernel():
+            halves[:] = words.load().T.view(nv.f16)
+            longs[:] = words.load().view(nv.u64)
+
+        kernel()
+
+    words = np.arange(16, dtype=np.float16).view(np.int32).reshape(2, 4)
+    halves, longs = np.zeros((4, 4), np.float16), np.zeros((2, 2), np.uint64)
+    regroup(words, halves, longs)
+    assert np.array_equal(halves, words.T.copy().view(np.float16))
+    assert np.array_equal(longs, words.view(np.uint64))
+    with pytest.raises(nv.TraceError, match="whole elements"):
+        regroup(words[:, :3], halves[:3], longs)
