@@ -6,9 +6,17 @@ from types import ModuleType
 from nvdsl import arrays, tile
 from nvdsl.call.jit import jit, multiprocessors, replay
 from nvdsl.call.jit import mlir_func as _mlir_func
+from nvdsl.compose.epilogue import Epilogue
 from nvdsl.compose.exchange import ClusterExchange
+from nvdsl.compose.mainloop import (
+    MainLoop,
+    PingPong,
+    TilePipeline,
+    split_registers,
+    stages_that_fit,
+)
 from nvdsl.compose.pipeline import Pipeline
-from nvdsl.compose.scheduler import TileScheduler
+from nvdsl.compose.scheduler import Scheduler, TileScheduler
 from nvdsl.compose.spans import span
 from nvdsl.compose.writer import TileWriter
 from nvdsl.core.dtypes import (
@@ -154,6 +162,8 @@ __all__ = [
     "wait_copies", "wait_for_previous_kernel", "wait_stores", "wait_wgmma", "warp_all", "warp_any",
     "WARP_GROUP_SIZE", "warp_id", "warp_reduce", "Warpgroup", "warpgroup_id", "WGMMAMatrix",
     "WGMMAType", "where", "zeros",
+    "Epilogue", "MainLoop", "PingPong", "Scheduler", "split_registers", "stages_that_fit",
+    "TilePipeline",
 ]
 # fmt: on
 

@@ -1,87 +1,214 @@
-"""Deal the tiles of a matrix to a fixed number of blocks."""
+"""Deal work to persistent blocks: in a fixed order, or from a queue; even, batched or ragged."""
 
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
+from nvdsl.compose.mainloop import Integer
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
+from nvdsl.hw.atomics import atomic_add
 from nvdsl.hw.threads import Peers
+from nvdsl.lang.entry import inline
 from nvdsl.lang.flow.loops import Body, Range, Stopped
 from nvdsl.lang.trace import current
-from nvdsl.lang.values.functions import cdiv, minimum
-from nvdsl.lang.values.ids import block_id, grid_dim
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.functions import cdiv, maximum, minimum
+from nvdsl.lang.values.ids import block_id, grid_dim, thread_rank
+from nvdsl.lang.values.memory import local, scratch, shared
 from nvdsl.lang.values.number import cast, where
+from nvdsl.mbarrier import Mbarriers
+
+__rewritten__ = True
 
 
-class TileScheduler:
-    """Persistent blocks over a matrix of `shape`: `for m, n in tiles` gives this block's corners.
+class _Queue:
+    """One thread draws a block's jobs from a counter, and posts each in shared memory."""
 
-    Make it in the host function, and launch with its `grid` and `cluster_size`. There are at
-    most `blocks` blocks. A cluster takes a patch of `cluster` tiles, some of which may lie past
-    the edge. Patches go down bands of `band` rows, to and fro, so that neighbours meet in L2.
+    def __init__(self, counter: Array, followers: int) -> None:
+        self._counter, self._post = counter, shared((1,), dtypes.i32, name="the next job")
+        self._posted, self._read = Mbarriers(2, name="queue")
+        if thread_rank() == 0:
+            self._posted.init(1)
+            self._read.init(followers)
+        self._job, self._parity = local((), dtypes.i32), local((), dtypes.i32)
+        self._job[()], self._parity[()] = block_id.x, 0
+
+    def advance(self, leads: bool) -> Integer:
+        """Move to the block's next job, and return how much further on that is."""
+        last, parity = self._job[()], self._parity[()]
+        if leads:
+            job = atomic_add(self._counter, 0, 1) + grid_dim.x
+            self._read.try_wait(parity ^ 1)
+            self._post[0] = job
+            self._posted.arrive()
+        else:
+            self._posted.try_wait(parity)
+            job = self._post[0]
+            self._read.arrive()
+        self._job[()], self._parity[()] = job, parity ^ 1
+        return job - last
+
+
+class Scheduler:
+    """`for job in scheduler` gives a block its share of `jobs`, in rising order.
+
+    Make it in the host function, and launch with its `grid`, of at most `blocks`, and its
+    `cluster_size`. The blocks of a cluster get the same jobs. Clusters take jobs in turn or, if
+    `dynamic`, whenever they are ready for one: see `open`.
+    """
+
+    def __init__(
+        self, jobs: Integer, blocks: int, *, cluster_size: int = 1, dynamic: bool = False
+    ) -> None:
+        if min(blocks, cluster_size) < 1 or (dynamic and cluster_size > 1):
+            raise TraceError(
+                f"a scheduler has {blocks} blocks in clusters of {cluster_size}; "
+                "both must be at least 1, and a dynamic one takes no clusters"
+            )
+        self.jobs, self.cluster_size = jobs, cluster_size
+        self.grid = minimum(jobs, max(blocks // cluster_size, 1)) * cluster_size
+        self._counter = scratch((1,), dtypes.i32, zeroed=True) if dynamic else None
+        self._queue: _Queue | None = None
+        self._leads = False
+        self._share: tuple[Integer, int] = (0, 1)
+
+    def work(self, job: Integer) -> Any:
+        """What the loop gives for a job's number. A subclass may override it."""
+        return job
+
+    def open(self, followers: int) -> tuple[Self, Self]:
+        """At a kernel's top level: a scheduler for one thread, and one for `followers` others.
+
+        If it is dynamic, the first draws the jobs, and exactly that many must loop over the second.
+        """
+        leader, follower = copy.copy(self), copy.copy(self)
+        if self._counter is not None:
+            leader._queue = follower._queue = _Queue(self._counter, followers)
+        leader._leads = True
+        return leader, follower
+
+    def __getitem__(self, share: slice) -> Self:
+        """`jobs[i::n]` is every n-th of this block's jobs, for consumers that take turns."""
+        if not isinstance(share, slice) or share.stop is not None or self._counter is not None:
+            raise TraceError(f"a static scheduler takes a slice such as [i::2], not {share!r}")
+        part = copy.copy(self)
+        part._share = (0 if share.start is None else share.start, share.step or 1)
+        return part
+
+    def _range(self) -> Range:
+        first, step = self._share
+        clusters = grid_dim.x // self.cluster_size
+        start = block_id.x // self.cluster_size + first * clusters
+        return Range(start, self.jobs, clusters * step, unroll=1)
+
+    def count(self) -> Integer:
+        """How many jobs this block has, if they are static and not ragged."""
+        return self._range().count()
+
+    def visit(self, job: Integer, part: Scheduler, body: Body, stopped: Stopped = None) -> Integer:
+        """Give `body` this block's work of `part`, from its `job` on.
+
+        The result is the block's first job in a part that follows, so that they are dealt as one.
+        """
+        if self._counter is not None and self._queue is None:
+            raise TraceError("loop over what a dynamic scheduler's `open` returns")
+        while job < part.jobs and not (stopped and stopped()):
+            body(part.work(job))
+            job += self._queue.advance(self._leads) if self._queue else self._range().step
+        return job - part.jobs
+
+    def _loop(self, body: Body, stopped: Stopped) -> None:
+        if self._counter is None:
+            self._range().trace_loop(lambda job: body(self.work(job)), stopped)
+        else:
+            self.visit(block_id.x, self, body, stopped)
+
+    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
+        inline(self._loop, body, stopped)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._range())  # which explains that this is no Python loop
+
+
+class TileScheduler(Scheduler):
+    """A `Scheduler` of a matrix of `shape`: `for m, n in tiles` gives this block's corners.
+
+    Leading axes of `shape` are a batch, whose indices come before `m`. A cluster takes `cluster`
+    tiles, some of which may lie past the edge. They go down bands of `band` rows, to and fro, so
+    that neighbours meet in L2.
+
+    `ends` cuts a matrix's rows into ragged groups, and is read on the device. An end below an
+    earlier one counts as that one, and one past the matrix as its edge. The loop then gives
+    `group, start, end, m, n`, where `m` counts from the group's `start`.
     """
 
     def __init__(
         self,
-        shape: Sequence[Any],
+        shape: Sequence[Integer],
         tile: Sequence[int],
         blocks: int,
         *,
         cluster: Sequence[int] = (1, 1),
         band: int = 8,
+        ends: Array | None = None,
+        dynamic: bool = False,
     ) -> None:
+        self.shape, self.ends = tuple(shape), ends
         self.tile, self.cluster, self.band = tuple(tile), tuple(cluster), band
-        if not len(shape) == len(self.tile) == len(self.cluster) == 2:
-            raise TraceError(
-                f"{tuple(shape)}, {self.tile} and {self.cluster} must each have two extents"
-            )
-        if min(*self.tile, *self.cluster, band, blocks) < 1:
-            raise TraceError("a scheduler's tile, cluster, band and blocks must be at least 1")
-        self.cluster_size = cluster[0] * cluster[1]
+        if not len(shape if ends is not None else shape[-2:]) == len(tile) == len(cluster) == 2:
+            raise TraceError(f"{self.shape}, {self.tile} and {self.cluster} must have two extents")
+        if min(*tile, *cluster, band) < 1:
+            raise TraceError("a scheduler's tile, cluster and band must be at least 1")
         self.same_columns = Peers(cluster[0])  # these need the same part of B
         self.same_rows = Peers(cluster[1], stride=cluster[0])  # and these, of A
-        self._rows, self._columns = (cdiv(shape[i], tile[i] * cluster[i]) for i in range(2))
-        self.patches = self._rows * self._columns
-        self.grid = minimum(self.patches, max(blocks // self.cluster_size, 1)) * self.cluster_size
-        self._turns: tuple[Any, int] = (0, 1)
+        self._rows, self._columns = (cdiv(shape[i], tile[i] * cluster[i]) for i in (-2, -1))
+        if ends is not None:  # each group after the first may start one more row
+            self._rows += maximum(ends.shape[0] - 1, 0)
+        jobs = math.prod(shape[:-2], start=self._rows * self._columns)
+        super().__init__(jobs, blocks, cluster_size=cluster[0] * cluster[1], dynamic=dynamic)
 
-    def __getitem__(self, turns: slice) -> TileScheduler:
-        """`tiles[i::n]` is every n-th of this block's tiles, for consumers that take turns."""
-        if not isinstance(turns, slice) or turns.stop is not None:
-            raise TraceError(f"a scheduler takes a slice such as [i::2], not {turns!r}")
-        part = copy.copy(self)
-        part._turns = (0 if turns.start is None else turns.start, turns.step or 1)
-        return part
+    def part(self, rows: Integer, columns: Integer) -> TileScheduler:
+        """The same tiles over another matrix, for `visit`."""
+        return TileScheduler((rows, columns), self.tile, 1, cluster=self.cluster, band=self.band)
 
-    def _range(self) -> Range:
-        first, step = self._turns
-        clusters = grid_dim.x // self.cluster_size
-        start = block_id.x // self.cluster_size + first * clusters
-        return Range(start, self.patches, clusters * step, unroll=1)
-
-    def count(self) -> Any:
-        """How many tiles this block has."""
-        return self._range().count()
-
-    def corner(self, patch: Any) -> tuple[Any, Any]:
-        """The first row and column of this block's tile in patch number `patch`."""
+    def work(self, job: Integer) -> tuple[Integer, ...]:
+        """The batch indices, first row and first column of this block's tile in a job."""
         # Unsigned division needs no correction towards the floor.
-        patch, rows, columns = (cast(x, dtypes.u32) for x in (patch, self._rows, self._columns))
-        band, within = divmod(patch, self.band * columns)
+        job, rows, columns = (cast(x, dtypes.u32) for x in (job, self._rows, self._columns))
+        batch: list[Integer] = []
+        if len(self.shape) > 2:
+            matrix, job = divmod(job, rows * columns)
+            for extent in self.shape[-3:0:-1]:
+                matrix, index = divmod(matrix, cast(extent, dtypes.u32))
+                batch = [index, *batch]
+            batch = [cast(x, current().integer) for x in (matrix, *batch)]
+        band, within = divmod(job, self.band * columns)
         height = minimum(rows - band * self.band, self.band)
         column, row = divmod(within, height)
         column = where(band % 2 == 1, columns - 1 - column, column)
         row, column = (cast(x, current().integer) for x in (band * self.band + row, column))
         return (
+            *batch,
             (row * self.cluster[0] + self.same_columns.index) * self.tile[0],
             (column * self.cluster[1] + self.same_rows.index) * self.tile[1],
         )
 
-    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
-        self._range().trace_loop(lambda patch: body(self.corner(patch)), stopped)
+    def visit_groups(self, body: Body, stopped: Stopped = None) -> Integer:
+        """The loop over ragged groups. It returns the row at which the last one ends."""
+        assert self.ends is not None
+        start, job = 0, self._range().start
+        for group in Range(self.ends.shape[0], unroll=1):
+            end = cast(minimum(maximum(self.ends[group], start), self.shape[0]), current().integer)
+            part, span = self.part(end - start, self.shape[1]), (group, start, end)
+            start, job = end, self.visit(job, part, lambda at, x=span: body((*x, *at)), stopped)
+        return start
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._range())
+    def _loop(self, body: Body, stopped: Stopped) -> None:
+        if self.ends is None:
+            super()._loop(body, stopped)
+        else:
+            self.visit_groups(body, stopped)

@@ -11,6 +11,7 @@ from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import emit, value
 from nvdsl.emit.wgmma import panel_bytes
+from nvdsl.hw.threads import Peers
 from nvdsl.hw.tiles import Tile, check_swizzle, shared_tile, widest_swizzle
 from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.lang.values.array import Array, as_index
@@ -58,6 +59,7 @@ class Im2col:
         hopper.check_im2col_rank(array.name, array.static_shape)
         hopper.require(array.dtype is not dtypes.bool_, "TMA cannot copy bool; view it as u8")
         self._array, self.dtype, axes = array, array.dtype, array.ndim - 2
+        self.peers = Peers(1)
         widest = widest_swizzle(self.tile_shape[1] * self.dtype.itemsize)
         self.swizzle = widest if swizzle is None else swizzle
         check_swizzle(self.swizzle)

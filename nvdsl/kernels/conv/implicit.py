@@ -9,7 +9,6 @@ import nvdsl as nv
 from nvdsl.kernels.conv.fma import sum_by_fma
 from nvdsl.kernels.conv.geometry import Axis
 from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, Tiling
-from nvdsl.kernels.multiplier import Multiplier
 
 
 def convolve(
@@ -33,13 +32,13 @@ def convolve(
     w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters))
     steps = height * width * nv.cdiv(channels, tiling.depth)
     stages, by_fma = tiling.stages(x.dtype.itemsize), x.dtype is nv.f32
-    producer_registers, consumer_registers = tiling.registers
+    producer_registers, consumer_registers = nv.split_registers(tiling.consumers)
 
     @nv.kernel(tiles.grid, block=nv.WARP_GROUP_SIZE * (1 + tiling.consumers), early_launch=True)
     def conv2d() -> None:
-        x_tiles, w_tiles = x_tma.shared_tiles(stages), w_tma.shared_tiles(stages)
-        ring = nv.Pipeline(
+        ring = nv.TilePipeline(
             stages,
+            {"x_tiles": x_tma, "w_tiles": w_tma},
             consumers=1 if tiling.ping_pong else tiling.consumers,
             release_by="warp" if by_fma else "warpgroup",
         )
@@ -56,24 +55,22 @@ def convolve(
                         for s in nv.range(width, unroll=1):
                             tap = (height - 1 - r, width - 1 - s) if reverse else (r, s)
                             for c in nv.range(0, channels, tiling.depth, unroll=1):
-                                stage = ring.acquire()
-                                x_tma.load(x_tiles[stage.index], stage, at=(*place, c), tap=(r, s))
-                                w_tma.load(w_tiles[stage.index], stage, at=(*tap, c, n))
-                                ring.commit(stage)
+                                ring.load({"at": (*place, c), "tap": (r, s)}, (*tap, c, n))
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
             me, rows = consumer.index, tiling.consumer_places
             top = 0 if tiling.ping_pong else rows * me
-            mine = x_tiles[:, top : top + rows]
             writer = nv.TileWriter(out_tma, slots=SLOTS)
-            multiplier = Multiplier(ring, mine, w_tiles, steps, me if tiling.ping_pong else None)
+            loop = nv.MainLoop(
+                ring, slice(top, top + rows), steps, me if tiling.ping_pong else None
+            )
             nv.wait_for_previous_kernel()
 
-            for m, n in multiplier.own(tiles):
+            for m, n in tiles[me::2] if tiling.ping_pong else tiles:
                 if by_fma:
-                    result = sum_by_fma(ring, mine, w_tiles, steps)
+                    result = sum_by_fma(ring, loop.a_tiles, loop.b_tiles, steps)
                 else:
-                    result = multiplier.finish(multiplier.start())
+                    result = loop.finish(loop.start())
                 writer.write(result, at=(m + top, n))
             writer.drain()
 

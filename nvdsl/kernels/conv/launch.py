@@ -14,7 +14,6 @@ from nvdsl.kernels.conv.implicit import convolve
 from nvdsl.kernels.conv.tiling import Tiling
 from nvdsl.kernels.matmul.api import multiply
 from nvdsl.kernels.matmul.config import Config
-from nvdsl.kernels.matmul.epilogue import Epilogue
 
 
 class Copies(NamedTuple):
@@ -52,7 +51,7 @@ def pointwise(x: Any, w: Any, out: Any, *, config: Config) -> None:
     """A window of one pixel at every pixel is a GEMM. `x` and `out` must be contiguous."""
     pixels = math.prod(x.shape[:3])
     a, result = (each.as_strided((pixels, each.shape[3]), (each.shape[3], 1)) for each in (x, out))
-    multiply(a, w[:, 0, 0].T, result, config, Epilogue(None, (), (), config.swap), by_tma=True)
+    multiply(a, w[:, 0, 0].T, result, config, nv.Epilogue(None, (), (), config.swap), by_tma=True)
 
 
 @nv.jit(dynamic=True)

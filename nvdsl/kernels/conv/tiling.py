@@ -9,7 +9,6 @@ import nvdsl as nv
 
 PIECE_BYTES = 128  # the result leaves in pieces of 64 rows this long
 SLOTS = 2  # pieces that each consumer has on their way
-_SHARED_BYTES = 232_448 - 512  # less the barriers
 _MOST_STAGES = 12
 
 
@@ -27,14 +26,9 @@ class Tiling:
     def consumer_places(self) -> int:
         return self.places if self.ping_pong else self.places // self.consumers
 
-    @property
-    def registers(self) -> tuple[int, int]:
-        """The producer's, and each consumer's."""
-        return (40, 232) if self.consumers == 2 else (32, 160)
-
     def stages(self, item_bytes: int) -> int:
-        room = _SHARED_BYTES - self.consumers * SLOTS * 64 * PIECE_BYTES
-        return min(room // ((self.places + self.filters) * self.depth * item_bytes), _MOST_STAGES)
+        stage = (self.places + self.filters) * self.depth * item_bytes
+        return nv.stages_that_fit(stage, self.consumers * SLOTS * 64 * PIECE_BYTES, _MOST_STAGES)
 
 
 SQUARE = Tiling(128, 128, ping_pong=True)

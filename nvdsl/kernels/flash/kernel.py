@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.flash.schedule import Schedule, Work
 from nvdsl.kernels.flash.softmax import ROWS, Softmax
-from nvdsl.kernels.multiplier import Turns
 
 _STAGES = 2  # of K, and of V
-_REGISTERS = {2: (24, 240), 3: (32, 160)}  # of the producer and the consumers, by their number
 
 
 @dataclass(frozen=True)
@@ -23,22 +22,6 @@ class Tiling:
     consumers: int = 2
     queries_in_registers: bool = True
     query_stages: int = 1
-
-
-class Stream:
-    """Tiles of an array, and the ring through which they reach the consumers."""
-
-    def __init__(self, name: str, tma: nv.TMA, stages: int, **options: Any) -> None:
-        self.tma, self.tiles = tma, tma.shared_tiles(stages, name=name)
-        self.ring = nv.Pipeline(stages, name=name, **options)
-
-    def load(self, batch: Any, head: Any, row: Any) -> None:
-        stage = self.ring.acquire()
-        self.tma.load(self.tiles[stage.index], stage, at=(batch, head, row, 0))
-        self.ring.commit(stage)
-
-    def wait(self) -> Any:
-        return self.tiles[self.ring.wait()]
 
 
 def launch(
@@ -66,29 +49,31 @@ def launch(
         """Keys go from last to first, so that the tiles which need a mask come first."""
         return ((work.keys - 1).astype(nv.u32) // width).astype(nv.i32)
 
-    def load_all(stream: Stream, array: Any) -> None:
+    def load_all(stream: nv.TilePipeline, array: Any) -> None:
         for work in schedule:
             matrix, last = schedule.matrix_of(array, work), last_key_tile(work)
             for step in nv.range(last + 1):
-                stream.load(*matrix, (last - step) * width)
+                stream.load((*matrix, (last - step) * width, 0))
 
-    def produce(queries: Stream, keys: Stream, values: Stream) -> None:
+    def produce(queries: nv.TilePipeline, keys: nv.TilePipeline, values: nv.TilePipeline) -> None:
         """A warp for each array, so that none waits behind another's ring."""
         if nv.warp_id() == 0:
             for work in schedule:
-                queries.load(*schedule.matrix_of(q, work), work.top)
+                queries.load((*schedule.matrix_of(q, work), work.top, 0))
         elif nv.warp_id() == 1:
             load_all(keys, k)
         elif nv.warp_id() == 2:
-            values.load(0, 0, -width)  # zeros, for the first step, which has no weights yet
+            values.load((0, 0, -width, 0))  # zeros, for the first step, which has no weights yet
             load_all(values, v)
 
     def masked(scores: Any, top: Any, left: Any) -> Any:
         end = nv.minimum(scores.indices(0) + top + 1, key_count) if causal else key_count
         return nv.where(scores.indices(1) < end - left, scores, -math.inf)
 
-    def consume(me: Any, queries: Stream, keys: Stream, values: Stream) -> None:
-        writer, turns = nv.TileWriter(out_tma), Turns(me, consumers)
+    def consume(
+        me: Any, queries: nv.TilePipeline, keys: nv.TilePipeline, values: nv.TilePipeline
+    ) -> None:
+        writer, turns = nv.TileWriter(out_tma), nv.PingPong(me, consumers)
         sums = nv.accumulator((ROWS, v.shape[3]))
         weights = nv.Fragment.full(nv.Layout.accumulator(ROWS, width), 0, v.dtype)
         normaliser = nv.Fragment.full(sums.layout.reduced(1), 0, nv.f32)
@@ -96,18 +81,18 @@ def launch(
 
         def next_scores(query: Any) -> Any:
             """Also starts to add the values of the step before, by its weights."""
-            key = keys.wait()
+            key = keys.wait_for_tiles()[0]
             turns.take()
             product = nv.matmul_async(query, key.T)
-            sums.mma(weights, values.wait())
+            sums.mma(weights, values.wait_for_tiles()[0])
             turns.pass_on()
             scores = product.wait(pending=1)
-            keys.ring.release()
+            keys.release()
             return scores if sign == 1 else scores * sign
 
         def wait_for_sums() -> Any:
             result = sums.wait()
-            values.ring.release()
+            values.release()
             return result
 
         def write(result: Any) -> None:
@@ -116,10 +101,10 @@ def launch(
 
         for work in schedule:
             top, last = work.top + ROWS * me, last_key_tile(work)
-            query = queries.wait()[ROWS * me : ROWS * me + ROWS]
+            query = queries.wait_for_tiles()[0][ROWS * me : ROWS * me + ROWS]
             if tiling.queries_in_registers:
                 query = nv.Fragment.load(nv.Layout.accumulator(*query.shape), query)
-                queries.ring.release()
+                queries.release()
 
             # The first step of these queries is also the last step of those before.
             scores = masked(next_scores(query), top, last * width)
@@ -143,10 +128,10 @@ def launch(
                 weights = softmax.weigh(scores, peak).astype(v.dtype)
 
             if not tiling.queries_in_registers:
-                queries.ring.release()
+                queries.release()
             normaliser, corner = softmax.normaliser(), (work.batch, work.head, top)
 
-        sums.mma(weights, values.wait())
+        sums.mma(weights, values.wait_for_tiles()[0])
         write(wait_for_sums())
         writer.drain()
         if me == 0:
@@ -157,19 +142,17 @@ def launch(
     @nv.kernel(grid=schedule.grid, block=threads, early_launch=True)
     def attend() -> None:
         readers = "warp" if tiling.queries_in_registers else "warpgroup"
-        streams = (
-            Stream("queries", q_tma, tiling.query_stages, consumers=consumers, release_by=readers),
-            Stream("keys", k_tma, _STAGES, consumers=consumers),
-            Stream("values", v_tma, _STAGES, consumers=consumers),
-        )
-        few, many = _REGISTERS[consumers]
+        ring = partial(nv.TilePipeline, consumers=consumers)
+        queries = ring(tiling.query_stages, {"queries": q_tma}, release_by=readers)
+        keys, values = ring(_STAGES, {"keys": k_tma}), ring(_STAGES, {"values": v_tma})
+        few, many = nv.split_registers(consumers, producer=24)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
         with nv.Warpgroup(0, register_size=few, name="producer"):
             if nv.elect("warp"):
-                produce(*streams)
+                produce(queries, keys, values)
         with nv.Warpgroup(nv.WARP_GROUP_SIZE, register_size=many, count=consumers) as consumer:
-            consume(consumer.index, *streams)
+            consume(consumer.index, queries, keys, values)
 
     attend()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import nvdsl as nv
@@ -23,7 +23,7 @@ def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
     return quotient.astype(nv.i32), rest.astype(nv.i32)
 
 
-class Schedule:
+class Schedule(nv.Scheduler):
     """`for work in schedule` gives a block its tiles. Make it in the host function.
 
     Jobs go head by head, so the blocks share a few heads' keys and values in L2. All jobs are
@@ -35,8 +35,7 @@ class Schedule:
         self._keys, self._rows, self._causal = keys.astype(nv.i32), rows, causal
         self._tiles = nv.cdiv(queries, rows)
         self._jobs_of_a_head = nv.cdiv(self._tiles, 2) if causal else self._tiles
-        self._jobs = self._batches * self._heads * self._jobs_of_a_head
-        self.grid = nv.minimum(self._jobs, blocks)
+        super().__init__(self._batches * self._heads * self._jobs_of_a_head, blocks)
 
     def matrix_of(self, array: Any, work: Work) -> tuple[Any, Any]:
         """The batch and head of `array` that serve `work`, where it has fewer than the output."""
@@ -61,8 +60,4 @@ class Schedule:
             parts = nv.range(nv.where(early < 0, 1, 2))
             parts.trace_loop(lambda part: run_tile(nv.where(part == 0, late, early)), stopped)
 
-        first = nv.block_id.x.astype(nv.i32)
-        nv.range(first, self._jobs, self.grid).trace_loop(run_job, stopped)
-
-    def __iter__(self) -> Iterator[Work]:
-        return iter(nv.range(self._jobs))  # which explains that this is no Python loop
+        nv.Scheduler.trace_loop(self, run_job, stopped)

@@ -12,7 +12,6 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.kernels.fp8.schedule import Schedule, Work
 from nvdsl.kernels.fp8.tiling import ROWS, STEP_BYTES, TRIM, Tiling
-from nvdsl.kernels.multiplier import Turns
 
 _WARP = 32
 
@@ -23,23 +22,17 @@ class _Operands:
     """The ring of tiles of A and B."""
 
     def __init__(self, a_tma: Any, b_tma: Any, steps: int, tiling: Tiling) -> None:
-        self.a_tma, self.b_tma, self.steps, self.tiling = a_tma, b_tma, steps, tiling
-        self.a_tiles = a_tma.shared_tiles(tiling.stages, name="a_tiles")
-        self.b_tiles = b_tma.shared_tiles(tiling.stages, name="b_tiles")
-        self.ring = nv.Pipeline(
-            tiling.stages, consumers=tiling.sharers, multicast=True, name="operands"
-        )
+        self.steps, self.tiling, maps = steps, tiling, {"a_tiles": a_tma, "b_tiles": b_tma}
+        self.ring = nv.TilePipeline(tiling.stages, maps, consumers=tiling.sharers, name="operands")
 
     def load(self, tile: Work) -> None:
         for step in nv.range(self.steps, unroll=1):
-            k, stage = step * self.a_tiles.shape[-1], self.ring.acquire()
-            self.a_tma.load(self.a_tiles[stage.index], stage, at=(tile.m, k))
-            self.b_tma.load(self.b_tiles[stage.index], stage, at=(tile.group, k, tile.n))
-            self.ring.commit(stage)
+            k = step * self.ring.tiles[0].shape[-1]
+            self.ring.load((tile.m, k), (tile.group, k, tile.n))
 
     def _next(self, top: Any, columns: int) -> tuple[Any, Any]:
-        index, rows = self.ring.wait(), self.tiling.consumer_rows
-        return self.a_tiles[index, top : top + rows], self.b_tiles[index, :, :columns]
+        a, b = self.ring.wait_for_tiles()
+        return a[top : top + self.tiling.consumer_rows], b[:, :columns]
 
     def multiply(self, top: Any, columns: int, hand_over: Callable[[], None]) -> Any:
         """The product's rows from `top` on, summed in the tensor cores.
@@ -124,7 +117,7 @@ class _Consumer:
         self.tiling = operands.tiling
         self.top = 0 if self.tiling.ping_pong else ROWS * index
         if self.tiling.ping_pong:
-            self.turns = Turns(index)
+            self.turns = nv.PingPong(index)
             self.whose = nv.local((), nv.i32)
             self.whose[()] = 0
 
@@ -187,6 +180,7 @@ def launch(
     a_tma = nv.TMA.tiled(a, (tiling.rows, depth), multicast=tiles.same_rows)
     b_tma = nv.TMA.tiled(b, (depth, tiling.columns), multicast=tiles.same_columns)
     out_tma = nv.TMA.tiled(out, (ROWS, tiling.piece))
+    producer_registers, consumer_registers = nv.split_registers(2)
 
     @nv.kernel(grid=tiles.grid, block=384, cluster=tiles.cluster_size, early_launch=True)
     def scaled_gemm() -> None:
@@ -198,14 +192,14 @@ def launch(
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
-        with nv.Warpgroup(0, register_size=40, name="producer"):
+        with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 tiles.for_each(operands.load)
                 operands.ring.drain()
             if scales is not None and nv.warp_id() == 1:
                 tiles.for_each(scales.load)
 
-        with nv.Warpgroup(128, register_size=232, count=2) as consumer:
+        with nv.Warpgroup(128, consumer_registers, count=2) as consumer:
             worker = _Consumer(consumer.index, operands, scales)
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
 

@@ -11,7 +11,7 @@ ROWS = 64  # of one wgmma
 STEP_BYTES = 128  # of K in one stage
 TRIM = 16  # the columns that a trimmed tile lacks
 _RUN = 8  # ptxas cannot overlap products across a loop's turns, so this many are unrolled
-_SHARED_BYTES = 224 * 1024  # what barriers and scales leave
+_SCALES_BYTES = 2560
 _TILE_OVERHEAD = 64  # what a tile of any width spends on A, as a number of columns
 _TRIMS_FROM_BYTES = 2048  # of K. Below it, the multiplies cannot hide such narrow pieces
 _DOWN, _ACROSS = (2, 1), (1, 2)
@@ -72,7 +72,7 @@ class Tiling:
     @property
     def stages(self) -> int:
         leaving = 2 * self.slots * ROWS * self.piece * nv.bf16.itemsize
-        return (_SHARED_BYTES - leaving) // ((self.rows + self.columns) * STEP_BYTES)
+        return nv.stages_that_fit((self.rows + self.columns) * STEP_BYTES, leaving + _SCALES_BYTES)
 
 
 class Rows(NamedTuple):

@@ -13,11 +13,11 @@ from nvdsl.arrays import Array, describe, empty_like
 from nvdsl.kernels import operands
 from nvdsl.kernels.matmul import model
 from nvdsl.kernels.matmul.config import Config
-from nvdsl.kernels.matmul.epilogue import Epilogue, Spans
 from nvdsl.kernels.matmul.persistent import persistent_gemm
 from nvdsl.kernels.matmul.split import sliced_gemm, split_gemm
 from nvdsl.kernels.sgemm import sgemm
 
+Spans = tuple[bool, bool] | None
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
 _EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
 
@@ -172,13 +172,13 @@ def _launch(
             operands.packed(x) if again else x for x, again in zip((a, b), repacked, strict=True)
         )
     result = nv.scratch(out.shape, out.dtype) if staged else out
-    ending = Epilogue(epilogue, extras, spans, config.swap, out.shape)
+    ending = nv.Epilogue(epilogue, extras, spans, config.swap, out.shape)
     multiply(a, b, result, config, ending, by_tma)
     if staged:
         operands.copy(result, out)
 
 
-def multiply(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue, by_tma: bool) -> None:
+def multiply(a: Any, b: Any, out: Any, config: Config, epilogue: nv.Epilogue, by_tma: bool) -> None:
     """Launch a configuration's kernels from a host function. TMA must be able to read a and b."""
     matrices = (b.T, a.T, out.T) if config.swap else (a, b, out)
     if config.split > 1:

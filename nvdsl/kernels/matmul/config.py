@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+import nvdsl as nv
+
 ITEM_BYTES = 2
-_SHARED_BYTES = 232_448
-_BARRIER_BYTES = 512
-_MOST_STAGES = 16
 _PIECE_BYTES = 128
 _BAND_ROWS = 2048  # about as tall as one wave of tiles is then wide
 
@@ -41,12 +40,8 @@ class Config:
 
     @property
     def registers(self) -> tuple[int | None, int | None]:
-        """The producer's and each consumer's, where an even share would not do."""
-        if self.consumers == 1:
-            return None, None
-        if self.consumers == 3:
-            return 32, 160
-        return (24, 240) if self.consumer_rows * self.columns >= 128 * 192 else (40, 232)
+        is_tight = self.consumer_rows * self.columns >= 128 * 192
+        return nv.split_registers(self.consumers, producer=24 if is_tight else 32)
 
     @property
     def cache_policies(self) -> list[str | None]:
@@ -89,4 +84,4 @@ class Config:
             leaving = math.ceil(parts * self.rows * self.columns * 4)
         else:
             leaving = self.consumers * self.slots * 64 * self.piece_columns * self.result_bytes
-        return min((_SHARED_BYTES - leaving - _BARRIER_BYTES) // self.stage_bytes, _MOST_STAGES)
+        return nv.stages_that_fit(self.stage_bytes, leaving)

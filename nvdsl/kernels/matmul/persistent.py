@@ -8,12 +8,11 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.edges import Edges
-from nvdsl.kernels.matmul.epilogue import Epilogue
-from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
+from nvdsl.kernels.matmul.producer import Producer
 
 
 def persistent_gemm(
-    a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue, by_tma: bool
+    a: Any, b: Any, out: Any, config: Config, epilogue: nv.Epilogue, by_tma: bool
 ) -> None:
     """`out = epilogue(a @ b)`. Unless `by_tma`, threads store the result themselves.
 
@@ -26,7 +25,7 @@ def persistent_gemm(
         cluster=config.cluster,
         band=config.band,
     )
-    operands = Operands(a, b, config, tiles)
+    producer = Producer(a, b, config, tiles)
     edges = Edges(a, b, out, config)
     out_tma = edges.tma(out, (64, config.piece_columns)) if by_tma else None
     producer_registers, consumer_registers = config.registers
@@ -39,34 +38,35 @@ def persistent_gemm(
         early_launch=True,
     )
     def gemm() -> None:
-        loop = MainLoop(operands, config)
-        steps = operands.steps(nv.block_id.y, config.slices)
+        ring = producer.ring()
+        steps = producer.steps(nv.block_id.y, config.slices)
         length = steps.count()
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
-                loop.start()
+                producer.start()
                 for corner in tiles:
                     place = edges.place(*corner)
-                    loop.load(place.m, place.n, steps)
+                    producer.load(ring, place.m, place.n, steps)
                 if tiles.cluster_size > 1:
-                    loop.ring.drain()
+                    ring.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
             top = 0 if config.ping_pong else config.consumer_rows * consumer.index
             writer = nv.TileWriter(out_tma, slots=config.slots) if out_tma else None
-            multiplier = loop.multiplier(top, length, consumer.index if config.ping_pong else None)
+            turn = consumer.index if config.ping_pong else None
+            loop = nv.MainLoop(ring, slice(top, top + config.consumer_rows), length, turn)
             layer = [nv.block_id.y] * (config.slices > 1)
             if out_tma:
                 out_tma.prefetch(nv.elect())
             nv.wait_for_previous_kernel()
 
-            for corner in multiplier.own(tiles):
+            for corner in tiles[turn::2] if config.ping_pong else tiles:
                 place = edges.place(*corner)
                 m, n = place.m + top, place.n
-                product = multiplier.start()
+                product = loop.start()
                 extras = epilogue.start(product.layout, at=(m, n))
-                result = multiplier.finish(product)
+                result = loop.finish(product)
                 for left in range(0, config.columns, config.piece_columns):
                     columns = slice(left, left + config.piece_columns)
                     piece, at = epilogue.apply(result, extras, (m, n), columns), (m, n + left)

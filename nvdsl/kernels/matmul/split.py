@@ -7,9 +7,8 @@ from typing import Any
 import nvdsl as nv
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.edges import Edges
-from nvdsl.kernels.matmul.epilogue import Epilogue
-from nvdsl.kernels.matmul.mainloop import MainLoop, Operands
 from nvdsl.kernels.matmul.persistent import persistent_gemm
+from nvdsl.kernels.matmul.producer import Producer
 from nvdsl.kernels.operands import is_column_major, padded_scratch
 
 _RUN = 4  # the sums of slices that one thread finishes
@@ -19,9 +18,9 @@ _SUM_THREADS = 4, 32
 _TALL_SUM_THREADS = 64, 2
 
 
-def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
+def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: nv.Epilogue) -> None:
     """`out = epilogue(a @ b)`, with one cluster for each tile."""
-    operands, edges = Operands(a, b, config), Edges(a, b, out, config)
+    producer, edges = Producer(a, b, config), Edges(a, b, out, config)
     down, across = nv.cdiv(out.shape[0], config.rows), nv.cdiv(out.shape[1], config.columns)
     producer_registers, consumer_registers = config.registers
 
@@ -32,23 +31,24 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
         early_launch=True,
     )
     def gemm() -> None:
-        loop = MainLoop(operands, config)
+        ring = producer.ring()
         exchange = nv.ClusterExchange(slots=1)
         rank = nv.cluster_rank()
         row, column = divmod(nv.block_id.x // config.split, across)
         place = edges.place(row * config.rows, column * config.columns)
         m, n = place.m, place.n
-        steps = operands.steps(rank, config.split)
+        steps = producer.steps(rank, config.split)
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
-                loop.start()
-                loop.load(m, n, steps)
+                producer.start()
+                producer.load(ring, m, n, steps)
 
         with nv.Warpgroup(128, consumer_registers, count=config.consumers) as consumer:
             top = config.consumer_rows * consumer.index
             nv.wait_for_previous_kernel()
-            partial = loop.multiplier(top, steps.count()).start().wait()
+            rows = slice(top, top + config.consumer_rows)
+            partial = nv.MainLoop(ring, rows, steps.count()).start().wait()
             if config.scatters:
                 total = exchange.reduce_scatter(partial)
                 corner = (m + top, n + rank * total.shape[1])
@@ -62,12 +62,12 @@ def split_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> 
     gemm()
 
 
-def sliced_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: Epilogue) -> None:
+def sliced_gemm(a: Any, b: Any, out: Any, config: Config, epilogue: nv.Epilogue) -> None:
     """The same by way of global memory, for more parts than clusters can fill the GPU with."""
     down, across = threads = _TALL_SUM_THREADS if is_column_major(out) else _SUM_THREADS
     layout = nv.Layout.interleaved((down, across * _RUN), threads, run=_RUN)
     parts = padded_scratch((config.slices, *out.shape), nv.f32)
-    persistent_gemm(a, b, parts, config, Epilogue(None, (), (), swap=False), by_tma=True)
+    persistent_gemm(a, b, parts, config, nv.Epilogue(None, (), (), swap=False), by_tma=True)
     columns_first = tuple(map(nv.cdiv, out.shape, layout.shape))[::-1]
 
     @nv.kernel(grid=columns_first, block=layout.thread_count, early_launch=True)

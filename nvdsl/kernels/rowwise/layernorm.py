@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import nvdsl as nv
-from nvdsl.kernels.multiplier import Multiplier
 
 TILE_M, TILE_K = 128, 64
 WIDEST_TILE = 256
@@ -47,38 +46,35 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
     out_tma = nv.TMA.tiled(out, (_PIECE, _SWIZZLE_BYTES // out.dtype.itemsize))
     depth, consumers = a.shape[1], rows // _PIECE
     multicast = max(a_tma.peers.size, b_tma.peers.size) > 1
+    producer_registers, consumer_registers = nv.split_registers(consumers)
 
     @nv.kernel(
         grid=tiles.grid, block=128 * (1 + consumers), cluster=tiles.cluster_size, early_launch=True
     )
     def gemm_layernorm() -> None:
-        a_tiles, b_tiles = a_tma.shared_tiles(tiling.stages), b_tma.shared_tiles(tiling.stages)
-        ring = nv.Pipeline(tiling.stages, consumers=consumers, multicast=multicast)
+        maps = {"a_tiles": a_tma, "b_tiles": b_tma}
+        ring = nv.TilePipeline(tiling.stages, maps, consumers=consumers)
         exchange = nv.ClusterExchange(tiles.same_rows)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
-        with nv.Warpgroup(0, register_size=40, name="producer"):
+        with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 for m, n in tiles:
                     for k in nv.range(0, depth, TILE_K):
-                        stage = ring.acquire()
-                        a_tma.load(a_tiles[stage.index], stage, at=(m, k))
-                        b_tma.load(b_tiles[stage.index], stage, at=(k, n))
-                        ring.commit(stage)
+                        ring.load((m, k), (k, n))
                 if multicast:
                     ring.drain()
 
-        with nv.Warpgroup(128, register_size=232, count=consumers) as consumer:
+        with nv.Warpgroup(128, consumer_registers, count=consumers) as consumer:
             top = _PIECE * consumer.index
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
             if norm is not None:
                 weight, bias, eps = norm
                 affine = _stage_vectors((weight, bias), tiles.same_rows.index * columns, tiling)
-            rows = a_tiles[:, top : top + _PIECE]
-            multiplier = Multiplier(ring, rows, b_tiles, nv.cdiv(depth, TILE_K))
+            loop = nv.MainLoop(ring, slice(top, top + _PIECE), nv.cdiv(depth, TILE_K))
             for m, n in tiles:
-                tile = multiplier.finish(multiplier.start())
+                tile = loop.finish(loop.start())
                 if norm is not None:
                     tile = _standardised(tile, b.shape[1], eps, exchange)
                 for left in range(0, columns, _PIECE):

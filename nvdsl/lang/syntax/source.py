@@ -38,6 +38,9 @@ def is_users(item: FunctionType | type | ModuleType) -> bool:
     module = item.__name__ if isinstance(item, ModuleType) else item.__module__ or ""
     if module.partition(".")[0] in _LIBRARIES:
         return False
+    # Parts of compose/ are written in the language too, though errors name their caller's line.
+    if module.startswith("nvdsl.compose.") and hasattr(sys.modules[module], "__rewritten__"):
+        return True
     if isinstance(item, FunctionType):
         return is_user_file(item.__code__.co_filename)
     file = getattr(sys.modules.get(module), "__file__", None)

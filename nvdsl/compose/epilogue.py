@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import nvdsl as nv
 from nvdsl.compose.elements import Integer, call_elementwise
+from nvdsl.lang.fragment import Fragment
 
 # Whether an extra varies along the result's rows, and along its columns. None: it is a number.
 Spans = tuple[bool, bool] | None
@@ -29,7 +29,7 @@ class Epilogue:
         for axis in (0, 1):
             layout = layout if spans[axis] else layout.reduced(axis)
         matrix = extra[(None,) * (2 - extra.ndim) + (...,)]
-        return nv.Fragment.load(layout, matrix, at=[at[i] if spans[i] else 0 for i in (0, 1)])
+        return Fragment.load(layout, matrix, at=[at[i] if spans[i] else 0 for i in (0, 1)])
 
     def start(self, layout: Any, at: tuple[Any, Any]) -> list[Any]:
         """Load the rows and columns among the extras, so that they arrive during the multiply."""

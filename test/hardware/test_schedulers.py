@@ -1,0 +1,75 @@
+"""Every job is dealt exactly once, however the work is shaped and dealt."""
+
+import numpy as np
+import pytest
+
+import nvdsl as nv
+
+
+@nv.jit
+def count_visits(visits, ends=None, *, dynamic=False, step=1):
+    tiles = nv.TileScheduler(visits.shape[1:], (2, 1), 3, band=2, ends=ends, dynamic=dynamic)
+
+    def note(role, work):
+        if ends is None:
+            nv.atomic_add(visits, (role, *work), 1)
+        else:
+            group, start, end, m, n = work
+            for row in range(start + m, nv.minimum(start + m + 2, end)):
+                nv.atomic_add(visits, (role, row, n), group + 1)
+
+    @nv.kernel(grid=tiles.grid, block=64)
+    def kernel():
+        leader, followers = tiles.open(followers=32)
+        if nv.thread_id.x == 0:
+            for work in leader:
+                note(0, work)
+        elif nv.thread_id.x >= 32:
+            for work in followers if step == 1 else followers[nv.thread_id.x % step :: step]:
+                note(1, work)
+
+    kernel()
+
+
+DEALS = pytest.mark.parametrize("dynamic, step", [(False, 1), (False, 2), (True, 1)])
+
+
+@DEALS
+def test_a_batch(device, dynamic, step):
+    visits = np.zeros((2, 2, 3, 5, 2), np.int32)
+    count_visits(visits, dynamic=dynamic, step=step)
+    assert (visits[0, ..., ::2, :] == 1).all() and not visits[..., 1::2, :].any()
+    assert (visits[1] == 32 // step * visits[0]).all()
+
+
+@DEALS
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_ragged_groups(device, dynamic, step, dtype):
+    visits = np.zeros((2, 12, 2), np.int32)
+    ends = np.array([-1, 3, 3, 2, 10, np.iinfo(dtype).max], dtype)
+    count_visits(visits, ends, dynamic=dynamic, step=step)
+    assert visits[0].T.tolist() == [[2] * 3 + [5] * 7 + [6] * 2] * 2
+    assert (visits[1] == 32 // step * visits[0]).all()
+
+
+def test_a_queue_must_be_opened():
+    @nv.jit
+    def forgets(out):
+        jobs = nv.Scheduler(4, 2, dynamic=True)
+
+        @nv.kernel(grid=jobs.grid, block=1)
+        def kernel():
+            for job in jobs:
+                out[job] = 1
+
+        kernel()
+
+    with pytest.raises(nv.TraceError, match="`open`") as caught:
+        forgets(np.zeros(4, np.int32))
+    assert "for job in jobs" in caught.value.line.text
+
+
+def test_budgets():
+    splits = [nv.split_registers(2), nv.split_registers(2, producer=24), nv.split_registers(3)]
+    assert splits == [(40, 232), (24, 240), (32, 160)]
+    assert nv.stages_that_fit(48 * 1024, other_bytes=32 * 1024) == 4
