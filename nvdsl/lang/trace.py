@@ -60,6 +60,7 @@ class Trace:
     sizes: set[int] = field(default_factory=set)  # the symbols that are extents and ids
     notes: list[Note] = field(default_factory=list)  # for `widening`
     python_floats: list[ir.Value] = field(default_factory=list)  # among the arguments
+    python_numbers: set[ir.Value] = field(default_factory=set)  # what `int` and its kin gave
     known_dtypes: dict[Any, DType] = field(default_factory=dict)  # since printing a type is slow
     formatted: list[tuple[Any, str]] = field(default_factory=list)  # values inside f-strings
     unbound: dict[str, str] = field(default_factory=dict)  # why a variable has no value

@@ -230,7 +230,7 @@ class Writer:
                 [f"t = {self.typed_number()}"],
                 [f"typed[{self.pick('01')}] = {self.typed_number()}"],
                 [f"typed[0] = {self.atom()} % 5"],
-                [f"cells[0] = int({self.typed_atom()}) % 61"],
+                [f"cells[0] = int({self.typed_atom()}{' // 2' * (self.dtype is nv.u64)}) % 61"],
             ]
         )
 

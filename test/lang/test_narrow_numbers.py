@@ -29,6 +29,12 @@ def test_int_is_signed_and_wide(device, dtype):
     assert result(function, np.array([100, 120], dtype)) == function([100, 120])
 
 
+def test_int_of_a_u64_must_fit():
+    assert result(lambda x: int(x[0]) - (2**63 - 1), np.uint64([2**63 - 1])) == 0
+    with pytest.raises(nv.KernelError, match="this u64 does not fit"):
+        result(lambda x: int(x[0]), np.uint64([2**63]))
+
+
 def test_int_of_an_f64_has_64_bits(device):
     def function(x):
         return int(x[0]) + round(x[0]) + math.ceil(x[0])

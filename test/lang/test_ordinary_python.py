@@ -435,8 +435,19 @@ def test_is_constant():
     assert seen == [True, True, False, False, False]
 
 
+def test_elements_and_ids_are_numpys_numbers():
+    seen = []
+
+    def body(x):
+        for number in (x[0], 2 * x[1] + 1, nv.lane_id() // 4):
+            seen.append((isinstance(number, int), isinstance(number, np.int32)))
+
+    run(body, np.ones(2, np.int32))
+    assert seen == [(False, True)] * 3
+
+
 def match_a_class(a, b):
-    match a:
+    match int(a):
         case int():
             return 1
     return 0
@@ -463,7 +474,7 @@ def a_value_returned_on_some_paths(a, b):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda a, b: isinstance(a, int), "nv.is_constant"),
+        (lambda a, b: isinstance(int(a) + 1, int), "nv.is_constant"),
         (lambda a, b: type(a) is int, "no Python type"),
         (match_a_class, "Python's int or for NumPy's"),
         (lambda a, b: a is b, "no identity"),

@@ -267,7 +267,7 @@ def test_a_keyword_that_is_compared_by_identity_with_its_twin():
 def test_a_fingerprint_is_the_same_in_every_process():
     script = """
 import sys
-from nvdsl import guards
+from nvdsl.call import guards
 NAMES, K = {"a", "b", "c"}, int(sys.argv[1])
 class C:
     def get(self): return K in {"x", "y", "z"}

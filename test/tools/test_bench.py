@@ -134,6 +134,6 @@ def test_results_that_do_not_belong_together_are_refused(tmp_path, capsys):
 
 
 def test_the_fresh_shapes_are_not_among_those_of_the_fit():
-    fit = runpy.run_path(str(PAGE.parents[1] / "benchmarks" / "fit_gemm_model.py"))
+    fit = runpy.run_path(str(PAGE.parents[1] / "scripts" / "fit_gemm_model.py"))
     fresh = set(gemm.random_shapes(gemm.FRESH_COUNT, gemm.FRESH_SEED))
     assert len(fresh - set(fit["swept_shapes"]())) == gemm.FRESH_COUNT

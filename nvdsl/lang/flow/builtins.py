@@ -10,11 +10,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from mlir import ir
+
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.flow import comparisons, iteration, operators
 from nvdsl.lang.flow.branches import not_, truth
 from nvdsl.lang.flow.calls import Function, callee, special
 from nvdsl.lang.flow.loops import Range
+from nvdsl.lang.trace import current
 from nvdsl.lang.values import namesakes, printing
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.number import Number, Operators
@@ -28,7 +31,21 @@ def _if_traced(builtin: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-_ON_TRACED: dict[Any, Callable[..., Any]] = {range: Range, **namesakes.PYTHON}
+def _as_pythons(function: Function) -> Function:
+    """`function`, whose result Python makes an `int` or a `float` whatever went in."""
+
+    def noted(*args: object, **keywords: object) -> object:
+        if isinstance(result := function(*args, **keywords), Number):
+            current().python_numbers.add(ir.Value(result))
+        return result
+
+    return noted
+
+
+_ON_TRACED: dict[Function, Function] = {
+    range: Range,
+    **{builtin: _as_pythons(traced) for builtin, traced in namesakes.PYTHON.items()},
+}
 
 
 def _or_special(function: Function, name: str) -> Function:

@@ -14,9 +14,12 @@ from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodTyp
 from typing import Any
 
 import numpy as np
+from mlir import ir
 
+from nvdsl.core import dtypes
 from nvdsl.core.errors import SourceLine, TraceError
 from nvdsl.emit.locations import expect_file
+from nvdsl.emit.ops import defining_op
 from nvdsl.lang.flow.lookups import careful
 from nvdsl.lang.syntax import rewrite, source
 from nvdsl.lang.syntax.nodes import DISPATCH
@@ -27,6 +30,7 @@ Function = Callable[..., Any]
 # What stands for a function of Python's own, by that function's id. `dispatch` fills it.
 REPLACEMENTS: dict[int, Function] = {}
 SEQUENCE_METHODS: dict[str, Function] = {}  # the same for those of lists and tuples, by name
+_TYPED_SOURCES = ("memref.load", "vector.extract", "gpu.thread_id", "gpu.block_id", "nvvm.")
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__  # type: ignore[arg-type]
 _SINGLE_DISPATCH = singledispatch(iter).__code__  # type: ignore[attr-defined]
 
@@ -83,12 +87,26 @@ def _refuse_identity_tests(code: CodeType, reason: source.Unreadable) -> None:
             raise TraceError(f"`is {operand.argval}` cannot be traced here: {reason}", line)
 
 
+def _is_numpys(x: ir.Value, depth: int = 12) -> bool:
+    """Whether `x` is an element or an id, or arithmetic on one, which NumPy would keep its own."""
+    op = defining_op(x)
+    if op is None or not depth or ir.Value(x) in current().python_numbers:
+        return False
+    if op.name == "arith.select":
+        return all(_is_numpys(side, depth - 1) for side in list(op.operands)[1:])
+    if op.name.startswith("arith."):
+        return any(_is_numpys(operand, depth - 1) for operand in op.operands)
+    return op.name.startswith(_TYPED_SOURCES)
+
+
 def classes_of(number: Number) -> tuple[type, type]:
-    """Python's and NumPy's class of what a run-time number stands for."""
+    """The two classes that a run-time number may stand for: Python's, if it can be, and NumPy's."""
     dtype, numpy = number.dtype, number.dtype.numpy.type
-    if dtype.is_float:
-        return float, numpy if issubclass(numpy, np.floating) else np.float32
-    return (int if dtype.is_integer else bool), numpy
+    if dtype.is_float and not issubclass(numpy, np.floating):
+        numpy = np.float32
+    if dtype is not dtypes.bool_ and _is_numpys(number):
+        return numpy, numpy
+    return float if dtype.is_float else int if dtype.is_integer else bool, numpy
 
 
 def _single_dispatch(function: Any, first: object, /, *args: object, **keywords: object) -> object:

@@ -71,7 +71,7 @@ def _rich(name: str, left: Any, right: Any) -> Any:
         if method is member(kind, f"__{name}__") and isinstance(right, kind):
             if name == "ne":
                 return not_(_rich("eq", left, right))
-            if kind is not dict:
+            if not isinstance(right, dict):
                 return _sequences(name, left, right)
             if name == "eq":
                 same_keys = left.keys() == right.keys()
@@ -94,7 +94,7 @@ def contains(item: Any, container: Any) -> Any:
     if isinstance(container, Iterable) and not hasattr(container, "__contains__"):
         if may_vary(item) or hasattr(container, "dtype"):
             return callee(any)(_equal(item, x) for x in container)
-    if isinstance(container, _SEARCHED):
+    if isinstance(container, _SEARCHED) and isinstance(container, Iterable):
         is_keyed = isinstance(container, (set, frozenset, dict)) and defines_operators(type(item))
         if not is_keyed and may_vary((item, *container)):
             return any_of(*(_equal(item, x) for x in container))

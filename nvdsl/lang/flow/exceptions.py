@@ -147,7 +147,7 @@ def limit_nesting(trace: Trace) -> None:
 
 
 @cache
-def _with_trace_error(kind: type[Exception]) -> type[TraceError]:
+def _with_trace_error(kind: type) -> type[TraceError]:
     def as_trace_error(error: TraceError) -> tuple[object, ...]:
         return TraceError, (error.message, error.line)
 
@@ -157,8 +157,9 @@ def _with_trace_error(kind: type[Exception]) -> type[TraceError]:
 
 def _refusal(error: Exception, message: str) -> TraceError:
     """A `TraceError` that a handler for `error`'s class catches too."""
+    kind: type = type(error)
     try:
-        refusal = type(error).__new__(_with_trace_error(type(error)))
+        refusal = type(error).__new__(_with_trace_error(kind))
     except TypeError:  # the class is final, or its `__new__` takes arguments
         return TraceError(message, raised_at(error))
     vars(refusal).update(vars(error), message=message, line=raised_at(error))

@@ -31,7 +31,7 @@ Pairs = Callable[[Iterable[Any]], Iterable[tuple[Any, Callable[[], Any]]]]
 
 
 def _on_device(iterable: object) -> bool:
-    return hasattr(iterable, "trace_loop")
+    return hasattr(type(iterable), "trace_loop")
 
 
 def _own(iterable: Any) -> Any:
@@ -48,7 +48,10 @@ def for_(iterable: object, body: Body, stopped: Stopped = None) -> None:
 class _DeviceLoop:
     """What `enumerate`, `zip`, `map` and `filter` make of a device loop."""
 
-    trace_loop: Callable[[Body, Stopped], None]
+    trace: Callable[[Body, Stopped], None]
+
+    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
+        self.trace(body, stopped)
 
     def __iter__(self) -> Iterator[object]:
         return iter(Range(1))  # which refuses

@@ -85,6 +85,8 @@ def _generators(items: object) -> Iterator[GeneratorType]:
 
 
 def _must_clean_up(generator: GeneratorType) -> bool:
+    if generator.gi_frame is None:
+        return False
     code, at = generator.gi_code, generator.gi_frame.f_lasti
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
     handlers = (entry.target for entry in entries if entry.start <= at < entry.end)

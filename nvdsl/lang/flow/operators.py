@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -21,14 +22,21 @@ _METHODS = {
     **{name: (name, mirrored) for name, mirrored in _MIRRORED.items()},
 }
 UNARY = ("neg", "pos", "invert", "abs")
-_PYTHONS = {name: getattr(operator, f"__{name}__", divmod) for name in (*_METHODS, *UNARY)}
+_PYTHONS: dict[str, Callable[..., object]] = {
+    name: getattr(operator, f"__{name}__", divmod) for name in (*_METHODS, *UNARY)
+}
 _OPERATOR_METHODS = {f"__{name}__" for names in _METHODS.values() for name in names}
 _ACCESS_METHODS = {
     f"__{verb}{noun}__" for verb in ("get", "set", "del") for noun in ("item", "attr")
 }
 
 
-@lru_cache(maxsize=1024)
+def _by_class(test: Callable[[type], bool]) -> Callable[[type], bool]:
+    """A cache that keeps the signature, since mypy does not take a class to be hashable."""
+    return lru_cache(maxsize=1024)(test)
+
+
+@_by_class
 def defines_operators(cls: type) -> bool:
     return any(is_users_function(member(cls, name)) for name in _OPERATOR_METHODS)
 
@@ -69,7 +77,7 @@ def _is_users_descriptor(item: object) -> bool:
     return any(is_users_function(member(type(item), name)) for name in ("__get__", "__set__"))
 
 
-@lru_cache(maxsize=1024)
+@_by_class
 def _defines_access(cls: type) -> bool:
     members = (pair for base in cls.__mro__[:-1] for pair in vars(base).items())
     return cls is super or any(
@@ -78,19 +86,24 @@ def _defines_access(cls: type) -> bool:
     )
 
 
-def get_attribute(item: Any, name: str) -> object:
+def _inherited(proxy: super, name: str) -> object:
+    owner, cls, this = operator.attrgetter("__self__", "__self_class__", "__thisclass__")(proxy)
+    later = (vars(base) for base in cls.__mro__[cls.__mro__.index(this) + 1 :])
+    found = next((members[name] for members in later if name in members), None)
+    if isinstance(found, property) and owner is not cls:
+        return callee(found.fget)(owner)
+    return getattr(proxy, name)
+
+
+def get_attribute(item: object, name: str) -> object:
     if type(item) is super:
-        order = item.__self_class__.__mro__
-        later = (vars(base) for base in order[order.index(item.__thisclass__) + 1 :])
-        found = next((members[name] for members in later if name in members), None)
-        if isinstance(found, property) and item.__self__ is not item.__self_class__:
-            return callee(found.fget)(item.__self__)
-        return getattr(item, name)
+        return _inherited(item, name)
     found, fallback = member(type(item), name), special(item, "__getattr__")
     is_shadowed = name in getattr(item, "__dict__", ()) and not hasattr(found, "__set__")
     try:
         if is_shadowed or not _is_users_descriptor(found):
-            return type(item).__getattribute__(item, name) if fallback else getattr(item, name)
+            look_up = operator.attrgetter("__getattribute__")(type(item)) if fallback else getattr
+            return look_up(item, name)
         if type(found) is property:
             return callee(found.fget)(item)
         if type(found) is cached_property:

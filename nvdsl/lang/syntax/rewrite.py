@@ -349,7 +349,7 @@ class _Statements:
         cut_short = call("with_", manager, name)
         run: ast.stmt = ast.Expr(cut_short)
         if is_last:
-            ending = [ast.copy_location(ast.Return(None), node)]
+            ending: list[ast.stmt] = [ast.copy_location(ast.Return(None), node)]
             run = ast.If(cut_short, self._guarded(self._jumped(jumps), ending), [])
         if idle := self._cancelled(jumps):  # an `__exit__` that raises cancels the jump
             cancel = [*map(_assign, idle, idle.values()), ast.Raise()]

@@ -13,7 +13,7 @@ from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.trace import current
 from nvdsl.lang.values import functions
-from nvdsl.lang.values.number import Number, cast, elementwise, where
+from nvdsl.lang.values.number import Number, assert_all, cast, elementwise, where
 
 Function = Callable[..., object]
 
@@ -24,6 +24,9 @@ def to_int(x: Number) -> Number:
     dtype = x.dtype
     if dtype is dtypes.index:
         return x
+    if dtype is dtypes.u64:
+        message = "int() gives an i64, and this u64 does not fit in one; use the u64 itself"
+        assert_all(cast(x < 2**63, dtypes.bool_), message)
     if dtype.bits == 64 or dtype is dtypes.u32:
         return cast(x, dtypes.i64)
     if dtype.is_float and x.trace.kernel is None and x.trace.index_bits == 32:

@@ -438,15 +438,15 @@ def _power(base: Any, exponent: Any) -> Number:
     elif not dtype.is_float:
         dtype = _integer_dtype("**", dtype)
         if isinstance(exponent, Number) and exponent.dtype.is_signed:
-            _require_natural(exponent)
+            message = "an integer's exponent is negative; make the base a float"
+            assert_all(binary(">=", exponent, 0), message)
     return _calculate("**", *unify(base, exponent, dtype=dtype))
 
 
-def _require_natural(exponent: Number) -> None:
-    holds = binary(">=", exponent, 0)
+def assert_all(holds: Number, message: str) -> None:
+    """An assertion on a bool, or on every element of a vector of them."""
     if holds.length:
         holds = value("vector.reduction", "i1", holds, kind="#vector.kind<and>")
-    message = "an integer's exponent is negative; make the base a float"
     emit("cf.assert", holds, msg=ir.StringAttr.get(message))
 
 
