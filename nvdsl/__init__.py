@@ -131,6 +131,7 @@ from nvdsl.lang.values.ids import block_dim, block_id, grid_dim, thread_id, thre
 from nvdsl.lang.values.memory import get_dynamic_shared_memory, local, scratch, shared
 from nvdsl.lang.values.number import where
 from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
+from nvdsl.launch import mlir_gpu_launch as _mlir_gpu_launch
 from nvdsl.mbarrier import Mbarriers
 from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tools.export.files import export
@@ -181,4 +182,4 @@ class NVDSL:
     """LLVM's spelling of `jit` and `kernel`. Under `mlir_func`, an `int` argument is an index."""
 
     mlir_func = staticmethod(_mlir_func)
-    mlir_gpu_launch = staticmethod(kernel)
+    mlir_gpu_launch = staticmethod(_mlir_gpu_launch)

@@ -11,7 +11,7 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.core.hopper import WARPGROUP_SIZE
-from nvdsl.emit.ops import emit
+from nvdsl.emit.ops import emit, value
 from nvdsl.hw.fences import settle_fences
 from nvdsl.hw.threads import warpgroup_id
 from nvdsl.lang.entry import inline, symbol_name
@@ -19,7 +19,7 @@ from nvdsl.lang.flow.control import branch, unmerged_region
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
 from nvdsl.lang.values.array import as_index, as_shape
 from nvdsl.lang.values.ids import thread_rank
-from nvdsl.lang.values.number import cast, known_value, static_int
+from nvdsl.lang.values.number import Number, cast, known_value, static_int
 from nvdsl.mbarrier import publish_initialisations
 
 _LAUNCH_ARGUMENTS = 12  # ids and extents of the grid and the block
@@ -96,6 +96,9 @@ def kernel(
             )
             _trace_body(scope, lambda: inline(function, *args, **kwargs))
             size.owner.attributes["value"] = ir.IntegerAttr.get(size.type, scope.shared_bytes)
+            if scope.llvm_roles is not None:  # LLVM's tests expect no name on the op's first line
+                op.attributes["nvdsl.function"] = op.attributes["function"]
+                del op.attributes["function"]
 
         return launch
 
@@ -117,6 +120,23 @@ def _trace_body(scope: KernelScope, run: Callable[[], Any]) -> None:
         raise
     finally:
         trace.regions, trace.kernel = outer, None
+
+
+def mlir_gpu_launch(
+    grid: Any, block: Any, smem: int = 0, **options: Any
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """`kernel`, with the launch and its roles printed as LLVM's tests expect them."""
+    decorate = kernel(grid, block, smem, **options)
+
+    def with_llvms_roles(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def body(*args: object, **keywords: object) -> None:
+            current_kernel("a kernel").llvm_roles = {}
+            return inline(function, *args, **keywords)
+
+        return decorate(body)
+
+    return with_llvms_roles
 
 
 def wait_for_previous_kernel() -> None:
@@ -163,7 +183,14 @@ class Warpgroup:
         self.warpgroups = range(first, first + count)
         self.register_size = register_size
         self.name = name
-        self.is_wg_primary = thread_rank() % WARPGROUP_SIZE == 0
+        self._is_member: Number | None = None
+        if scope.llvm_roles is not None and scope.block == (threads, 1, 1) and count == 1:
+            thread = Number(value("gpu.thread_id", "index", dimension="#gpu<dim x>"), dtypes.index)
+            self.is_wg_primary = thread % WARPGROUP_SIZE == 0
+            self._is_member = thread // WARPGROUP_SIZE == first
+            scope.llvm_roles[first] = register_size or hopper.entry_registers(threads)
+        else:
+            self.is_wg_primary = thread_rank() % WARPGROUP_SIZE == 0
         self._open: list[Any] = []
 
     def name_after(self, name: str) -> None:
@@ -177,6 +204,8 @@ class Warpgroup:
     def _condition(self) -> Any:
         if current_kernel("a role").warpgroups is not None:
             raise TraceError("a role cannot be entered inside another")
+        if self._is_member is not None:
+            return self._is_member
         mine, group = self.warpgroups, warpgroup_id()
         return (
             group == mine.start if len(mine) == 1 else (group >= mine.start) & (group < mine.stop)
@@ -196,6 +225,8 @@ class Warpgroup:
             return
         threads = scope.threads or 0
         entry = hopper.entry_registers(threads * (scope.blocks_per_sm or 1))
+        if scope.llvm_roles and len(scope.llvm_roles) * WARPGROUP_SIZE == threads:
+            entry = min(entry, max(scope.llvm_roles.values()))
         held = scope.registers.get(self.warpgroups.start, entry)
         scope.registers |= dict.fromkeys(self.warpgroups, self.register_size)
         action = "increase" if self.register_size >= held else "decrease"

@@ -177,6 +177,9 @@ def build_program(traced: bytes, index_bits: int, *, bounded_waits: bool = False
             {key: attribute_of(op, f"nvdsl.{key}") for key in keys}
             for op in nested_ops(module, "gpu.launch")
         ]
+        for op in nested_ops(module, "gpu.launch"):
+            if "nvdsl.function" in op.attributes:
+                op.attributes["function"] = op.attributes["nvdsl.function"]
         run_passes(module, "gpu-launch-sink-index-computations", "gpu-kernel-outlining")
         host = symbols(module, "func.func")[0]
         modules = {op.attributes["sym_name"].value: op for op in symbols(module, "gpu.module")}

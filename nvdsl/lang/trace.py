@@ -32,6 +32,8 @@ class KernelScope:
     named_barriers: int = 1  # id 0 is the block's own
     syncs_warpgroups: bool = False
     registers: dict[int, int] = field(default_factory=dict)  # by warpgroup, after setmaxnreg
+    # Under `mlir_gpu_launch`: by warpgroup, the registers of the roles that have been made.
+    llvm_roles: dict[int, int] | None = None
     warpgroups: range | None = None  # those of the role being traced
     initialisations: list[Any] = field(default_factory=list)  # mbarrier.init ops of the wrappers
     uniform_ids: dict[int, Any] = field(default_factory=dict)  # by the size of the group

@@ -1,5 +1,7 @@
 """GEMMs written as LLVM's examples are: raw loops, manual offsets and run-time phases."""
 
+import re
+
 import numpy as np
 import pytest
 from mlir import ir
@@ -154,5 +156,15 @@ def test_setmaxnreg_takes_effect():
     a, b, c = np.zeros((64, 256), "f2"), np.zeros((256, 128), "f2"), np.zeros((64, 128), "f4")
     compiled = two_roles.compile(a, b, c, rows=64)
     assert "C75" not in compiled.log
-    assert compiled.registers == 248
+    assert compiled.registers == 232
     assert compiled.sass.count("USETMAXREG") == 2
+
+
+def test_the_ir_has_no_more_than_llvms_wrappers_emit():
+    a, b, c = np.zeros((64, 256), "f2"), np.zeros((256, 128), "f2"), np.zeros((64, 128), "f4")
+    compiled = two_roles.compile(a, b, c, rows=64)
+    assert re.search(r"dynamic_shared_memory_size %\w+ \{", compiled.mlir)
+    assert re.search(r"arith.divui %thread_id_x, %c128\w* : index", compiled.mlir)
+    assert re.search(r"setmaxregister +increase 232", compiled.mlir)
+    assert "nvvm.shfl" not in compiled.mlir
+    assert compiled.kernels[0].name == "kernel"
