@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from nvdsl import arrays, tile
 from nvdsl.call.jit import jit, multiprocessors, replay
@@ -20,6 +21,7 @@ from nvdsl.compose.scheduler import Scheduler, TileScheduler
 from nvdsl.compose.spans import span
 from nvdsl.compose.writer import TileWriter
 from nvdsl.core.dtypes import (
+    DType,
     bf16,
     bool_,
     e4m3,
@@ -51,6 +53,7 @@ from nvdsl.core.errors import (
 )
 from nvdsl.core.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.core.layouts import Layout
+from nvdsl.hw.accumulator import Accumulator
 from nvdsl.hw.atomics import (
     atomic_add,
     atomic_and,
@@ -96,10 +99,11 @@ from nvdsl.hw.threads import (
     warp_id,
     warpgroup_id,
 )
-from nvdsl.hw.tiles import shared_tile
+from nvdsl.hw.tiles import Tile, shared_tile
 from nvdsl.lang.flow.comparisons import is_constant
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import Fragment, vector, zeros
+from nvdsl.lang.values.array import ArrayArgument as Array
 from nvdsl.lang.values.constants import const, get_type_size
 from nvdsl.lang.values.functions import (
     cdiv,
@@ -129,10 +133,10 @@ from nvdsl.lang.values.functions import (
 )
 from nvdsl.lang.values.ids import block_dim, block_id, grid_dim, thread_id, thread_rank
 from nvdsl.lang.values.memory import get_dynamic_shared_memory, local, scratch, shared
-from nvdsl.lang.values.number import where
+from nvdsl.lang.values.number import Boolean, Integer, Number, Scalar, where
 from nvdsl.launch import Warpgroup, allow_next_kernel, kernel, wait_for_previous_kernel
 from nvdsl.launch import mlir_gpu_launch as _mlir_gpu_launch
-from nvdsl.mbarrier import Mbarriers
+from nvdsl.mbarrier import Mbarrier, Mbarriers
 from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tools.export.files import export
 from nvdsl.tools.frameworks import torch_op
@@ -165,17 +169,25 @@ __all__ = [
     "WGMMAType", "where", "zeros",
     "Epilogue", "MainLoop", "PingPong", "Scheduler", "split_registers", "stages_that_fit",
     "TilePipeline",
+    # The types that users hold.
+    "Accumulator", "Array", "Boolean", "DType", "Integer", "Mbarrier", "Number", "Scalar", "Tile",
 ]
 # fmt: on
 
 range = Range  # not in `__all__`, where a star import would hide Python's own
 
 
-def __getattr__(name: str) -> ModuleType:
-    """These are written in the language, so they load after it, on first use."""
-    if name in ("kernels", "timing", "compat"):
-        return importlib.import_module(f"nvdsl.{name}")
-    raise AttributeError(f"module 'nvdsl' has no attribute {name!r}")
+if TYPE_CHECKING:
+    from nvdsl import compat as compat
+    from nvdsl import kernels as kernels
+    from nvdsl import timing as timing
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """These are written in the language, so they load after it, on first use."""
+        if name in ("kernels", "timing", "compat"):
+            return importlib.import_module(f"nvdsl.{name}")
+        raise AttributeError(f"module 'nvdsl' has no attribute {name!r}")
 
 
 class NVDSL:

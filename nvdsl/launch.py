@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, ParamSpec
 
 from mlir import ir
 
@@ -19,34 +21,35 @@ from nvdsl.lang.flow.control import branch, unmerged_region
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
 from nvdsl.lang.values.array import as_index, as_shape
 from nvdsl.lang.values.ids import thread_rank
-from nvdsl.lang.values.number import Number, cast, known_value, static_int
+from nvdsl.lang.values.number import Integer, Number, Shape, cast, known_value, static_int
 from nvdsl.mbarrier import publish_initialisations
 
+P = ParamSpec("P")
 _LAUNCH_ARGUMENTS = 12  # ids and extents of the grid and the block
 
 
-def _three(given: Any, what: str) -> Any:
+def _three(given: Shape, what: str) -> tuple[Integer, ...]:
     extents = as_shape(given)
     if not 1 <= len(extents) <= 3:
         raise TraceError(f"{what} is {given!r}; it takes one to three extents")
     return (*extents, 1, 1)[:3]
 
 
-def _known(extents: Sequence[Any]) -> Any:
+def _known(extents: Sequence[Integer]) -> Any:
     known = tuple(map(known_value, extents))
     return None if None in known else known
 
 
 def kernel(
-    grid: Any,
-    block: Any,
+    grid: Shape,
+    block: Shape,
     smem: int = 0,
     *,
-    cluster: Any = 1,
+    cluster: int | Sequence[int] = 1,
     large_cluster: bool = False,
     blocks_per_sm: int | None = None,
     early_launch: bool = False,
-) -> Callable[[Callable[..., Any]], Callable[..., None]]:
+) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Decorate a nested function; calling it then emits a `gpu.launch` of its body.
 
     `grid`, `block` and `cluster` have one to three extents. `smem` is only for
@@ -56,7 +59,8 @@ def kernel(
     it touches global memory.
     """
     grid, block = _three(grid, "grid"), _three(block, "block")
-    cluster = tuple(static_int(n, "a cluster's extent") for n in _three(cluster, "cluster"))
+    x, y, z = (static_int(n, "a cluster's extent") for n in _three(cluster, "cluster"))
+    cluster = x, y, z
     manual_bytes = static_int(smem, "smem")
     hopper.require(manual_bytes >= 0, f"smem is {manual_bytes}; it cannot be negative")
     hopper.check_shared_bytes(manual_bytes)
@@ -75,9 +79,9 @@ def kernel(
         "nvdsl.early_launch": bool(early_launch),
     }
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., None]:
+    def decorate(function: Callable[P, None]) -> Callable[P, None]:
         @functools.wraps(function)
-        def launch(*args: Any, **kwargs: Any) -> None:
+        def launch(*args: P.args, **kwargs: P.kwargs) -> None:
             require_host("launching a kernel")
             extents = [as_index(n, "an extent of a launch") for n in (*grid, *block)]
             size = cast(manual_bytes, dtypes.i32)
@@ -105,7 +109,7 @@ def kernel(
     return decorate
 
 
-def _trace_body(scope: KernelScope, run: Callable[[], Any]) -> None:
+def _trace_body(scope: KernelScope, run: Callable[[], object]) -> None:
     trace = current()
     outer, trace.regions, trace.kernel = trace.regions, [], scope
     try:
@@ -191,17 +195,17 @@ class Warpgroup:
             scope.llvm_roles[first] = register_size or hopper.entry_registers(threads)
         else:
             self.is_wg_primary = thread_rank() % WARPGROUP_SIZE == 0
-        self._open: list[Any] = []
+        self._open: list[AbstractContextManager[object]] = []
 
     def name_after(self, name: str) -> None:
         self.name = self.name or name
 
     @property
-    def index(self) -> Any:
+    def index(self) -> Integer:
         """Which of the role's warpgroups this thread is in."""
         return warpgroup_id() - self.warpgroups.start if len(self.warpgroups) > 1 else 0
 
-    def _condition(self) -> Any:
+    def _condition(self) -> Number:
         if current_kernel("a role").warpgroups is not None:
             raise TraceError("a role cannot be entered inside another")
         if self._is_member is not None:
@@ -211,7 +215,7 @@ class Warpgroup:
             group == mine.start if len(mine) == 1 else (group >= mine.start) & (group < mine.stop)
         )
 
-    def _attributes(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, ir.Attribute]:
         name = self.name or f"warpgroup {self.warpgroups.start}"
         return {
             "nvdsl.role": ir.StringAttr.get(name),
@@ -250,7 +254,12 @@ class Warpgroup:
         self._begin()
         return self
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
         emit("scf.yield")
         current_kernel("a role").warpgroups = None
-        self._open.pop().__exit__(*exception)
+        self._open.pop().__exit__(kind, error, traceback)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Protocol, runtime_checkable
 
 from mlir import ir
 
@@ -10,13 +11,17 @@ from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops
-from nvdsl.emit.ops import SHARED_SPACE, emit, only_if, value
+from nvdsl.emit.ops import SHARED_SPACE, MlirValue, defining_op, emit, only_if, value
+from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.trace import KernelScope, current_kernel
 from nvdsl.lang.values.array import as_index
 from nvdsl.lang.values.number import (
+    Integer,
     Number,
+    Numeric,
     cast,
     integer,
+    is_boolean,
     known_value,
     predicate_of,
     static_int,
@@ -34,6 +39,22 @@ _USES = (
 )
 
 
+@runtime_checkable
+class Buffer(Protocol, metaclass=ByClass):
+    """A shared tile or array that TMA fills."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+@runtime_checkable
+class Receiver(Protocol, metaclass=ByClass):
+    """What a load can signal in place of a barrier, such as a pipeline's stage."""
+
+    def receive(self, buffer: Buffer) -> Mbarrier:
+        """Count `buffer`'s bytes, and return the barrier that they arrive at."""
+
+
 class Mbarriers:
     """A group of mbarriers; `group[i]` is one. Reports use `name`, or the group's variable."""
 
@@ -44,23 +65,23 @@ class Mbarriers:
         hopper.check_shared_bytes(count * hopper.MBARRIER_BYTES)
         self.number_of_barriers = count
         kind = f"!nvgpu.mbarrier.group<memorySpace = {SHARED_SPACE}, num_barriers = {count}>"
-        self.mbar_group_op = value("nvgpu.mbarrier.create", kind)
+        self.mbar_group_op: MlirValue = value("nvgpu.mbarrier.create", kind)
         self.name: str | None = None
         if name is not None:
             self.name_after(name)
 
     def name_after(self, name: str) -> None:
         if self.name is None:
-            self.name, op = name, self.mbar_group_op.owner
+            self.name, op = name, defining_op(self.mbar_group_op)
             op.location = ir.Location.name(f"barriers {name}", op.location)
 
     def __len__(self) -> int:
         return self.number_of_barriers
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Mbarrier]:
         return (self[i] for i in range(len(self)))
 
-    def __getitem__(self, index: Any) -> Mbarrier:
+    def __getitem__(self, index: Integer) -> Mbarrier:
         known = known_value(index)
         if known is not None and not -len(self) <= known < len(self):
             raise TraceError(f"barrier {known} does not exist; the group has {len(self)}")
@@ -83,7 +104,7 @@ class Mbarrier:
             value("nvgpu.mbarrier.get", "i32", self.group.mbar_group_op, self.index), dtypes.i32
         )
 
-    def init(self, count: Any, predicate: Any = None) -> None:
+    def init(self, count: Integer, predicate: Numeric | None = None) -> None:
         """`mbarrier.init`: each phase will need `count` arrivals. One thread calls it.
 
         nvdsl makes it visible to the block or cluster with a barrier after the enclosing
@@ -97,7 +118,9 @@ class Mbarrier:
         )
         current_kernel("an mbarrier").initialisations.append(op)
 
-    def arrive(self, txcount: Any = 0, predicate: Any = None, *, peer: Any = None) -> None:
+    def arrive(
+        self, txcount: Integer = 0, predicate: Numeric | None = None, *, peer: Integer | None = None
+    ) -> None:
         """`mbarrier.arrive`, which first adds `txcount` to the bytes that this phase waits for.
 
         With `peer`, it arrives at the same barrier of the block of that rank in the cluster.
@@ -116,7 +139,7 @@ class Mbarrier:
             size = as_index(txcount, "a byte count")
             emit("nvgpu.mbarrier.arrive.expect_tx", group, size, self.index, condition)
 
-    def _arrive_at(self, peer: Any, txcount: Any, condition: Any) -> None:
+    def _arrive_at(self, peer: Integer, txcount: Integer | None, condition: Number | None) -> None:
         hopper.check_peer_rank(known_value(peer), current_kernel("an mbarrier").cluster_size)
         with only_if(condition):
             pointer = nvvm.peer_pointer(self.address(), integer(peer, dtypes.i32, "a peer's rank"))
@@ -126,22 +149,21 @@ class Mbarrier:
                 size = integer(txcount, dtypes.i32, "a byte count")
                 emit("nvvm.mbarrier.arrive.expect_tx", pointer, size)
 
-    def expect(self, *buffers: Any, predicate: Any = None) -> None:
+    def expect(self, *buffers: Buffer, predicate: Numeric | None = None) -> None:
         """Arrive, and have this phase wait until TMA has filled all of `buffers`."""
-        if not all(hasattr(buffer, "nbytes") for buffer in buffers):
+        if not all(isinstance(buffer, Buffer) for buffer in buffers):
             raise TraceError(
                 f"expect takes shared tiles or arrays, not {buffers}; arrive takes bytes"
             )
         self.arrive(sum(buffer.nbytes for buffer in buffers), predicate)
 
-    def try_wait(self, phase: Any = False, ticks: Any = 10_000_000) -> None:
+    def try_wait(self, phase: Integer = False, ticks: Integer = 10_000_000) -> None:
         """`mbarrier.try_wait.parity`, in a loop: wait for the end of the phase of this parity.
 
         `ticks` is how long one try may sleep, not a time-out.
         """
         sleep = as_index(ticks, "ticks")
-        is_flag = isinstance(phase, bool) or getattr(phase, "dtype", None) is dtypes.bool_
-        parity = cast(phase if is_flag else whole(phase, "a phase") % 2, dtypes.bool_)
+        parity = cast(phase if is_boolean(phase) else whole(phase, "a phase") % 2, dtypes.bool_)
         emit("nvgpu.mbarrier.try_wait.parity", self.group.mbar_group_op, parity, sleep, self.index)
 
 
@@ -167,7 +189,7 @@ def publish_initialisations(kernel: KernelScope) -> None:
         del op.attributes[_BY_WRAPPER]
 
 
-def _publish(kernel: KernelScope, location: Any) -> None:
+def _publish(kernel: KernelScope, location: ir.Location) -> None:
     if kernel.cluster_size == 1:
         ops = [emit("gpu.barrier")]
     else:

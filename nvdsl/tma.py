@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from enum import Enum
+from typing import Self, TypeVar
 
 from mlir import ir
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import emit, only_if, value
+from nvdsl.emit.ops import MlirType, MlirValue, emit, only_if, value
 from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.hw.threads import Peers
 from nvdsl.hw.tiles import Tile, shared_tile, widest_swizzle
@@ -19,6 +20,9 @@ from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.lang.values.array import Array, as_index, memref_type
 from nvdsl.lang.values.memory import shared_view, static_shape
 from nvdsl.lang.values.number import (
+    Integer,
+    Number,
+    Numeric,
     cast,
     check_pending,
     form_of,
@@ -27,18 +31,19 @@ from nvdsl.lang.values.number import (
     predicate_of,
     whole,
 )
-from nvdsl.mbarrier import Mbarrier
+from nvdsl.mbarrier import Mbarrier, Receiver
 
+T = TypeVar("T")
 _MOST_ROWS = 256
 
 
-def _setting(given: Any, choices: Sequence[Any], what: str) -> Any:
+def _setting(given: object, choices: Sequence[T], what: str) -> T:
     """One of `choices`, given as itself or as the member of nvgpu's enum at its place."""
-    if hasattr(given, "name") and hasattr(given, "value"):
+    if isinstance(given, Enum):
         given = choices[given.value] if given.value < len(choices) else given.name
     if given not in choices:
         raise TraceError(f"{what} is {given!r}; it must be one of {', '.join(map(repr, choices))}")
-    return given
+    return choices[choices.index(given)]
 
 
 class TMA:
@@ -51,18 +56,18 @@ class TMA:
 
     def __init__(
         self,
-        tma_box_shape: Sequence[int],
-        memref_ty: Any,
-        swizzle: Any = 0,
-        l2promo: Any = 0,
-        oob: Any = "zero",
-        interleave: Any = "none",
+        tma_box_shape: Sequence[Integer],
+        memref_ty: Array | MlirType,
+        swizzle: int = 0,
+        l2promo: int = 0,
+        oob: str | Enum = "zero",
+        interleave: str | Enum = "none",
     ) -> None:
         array = memref_ty if isinstance(memref_ty, Array) else None
-        kind = memref_ty if array is None else array.type
+        kind: ir.Type = memref_ty if array is None else array.type
         if not isinstance(kind, ir.MemRefType):
             raise TraceError(f"TMA takes an array or its type, not {memref_ty!r}")
-        self.memref_ty = kind
+        self.memref_ty: ir.MemRefType = kind
         self.dtype = dtypes.as_dtype(kind.element_type) if array is None else array.dtype
         self.tma_box_shape = static_shape(tma_box_shape, "a TMA box")
         self.swizzle = _setting(swizzle, hopper.SWIZZLES, "swizzle")
@@ -73,8 +78,8 @@ class TMA:
         self.tile_shape = self.tma_box_shape[-2:]
         self.peers = Peers(1)
         self._transposed = False  # whether the map is of the array with its last axes swapped
-        self._array: Any = None
-        self.desc: Any = None
+        self._array: Array | None = None
+        self.desc: MlirValue | None = None
         if array is not None:
             self.create_descriptor(array)
 
@@ -100,7 +105,7 @@ class TMA:
     def tiled(
         cls,
         array: Array,
-        shape: Sequence[int],
+        shape: Sequence[Integer],
         *,
         multicast: Peers | None = None,
         swizzle: int | None = None,
@@ -140,16 +145,18 @@ class TMA:
         return tile.T if self._transposed else tile
 
     @property
-    def tma_memref(self) -> Any:
+    def tma_memref(self) -> MlirType:
         """The type of one box."""
         return memref_type(self.tma_box_shape, self.dtype)
 
     def create_descriptor(self, device_ptr: Array) -> None:
         """`nvgpu.tma.create.descriptor`: encode the map for this array, in the host function."""
         require_host("creating a TMA descriptor")
-        kind: Any = getattr(device_ptr, "type", None)
         expected = (self.memref_ty.rank, self.memref_ty.element_type)
-        if not isinstance(device_ptr, Array) or (kind.rank, kind.element_type) != expected:
+        if (
+            not isinstance(device_ptr, Array)
+            or (device_ptr.ndim, device_ptr.type.element_type) != expected
+        ):
             raise TraceError(f"this TMA is for a {self.memref_ty}, not {device_ptr!r}")
         hopper.check_tensor_map(
             device_ptr.name, device_ptr.static_shape, device_ptr.static_strides, self.dtype.itemsize
@@ -162,7 +169,7 @@ class TMA:
         self.desc = value("nvgpu.tma.create.descriptor", descriptor, unranked, extents)
         self._array = device_ptr
 
-    def descriptor(self) -> Any:
+    def descriptor(self) -> MlirValue:
         """The descriptor, for an op inside a kernel."""
         current_kernel("a TMA operation")
         if self.desc is None:
@@ -171,14 +178,16 @@ class TMA:
             )
         return self.desc
 
-    def _pointer(self) -> Any:
+    def _pointer(self) -> ir.Value:
         return value("builtin.unrealized_conversion_cast", "!llvm.ptr", self.descriptor())
 
-    def prefetch(self, predicate: Any = None) -> None:
+    def prefetch(self, predicate: Numeric | None = None) -> None:
         """`prefetch.tensormap`: fetch the descriptor ahead of its use. One thread calls it."""
         emit("nvgpu.tma.prefetch.descriptor", self.descriptor(), predicate_of(predicate))
 
-    def _origin(self, coords: Any, at: Any, *, storing: bool) -> list[Any]:
+    def _origin(
+        self, coords: Sequence[Integer] | None, at: Sequence[Integer] | None, *, storing: bool
+    ) -> list[Integer]:
         """The first element of the copy, outermost axis first, in the map's own axes."""
         rank = len(self.tma_box_shape)
         given = at if coords is None else coords
@@ -207,8 +216,8 @@ class TMA:
         return origin
 
     def _boxes(
-        self, buffer: Any, origin: list[Any], peers: Peers
-    ) -> Iterator[tuple[Array, list[Any]]]:
+        self, buffer: Tile | Array, origin: list[Integer], peers: Peers
+    ) -> Iterator[tuple[Array, list[Integer]]]:
         """The shared memory and the coordinates, innermost first, of each of this block's boxes."""
         if not (isinstance(buffer, Tile) or (isinstance(buffer, Array) and buffer.is_shared)):
             raise TraceError(f"TMA copies to and from shared memory, not {buffer!r}")
@@ -259,13 +268,13 @@ class TMA:
 
     def load(
         self,
-        dest: Any,
-        mbarrier: Any,
-        coords: Sequence[Any] | None = None,
-        predicate: Any = None,
+        dest: Tile | Array,
+        mbarrier: Mbarrier | Receiver,
+        coords: Sequence[Integer] | None = None,
+        predicate: Numeric | None = None,
         *,
-        at: Sequence[Any] | None = None,
-        multicast: Any = None,
+        at: Sequence[Integer] | None = None,
+        multicast: Integer | None = None,
         cache: str | None = None,
     ) -> None:
         """`cp.async.bulk.tensor`: start to fill `dest`. One thread calls it.
@@ -277,7 +286,7 @@ class TMA:
         """
         origin, condition = self._origin(coords, at, storing=False), predicate_of(predicate)
         _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
-        if hasattr(mbarrier, "receive"):
+        if isinstance(mbarrier, Receiver):
             if multicast is not None or condition is not None:
                 raise TraceError(
                     "a stage counts its own bytes: use `if`, and TMA.tiled(multicast=)"
@@ -310,7 +319,7 @@ class TMA:
                 nvvm.tensor_load(*target, multicast=mask, cache=cache)
 
     @staticmethod
-    def _mask(multicast: Any) -> Any:
+    def _mask(multicast: Integer | None) -> Number | None:
         if multicast is None:
             return None
         blocks, known = current_kernel("a TMA load").cluster_size, known_value(multicast)
@@ -322,11 +331,11 @@ class TMA:
 
     def store(
         self,
-        source: Any,
-        coords: Sequence[Any] | None = None,
-        predicate: Any = None,
+        source: Tile | Array,
+        coords: Sequence[Integer] | None = None,
+        predicate: Numeric | None = None,
         *,
-        at: Sequence[Any] | None = None,
+        at: Sequence[Integer] | None = None,
         reduce: str | None = None,
         cache: str | None = None,
     ) -> None:
@@ -340,6 +349,7 @@ class TMA:
         _setting(reduce, (None, *_reductions(self.dtype)), f"reduce for {self.dtype}")
         self.descriptor()
         array = self._array
+        assert array is not None  # it has a descriptor
         layout = (array.static_shape, array.static_strides, self.dtype.itemsize)
         hopper.check_tensor_map(array.name, *layout, stored_to=True)
         for box, corner in self._boxes(source, origin, Peers(1)):
@@ -364,7 +374,7 @@ def descriptor_type(
     )
 
 
-def _as_i32(coordinates: list[Any]) -> list[Any]:
+def _as_i32(coordinates: list[Integer]) -> list[Number]:
     return [integer(x, dtypes.i32, "a TMA coordinate") for x in coordinates]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from mlir import ir
 
@@ -16,7 +16,7 @@ from nvdsl.emit.ops import constant
 from nvdsl.lang.entry import inline
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.values.array import Array
-from nvdsl.lang.values.number import Number, Operators, cast
+from nvdsl.lang.values.number import Integer, Operand, Operators, cast
 
 _RULE = "an epilogue sees a part of the result at a time, so it works element by element"
 _REDUCTIONS = ("sum", "max", "min", "reduce")
@@ -26,8 +26,6 @@ _OF_A_THREAD = (
     *("gpu.barrier", "gpu.dynamic_shared_memory", "nvvm.read.ptx.sreg", "nvvm.shfl", "nvvm.vote"),
     *("nvvm.redux", "nvvm.match", "nvvm.elect", "nvvm.bar", "llvm.atomicrmw", "llvm.cmpxchg"),
 )
-
-Integer = int | Number
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +37,7 @@ class Part:
     start: ir.Operation
 
 
-class Elements(Operators):
+class Elements(Operators[Operand, "Elements"]):
     """A matrix that broadcasts to the result. It has a fragment's arithmetic, and no more."""
 
     run_time_fields = ("_held",)
@@ -83,14 +81,17 @@ class Elements(Operators):
     def _refuse(self, use: str, remedy: str) -> NoReturn:
         raise TraceError(f"{self!r} cannot be {use}: {_RULE}; {remedy}")
 
-    def __getattr__(self, name: str) -> NoReturn:
-        if name in _REDUCTIONS:
-            self._refuse(f"reduced by `{name}`", "reduce the result in a second kernel")
-        if name == "as_fragment":
-            self._refuse("used with, or as, a fragment", "use numbers, extras and `indices`")
-        if name in _OF_A_TILE:
-            self._refuse(f"used as a whole tile, as by `{name}`", "use numbers and `indices`")
-        raise AttributeError(f"a matrix of an epilogue has no attribute {name!r}")
+    def as_fragment(self) -> NoReturn:
+        self._refuse("used with, or as, a fragment", "use numbers, extras and `indices`")
+
+    if not TYPE_CHECKING:  # where it would hide every misspelt name
+
+        def __getattr__(self, name: str) -> NoReturn:
+            if name in _REDUCTIONS:
+                self._refuse(f"reduced by `{name}`", "reduce the result in a second kernel")
+            if name in _OF_A_TILE:
+                self._refuse(f"used as a whole tile, as by `{name}`", "use numbers and `indices`")
+            raise AttributeError(f"a matrix of an epilogue has no attribute {name!r}")
 
     def __getitem__(self, key: object) -> NoReturn:
         self._refuse("indexed", "select with nv.where and `indices`")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +14,12 @@ from nvdsl.core.errors import TraceError
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. MLIR's integers carry no sign, so `mlir` does not tell i8 from u8."""
+    """An element type, such as `nv.f32`."""
 
     name: str
     kind: Literal["bool", "int", "uint", "float", "index"]
     bits: int
-    mlir: str
+    mlir: str  # MLIR's integers carry no sign, so this does not tell i8 from u8
     numpy: np.dtype[Any]
 
     def __repr__(self) -> str:
@@ -56,6 +56,18 @@ class DType:
         return 0 if math.isnan(number) else int(max(limits.min, min(limits.max, float(number))))
 
 
+class _TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+class _MlirType(Protocol):
+    @property
+    def typeid(self) -> object: ...
+
+
+DTypeLike: TypeAlias = DType | np.dtype | type | str | _TorchDType | _MlirType
+
 bool_ = DType("bool", "bool", 1, "i1", np.dtype(np.bool_))
 i8, i16, i32, i64 = (
     DType(f"i{n}", "int", n, f"i{n}", np.dtype(f"int{n}")) for n in (8, 16, 32, 64)
@@ -82,7 +94,7 @@ def converted_integer(op: str, mlir: str) -> DType:
     return next((t for t in ALL if t.mlir == mlir and t.is_signed != unsigned), bool_)
 
 
-def as_dtype(like: Any) -> DType:
+def as_dtype(like: object) -> DType:
     """The type that `like` names: one of nvdsl's, an MLIR type, or NumPy's or torch's dtype."""
     if isinstance(like, DType):
         return like
@@ -92,7 +104,8 @@ def as_dtype(like: Any) -> DType:
     elif like is not None:
         try:
             is_torch = type(like).__module__ == "torch"
-            found = BY_NUMPY.get(np.dtype(str(like).removeprefix("torch.") if is_torch else like))
+            spelled: Any = str(like).removeprefix("torch.") if is_torch else like
+            found = BY_NUMPY.get(np.dtype(spelled))
         except TypeError:
             pass
     if found is None:

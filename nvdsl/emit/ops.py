@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from mlir import ir
 
@@ -13,6 +13,17 @@ from nvdsl.emit.locations import explicit_location
 
 SHARED_SPACE = "#gpu.address_space<workgroup>"
 DYNAMIC = -(2**63)  # MLIR's marker for an extent, stride or offset that is not static
+
+
+# What public signatures call MLIR's classes, whose own stubs a user's type checker cannot see.
+class MlirType(Protocol):
+    @property
+    def typeid(self) -> object: ...
+
+
+class MlirValue(Protocol):
+    @property
+    def type(self) -> MlirType: ...
 
 
 def as_type(spelled: Any) -> Any:

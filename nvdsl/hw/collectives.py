@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
@@ -20,7 +20,9 @@ from nvdsl.lang.values.functions import summand
 from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.memory import shared
 from nvdsl.lang.values.number import (
+    Integer,
     Number,
+    Numeric,
     cast,
     dtype_of,
     integer,
@@ -30,17 +32,18 @@ from nvdsl.lang.values.number import (
     truth,
 )
 
-Combine = Callable[[Any, Any], Any]
+# What threads exchange: a number, a fragment, or a tuple of those.
+T = TypeVar("T")
 
 
-def _scalars(item: Any) -> tuple[list[Number], Callable[[list[Number]], Any]]:
+def _scalars(item: T) -> tuple[list[Number], Callable[[list[Number]], T]]:
     """The numbers in a number, fragment or tuple of those, and how to put others in their place."""
     flat = Flat.of(item)
     if not flat.leaves or not all(map(is_number, flat.leaves)):
         raise TraceError(f"threads exchange numbers, fragments and tuples of those, not {item!r}")
     leaves = [cast(leaf, dtype_of(leaf)) for leaf in flat.leaves]
 
-    def rebuilt(scalars: list[Number]) -> Any:
+    def rebuilt(scalars: list[Number]) -> T:
         rest = iter(scalars)
 
         def like(leaf: Number) -> Number:
@@ -54,7 +57,7 @@ def _scalars(item: Any) -> tuple[list[Number], Callable[[list[Number]], Any]]:
     return [Number(raw, dtype) for dtype, raws in parts for raw in raws], rebuilt
 
 
-def _shuffle(kind: str, item: Any, lane: Any) -> Any:
+def _shuffle(kind: str, item: T, lane: Integer) -> T:
     current_kernel("a shuffle")
     if not 0 <= (known_value(lane) or 0) < WARP_SIZE:
         raise TraceError(f"a shuffle's lane or distance is {lane}; it must be from 0 to 31")
@@ -63,49 +66,49 @@ def _shuffle(kind: str, item: Any, lane: Any) -> Any:
     return rebuilt([shuffle_words(scalar, kind, lane) for scalar in scalars])
 
 
-def shuffle(x: Any, lane: Any) -> Any:
+def shuffle(x: T, lane: Integer) -> T:
     """`shfl.sync.idx`: the `x` of lane `lane`. The whole warp calls it."""
     return _shuffle("idx", x, lane)
 
 
-def shuffle_xor(x: Any, bits: Any) -> Any:
+def shuffle_xor(x: T, bits: Integer) -> T:
     """`shfl.sync.bfly`: the `x` of lane `lane_id() ^ bits`. The whole warp calls it."""
     return _shuffle("bfly", x, bits)
 
 
-def shuffle_up(x: Any, distance: Any) -> Any:
+def shuffle_up(x: T, distance: Integer) -> T:
     """`shfl.sync.up`: the `x` of the lane `distance` below, or this lane's if there is none."""
     return _shuffle("up", x, distance)
 
 
-def shuffle_down(x: Any, distance: Any) -> Any:
+def shuffle_down(x: T, distance: Integer) -> T:
     """`shfl.sync.down`: the `x` of the lane `distance` above, or this lane's if there is none."""
     return _shuffle("down", x, distance)
 
 
-def _vote(kind: str, condition: Any, dtype: dtypes.DType) -> Number:
+def _vote(kind: str, condition: Numeric, dtype: dtypes.DType) -> Number:
     current_kernel("a vote")
     operands = constant(-1), cast(truth(condition), dtypes.bool_)
     raw = value("nvvm.vote.sync", dtype.mlir, *operands, kind=f"#nvvm<vote_sync_kind {kind}>")
     return Number(raw, dtype)
 
 
-def ballot(condition: Any) -> Number:
+def ballot(condition: Numeric) -> Number:
     """`vote.sync.ballot`: a u32 with a bit for each lane in which `condition` holds."""
     return _vote("ballot", condition, dtypes.u32)
 
 
-def warp_any(condition: Any) -> Number:
+def warp_any(condition: Numeric) -> Number:
     """`vote.sync.any`: whether `condition` holds in some lane. The whole warp calls it."""
     return _vote("any", condition, dtypes.bool_)
 
 
-def warp_all(condition: Any) -> Number:
+def warp_all(condition: Numeric) -> Number:
     """`vote.sync.all`: whether `condition` holds in every lane. The whole warp calls it."""
     return _vote("all", condition, dtypes.bool_)
 
 
-def warp_reduce(x: Any, combine: Combine = operator.add, *, lanes: int = WARP_SIZE) -> Any:
+def warp_reduce(x: T, combine: Callable[[T, T], T] = operator.add, *, lanes: int = WARP_SIZE) -> T:
     """Fold `x` over each group of `lanes` neighbouring lanes, all of which get the result.
 
     `x` is a number, a fragment or a tuple of those, and `combine` is associative and commutative.
@@ -125,7 +128,7 @@ def warp_reduce(x: Any, combine: Combine = operator.add, *, lanes: int = WARP_SI
     return x
 
 
-def block_reduce(x: Any, combine: Combine = operator.add) -> Any:
+def block_reduce(x: T, combine: Callable[[T, T], T] = operator.add) -> T:
     """As `warp_reduce`, over the block. Every thread calls it, and gets the result."""
     kernel = current_kernel("nv.block_reduce")
     if kernel.threads is None or kernel.warpgroups is not None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+
+from mlir import ir
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
@@ -19,11 +20,14 @@ from nvdsl.lang.values.array import Array, as_index
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.number import (
+    Boolean,
+    Integer,
     Number,
     cast,
     check_pending,
     form_of,
     integer,
+    is_boolean,
     known_value,
     static_int,
     where,
@@ -34,7 +38,7 @@ _SIZES = (16, 8, 4)
 _UNROLL_IF_ONLY_WAY, _UNROLL_IF_FALLBACK = 8, 1
 
 
-def _check_ends(dest: Any, source: Any) -> None:
+def _check_ends(dest: object, source: object) -> None:
     current_kernel("cp.async")
     if not isinstance(source, Array) or source.is_shared or source.is_local:
         raise TraceError(f"cp.async reads an array in global memory, not {source!r}")
@@ -44,12 +48,12 @@ def _check_ends(dest: Any, source: Any) -> None:
         raise TraceError(f"cp.async cannot convert {source!r} for {dest!r}; their types must agree")
 
 
-def _check_position(at: Any, array: Any, name: str) -> None:
+def _check_position(at: object, array: Tile | Array, name: str) -> None:
     if not isinstance(at, Sequence) or len(at) != len(array.shape):
         raise TraceError(f"{name} is {at!r}; it must have one index for each axis of {array!r}")
 
 
-def _piece_pointer(dest: Tile | Array, to: Sequence[Any] | None, count: int) -> Any:
+def _piece_pointer(dest: Tile | Array, to: Sequence[Integer] | None, count: int) -> ir.Value:
     """Where `count` neighbouring elements start."""
     if to is not None:
         _check_position(to, dest, "to")
@@ -60,7 +64,7 @@ def _piece_pointer(dest: Tile | Array, to: Sequence[Any] | None, count: int) -> 
         for index, size, extent in zip((row, column), (1, count), dest.shape[-2:], strict=True):
             if not 0 <= (known_value(index) or 0) <= extent - size:
                 raise TraceError(f"a piece of {count} at {tuple(to)} is not inside {dest!r}")
-        return nvvm.shared_pointer(dest[tuple(stack)].address(row, column))
+        return nvvm.shared_pointer(dest[(*stack, ...)].address(row, column))
     piece = dest if to is None else dest[(*to[:-1], slice(to[-1], to[-1] + count))]
     if piece.static_shape != (count,) or not piece.is_contiguous:
         raise TraceError(f"cp.async writes {count} neighbouring elements, unlike {piece!r}")
@@ -71,8 +75,8 @@ def copy_async(
     dest: Tile | Array,
     source: Array,
     *,
-    to: Sequence[Any] | None = None,
-    valid: Any = None,
+    to: Sequence[Integer] | None = None,
+    valid: Integer | None = None,
     keep_in_l1: bool = False,
 ) -> None:
     """`cp.async`: this thread starts to copy a slice of 4, 8 or 16 bytes, aligned to its size.
@@ -85,7 +89,7 @@ def copy_async(
     if count is None or (size := count * source.dtype.itemsize) not in _SIZES:
         raise TraceError(f"cp.async copies 4, 8 or 16 contiguous bytes, unlike {source!r}")
     read = None
-    if isinstance(valid, bool) or getattr(valid, "dtype", None) is dtypes.bool_:
+    if is_boolean(valid):
         read = cast(where(valid, size, 0), dtypes.i32)
     elif valid is not None:
         read = _bytes_inside(integer(valid, dtypes.i64, "valid"), count, source.dtype.itemsize)
@@ -93,7 +97,7 @@ def copy_async(
     warp.copy_async(target, warp.global_pointer(source), size, read, keep_in_l1=keep_in_l1)
 
 
-def _bytes_inside(remaining: Any, count: int, item_bytes: int) -> Number:
+def _bytes_inside(remaining: Integer, count: int, item_bytes: int) -> Number:
     return cast(maximum(minimum(remaining, count), 0) * item_bytes, dtypes.i32)
 
 
@@ -101,7 +105,12 @@ class _TileCopy:
     """A group of threads that fills `dest` from `source`. Both are matrices, walked by rows."""
 
     def __init__(
-        self, dest: Any, source: Array, origin: Sequence[Any], threads: int, keep_in_l1: bool
+        self,
+        dest: Tile | Array,
+        source: Array,
+        origin: Sequence[Integer],
+        threads: int,
+        keep_in_l1: bool,
     ) -> None:
         self.dest, self.source, self.origin = dest, source, origin
         self.threads, self.keep_in_l1 = threads, keep_in_l1
@@ -117,9 +126,9 @@ class _TileCopy:
         widest = math.gcd(widest, *(length * self.item_bytes for length in lengths))
         return [size for size in _SIZES if self.item_bytes <= size <= widest]
 
-    def is_aligned(self, size: int) -> Any:
+    def is_aligned(self, size: int) -> Boolean:
         source, count = self.source, size // self.item_bytes
-        aligned: Any = True
+        aligned: Boolean = True
         for length in (self.origin[1], *source.strides[:1] * (source.static_shape[0] != 1)):
             if form_of(length).multiple % count:
                 aligned &= length % count == 0
@@ -127,14 +136,14 @@ class _TileCopy:
             aligned &= Number(nvvm.low_address(source), dtypes.i32) % size == 0
         return aligned
 
-    def is_inside(self) -> Any:
-        inside: Any = True
+    def is_inside(self) -> Boolean:
+        inside: Boolean = True
         for at, size, extent in zip(self.origin, self.dest.shape, self.source.shape, strict=True):
             inside &= (at >= 0) & (at <= extent - size)
         return inside
 
     def _start(
-        self, size: int, row: Any, column: Any, steps: Sequence[int] = (0,), *, masked: bool
+        self, size: int, row: Integer, column: Integer, steps: Sequence[int] = (0,), *, masked: bool
     ) -> None:
         """Copy the piece at (row, column) of the tile, and those `steps` rows below it."""
         source, item_bytes = self.source, self.item_bytes
@@ -152,12 +161,14 @@ class _TileCopy:
             pointer = warp.moved(first, as_index(down * source.strides[0]), item_bytes)
             warp.copy_async(target(down, 0), pointer, size, read, keep_in_l1=self.keep_in_l1)
 
-    def _each_piece(self, count: int, unroll: int | None, body: Callable[[Any, Any], None]) -> None:
+    def _each_piece(
+        self, count: int, unroll: int | None, body: Callable[[Integer, Integer], None]
+    ) -> None:
         """Deal out pieces of `count` elements in a loop, unrolled fully if `unroll` is None."""
         per_row = self.dest.shape[1] // count
         total = self.dest.shape[0] * per_row
 
-        def turn(first: Any) -> None:
+        def turn(first: Integer) -> None:
             piece = first + self.thread
             exists = total % self.threads == 0 or piece < total
             choose(exists, lambda: body(piece // per_row, piece % per_row * count), nothing)
@@ -186,7 +197,7 @@ class _TileCopy:
         """Ordinary loads and stores, for what is not aligned to 4 bytes or not contiguous."""
         source = self.source
 
-        def move(row: Any, column: Any) -> None:
+        def move(row: Integer, column: Integer) -> None:
             top, left = self.origin[0] + row, self.origin[1] + column
             inside = (top >= 0) & (top < source.shape[0]) & (left >= 0) & (left < source.shape[1])
             zero = cast(0, source.dtype)
@@ -195,7 +206,7 @@ class _TileCopy:
         self._each_piece(1, unroll, move)
 
 
-def _group_size(threads: Any) -> int:
+def _group_size(threads: int | None) -> int:
     kernel = current_kernel("nv.copy_tile_async")
     present = len(kernel.warpgroups or ()) * hopper.WARPGROUP_SIZE or kernel.threads
     size = static_int(present if threads is None else threads, "the number of threads that copy")
@@ -207,7 +218,7 @@ def _group_size(threads: Any) -> int:
 def copy_tile_async(
     dest: Tile | Array,
     source: Array,
-    at: Sequence[Any] | None = None,
+    at: Sequence[Integer] | None = None,
     *,
     threads: int | None = None,
     keep_in_l1: bool = False,

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from mlir import ir
+
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
@@ -17,12 +19,12 @@ from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.lang.values.array import Array, as_index
 from nvdsl.lang.values.functions import maximum
 from nvdsl.lang.values.memory import shared_view, static_shape
-from nvdsl.lang.values.number import cast, integer, known_value
-from nvdsl.mbarrier import Mbarrier
+from nvdsl.lang.values.number import Integer, Number, Shape, cast, integer, known_value
+from nvdsl.mbarrier import Mbarrier, Receiver
 from nvdsl.tma import descriptor_type
 
 
-def _for_each(given: Any, count: int, what: str) -> tuple[Any, ...]:
+def _for_each(given: object, count: int, what: str) -> tuple[Any, ...]:
     if not isinstance(given, Sequence):
         return (given,) * count
     if len(given) != count:
@@ -44,10 +46,10 @@ class Im2col:
         array: Array,
         shape: Sequence[int],
         *,
-        window: Any = 1,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
+        window: Shape = 1,
+        stride: Shape = 1,
+        padding: Integer | Sequence[Shape] = 0,
+        dilation: Shape = 1,
         swizzle: int | None = None,
     ) -> None:
         require_host("creating a TMA descriptor")
@@ -68,7 +70,7 @@ class Im2col:
             self.tile_shape[1] % self._box[1] == 0,
             f"a tile of {self.tile_shape[1]} channels is not whole panels of {self._box[1]}",
         )
-        self.window = _for_each(window, axes, "window")
+        self.window: tuple[Integer, ...] = _for_each(window, axes, "window")
         self._stride = _for_each(stride, axes, "stride")
         self._dilation = _for_each(dilation, axes, "dilation")
         for what, numbers in (("window", self.window), ("dilation", self._dilation)):
@@ -81,12 +83,12 @@ class Im2col:
         self._descriptor = self._encode(self._lower, self._upper, self._stride, reach)
         spans = zip(array.shape[1:-1], self._lower, self._upper, self._stride, strict=True)
         # The extents of a convolution's result, without its channels.
-        self.places = (
+        self.places: tuple[Integer, ...] = (
             array.shape[0],
             *((n + high - low - 1) // maximum(step, 1) + 1 for n, low, high, step in spans),
         )
 
-    def _encode(self, *geometry: Sequence[Any]) -> Any:
+    def _encode(self, *geometry: Sequence[Integer]) -> ir.Value:
         """No dialect has this op, so it is a marked cast of the array and the geometry."""
         array = self._array
         hopper.check_tensor_map(
@@ -102,7 +104,7 @@ class Im2col:
         return value("builtin.unrealized_conversion_cast", kind, array, numbers, **mark)
 
     @property
-    def shape(self) -> tuple[Any, Any]:
+    def shape(self) -> tuple[Integer, Integer]:
         """Of the whole matrix: places by channels."""
         return math.prod(self.places), self._array.shape[-1]
 
@@ -115,12 +117,12 @@ class Im2col:
         current_kernel("a TMA operation")
         emit("nvgpu.tma.prefetch.descriptor", self._descriptor)
 
-    def locate(self, place: Any) -> tuple[Any, ...]:
+    def locate(self, place: Integer) -> tuple[Number, ...]:
         """The index into `places` of a place's number. It divides, so keep it out of loops."""
         known = known_value(place)
         hopper.require((known or 0) >= 0, f"a place's number is {known}; it cannot be negative")
         # Unsigned division needs no correction towards the floor.
-        wide = getattr(place, "dtype", dtypes.i32).bits == 64
+        wide = isinstance(place, Number) and place.dtype.bits == 64
         unsigned = dtypes.u64 if wide else dtypes.u32
         rest, index = integer(place, unsigned, "a place's number"), []
         for extent in self.places[:0:-1]:
@@ -128,7 +130,9 @@ class Im2col:
             index.append(within)
         return tuple(cast(x, dtypes.i32) for x in (rest, *index[::-1]))
 
-    def _boxes(self, tile: Tile, at: Sequence[Any]) -> Iterator[tuple[Any, Any, list[Any]]]:
+    def _boxes(
+        self, tile: Tile, at: Sequence[Integer]
+    ) -> Iterator[tuple[ir.Value, ir.Value, list[Number]]]:
         """Each panel's shared address, the map, and the coordinates, innermost first."""
         current_kernel("a TMA operation")
         if not isinstance(at, Sequence) or len(at) not in (2, self._array.ndim):
@@ -151,7 +155,9 @@ class Im2col:
             coordinates = [integer(x, dtypes.i32, "a TMA coordinate") for x in corner]
             yield nvvm.low_address(box), pointer, coordinates
 
-    def load(self, dest: Tile, mbarrier: Any, *, at: Sequence[Any], tap: Any = 0) -> None:
+    def load(
+        self, dest: Tile, mbarrier: Mbarrier | Receiver, *, at: Sequence[Integer], tap: Shape = 0
+    ) -> None:
         """`cp.async.bulk.tensor.im2col`: start to fill `dest`. One thread calls it.
 
         `at` is the first place and channel; the place is a number, or `*locate(number)`. `tap`
@@ -162,7 +168,7 @@ class Im2col:
         for index, extent in zip(map(known_value, taps), self.window, strict=True):
             if index is not None and not 0 <= index < (known_value(extent) or index + 1):
                 raise TraceError(f"tap {taps} lies outside the window {self.window}")
-        mbarrier = mbarrier.receive(dest) if hasattr(mbarrier, "receive") else mbarrier
+        mbarrier = mbarrier.receive(dest) if isinstance(mbarrier, Receiver) else mbarrier
         if not isinstance(mbarrier, Mbarrier):
             raise TraceError(f"a load signals one barrier, such as barriers[0], not {mbarrier!r}")
         pairs = zip(taps[::-1], self._dilation[::-1], strict=True)
@@ -170,7 +176,7 @@ class Im2col:
         for address, pointer, corner in boxes:
             nvvm.tensor_load(address, pointer, corner, mbarrier.address(), im2col=offsets)
 
-    def store(self, source: Tile, *, at: Sequence[Any]) -> None:
+    def store(self, source: Tile, *, at: Sequence[Integer]) -> None:
         """`cp.async.bulk.tensor.im2col_no_offs`: start to copy `source` out, as `TMA.store` does.
 
         The map must have no window and no padding. What lies past its edges is dropped.

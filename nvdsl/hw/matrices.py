@@ -7,29 +7,50 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm, warp
-from nvdsl.emit.ops import elements, from_elements, value, vector_of
+from nvdsl.emit.ops import MlirValue, elements, from_elements, value, vector_of
 from nvdsl.lang.flow.control import choose, nothing
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import Fragment, FragmentLike
+from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.trace import current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
-from nvdsl.lang.values.number import Number, cast, form_of, known_value
+from nvdsl.lang.values.number import Integer, Number, cast, form_of, known_value
 
 _ROWS, _ROW_BYTES = 8, 16
 
-Pointers = Callable[[int, int], Any]
+Pointers = Callable[[int, int], MlirValue]
 
 
-def shared_shape(matrix: Any, use: str) -> tuple[int, int]:
+@runtime_checkable
+class Swizzled(Protocol, metaclass=ByClass):
+    """A shared matrix that computes its own addresses: a tile."""
+
+    def pointers_from(self, row: Integer, column: Integer, spread: int) -> Pointers: ...
+
+
+class TileLike(Swizzled, Protocol):
+    dtype: DType
+    transposed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def T(self) -> TileLike: ...
+
+
+TileOrArray: TypeAlias = TileLike | Array
+
+
+def shared_shape(matrix: TileOrArray, use: str) -> tuple[int, int]:
     """The shape of a shared matrix. Anything else is refused."""
-    is_shared = matrix.is_shared if isinstance(matrix, Array) else hasattr(matrix, "pointers_from")
+    is_shared = matrix.is_shared if isinstance(matrix, Array) else isinstance(matrix, Swizzled)
     shape = [known_value(extent) for extent in matrix.shape] if is_shared else []
     if len(shape) != 2 or not (shape[0] and shape[1]):
         raise TraceError(
@@ -38,13 +59,13 @@ def shared_shape(matrix: Any, use: str) -> tuple[int, int]:
     return shape[0], shape[1]
 
 
-def is_column_major(matrix: Any) -> bool:
+def is_column_major(matrix: TileOrArray) -> bool:
     if isinstance(matrix, Array):
         return matrix.static_strides[0] == 1 != matrix.static_strides[1]
-    return bool(matrix.transposed)
+    return matrix.transposed
 
 
-def row_alignment(matrix: Any) -> int:
+def row_alignment(matrix: TileOrArray) -> int:
     """A number of bytes, up to 16, known to divide each row's address; 1 if rows have gaps."""
     if not isinstance(matrix, Array):
         return _ROW_BYTES
@@ -54,14 +75,13 @@ def row_alignment(matrix: Any) -> int:
     return math.gcd(_ROW_BYTES, matrix.alignment, pitch)
 
 
-def pointers_from(matrix: Any, row: Any, column: Any, spread: int) -> Pointers:
+def pointers_from(matrix: TileOrArray, row: Integer, column: Integer, spread: int) -> Pointers:
     """Pointers at constant steps from an element of a row-major matrix, whose column < `spread`."""
     if not isinstance(matrix, Array):
-        pointers: Pointers = matrix.pointers_from(row, column, spread)
-        return pointers
+        return matrix.pointers_from(row, column, spread)
     pitch, item_bytes = matrix.strides[0], matrix.dtype.itemsize
 
-    def offset(down: Any, across: Any) -> Number:
+    def offset(down: Integer, across: Integer) -> Number:
         return cast((down * pitch + across) * item_bytes, dtypes.i32)
 
     first = Number(nvvm.low_address(matrix), dtypes.i32) + offset(row, column)
@@ -92,17 +112,17 @@ def _plan(layout: Layout, dtype: DType) -> _Plan | None:
     return None
 
 
-def _as_stored(layout: Layout, matrix: Any) -> tuple[Layout, Any]:
+def _as_stored(layout: Layout, matrix: TileOrArray) -> tuple[Layout, TileOrArray]:
     return (layout.transposed(), matrix.T) if is_column_major(matrix) else (layout, matrix)
 
 
-def moves_as_matrices(layout: Layout, matrix: Any) -> bool:
+def moves_as_matrices(layout: Layout, matrix: TileOrArray) -> bool:
     """Whether `load_matrix` and `store_matrix` can move this layout to and from a shared matrix."""
     layout, matrix = _as_stored(layout, matrix)
     return _plan(layout, matrix.dtype) is not None and row_alignment(matrix) == _ROW_BYTES
 
 
-def _checked_plan(layout: Layout, matrix: Any, name: str) -> tuple[_Plan, Any]:
+def _checked_plan(layout: Layout, matrix: TileOrArray, name: str) -> tuple[_Plan, TileOrArray]:
     require_whole_warps(name)
     if shared_shape(matrix, name) != layout.shape:
         raise TraceError(f"{matrix!r} does not have the fragment's shape {layout.shape}")
@@ -113,7 +133,7 @@ def _checked_plan(layout: Layout, matrix: Any, name: str) -> tuple[_Plan, Any]:
             f"{name} cannot move this layout of {matrix!r}: four lanes must share each row of "
             "16 bytes, as in an MMA's layouts, and only 16-bit types can be transposed"
         )
-    if row_alignment(stored) != _ROW_BYTES:
+    if isinstance(matrix, Array) and row_alignment(stored) != _ROW_BYTES:
         raise TraceError(
             f"{name} needs rows that are seen to start at multiples of {_ROW_BYTES} bytes; "
             f"{matrix!r} has strides {matrix.strides} and is aligned to {matrix.alignment}"
@@ -129,9 +149,9 @@ def require_whole_warps(name: str) -> None:
     )
 
 
-def _instructions(plan: _Plan, matrix: Any) -> Iterator[tuple[range, Any]]:
+def _instructions(plan: _Plan, matrix: TileOrArray) -> Iterator[tuple[range, MlirValue]]:
     """The registers that each instruction moves, and the row that this lane names for it."""
-    by_pattern: dict[Any, Pointers] = {}
+    by_pattern: dict[tuple[tuple[int, int], ...], Pointers] = {}
     done = 0
     while left_over := len(plan.corners) - done:
         count = min(4, 1 << left_over.bit_length() - 1)
@@ -144,7 +164,7 @@ def _instructions(plan: _Plan, matrix: Any) -> Iterator[tuple[range, Any]]:
         done += count
 
 
-def _named_rows(plan: _Plan, matrix: Any, pattern: tuple[tuple[int, int], ...]) -> Pointers:
+def _named_rows(plan: _Plan, matrix: TileOrArray, pattern: tuple[tuple[int, int], ...]) -> Pointers:
     """Lanes 8i to 8i + 7 name the rows of the matrix at `pattern[i]`."""
     thread = thread_rank()
     odd, high = thread // _ROWS % 2, thread // (2 * _ROWS) % 2
@@ -157,7 +177,7 @@ def _named_rows(plan: _Plan, matrix: Any, pattern: tuple[tuple[int, int], ...]) 
     return pointers_from(matrix, row + thread % _ROWS, column, 1 << last.bit_length())
 
 
-def load_matrix(layout: Layout, source: Any) -> Fragment:
+def load_matrix(layout: Layout, source: TileOrArray) -> Fragment:
     """`ldmatrix`: read a tile or shared array of the layout's shape. Whole warps call it.
 
     It takes four matrices at a time, then two or one, with `.trans` where the layout needs it.
@@ -174,9 +194,9 @@ def load_matrix(layout: Layout, source: Any) -> Fragment:
     return Fragment(layout, bits.view(source.dtype))
 
 
-def store_matrix(fragment: Fragment, dest: Any) -> None:
+def store_matrix(fragment: FragmentLike, dest: TileOrArray) -> None:
     """`stmatrix`: convert a fragment, and write it as `load_matrix` reads. Whole warps call it."""
-    if not hasattr(fragment, "as_fragment"):
+    if not isinstance(fragment, FragmentLike):
         raise TraceError(f"stmatrix stores a fragment, not {fragment!r}")
     fragment = fragment.as_fragment()
     plan, stored = _checked_plan(fragment.layout, dest, "stmatrix")

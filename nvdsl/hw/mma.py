@@ -7,22 +7,27 @@ import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
+from mlir import ir
 
 from nvdsl.core import dtypes, hopper
-from nvdsl.core.dtypes import DType
+from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import ArgumentError, TraceError
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit.mma import NAMES, OPERANDS, Instruction
 from nvdsl.emit.ops import elements, from_elements, pick, value
 from nvdsl.hw.matrices import load_matrix, moves_as_matrices, require_whole_warps
-from nvdsl.lang.fragment import Fragment
+from nvdsl.hw.tiles import Tile
+from nvdsl.lang.fragment import Fragment, FragmentSource
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.memory import static_shape
 from nvdsl.lang.values.number import Number
+
+Element = TypeVar("Element", bound=np.generic)
+MmaOperand: TypeAlias = Fragment | Tile | Array
 
 _GROUP, _KEPT = 4, 2  # a sparse row keeps two of every four elements
 _METADATA_COLUMNS = 16  # that one u16 describes
@@ -66,7 +71,7 @@ def _quartered_accumulator(rows: int, columns: int, dtype: DType) -> Layout:
     )
 
 
-def _type_name(given: Any) -> str:
+def _type_name(given: DTypeLike) -> str:
     if isinstance(given, str) and given in OPERANDS:
         return given
     name = None if isinstance(given, str) else NAMES.get(dtypes.as_dtype(given))
@@ -95,10 +100,10 @@ class MMA:
     """
 
     shape: str
-    a: Any
-    b: Any = None
+    a: DTypeLike
+    b: DTypeLike | None = None
     _: KW_ONLY
-    accumulator: Any = None
+    accumulator: DTypeLike | None = None
     sparse: bool = False
     saturate: bool = False
     xor: bool = False
@@ -165,9 +170,9 @@ class MMA:
         """An accumulator."""
         return Fragment.full(self.layout("c", shape), 0, self._dtype("c"))
 
-    def load(self, role: str, source: Any) -> Fragment:
+    def load(self, role: str, source: Tile | Array) -> Fragment:
         """All of a tile or array as that operand: by `ldmatrix` where it can be used."""
-        if not hasattr(source, "load_fragment") and not isinstance(source, Array):
+        if not isinstance(source, (FragmentSource, Array)):
             raise TraceError(f"an MMA loads from a tile or an array, not {source!r}")
         layout = self.layout(role, source.shape)
         self._check_dtype(role, source)
@@ -176,11 +181,11 @@ class MMA:
             return load_matrix(layout, source)
         return Fragment.load(layout, source)
 
-    def _check_dtype(self, role: str, operand: Any) -> None:
+    def _check_dtype(self, role: str, operand: MmaOperand) -> None:
         if operand.dtype is not self._dtype(role):
             raise TraceError(f"{role} is {operand!r}; this MMA takes {self._dtype(role)} there")
 
-    def _operand(self, role: str, given: Any) -> Fragment:
+    def _operand(self, role: str, given: MmaOperand) -> Fragment:
         if not isinstance(given, Fragment):
             return self.load(role, given)
         self._check_dtype(role, given)
@@ -192,7 +197,14 @@ class MMA:
             )
         return given
 
-    def __call__(self, a: Any, b: Any, c: Any = None, *, metadata: Any = None) -> Fragment:
+    def __call__(
+        self,
+        a: MmaOperand,
+        b: MmaOperand,
+        c: MmaOperand | None = None,
+        *,
+        metadata: MmaOperand | None = None,
+    ) -> Fragment:
         """`a @ b + c`. An operand that is a tile or an array is loaded first.
 
         If sparse, `a` and `metadata` are as `pack_sparse` gives them.
@@ -201,9 +213,8 @@ class MMA:
         require_whole_warps("mma.sync")
         if form.sparse == (metadata is None):
             raise TraceError("metadata= goes with an MMA that has sparse=True, and only with that")
-        given = {"a": a, "b": b, "c": c, "metadata": metadata}
-        roles = ["a", "b"] + [role for role in ("c", "metadata") if given[role] is not None]
-        operands = {role: self._operand(role, given[role]) for role in roles}
+        optional = [(role, x) for role, x in (("c", c), ("metadata", metadata)) if x is not None]
+        operands = {role: self._operand(role, x) for role, x in [("a", a), ("b", b), *optional]}
         if c is None:
             operands["c"] = self.zeros((operands["a"].shape[0], operands["b"].shape[1]))
         counts = {
@@ -218,7 +229,7 @@ class MMA:
 
         lanes = {role: _lanes(operand, self.layout(role)) for role, operand in operands.items()}
 
-        def block(role: str, *index: int) -> Any:
+        def block(role: str, *index: int) -> ir.Value:
             return pick(operands[role].values, lanes[role](*index))
 
         sums = elements(operands["c"].values)
@@ -235,7 +246,7 @@ class MMA:
         return Fragment(operands["c"].layout, Number(from_elements(sums), form.accumulator))
 
 
-def pack_sparse(a: npt.NDArray[Any]) -> tuple[npt.NDArray[Any], npt.NDArray[np.uint16]]:
+def pack_sparse(a: npt.NDArray[Element]) -> tuple[npt.NDArray[Element], npt.NDArray[np.uint16]]:
     """A NumPy matrix with at most two non-zeros in each four of a row, as `mma.sp` takes it.
 
     Returns the kept values [M, K / 2], and metadata [M, K / 16]: two bits for each value's place

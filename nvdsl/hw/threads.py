@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
-from typing import Any
+
+from mlir import ir
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
@@ -13,18 +14,18 @@ from nvdsl.emit.ops import constant, emit, value
 from nvdsl.lang.trace import KernelScope, current_kernel
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.ids import thread_rank
-from nvdsl.lang.values.number import Number, integer, known_value, static_int
+from nvdsl.lang.values.number import Integer, Number, integer, known_value, static_int
 
 _MOST_WARPGROUPS = 8
 _GROUP_WARPS = {"warp": 1, "warpgroup": 4, "block": 32}
 
 
-def lane_id() -> Any:
+def lane_id() -> Number:
     """This thread's number in its warp."""
     return thread_rank() % hopper.WARP_SIZE
 
 
-def _uniform_quotient(size: int) -> Any:
+def _uniform_quotient(size: int) -> Number:
     """The thread's rank over `size`, through a shuffle that tells ptxas a warp agrees on it."""
     kernel = current_kernel("a warp's or warpgroup's id")
     quotient = thread_rank() // size
@@ -37,17 +38,17 @@ def _uniform_quotient(size: int) -> Any:
     return Number(kernel.uniform_ids[size], dtypes.i32, quotient.form)
 
 
-def warp_id() -> Any:
+def warp_id() -> Number:
     """The number of this thread's warp in its block."""
     return _uniform_quotient(hopper.WARP_SIZE)
 
 
-def warpgroup_id() -> Any:
+def warpgroup_id() -> Number:
     """The number of this thread's warpgroup in its block."""
     return _uniform_quotient(hopper.WARPGROUP_SIZE)
 
 
-def cluster_rank() -> Any:
+def cluster_rank() -> Integer:
     """The number of this thread's block in its cluster, x fastest."""
     if current_kernel("nv.cluster_rank").cluster_size == 1:
         return 0
@@ -55,7 +56,7 @@ def cluster_rank() -> Any:
     return Number(raw, dtypes.i32, Affine.unknown("cluster_rank"))
 
 
-def elect(group: str = "warpgroup") -> Any:
+def elect(group: str = "warpgroup") -> Number:
     """`elect.sync`: true in one thread, always the same, of each "warp", "warpgroup" or "block".
 
     Whole warps must call it.
@@ -157,18 +158,18 @@ class NamedBarrier:
         )
         self.count = static_int(count, "a number of named barriers")
         hopper.require(self.count >= 1, f"count is {count}; there must be at least 1 barrier")
-        self._id: Any = kernel.named_barriers
+        self._id: Integer = kernel.named_barriers
         kernel.named_barriers += self.count
         _check_barrier_ids(kernel)
 
-    def __getitem__(self, index: Any) -> NamedBarrier:
+    def __getitem__(self, index: Integer) -> NamedBarrier:
         if not 0 <= (known_value(index) or 0) < self.count:
             raise TraceError(f"named barrier {index} of {self.count} does not exist")
         one = copy.copy(self)
         one._id, one.count = self._id + index, 1
         return one
 
-    def _operands(self) -> tuple[Any, Any]:
+    def _operands(self) -> tuple[Number, ir.Value]:
         return integer(self._id, dtypes.i32, "a named barrier's index"), constant(self.threads)
 
     def sync(self) -> None:
@@ -195,13 +196,13 @@ class Peers:
         )
 
     @property
-    def index(self) -> Any:
+    def index(self) -> Integer:
         """Which of them this block is."""
         self._check()
         return cluster_rank() // self.stride % self.size if self.size > 1 else 0
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> Integer:
         """A bit for the rank of each."""
         pattern = sum(1 << (i * self.stride) for i in range(self.size))
         if self.size == current_kernel("nv.Peers").cluster_size:

@@ -4,37 +4,60 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol, TypeAlias, overload, runtime_checkable
 
 from mlir import ir
 
 from nvdsl.core import dtypes, hopper
-from nvdsl.core.dtypes import DType
+from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
 from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import elements, emit, from_elements, pick, value, vector_of
+from nvdsl.emit.ops import MlirValue, elements, emit, from_elements, pick, value, vector_of
 from nvdsl.emit.wgmma import SharedOperand, panel_bytes
 from nvdsl.hw.matrices import moves_as_matrices, store_matrix
 from nvdsl.lang.flow.control import choose, nothing
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import Fragment, FragmentLike
+from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.values.array import Window, full_key, window
 from nvdsl.lang.values.ids import first_position, holds_original
+from nvdsl.lang.values.indexing import Key
 from nvdsl.lang.values.memory import reserve_shared, static_shape
-from nvdsl.lang.values.number import Number, cast, form_of, integer, known_value
+from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, integer, known_value
 
 _CHUNK_BYTES = 16  # what a swizzle moves as one piece
 _MATRIX_ROWS = 8
+
+
+class Matrix(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> DType: ...
+
+
+@runtime_checkable
+class SharedMatrix(Matrix, Protocol, metaclass=ByClass):
+    """What wgmma can read from shared memory: a tile, or LLVM's descriptor."""
+
+    def as_operand(self, *, rows_along_k: bool) -> SharedOperand: ...
+
+
+class HeldMatrix(Matrix, FragmentLike, Protocol):
+    """A fragment or an accumulator."""
+
+
+LeftMatrix: TypeAlias = SharedMatrix | HeldMatrix
 
 
 @dataclass(frozen=True)
 class Product:
     """`a @ b`, which is computed when it is added to an accumulator."""
 
-    a: Any
-    b: Any
+    a: LeftMatrix
+    b: SharedMatrix
 
 
 class Tile:
@@ -45,11 +68,11 @@ class Tile:
 
     run_time_fields = ("offset",)
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, swizzle: int, offset: Any) -> None:
+    def __init__(self, shape: tuple[int, ...], dtype: DType, swizzle: int, offset: Integer) -> None:
         *stack, rows, columns = shape
         self.dtype = dtype
         self.swizzle = swizzle
-        self.offset = offset  # in bytes, of its first row in its first panel
+        self.offset: Integer = offset  # in bytes, of its first row in its first panel
         self.stored_shape = (rows, columns)
         self.transposed = False
         self.first_column = 0  # within its first panel
@@ -59,7 +82,7 @@ class Tile:
             (n, matrix_bytes * math.prod(stack[i + 1 :])) for i, n in enumerate(stack)
         )
         self.footprint = matrix_bytes * math.prod(stack)
-        self.marker: Any = None
+        self.marker: ir.Operation | None = None
 
     @property
     def panel_columns(self) -> int:
@@ -82,10 +105,10 @@ class Tile:
     def __repr__(self) -> str:
         return f"<tile {self.dtype}{list(self.shape)}>"
 
-    def __matmul__(self, other: Any) -> Product:
+    def __matmul__(self, other: SharedMatrix) -> Product:
         return Product(self, other)
 
-    def __rmatmul__(self, other: Any) -> Product:
+    def __rmatmul__(self, other: LeftMatrix) -> Product:
         return Product(other, self)
 
     def __iter__(self) -> Iterator[Tile]:
@@ -95,12 +118,12 @@ class Tile:
         if self.marker is not None and "nvdsl.name" not in self.marker.attributes:
             self.marker.attributes["nvdsl.name"] = ir.StringAttr.get(name)
 
-    def _with(self, **changes: Any) -> Tile:
+    def _with(self, **changes: object) -> Tile:
         view = copy.copy(self)
         vars(view).update(changes)
         return view
 
-    def _select(self, key: Any) -> tuple[Tile, Window, Window]:
+    def _select(self, key: Key) -> tuple[Tile, Window, Window]:
         """The stack that `key` selects, and its windows on the stored rows and columns."""
         keys = full_key(key, len(self.shape))
         if any(k is None for k in keys):
@@ -122,7 +145,11 @@ class Tile:
             )
         return size
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: tuple[Integer, Integer, *tuple[Integer, ...]]) -> Number: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Key) -> Tile: ...
+    def __getitem__(self, key: Key) -> Tile | Number:
         view, rows, columns = self._select(key)
         if not (rows.kept or columns.kept or view.stack):
             pointer = view._pointer(rows.start, columns.start)
@@ -144,22 +171,22 @@ class Tile:
         shift = rows.start * panel_bytes(self.swizzle) + column // width * self.panel_stride
         return view._with(offset=view.offset + shift, stored_shape=size, first_column=within)
 
-    def __setitem__(self, key: Any, item: Any) -> None:
-        if hasattr(item, "assign_to"):
-            item.assign_to(self[key])
+    def __setitem__(self, key: Key, item: Numeric | FragmentLike) -> None:
+        if isinstance(item, FragmentLike):
+            item.as_fragment().store(self[key])
             return
         view, rows, columns = self._select(key)
         if rows.kept or columns.kept or view.stack:
             raise TraceError(f"only a fragment can be assigned to a slice, not {item!r}")
         emit("llvm.store", self._to_bits(item), view._pointer(rows.start, columns.start))
 
-    def _to_bits(self, number: Any) -> Number:
+    def _to_bits(self, number: object) -> Number:
         return cast(number, self.dtype).view(dtypes.SIGNED[self.dtype.bits])
 
-    def _from_bits(self, raw: Any) -> Number:
+    def _from_bits(self, raw: ir.Value) -> Number:
         return Number(raw, dtypes.SIGNED[self.dtype.bits]).view(self.dtype)
 
-    def memory(self) -> ir.Value:
+    def memory(self) -> MlirValue:
         """All of shared memory, with a note that what is done with it stays in this buffer."""
         start = None if self.marker is None else self.marker.attributes["nvdsl.offset"]
         memory: ir.Value = nvvm.dynamic_shared_memory(**{nvvm.OF_BUFFER: start})
@@ -169,7 +196,7 @@ class Tile:
         offset = integer(self.offset, dtypes.i32, "a tile's index")
         return Number(nvvm.shared_base(self.memory()), dtypes.i32) + offset
 
-    def address(self, row: Any, column: Any) -> Number:
+    def address(self, row: Integer, column: Integer) -> Number:
         """The shared address of an element, by its stored row and column."""
         width = panel_bytes(self.swizzle)
         row, column = (integer(x, dtypes.i32, "a tile's index") for x in (row, column))
@@ -177,14 +204,16 @@ class Tile:
         within = across % width ^ (down >> 3 & width - _CHUNK_BYTES)
         return self._base() + down + within + across // width * self.panel_stride
 
-    def _pointer(self, row: Any, column: Any) -> Any:
+    def _pointer(self, row: Integer, column: Integer) -> ir.Value:
         return nvvm.shared_pointer(self.address(row, column))
 
-    def pointers_from(self, row: Any, column: Any, spread: int) -> Callable[[int, int], Any]:
+    def pointers_from(
+        self, row: Integer, column: Integer, spread: int
+    ) -> Callable[[int, int], MlirValue]:
         """Pointers at constant steps from an element whose column is below `spread`."""
         first, width = self.address(row, column), panel_bytes(self.swizzle)
 
-        def pointer(down: int, across: int) -> Any:
+        def pointer(down: int, across: int) -> ir.Value:
             if (
                 self.first_column
                 or down % _MATRIX_ROWS
@@ -226,7 +255,7 @@ class Tile:
             raise TraceError(f"{self!r} does not have the fragment's shape {layout.shape}")
         return layout.transposed() if self.transposed else layout
 
-    def _pieces(self, layout: Layout) -> Iterator[tuple[range, Any]]:
+    def _pieces(self, layout: Layout) -> Iterator[tuple[range, ir.Value]]:
         """The lanes of each vector access, and its pointer."""
         width = math.gcd(layout.run, _CHUNK_BYTES // self.dtype.itemsize)
         spread = max((m.extent * m.stride for m in layout.threads if m.axis == 1), default=1)
@@ -268,14 +297,18 @@ def widest_swizzle(row_bytes: int) -> int:
     return next((swizzle for swizzle in (128, 64, 32) if row_bytes % swizzle == 0), 0)
 
 
-def check_swizzle(swizzle: Any) -> None:
+def check_swizzle(swizzle: object) -> None:
     hopper.require(
         swizzle in hopper.SWIZZLES, f"swizzle is {swizzle!r}; it must be 0, 32, 64 or 128 bytes"
     )
 
 
 def shared_tile(
-    shape: Any, dtype: Any, *, swizzle: int | None = None, name: str | None = None
+    shape: Sequence[Integer],
+    dtype: DTypeLike,
+    *,
+    swizzle: int | None = None,
+    name: str | None = None,
 ) -> Tile:
     """Allocate a row-major tile, or a stack of them, for the whole kernel.
 

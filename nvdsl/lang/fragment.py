@@ -7,13 +7,13 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn, Protocol, TypeAlias, overload, runtime_checkable
 
 import numpy as np
 from mlir import ir
 
 from nvdsl.core import dtypes
-from nvdsl.core.dtypes import DType
+from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
 from nvdsl.core.hopper import WARP_SIZE
 from nvdsl.core.layouts import Layout, Mode
@@ -22,14 +22,19 @@ from nvdsl.emit.ops import constant, elements, from_elements, pick, value, vecto
 from nvdsl.emit.wgmma import pin_scalar
 from nvdsl.lang import transfer
 from nvdsl.lang.flow.calls import callee
+from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.trace import current_kernel
-from nvdsl.lang.values.array import Array, full_key
 from nvdsl.lang.values.functions import maximum, minimum, summand
 from nvdsl.lang.values.ids import first_position, thread_rank
-from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.indexing import Key, full_key
+from nvdsl.lang.values.memref import Memref, static_shape, unpacked
 from nvdsl.lang.values.number import (
+    Integer,
     Number,
+    Numeric,
+    Operand,
     Operators,
+    Shape,
     cast,
     dtype_of,
     known_value,
@@ -38,6 +43,8 @@ from nvdsl.lang.values.number import (
     typed,
     where,
 )
+
+Combine: TypeAlias = Callable[[Number, Number], Number]
 
 _MOST_PRIVATE_VALUES = 4096
 # These may take their operands in any order, which needs fewer shuffles.
@@ -52,7 +59,7 @@ COMMUTATIVE = (
 )
 
 
-def private_layout(shape: Any) -> Layout:
+def private_layout(shape: Shape) -> Layout:
     extents = static_shape(shape, "a fragment")
     if not extents or math.prod(extents) > _MOST_PRIVATE_VALUES:
         raise TraceError(
@@ -62,19 +69,19 @@ def private_layout(shape: Any) -> Layout:
     return Layout.private(*extents)
 
 
-def zeros(shape: Any, dtype: Any) -> Fragment:
+def zeros(shape: Shape, dtype: DTypeLike) -> Fragment:
     """A fragment of zeros, all of it in this thread."""
     return Fragment.full(private_layout(shape), 0, dtype)
 
 
-def vector(numbers: Iterable[Any]) -> Fragment:
+def vector(numbers: Iterable[Numeric]) -> Fragment:
     """Some of this thread's numbers as a fragment of one axis, to be stored together."""
     current_kernel("a fragment")
     numbers = list(numbers)
     return Fragment(private_layout(len(numbers)), numbers)
 
 
-def shuffle_words(x: Number, kind: str, lane: Any) -> Number:
+def shuffle_words(x: Number, kind: str, lane: Number) -> Number:
     """`shfl.sync` of a scalar of any type, 32 bits at a time."""
     shuffled = _shuffled(x, kind, lane)
     return record(shuffled, lambda x, lane: _shuffled(x, kind, lane), x, fixed=[lane])
@@ -113,7 +120,28 @@ def _broadcast_lanes(source: Layout, target: Layout) -> list[int] | None:
     return [lanes[p] for p in wanted] if all(p in lanes for p in wanted) else None
 
 
-class Fragment(Operators):
+@runtime_checkable
+class FragmentLike(Protocol, metaclass=ByClass):
+    """A fragment, or what gives one when it is read, as an accumulator does."""
+
+    def as_fragment(self) -> Fragment: ...
+
+
+@runtime_checkable
+class FragmentSource(Protocol, metaclass=ByClass):
+    """Memory with an addressing of its own, such as a tile, that a fragment can be read from."""
+
+    def load_fragment(self, layout: Layout) -> Fragment: ...
+
+
+@runtime_checkable
+class FragmentSink(Protocol, metaclass=ByClass):
+    """Memory with an addressing of its own that a fragment can be written to."""
+
+    def store_fragment(self, fragment: Fragment) -> None: ...
+
+
+class Fragment(Operators[Operand, "Fragment"]):
     """An immutable tile in registers: a layout, and this thread's values in that layout's order.
 
     Arithmetic is elementwise and broadcasts as NumPy's does, over numbers, other fragments
@@ -122,7 +150,7 @@ class Fragment(Operators):
 
     run_time_fields = ("values",)
 
-    def __init__(self, layout: Layout, values: Any) -> None:
+    def __init__(self, layout: Layout, values: Number | Sequence[Numeric]) -> None:
         self.layout = layout
         count = len(layout.positions)
         if isinstance(values, Sequence):
@@ -133,7 +161,7 @@ class Fragment(Operators):
         self.values = values
 
     @staticmethod
-    def full(layout: Layout, fill: Any, dtype: Any) -> Fragment:
+    def full(layout: Layout, fill: Numeric, dtype: DTypeLike) -> Fragment:
         """`fill` everywhere."""
         current_kernel("a fragment")
         dtype = dtypes.as_dtype(dtype)
@@ -142,22 +170,25 @@ class Fragment(Operators):
 
     @staticmethod
     def load(
-        layout: Layout, source: Any, at: Sequence[Any] | None = None, fill: Any = 0
+        layout: Layout,
+        source: Memref[Fragment] | FragmentSource,
+        at: Shape | None = None,
+        fill: Numeric = 0,
     ) -> Fragment:
         """Read the part of an array that starts at `at`. Beyond its edges, take `fill`.
 
         Without `at`, the array must have the layout's shape.
         """
-        if hasattr(source, "load_fragment") and at is None:
+        if isinstance(source, FragmentSource) and at is None:
             return source.load_fragment(layout)
         return Fragment(layout, transfer.load(layout, source, at, fill))
 
-    def store(self, destination: Any, at: Sequence[Any] | None = None) -> None:
+    def store(self, destination: Memref[Fragment] | FragmentSink, at: Shape | None = None) -> None:
         """Convert, and write to an array from `at` on. What passes its edges is dropped.
 
         Without `at`, the array or tile must have this shape.
         """
-        if hasattr(destination, "store_fragment") and at is None:
+        if isinstance(destination, FragmentSink) and at is None:
             destination.store_fragment(self)
         else:
             transfer.store(self.layout, self.values, destination, at)
@@ -216,8 +247,10 @@ class Fragment(Operators):
         first = pin_scalar(cast(first_position(layout)[axis], dtypes.i32))
         return Fragment(layout, offsets + Number(first, dtypes.i32))
 
-    def apply_elementwise(self, function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
-        operands = [x.as_fragment() if hasattr(x, "as_fragment") else x for x in operands]
+    def apply_elementwise(
+        self, function: Callable[..., object], operands: Sequence[object]
+    ) -> Fragment:
+        operands = [x.as_fragment() if isinstance(x, FragmentLike) else x for x in operands]
         fragments = [x for x in operands if isinstance(x, Fragment)]
         # Values decide the order of registers, not the mask that chooses among them.
         layouts = [x.layout for x in sorted(fragments, key=lambda x: x.dtype is dtypes.bool_)]
@@ -225,8 +258,8 @@ class Fragment(Operators):
             return _apply_privately(function, operands)
         layout = _common_layout(layouts)
 
-        def spread(x: Any) -> Any:
-            if isinstance(x, Array):
+        def spread(x: object) -> object:
+            if isinstance(x, Memref):
                 x = _load_broadcast(layout, x)
             if not isinstance(x, Fragment):
                 return x
@@ -241,7 +274,11 @@ class Fragment(Operators):
         result = function(*map(spread, operands))
         return Fragment(layout, cast(result, dtype_of(result), len(layout.positions)))
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: Integer | tuple[Integer, ...]) -> Number: ...  # type: ignore[overload-overlap]
+    @overload
+    def __getitem__(self, key: Key) -> Fragment: ...
+    def __getitem__(self, key: Key) -> Fragment | Number:
         """A slice with constant bounds. One thread's fragment takes any constant index."""
         keys = full_key(key, len(self.shape))
         if not self.layout.threads:
@@ -252,10 +289,11 @@ class Fragment(Operators):
                     "nv.local takes run-time ones"
                 )
             return self._rearranged(lambda lanes: lanes[constants])
-        if not all(isinstance(k, slice) and k.step in (None, 1) for k in keys):
+        slices = [k for k in keys if isinstance(k, slice) and k.step in (None, 1)]
+        if len(slices) != len(keys):
             raise TraceError(f"{self!r} lives in registers, so it takes only constant slices")
         layout, starts = self.layout, []
-        for axis, (part, extent) in enumerate(zip(keys, self.shape, strict=True)):
+        for axis, (part, extent) in enumerate(zip(slices, self.shape, strict=True)):
             chosen, step = range(extent)[part], self.layout.slice_step(axis)
             if not chosen or chosen.start % step or len(chosen) % step:
                 raise TraceError(
@@ -268,10 +306,10 @@ class Fragment(Operators):
         wanted = [lanes[tuple(map(operator.add, starts, p))] for p in layout.positions]
         return Fragment(layout, Number(pick(self.values, wanted), self.dtype))
 
-    def __setitem__(self, key: Any, item: Any) -> None:
+    def __setitem__(self, key: Key, item: object) -> NoReturn:
         raise TraceError(f"{self!r} is immutable; compute a new one, or use an nv.local array")
 
-    def _rearranged(self, move: Callable[[Any], Any]) -> Any:
+    def _rearranged(self, move: Callable[[np.ndarray], np.ndarray]) -> Any:
         """What `move` does to a NumPy array, done to a private fragment by renaming registers."""
         lanes = np.empty(self.shape, int)
         lanes[tuple(zip(*self.layout.positions, strict=True))] = range(lanes.size)
@@ -287,13 +325,13 @@ class Fragment(Operators):
         layout = private_layout(lanes.shape)
         return Fragment(layout, Number(pick(self.values, lanes.ravel().tolist()), self.dtype))
 
-    def reshape(self, *shape: Any) -> Fragment:
+    def reshape(self, *shape: int | Sequence[int]) -> Fragment:
         """One thread's fragment, with another shape."""
         if self.layout.threads:
             raise TraceError(f"{self!r} is spread over threads, so it cannot be reshaped")
-        return self._rearranged(lambda lanes: lanes.reshape(*shape))
+        return self._rearranged(lambda lanes: lanes.reshape(unpacked(shape)))
 
-    def view(self, dtype: object) -> Fragment:
+    def view(self, dtype: DTypeLike) -> Fragment:
         """The same bits as another type. As in NumPy, another width changes the last extent.
 
         That needs one thread's fragment. The low bits come first.
@@ -312,7 +350,7 @@ class Fragment(Operators):
         raw = value("vector.bitcast", vector_of(len(layout.positions), integers.mlir), bits)
         return Fragment(layout, Number(raw, integers).view(target))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Number]:
         if self.layout.threads:
             raise TraceError(f"{self!r} cannot be iterated; registers() gives this thread's values")
         return iter(
@@ -321,7 +359,7 @@ class Fragment(Operators):
             else [*map(self.__getitem__, range(self.shape[0]))]
         )
 
-    def reduce(self, combine: Callable[[Any, Any], Any], axis: int = -1) -> Fragment:
+    def reduce(self, combine: Combine, axis: int = -1) -> Fragment:
         """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
         axis = self._axis(axis)
         if combine is operator.add and self.dtype.bits < 32:
@@ -352,12 +390,13 @@ class Fragment(Operators):
             result = Fragment(layout, combine(result.values, Fragment(layout, partner).values))
         return result
 
-    def _reduce_in_order(self, combine: Callable[[Number, Number], Number], axis: int) -> Fragment:
+    def _reduce_in_order(self, combine: Combine, axis: int) -> Fragment:
         """Join neighbouring runs of `axis`, shortest first, with the earlier one on the left."""
         layout, folded = self.layout, self.values
         own = [(mode.stride, mode) for mode in layout.values if mode.axis == axis]
         others = [(stride, distance) for distance, stride in self._lane_distances(axis)]
-        for _, step in sorted([*own, *others], key=operator.itemgetter(0)):
+        steps: list[tuple[int, Mode | int]] = [*own, *others]
+        for _, step in sorted(steps, key=operator.itemgetter(0)):
             if isinstance(step, Mode):
                 at = layout.values.index(step)
                 inner = math.prod(mode.extent for mode in layout.values[:at])
@@ -398,16 +437,16 @@ class Fragment(Operators):
         return self.reduce(minimum, axis)
 
 
-def _apply_privately(function: Callable[..., Any], operands: Sequence[Any]) -> Fragment:
+def _apply_privately(function: Callable[..., object], operands: Sequence[object]) -> Fragment:
     """Within one thread, anything that NumPy broadcasts combines."""
-    operands = [x.load() if isinstance(x, Array) else x for x in operands]
+    operands = [load_privately(x) if isinstance(x, Memref) else x for x in operands]
     shapes = [x.shape for x in operands if isinstance(x, Fragment)]
     try:
         layout = private_layout(np.broadcast_shapes(*shapes))
     except ValueError:
         raise TraceError(f"fragments of the shapes {shapes} do not broadcast together") from None
 
-    def spread(x: Any) -> Any:
+    def spread(x: object) -> object:
         if not isinstance(x, Fragment):
             return x
         return x._rearranged(lambda lanes: np.broadcast_to(lanes, layout.shape)).values
@@ -444,9 +483,16 @@ def _are_crosswise(a: Layout, b: Layout) -> bool:
     )
 
 
-def _load_broadcast(layout: Layout, array: Array) -> Fragment:
+def load_privately(array: Memref[Fragment], at: Shape | None = None, fill: Numeric = 0) -> Fragment:
+    """All of `array`, in this thread."""
+    if None in array.static_shape:
+        raise TraceError(f"{array!r} has a run-time size; slice it, or give load() a shape")
+    return Fragment.load(private_layout(array.shape), array, at, fill)
+
+
+def _load_broadcast(layout: Layout, array: Memref[Fragment]) -> Fragment:
     """An array as an operand: each thread reads only the elements that it needs."""
-    array = array[(None,) * (len(layout.shape) - array.ndim) + (...,)]
+    array = array.with_rank(len(layout.shape))
     for axis, extent in enumerate(array.static_shape[: len(layout.shape)]):
         layout = layout.reduced(axis) if extent == 1 else layout
     return Fragment.load(layout, array)

@@ -15,14 +15,13 @@ from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
 from nvdsl.core.hopper import Dim3
-from nvdsl.lang.values.provenance import Note
 
 
 @dataclass
 class KernelScope:
     """The kernel whose body is being traced."""
 
-    body: Any  # the block of its gpu.launch
+    body: ir.Block  # the block of its gpu.launch
     block: Dim3 | None
     cluster: Dim3
     blocks_per_sm: int | None
@@ -35,10 +34,10 @@ class KernelScope:
     # Under `mlir_gpu_launch`: by warpgroup, the registers of the roles that have been made.
     llvm_roles: dict[int, int] | None = None
     warpgroups: range | None = None  # those of the role being traced
-    initialisations: list[Any] = field(default_factory=list)  # mbarrier.init ops of the wrappers
-    uniform_ids: dict[int, Any] = field(default_factory=dict)  # by the size of the group
+    initialisations: list[ir.Operation] = field(default_factory=list)  # the wrappers' mbarrier.init
+    uniform_ids: dict[int, ir.Value] = field(default_factory=dict)  # by the size of the group
 
-    def at_entry(self) -> Any:
+    def at_entry(self) -> ir.InsertionPoint:
         """An insertion point that every thread passes first."""
         return ir.InsertionPoint.at_block_begin(self.body)
 
@@ -53,22 +52,22 @@ class KernelScope:
 
 @dataclass(eq=False)
 class Trace:
-    module: Any
+    module: ir.Module
     index_bits: int
     kernel: KernelScope | None = None
     values: int = 0  # how many have been made, to tell whether a Python loop emits anything
     unrolling: int = 1  # the product of the lengths of the Python loops under way
     symbols: dict[Hashable, int] = field(default_factory=dict)
     sizes: set[int] = field(default_factory=set)  # the symbols that are extents and ids
-    notes: list[Note] = field(default_factory=list)  # for `widening`
+    notes: list[Any] = field(default_factory=list)  # `provenance`'s, for `widening`
     python_floats: list[ir.Value] = field(default_factory=list)  # among the arguments
     python_numbers: set[ir.Value] = field(default_factory=set)  # what `int` and its kin gave
-    known_dtypes: dict[Any, DType] = field(default_factory=dict)  # since printing a type is slow
-    formatted: list[tuple[Any, str]] = field(default_factory=list)  # values inside f-strings
+    known_dtypes: dict[ir.Type, DType] = field(default_factory=dict)  # printing a type is slow
+    formatted: list[tuple[ir.Value, str]] = field(default_factory=list)  # values inside f-strings
     unbound: dict[str, str] = field(default_factory=dict)  # why a variable has no value
     unreadable: dict[str, str] = field(default_factory=dict)  # why a function was not rewritten
     # Ops that were traced again. They stay until the end, as Python may still hold their values.
-    abandoned: list[Any] = field(default_factory=list)
+    abandoned: list[ir.Operation] = field(default_factory=list)
     interrupted: BaseException | None = None  # what escaped from a run-time branch or loop
     regions: list[Any] = field(default_factory=list)  # a snapshot for each such one under way
     # For each `try` under way, what gives the exceptions that it catches. None stands for all.

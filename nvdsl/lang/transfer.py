@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -21,15 +20,27 @@ from nvdsl.emit import nvvm
 from nvdsl.emit.ops import combine, elements, emit, from_elements, pick, value, vector_of
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.trace import current_kernel
-from nvdsl.lang.values.array import Array, as_shape
 from nvdsl.lang.values.functions import summand
 from nvdsl.lang.values.ids import first_position, holds_original
-from nvdsl.lang.values.number import Number, cast, form_of, is_number, known_value, typed, unify
+from nvdsl.lang.values.memref import Memref, as_shape
+from nvdsl.lang.values.number import (
+    Boolean,
+    Integer,
+    Number,
+    Numeric,
+    Shape,
+    cast,
+    form_of,
+    is_number,
+    known_value,
+    typed,
+    unify,
+)
 
 _WIDEST_ACCESS = 16
 
 
-def same_type(numbers: Sequence[Any], count: int) -> list[Number]:
+def same_type(numbers: Sequence[Numeric], count: int) -> list[Number]:
     if len(numbers) != count:
         raise TraceError(f"each thread holds {count} values of this fragment, not {len(numbers)}")
     return unify(*numbers)
@@ -38,9 +49,9 @@ def same_type(numbers: Sequence[Any], count: int) -> list[Number]:
 class _Placement:
     """A layout laid over an array from `at` on."""
 
-    def __init__(self, layout: Layout, array: Any, at: Sequence[Any] | None) -> None:
+    def __init__(self, layout: Layout, array: object, at: Shape | None) -> None:
         current_kernel("a fragment's load or store")
-        if not isinstance(array, Array):
+        if not isinstance(array, Memref):
             raise TraceError(f"expected an array, not {array!r}")
         rank, at = len(layout.shape), None if at is None else as_shape(at)
         if at is None and array.static_shape != layout.shape:
@@ -51,7 +62,7 @@ class _Placement:
         if array.ndim != rank or len(layout.shape if at is None else at) != rank:
             raise TraceError(f"a fragment of rank {rank} cannot be placed at {at} in {array!r}")
         self.layout, self.array = layout, array
-        self.origin = [0] * rank if at is None else [*map(summand, at)]
+        self.origin: Sequence[Integer] = [0] * rank if at is None else [*map(summand, at)]
         self.extents = array.shape
         self.first = [o + p for o, p in zip(self.origin, first_position(layout), strict=True)]
         self._first_indices = [array.index_from(x) for x in self.first]
@@ -61,9 +72,9 @@ class _Placement:
         if self._is_aligned() is False:
             self.width = 1
 
-    def _is_aligned(self) -> Any:
+    def _is_aligned(self) -> Boolean:
         array, size = self.array, self.width * self.array.dtype.itemsize
-        aligned: Any = True
+        aligned: Boolean = True
         outer = zip(array.static_shape[:-1], array.strides[:-1], strict=True)
         for number in (self.origin[-1], *(stride for extent, stride in outer if extent != 1)):
             if form_of(number).multiple % self.width:
@@ -76,14 +87,14 @@ class _Placement:
             aligned &= Number(nvvm.low_address(array), dtypes.i32) % size == 0
         return aligned
 
-    def is_easy(self) -> Any:
+    def is_easy(self) -> Boolean:
         """Whether the whole tile is inside and aligned."""
         easy = self._is_aligned()
         for start, size, extent in zip(self.origin, self.layout.shape, self.extents, strict=True):
             easy &= (start >= 0) & (start <= extent - size)
         return easy
 
-    def indices(self, position: tuple[int, ...]) -> list[Any]:
+    def indices(self, position: tuple[int, ...]) -> list[ir.Value]:
         # Without the promise of no overflow, LLVM cannot fold the steps into the addresses.
         return [
             combine("arith.addi", first, step, overflowFlags="#arith.overflow<nsw>")
@@ -92,14 +103,14 @@ class _Placement:
             for first, step in zip(self._first_indices, position, strict=True)
         ]
 
-    def pieces(self) -> Iterator[tuple[int, list[Any]]]:
+    def pieces(self) -> Iterator[tuple[int, list[ir.Value]]]:
         """The first lane and the indices of each vector."""
         for lane in range(0, len(self.layout.positions), self.width):
             yield lane, self.indices(self.layout.positions[lane])
 
-    def masks(self) -> list[Any]:
+    def masks(self) -> list[Boolean]:
         """For each value, whether it is inside the array."""
-        inside: dict[tuple[int, int], Any] = {}
+        inside: dict[tuple[int, int], Boolean] = {}
         masks = []
         for position in self.layout.positions:
             for axis, step in enumerate(position):
@@ -117,7 +128,7 @@ class _Placement:
         return f"{self.width * self.array.dtype.itemsize} : i64"
 
 
-def _check_fill(fill: Number | float | np.generic, dtype: DType) -> None:
+def _check_fill(fill: Numeric, dtype: DType) -> None:
     """A float may round, but nothing may wrap round, saturate or lose its fraction."""
     if not is_number(fill):
         raise TraceError(f"fill must be a number, not {fill!r}")
@@ -141,12 +152,12 @@ def _check_fill(fill: Number | float | np.generic, dtype: DType) -> None:
         raise TraceError(f"the fill {fill} does not fit in {dtype}")
 
 
-def load(layout: Layout, array: Array, at: Sequence[Any] | None, fill: Any) -> Number:
+def load(layout: Layout, array: object, at: Shape | None, fill: Numeric) -> Number:
     place = _Placement(layout, array, at)
-    dtype = array.dtype
+    dtype = place.array.dtype
     _check_fill(fill, dtype)
 
-    def element(indices: list[Any]) -> Number:
+    def element(indices: list[ir.Value]) -> Number:
         return Number(value("memref.load", dtype.mlir, array, indices), dtype)
 
     def whole() -> Number:
@@ -172,9 +183,9 @@ def load(layout: Layout, array: Array, at: Sequence[Any] | None, fill: Any) -> N
     return choose(place.is_easy(), whole, masked)
 
 
-def store(layout: Layout, values: Number, array: Array, at: Sequence[Any] | None) -> None:
+def store(layout: Layout, values: Number, array: object, at: Shape | None) -> None:
     place = _Placement(layout, array, at)
-    values = cast(values, array.dtype)
+    values = cast(values, place.array.dtype)
 
     def whole() -> None:
         scalars = elements(values) if place.width == 1 else []

@@ -17,6 +17,7 @@ from nvdsl.lang.flow.operators import binary, holder, unary
 from nvdsl.lang.flow.patterns import matches, pattern, store
 from nvdsl.lang.flow.presence import settable, whole
 from nvdsl.lang.flow.state import NOTHING
+from nvdsl.lang.protocols import Nameable, Role
 from nvdsl.lang.values.printing import shown
 
 # fmt: off
@@ -55,9 +56,9 @@ def while_(test: Callable[[], object], body: Callable[[], None], stopped: loops.
 def with_(manager: Any, body: Callable[[object], None]) -> bool:
     """A `with` statement, and whether its body may not have run to its end.
 
-    A manager with a `trace_region` method decides who runs the body.
+    A `Role` decides who runs the body.
     """
-    if hasattr(manager, "trace_region"):
+    if isinstance(manager, Role):
         with run_time_body():
             manager.trace_region(body)
         return True
@@ -79,6 +80,6 @@ def with_(manager: Any, body: Callable[[object], None]) -> bool:
 
 
 def named(name: str, item: Any) -> Any:
-    if hasattr(type(item), "name_after"):
+    if isinstance(item, Nameable):
         item.name_after(name)
     return item

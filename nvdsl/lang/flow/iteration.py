@@ -22,6 +22,7 @@ from nvdsl.lang.flow.lookups import size
 from nvdsl.lang.flow.loops import Body, Range, Stopped
 from nvdsl.lang.flow.operators import binary
 from nvdsl.lang.flow.state import NOTHING
+from nvdsl.lang.protocols import DeviceIterable
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import summand
 from nvdsl.lang.values.number import Number, Operators, cast, is_number, where
@@ -31,7 +32,7 @@ Pairs = Callable[[Iterable[Any]], Iterable[tuple[Any, Callable[[], Any]]]]
 
 
 def _on_device(iterable: object) -> bool:
-    return hasattr(type(iterable), "trace_loop")
+    return isinstance(iterable, DeviceIterable)
 
 
 def _own(iterable: Any) -> Any:

@@ -22,9 +22,11 @@ from nvdsl.lang.flow.control import branch, run_time_region, skipped
 from nvdsl.lang.flow.iterators import for_each
 from nvdsl.lang.flow.presence import whole
 from nvdsl.lang.flow.snapshot import Snapshot
+from nvdsl.lang.protocols import DeviceIterable
 from nvdsl.lang.trace import current, tentatively
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.number import (
+    Integer,
     Number,
     cast,
     common_dtype,
@@ -84,7 +86,7 @@ class Range:
     `unroll` asks the compiler to unroll it that many times; 1 forbids unrolling.
     """
 
-    def __init__(self, *bounds: Any, unroll: int | None = None) -> None:
+    def __init__(self, *bounds: Integer, unroll: int | None = None) -> None:
         if not 1 <= len(bounds) <= 3:
             raise TraceError(f"nv.range takes 1 to 3 arguments, not {len(bounds)}")
         if unroll is not None and not (isinstance(unroll, int) and unroll >= 1):
@@ -104,7 +106,7 @@ class Range:
         )
         self.backwards = False
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Number]:
         raise TraceError(
             "a run-time range can only be the direct subject of a `for` statement, "
             "in a function whose source nvdsl can read"
@@ -115,7 +117,7 @@ class Range:
         other.backwards = not self.backwards
         return other
 
-    def count(self) -> Any:
+    def count(self) -> Integer:
         """How many times it runs."""
         start, stop, step = self.start, self.stop, self.step
         if not any(isinstance(x, Number) for x in (start, stop, step)):
@@ -208,8 +210,8 @@ def unless(jumped: Any, rest: Callable[[], Any]) -> None:
 
 
 def for_(iterable: Any, body: Body, stopped: Stopped = None) -> None:
-    """A `for` statement. An iterable with a `trace_loop` method makes its own device loop."""
-    if hasattr(type(iterable), "trace_loop"):
+    """A `for` statement. A `DeviceIterable` makes its own device loop."""
+    if isinstance(iterable, DeviceIterable):
         iterable.trace_loop(body, stopped)
         return
     unrolling = _Unrolling(len(iterable) if isinstance(iterable, Sized) else 0)

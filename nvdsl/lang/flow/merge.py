@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import math
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -25,7 +26,7 @@ from nvdsl.lang.flow.state import (
     unflatten,
 )
 from nvdsl.lang.trace import current
-from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.memref import Memref
 from nvdsl.lang.values.number import Number, cast, common_dtype, is_number
 
 
@@ -89,6 +90,7 @@ class Carrier:
     dtype: DType | None = None
     length: int | None = None
     alignment: int = 0  # of an array
+    array_class: builtins.type[Memref] = Memref
 
     @staticmethod
     def of_numbers(dtype: DType, length: int | None) -> Carrier:
@@ -106,8 +108,9 @@ class Carrier:
         if len(kinds) > 1:
             raise Unmergeable(f"it has the types {' and '.join(sorted(k for k, _ in kinds))}")
         first = leaves[0]
-        if isinstance(first, Array):
-            return Carrier(first.type, first.dtype, None, math.gcd(*(x.alignment for x in leaves)))
+        if isinstance(first, Memref):
+            alignment = math.gcd(*(x.alignment for x in leaves))
+            return Carrier(first.type, first.dtype, None, alignment, type(first))
         return Carrier(first.type)
 
     def widened(self, other: Carrier) -> Carrier:
@@ -125,7 +128,7 @@ class Carrier:
         if self.dtype is None:
             return raw
         if self.alignment:
-            return Array(raw, self.dtype, alignment=self.alignment)
+            return self.array_class(raw, self.dtype, alignment=self.alignment)
         return Number(raw, self.dtype)
 
 

@@ -37,6 +37,7 @@ from mlir import ir
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.flow import hidden
 from nvdsl.lang.flow.state import UNBOUND, Slot, built_in_base, same
+from nvdsl.lang.protocols import Handle
 from nvdsl.lang.syntax.source import is_users
 from nvdsl.lang.trace import current
 from nvdsl.lang.values.number import LITERALS
@@ -212,8 +213,8 @@ class Snapshot:
             self._visit_class(item)
         elif isinstance(item, ModuleType):
             self._visit_module(item)
-        elif hasattr(kind, "run_time_fields") and not is_users(kind):
-            for attribute in kind.run_time_fields:
+        elif isinstance(item, Handle) and not is_users(kind):
+            for attribute in item.run_time_fields:
                 self._watch(Slot(vars(item), attribute, name, item))
         elif isinstance(item, _CACHED_FUNCTION):
             self._visit_cache(item, name)

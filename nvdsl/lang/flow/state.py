@@ -11,6 +11,7 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.lang.protocols import Handle
 from nvdsl.lang.syntax.source import is_users
 from nvdsl.lang.values.number import LITERALS, Number
 
@@ -153,7 +154,7 @@ def parts_of(item: object) -> Iterator[object]:
 
 
 def is_mutable(part: object) -> bool:
-    if hasattr(type(part), "run_time_fields"):
+    if isinstance(part, Handle):
         return getattr(type(part), "changes_in_place", False)
     parameters = getattr(type(part), "__dataclass_params__", None)
     return not parameters.frozen if parameters else isinstance(part, (list, dict))
@@ -161,8 +162,8 @@ def is_mutable(part: object) -> bool:
 
 def _fields(item: object) -> tuple[str, ...]:
     kind = type(item)
-    if hasattr(kind, "run_time_fields"):
-        return kind.run_time_fields
+    if isinstance(item, Handle):
+        return item.run_time_fields
     is_record = dataclasses.is_dataclass(kind) and is_users(kind)
     return tuple(fields_of(item)) if is_record else ()
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from mlir import ir
 
 from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DTypeLike
 from nvdsl.core.errors import TraceError
-from nvdsl.lang.values.number import dtype_of, integer, is_number, typed
+from nvdsl.lang.values.number import Number, Numeric, dtype_of, integer, is_number, typed
 
 
-def const(value: Any, ty: Any = None) -> Any:
+def const(value: Numeric, ty: DTypeLike | None = None) -> Number:
     """An `arith.constant` of type `ty`: by default index, or f32 for a float.
 
     A run-time value passes through unchanged.
@@ -28,7 +28,7 @@ def const(value: Any, ty: Any = None) -> Any:
     return typed(value, dtype)
 
 
-def get_type_size(ty: Any) -> int:
+def get_type_size(ty: DTypeLike) -> int:
     """The bytes of an element type, or of a memref type with a static shape."""
     if not isinstance(ty, ir.ShapedType):
         return dtypes.as_dtype(ty).itemsize

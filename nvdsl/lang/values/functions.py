@@ -5,25 +5,54 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.emit.ops import value
-from nvdsl.lang.values.number import Number, cast, elementwise, record, require_arithmetic, unify
+from nvdsl.lang.protocols import Elementwise
+from nvdsl.lang.values.number import (
+    Number,
+    Numeric,
+    Operand,
+    cast,
+    elementwise,
+    record,
+    require_arithmetic,
+    unify,
+)
 
 T = TypeVar("T")
+N = TypeVar("N", bound=Number)
 _NEGATED = (dtypes.i32, dtypes.i64, dtypes.index)
 _APPROXIMATE = "#arith.fastmath<afn>"
 
 
-def _any_traced(*numbers: Any) -> bool:
+class _Unary(Protocol):
+    @overload
+    def __call__(self, x: N, *, fast: bool = False) -> N: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, x: Numeric, *, fast: bool = False) -> float: ...
+    @overload
+    def __call__(self, x: Elementwise[T], *, fast: bool = False) -> T: ...
+
+
+class _Rounding(Protocol):
+    @overload
+    def __call__(self, x: N) -> N: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, x: Numeric) -> float: ...
+    @overload
+    def __call__(self, x: Elementwise[T]) -> T: ...
+
+
+def _any_traced(*numbers: object) -> bool:
     return any(isinstance(x, Number) for x in numbers)
 
 
-def _float_op(name: str, *numbers: Any, fast: bool = False) -> Number:
+def _float_op(name: str, *numbers: object, fast: bool = False) -> Number:
     """Narrow floats and integers are computed in f32; a narrow float is rounded back."""
     operands = unify(*numbers)
     given = operands[0].dtype
@@ -35,24 +64,24 @@ def _float_op(name: str, *numbers: Any, fast: bool = False) -> Number:
     return cast(result, given if given.is_float else working)
 
 
-def _unary(name: str, on_host: Callable[[Any], Any], fast_form: str = "") -> Callable[..., Any]:
-    def function(x: Any, *, fast: bool = False) -> Any:
+def _unary(name: str, on_host: Callable[[Any], Any], fast_form: str = "") -> _Unary:
+    def function(x: Operand, *, fast: bool = False) -> Operand:
         return _float_op(name, x, fast=fast) if _any_traced(x) else float(on_host(x))
 
     function.__name__ = function.__qualname__ = short = name.removeprefix("math.")
     function.__doc__ = f"`{short}(x)`." + (fast_form and f" With `fast`, one `{fast_form}`.")
-    return elementwise(function)
+    return elementwise(function)  # type: ignore[return-value]
 
 
-def _rounding(name: str, on_host: Callable[[Any], Any], summary: str) -> Callable[..., Any]:
-    def function(x: Any) -> Any:
-        if not _any_traced(x):
+def _rounding(name: str, on_host: Callable[[Any], Any], summary: str) -> _Rounding:
+    def function(x: Operand) -> Operand:
+        if not isinstance(x, Number):
             return on_host(x).item()
         return _float_op(name, x) if x.dtype.is_float else x
 
     function.__name__ = function.__qualname__ = on_host.__name__
     function.__doc__ = f"The whole number {summary}, in `x`'s own type."
-    return elementwise(function)
+    return elementwise(function)  # type: ignore[return-value]
 
 
 exp = _unary("math.exp", np.exp, "ex2.approx")
@@ -74,12 +103,36 @@ trunc = _rounding("math.trunc", np.trunc, "next to `x` towards zero")
 rint = _rounding("math.roundeven", np.rint, "nearest to `x`, the even one in a tie")
 
 
+@overload
+def divide(a: float, b: float, *, fast: bool = False) -> float: ...
+@overload
+def divide(a: N, b: Numeric, *, fast: bool = False) -> N: ...
+@overload
+def divide(a: Numeric, b: N, *, fast: bool = False) -> N: ...
+@overload
+def divide(a: Elementwise[T], b: Operand, *, fast: bool = False) -> T: ...
+@overload
+def divide(a: Operand, b: Elementwise[T], *, fast: bool = False) -> T: ...
 @elementwise
 def divide(a: Any, b: Any, *, fast: bool = False) -> Any:
     """`a / b` in floating point. With `fast`, one `div.approx`, good to two last places."""
     return _float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else a / b
 
 
+@overload
+def fma(a: float, b: float, c: float) -> float: ...
+@overload
+def fma(a: N, b: Numeric, c: Numeric) -> N: ...
+@overload
+def fma(a: Numeric, b: N, c: Numeric) -> N: ...
+@overload
+def fma(a: Numeric, b: Numeric, c: N) -> N: ...
+@overload
+def fma(a: Elementwise[T], b: Operand, c: Operand) -> T: ...
+@overload
+def fma(a: Operand, b: Elementwise[T], c: Operand) -> T: ...
+@overload
+def fma(a: Operand, b: Operand, c: Elementwise[T]) -> T: ...
 @elementwise
 def fma(a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded once."""
@@ -89,7 +142,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return _float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
 
 
-def _extreme(a: Any, b: Any, floating: str, signed: str, unsigned: str) -> Number:
+def _extreme(a: object, b: object, floating: str, signed: str, unsigned: str) -> Number:
     a, b = unify(a, b)
     dtype = a.dtype
     require_arithmetic(dtype)
@@ -98,6 +151,18 @@ def _extreme(a: Any, b: Any, floating: str, signed: str, unsigned: str) -> Numbe
     return record(Number(value(name, a.type, a, b), dtype), redo, a, b)
 
 
+@overload
+def maximum(a: int, b: int) -> int: ...
+@overload
+def maximum(a: float, b: float) -> float: ...
+@overload
+def maximum(a: N, b: Numeric) -> N: ...
+@overload
+def maximum(a: Numeric, b: N) -> N: ...
+@overload
+def maximum(a: Elementwise[T], b: Operand) -> T: ...
+@overload
+def maximum(a: Operand, b: Elementwise[T]) -> T: ...
 @elementwise
 def maximum(a: Any, b: Any) -> Any:
     """The greater of two, or NaN if either is one, as in NumPy."""
@@ -106,6 +171,18 @@ def maximum(a: Any, b: Any) -> Any:
     return _extreme(a, b, "arith.maximumf", "arith.maxsi", "arith.maxui")
 
 
+@overload
+def minimum(a: int, b: int) -> int: ...
+@overload
+def minimum(a: float, b: float) -> float: ...
+@overload
+def minimum(a: N, b: Numeric) -> N: ...
+@overload
+def minimum(a: Numeric, b: N) -> N: ...
+@overload
+def minimum(a: Elementwise[T], b: Operand) -> T: ...
+@overload
+def minimum(a: Operand, b: Elementwise[T]) -> T: ...
 @elementwise
 def minimum(a: Any, b: Any) -> Any:
     """The lesser of two, or NaN if either is one, as in NumPy."""
@@ -114,16 +191,40 @@ def minimum(a: Any, b: Any) -> Any:
     return _extreme(a, b, "arith.minimumf", "arith.minsi", "arith.minui")
 
 
+@overload
+def isnan(x: float) -> bool: ...
+@overload
+def isnan(x: Number) -> Number: ...
+@overload
+def isnan(x: Elementwise[T]) -> T: ...
 def isnan(x: Any) -> Any:
     """Whether `x` is a NaN."""
     return x != x
 
 
+@overload
+def isinf(x: float) -> bool: ...
+@overload
+def isinf(x: Number) -> Number: ...
+@overload
+def isinf(x: Elementwise[T]) -> T: ...
 def isinf(x: Any) -> Any:
     """Whether `x` is infinite."""
     return abs(x) == math.inf
 
 
+@overload
+def cdiv(a: int, b: int) -> int: ...
+@overload
+def cdiv(a: float, b: float) -> float: ...
+@overload
+def cdiv(a: N, b: Numeric) -> N: ...
+@overload
+def cdiv(a: Numeric, b: N) -> N: ...
+@overload
+def cdiv(a: Elementwise[T], b: Operand) -> T: ...
+@overload
+def cdiv(a: Operand, b: Elementwise[T]) -> T: ...
 def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up: how many pieces of `b` cover `a`."""
     kinds = [getattr(x, "dtype", None) for x in (a, b)]
@@ -149,4 +250,4 @@ def summand(x: T) -> T:
     dtype = getattr(x, "dtype", None)
     if not isinstance(dtype, DType) or dtype.bits >= 32:
         return x
-    return cast(x, dtypes.f32 if dtype.is_float else dtypes.i32)
+    return cast(x, dtypes.f32 if dtype.is_float else dtypes.i32)  # type: ignore[return-value]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
@@ -13,7 +12,7 @@ from nvdsl.emit import nvvm
 from nvdsl.emit.ops import value
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.affine import Affine
-from nvdsl.lang.values.number import Number, cast
+from nvdsl.lang.values.number import Boolean, Integer, Number, cast
 
 
 @dataclass(frozen=True)
@@ -22,24 +21,24 @@ class Axes:
 
     op: str
 
-    def _read(self, axis: str) -> Any:
+    def _read(self, axis: str) -> Number:
         current_kernel(f"nv.{self.op.removeprefix('gpu.')}")
         raw = value(self.op, "index", dimension=f"#gpu<dim {axis}>")
         return cast(Number(raw, dtypes.index, Affine.size((self.op, axis))), current().integer)
 
     @property
-    def x(self) -> Any:
+    def x(self) -> Number:
         return self._read("x")
 
     @property
-    def y(self) -> Any:
+    def y(self) -> Number:
         return self._read("y")
 
     @property
-    def z(self) -> Any:
+    def z(self) -> Number:
         return self._read("z")
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Number]:
         return map(self._read, "xyz")
 
 
@@ -49,17 +48,17 @@ block_dim = Axes("gpu.block_dim")
 grid_dim = Axes("gpu.grid_dim")
 
 
-def thread_rank() -> Any:
+def thread_rank() -> Number:
     """This thread's number in its block, x fastest, as an i32."""
     block = current_kernel("nv.thread_rank").block
     raw = nvvm.thread_in_block(flat=block is not None and block[1:] == (1, 1))
     return Number(raw, dtypes.i32, Affine.size("thread_rank"))
 
 
-def first_position(layout: Layout) -> list[Any]:
+def first_position(layout: Layout) -> list[Integer]:
     """Where this thread's first value of `layout` lies, along each axis."""
-    position: list[Any] = [0] * len(layout.shape)
-    rest = thread_rank() if layout.threads else 0
+    position: list[Integer] = [0] * len(layout.shape)
+    rest: Integer = thread_rank() if layout.threads else 0
     if layout.threads and layout.thread_count > (current_kernel("a fragment").threads or 1024):
         raise TraceError(
             f"a fragment of {layout.shape} is spread over {layout.thread_count} threads, "
@@ -72,9 +71,9 @@ def first_position(layout: Layout) -> list[Any]:
     return position
 
 
-def holds_original(layout: Layout) -> Any:
+def holds_original(layout: Layout) -> Boolean:
     """Whether this thread is the first of those that hold copies of the same elements."""
-    original: Any = True
+    original: Boolean = True
     below = 1
     for extent, axis, _ in layout.threads:
         if axis is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,19 +11,22 @@ from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.namesakes import to_int
-from nvdsl.lang.values.number import Number, form_of, known_value, where, whole
+from nvdsl.lang.values.number import Integer, Number, form_of, known_value, where, whole
+
+Index: TypeAlias = Integer | slice | EllipsisType | None
+Key: TypeAlias = Index | tuple[Index, ...]
 
 
 class Window(NamedTuple):
     """What an index selects along one axis."""
 
-    start: Any
-    size: Any
+    start: Integer
+    size: Integer
     step: int = 1
     kept: bool = True
 
 
-def window(key: Any, extent: Any, axis: int) -> Window:
+def window(key: Index, extent: Integer, axis: int) -> Window:
     """Constants behave as in Python. Run-time indices do not wrap, and a slice whose size is
     static keeps that size, so it must lie inside the array."""
     if not isinstance(key, slice):
@@ -36,7 +40,7 @@ def window(key: Any, extent: Any, axis: int) -> Window:
         chosen = range(extent)[key.start : key.stop : step]
         return Window(chosen.start if chosen else 0, len(chosen), step)
 
-    def bound(given: Any, default: Any) -> Any:
+    def bound(given: Integer | None, default: Integer) -> Integer:
         if given is None:
             return default
         return given + extent if not isinstance(given, Number) and given < 0 else given
@@ -48,14 +52,13 @@ def window(key: Any, extent: Any, axis: int) -> Window:
         return Window(start, len(range(0, length.constant, step)), step)
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
-    def clipped(given: Any, position: Any) -> Any:
+    def clipped(given: Integer, position: Integer) -> Integer:
         if isinstance(given, Number):
-            given = to_int(
-                whole(given, "a slice's bound")
-            )  # a distance needs a sign, and more than a few bits
+            # A distance needs a sign, and more than a few bits.
+            given = to_int(whole(given, "a slice's bound"))
             position = where(given < 0, given + extent, given)
         elif isinstance(given, np.integer):
-            position = bound(int(given), None)
+            position = bound(int(given), 0)
         return maximum(minimum(position, high), low)
 
     if key.stop is not None:
@@ -67,7 +70,7 @@ def window(key: Any, extent: Any, axis: int) -> Window:
     return Window(start, maximum(-((start - stop) // step), 0), step)
 
 
-def _constant_index(key: Any, extent: Any, axis: int) -> Any:
+def _constant_index(key: object, extent: Integer, axis: int) -> Integer:
     index = None if isinstance(key, bool) else known_value(key)
     if index is None:
         raise TraceError(f"an index must be an integer or a slice, not {key!r}")
@@ -76,9 +79,9 @@ def _constant_index(key: Any, extent: Any, axis: int) -> Any:
     return index + extent if index < 0 else index
 
 
-def full_key(key: Any, rank: int) -> list[Any]:
+def full_key(key: Key, rank: int) -> list[Index]:
     """One index for each axis, with the `None`s left in."""
-    keys = list(key) if isinstance(key, tuple) else [key]
+    keys: list[Index] = list(key) if isinstance(key, tuple) else [key]
     missing = rank - sum(k is not None and k is not Ellipsis for k in keys)
     if missing < 0:
         raise TraceError(f"{rank - missing} indices for an array of rank {rank}")

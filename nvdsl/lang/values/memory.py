@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from mlir import ir
 
 from nvdsl.core import dtypes, hopper
-from nvdsl.core.dtypes import DType
+from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import SHARED_SPACE, constant, emit, value
 from nvdsl.lang.trace import current_kernel, require_host
 from nvdsl.lang.values.array import Array, as_index, as_shape, memref_type, mixed
-from nvdsl.lang.values.number import form_of, known_value, static_int
+from nvdsl.lang.values.memref import static_shape
+from nvdsl.lang.values.number import Integer, Shape, form_of, known_value
 
 _LOCAL_BYTES = 512 * 1024
 _SHARED_BASE_ALIGNMENT = 1024
 
 
-def static_shape(shape: Any, what: str) -> tuple[int, ...]:
-    extents = tuple(static_int(extent, f"an extent of {what}") for extent in as_shape(shape))
-    if min(extents, default=1) < 1:
-        raise TraceError(f"{what} has the shape {extents}; every extent must be at least 1")
-    return extents
-
-
-def reserve_shared(size: int, alignment: int, name: str | None) -> tuple[int, Any]:
+def reserve_shared(size: int, alignment: int, name: str | None) -> tuple[int, ir.Operation]:
     """Take `size` bytes. Return their offset, and the op that records them for reports."""
     kernel = current_kernel("allocating shared memory")
     offset = -(-kernel.shared_bytes // alignment) * alignment
@@ -40,7 +33,9 @@ def reserve_shared(size: int, alignment: int, name: str | None) -> tuple[int, An
     return offset, marker
 
 
-def shared_view(shape: tuple[int, ...], dtype: DType, offset: Any, memory: Any = None) -> Array:
+def shared_view(
+    shape: tuple[int, ...], dtype: DType, offset: Integer, memory: ir.Value | None = None
+) -> Array:
     """The array that starts `offset` bytes into shared memory."""
     memory = nvvm.dynamic_shared_memory() if memory is None else memory
     kind = memref_type(shape, dtype, space=ir.Attribute.parse(SHARED_SPACE))
@@ -51,7 +46,7 @@ def shared_view(shape: tuple[int, ...], dtype: DType, offset: Any, memory: Any =
     return view
 
 
-def shared(shape: Any, dtype: Any, *, name: str | None = None) -> Array:
+def shared(shape: Shape, dtype: DTypeLike, *, name: str | None = None) -> Array:
     """A row-major array in the block's shared memory, uninitialised and aligned for TMA.
 
     It lasts for the whole kernel. Reports call it `name`, or the variable it is assigned to.
@@ -65,7 +60,9 @@ def shared(shape: Any, dtype: Any, *, name: str | None = None) -> Array:
     return array
 
 
-def get_dynamic_shared_memory(shape: Any = None, ty: Any = None, offset: Any = 0) -> Any:
+def get_dynamic_shared_memory(
+    shape: Shape | None = None, ty: DTypeLike | None = None, offset: Integer = 0
+) -> Array:
     """A view `offset` bytes into the `smem` bytes that the launch asked for; or all, as bytes."""
     kernel = current_kernel("get_dynamic_shared_memory")
     if shape is None:
@@ -84,7 +81,7 @@ def get_dynamic_shared_memory(shape: Any = None, ty: Any = None, offset: Any = 0
     return shared_view(extents, dtype, offset)
 
 
-def local(shape: Any, dtype: Any) -> Array:
+def local(shape: Shape, dtype: DTypeLike) -> Array:
     """An uninitialised array private to each thread.
 
     It stays in registers as long as every index is a constant once loops are unrolled.
@@ -103,7 +100,7 @@ def local(shape: Any, dtype: Any) -> Array:
     return Array(raw, dtype, alignment=16)
 
 
-def scratch(shape: Any, dtype: Any, *, zeroed: bool = False) -> Array:
+def scratch(shape: Shape, dtype: DTypeLike, *, zeroed: bool = False) -> Array:
     """A device array that lasts until the host function returns, to pass between kernels."""
     require_host("nv.scratch")
     dtype = dtypes.as_dtype(dtype)

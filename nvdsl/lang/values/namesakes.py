@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import reduce
-
-import numpy as np
 
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.trace import current
 from nvdsl.lang.values import functions
-from nvdsl.lang.values.number import Number, assert_all, cast, elementwise, where
+from nvdsl.lang.values.number import NUMPY_FUNCTIONS, Number, assert_all, cast, elementwise, where
 
 Function = Callable[..., object]
 
@@ -48,7 +46,7 @@ def _round(x: Number, ndigits: int | None = None) -> Number:
     return to_int(functions.rint(x))
 
 
-def _log(x: Number | float, *base: Number | float) -> Number:
+def _log(x: Number | float, *base: Number | float) -> Number | float:
     logarithms = [functions.log(to_float(each)) for each in (x, *base)]
     return reduce(operator.truediv, logarithms)
 
@@ -91,7 +89,7 @@ def _logical(function: Function) -> Function:
     return lambda *numbers: function(*(cast(x, dtypes.bool_) for x in numbers))
 
 
-_NUMPY: dict[str, Function] = {
+NUMPY_FUNCTIONS |= {
     **{pair.split(":")[0]: getattr(operator, pair.split(":")[1]) for pair in _OPERATORS.split()},
     **{name: getattr(functions, name) for name in _SHARED.split()},
     "divmod": divmod,
@@ -108,22 +106,3 @@ _NUMPY: dict[str, Function] = {
     "shape": lambda x: getattr(x, "shape", ()),
     "ndim": lambda x: len(getattr(x, "shape", ())),
 }
-
-
-def call_numpy(name: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
-    """`np.name(*arguments)`. An operator whose left operand is a NumPy scalar comes here too."""
-    if name not in _NUMPY:
-        raise TraceError(f"np.{name} cannot take run-time values; use nvdsl's functions")
-    if keywords:
-        raise TraceError(f"np.{name} of a run-time value takes no {next(iter(keywords))}=")
-    if name in ("where", "clip") and (len(arguments) != 3 or any(x is None for x in arguments)):
-        raise TraceError(f"np.{name} of a run-time value takes three numbers")
-    operands = [x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in arguments]
-    if any(isinstance(x, np.ndarray) for x in operands):
-        raise TraceError(
-            f"np.{name} cannot combine a NumPy array with a run-time value; "
-            "pass the array as an argument, or use nv.vector"
-        )
-    if isinstance(operands[0], np.generic) and len(operands) == 2:
-        operands[0] = cast(operands[0], dtypes.as_dtype(operands[0].dtype))  # or it would come back
-    return _NUMPY[name](*operands)

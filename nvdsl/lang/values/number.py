@@ -7,76 +7,112 @@ import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, NoReturn, ParamSpec
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeGuard,
+    TypeVar,
+    overload,
+    runtime_checkable,
+)
 
 import ml_dtypes
 import numpy as np
 from mlir import ir
 
 from nvdsl.core import dtypes
-from nvdsl.core.dtypes import DType
+from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError, user_line
 from nvdsl.emit.ops import constant, defining_op, emit, value, vector_of
+from nvdsl.lang.protocols import ByClass, Elementwise
 from nvdsl.lang.trace import active_trace, current
 from nvdsl.lang.values import arithmetic
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.provenance import NOTE, Kind, Note, locate
 
 P = ParamSpec("P")
+T = TypeVar("T")
+N = TypeVar("N", bound="Number")
+Other = TypeVar("Other", contravariant=True)
+Result = TypeVar("Result", covariant=True)
 LITERALS = (bool, int, float, np.number, np.bool_, *(dtype.numpy.type for dtype in dtypes.ALL))
 FORMAT_MARK = "\0"
 _MOST_VALUES = 500_000
 _AFFINE = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _MAY_WRAP = ("+", "-", "*", "<<", "**", "//")
+# By name, what NumPy's functions do with run-time values. `namesakes` fills it.
+NUMPY_FUNCTIONS: dict[str, Callable[..., object]] = {}
 
 
-def elementwise(function: Callable[P, Any]) -> Callable[P, Any]:
-    """Let a function of numbers take fragments too."""
+def elementwise(function: Callable[P, T]) -> Callable[P, T]:
+    """Let a function of numbers take fragments too, and then give one."""
 
     @wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
         for argument in args:
-            if hasattr(argument, "apply_elementwise"):
-                return argument.apply_elementwise(lambda *xs: function(*xs, **kwargs), args)
+            if type(argument) is not Number and isinstance(argument, Elementwise):
+                return argument.apply_elementwise(lambda *xs: function(*xs, **kwargs), args)  # type: ignore[arg-type]
         return function(*args, **kwargs)
 
     return dispatch
 
 
-def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Any, Any], Any]:
+class _Method(Protocol[Other, Result]):
+    def __call__(self, other: Other, /) -> Result: ...
+
+
+def _operator(symbol: str, *, reflected: bool = False) -> Any:
     @elementwise
-    def apply(a: Any, b: Any) -> Any:
+    def apply(a: Numeric, b: Numeric) -> Number:
         return binary(symbol, b, a) if reflected else binary(symbol, a, b)
 
     return apply
 
 
-class Operators:
-    """Python's arithmetic, for numbers and for whatever has `apply_elementwise`."""
+class Operators(Generic[Other, Result]):
+    """Python's arithmetic with an `Other`, for numbers and for whatever is `Elementwise`."""
 
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
-    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
-    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
-    __pow__, __rpow__ = _operator("**"), _operator("**", reflected=True)
-    __and__, __rand__ = _operator("&"), _operator("&", reflected=True)
-    __or__, __ror__ = _operator("|"), _operator("|", reflected=True)
-    __xor__, __rxor__ = _operator("^"), _operator("^", reflected=True)
-    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", reflected=True)
-    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", reflected=True)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, ("<", "<=", ">", ">="))
-    __eq__: Any = _operator("==")
-    __ne__: Any = _operator("!=")
+    __add__: _Method[Other, Result] = _operator("+")
+    __radd__: _Method[Other, Result] = _operator("+", reflected=True)
+    __sub__: _Method[Other, Result] = _operator("-")
+    __rsub__: _Method[Other, Result] = _operator("-", reflected=True)
+    __mul__: _Method[Other, Result] = _operator("*")
+    __rmul__: _Method[Other, Result] = _operator("*", reflected=True)
+    __truediv__: _Method[Other, Result] = _operator("/")
+    __rtruediv__: _Method[Other, Result] = _operator("/", reflected=True)
+    __floordiv__: _Method[Other, Result] = _operator("//")
+    __rfloordiv__: _Method[Other, Result] = _operator("//", reflected=True)
+    __mod__: _Method[Other, Result] = _operator("%")
+    __rmod__: _Method[Other, Result] = _operator("%", reflected=True)
+    __pow__: _Method[Other, Result] = _operator("**")
+    __rpow__: _Method[Other, Result] = _operator("**", reflected=True)
+    __and__: _Method[Other, Result] = _operator("&")
+    __rand__: _Method[Other, Result] = _operator("&", reflected=True)
+    __or__: _Method[Other, Result] = _operator("|")
+    __ror__: _Method[Other, Result] = _operator("|", reflected=True)
+    __xor__: _Method[Other, Result] = _operator("^")
+    __rxor__: _Method[Other, Result] = _operator("^", reflected=True)
+    __lshift__: _Method[Other, Result] = _operator("<<")
+    __rlshift__: _Method[Other, Result] = _operator("<<", reflected=True)
+    __rshift__: _Method[Other, Result] = _operator(">>")
+    __rrshift__: _Method[Other, Result] = _operator(">>", reflected=True)
+    __lt__: _Method[Other, Result] = _operator("<")
+    __le__: _Method[Other, Result] = _operator("<=")
+    __gt__: _Method[Other, Result] = _operator(">")
+    __ge__: _Method[Other, Result] = _operator(">=")
+    __eq__: _Method[object, Result] = _operator("==")  # type: ignore[assignment]
+    __ne__: _Method[object, Result] = _operator("!=")  # type: ignore[assignment]
 
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object
     ) -> object:
-        from nvdsl.lang.values.namesakes import call_numpy
-
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return call_numpy(name, inputs, keywords)
+        return _call_numpy(name, inputs, keywords)
 
     def __array_function__(
         self,
@@ -85,58 +121,73 @@ class Operators:
         arguments: Sequence[object],
         keywords: Mapping[str, object],
     ) -> object:
-        from nvdsl.lang.values.namesakes import call_numpy
+        return _call_numpy(function.__name__, arguments, keywords)
 
-        return call_numpy(function.__name__, arguments, keywords)
+    def __neg__(self) -> Result:
+        return self._map(_negate)
 
-    def __neg__(self) -> Any:
-        return _negate(self)
+    def __pos__(self) -> Result:
+        return self  # type: ignore[return-value]
 
-    def __pos__(self) -> Any:
-        return self
+    def __abs__(self) -> Result:
+        return self._map(_absolute)
 
-    def __abs__(self) -> Any:
-        return _absolute(self)
+    def __invert__(self) -> Result:
+        return self._map(_invert)
 
-    def __invert__(self) -> Any:
-        return _invert(self)
-
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: Other) -> tuple[Result, Result]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> Any:
-        return other // self, other % self
+    def __rdivmod__(self, other: Other) -> tuple[Result, Result]:
+        return self.__rfloordiv__(other), self.__rmod__(other)
 
-    def astype(self, dtype: Any) -> Any:
+    def astype(self, dtype: DTypeLike) -> Result:
         """Convert as NumPy does, except that a float saturates in an integer or FP8."""
-        return typed(self, dtypes.as_dtype(dtype))
+        return self._map(typed, dtypes.as_dtype(dtype))
 
-    def bit_count(self) -> Any:
+    def bit_count(self) -> Result:
         """`popc`: the number of ones in the absolute value, as for Python's integers."""
-        return _count_ones(self)
+        return self._map(_count_ones)
 
-    def view(self, dtype: Any) -> Any:
+    def view(self, dtype: DTypeLike) -> Result:
         """The same bits, as another type of the same width."""
-        return _reinterpret(self, dtypes.as_dtype(dtype))
+        return self._map(_reinterpret, dtypes.as_dtype(dtype))
+
+    def _map(self, function: Callable[..., Any], *settings: object) -> Result:
+        return function(self, *settings)
 
 
-def with_operators(cls: type) -> Any:
-    """The bindings' classes allow no second base, so a subclass gets the methods by copy."""
-    for name, member in vars(Operators).items():
-        if callable(member) and name not in vars(cls):
-            setattr(cls, name, member)
-    return cls
+if TYPE_CHECKING:
+    # The bindings' stubs are not visible to a user's checker, so this declares what nvdsl uses.
+    class Value(Operators[Other, Result]):
+        type: ir.Type
+        owner: ir.Operation
+        context: ir.Context
+        location: ir.Location
+        uses: ir.OpOperandIterator
+
+        def __init__(self, raw: ir.Value) -> None: ...
+        def replace_all_uses_with(self, other: ir.Value) -> None: ...
+
+else:
+
+    class Value(ir.Value):
+        """An MLIR value with `Operators`. They are copied, as the bindings allow no second base."""
+
+    for _name, _member in vars(Operators).items():
+        if callable(_member):
+            setattr(Value, _name, _member)
 
 
-@with_operators
-class Number(ir.Value):
-    """A value known only at run time. One with a `length` is a vector of that many."""
+class Number(Value["Numeric", "Number"]):
+    """A number known only at run time, such as an id or an element. It has Python's operators."""
 
-    def __init__(self, raw: Any, dtype: DType, form: Affine | None = None) -> None:
+    def __init__(self, raw: ir.Value, dtype: DType, form: Affine | None = None) -> None:
         super().__init__(raw)
         self.trace = current()
         self.dtype = dtype
         kind = self.type
+        # Inside a fragment, a number is a vector of this many.
         self.length: int | None = kind.shape[0] if isinstance(kind, ir.VectorType) else None
         self._form = form
         self.trace.values += 1
@@ -196,22 +247,41 @@ class Number(ir.Value):
         self._refuse("a key of a dict or set", "compare it with == instead")
 
 
-def is_number(x: Any) -> bool:
+Integer: TypeAlias = Number | int
+Scalar: TypeAlias = Number | float
+Boolean: TypeAlias = Number | bool
+Numeric: TypeAlias = Number | int | float | np.number | np.bool_
+Operand: TypeAlias = Numeric | Elementwise[object]
+Shape: TypeAlias = Integer | Sequence[Integer]
+
+
+@runtime_checkable
+class HasTruth(Protocol, metaclass=ByClass):
+    """An array or fragment, which is true or false if it has one element, as in NumPy."""
+
+    def only_element(self) -> Number: ...
+
+
+def is_number(x: object) -> TypeGuard[Numeric]:
     return isinstance(x, (Number, *LITERALS))
 
 
-def _checked(x: Any) -> Any:
+def is_boolean(x: object) -> TypeGuard[Boolean]:
+    return isinstance(x, bool) or (isinstance(x, Number) and x.dtype is dtypes.bool_)
+
+
+def _checked(x: object) -> Numeric:
     if isinstance(x, Number):
         if x.trace is not active_trace():
             raise TraceError(f"{x!r} belongs to a trace that has ended; pass it as an argument")
-    elif hasattr(x, "result") and isinstance(x, (ir.OpView, ir.Operation)):
+    elif isinstance(x, (ir.OpView, ir.Operation)) and len(x.results) == 1:
         return _checked(x.result)
     elif not isinstance(x, LITERALS):
         raise TraceError(f"expected a number, not {x!r}")
-    return x
+    return x  # type: ignore[return-value]
 
 
-def dtype_of(x: Any) -> DType:
+def dtype_of(x: object) -> DType:
     """The type that `x` has on its own: f32 for a Python float, and an id's for an int."""
     if isinstance(x, Number):
         return x.dtype
@@ -225,12 +295,12 @@ def dtype_of(x: Any) -> DType:
     return dtypes.bool_ if isinstance(x, bool) else dtypes.f32
 
 
-def common_dtype(*numbers: Any) -> DType:
+def common_dtype(*numbers: object) -> DType:
     """The type in which `numbers` combine. A Python number takes the others' type if it fits."""
     typed = [x for x in numbers if isinstance(x, (Number, np.generic))]
     dtype = dtype_of((typed or numbers)[0])
-    for x in typed:
-        dtype = dtypes.promote(dtype, dtype_of(x))
+    for known in typed:
+        dtype = dtypes.promote(dtype, dtype_of(known))
     for x in numbers:
         if isinstance(x, (Number, np.generic)) or dtype.is_float:
             continue
@@ -242,7 +312,7 @@ def common_dtype(*numbers: Any) -> DType:
     return dtype
 
 
-def _literal(x: Any, dtype: DType) -> int | float:
+def _literal(x: Numeric, dtype: DType) -> int | float:
     if not dtype.is_float:
         if dtype.is_integer and not isinstance(x, (int, np.integer)):
             return dtype.saturate(float(x))
@@ -264,7 +334,7 @@ def note(
     op, notes = defining_op(result), result.trace.notes
     if op is None or any(ir.Value.__eq__(result, x) is True for x in operands):
         return result
-    found = [locate(x, op) for x in (*operands, *fixed)]
+    found = [locate(x, x.dtype, x.length, x._form, op) for x in (*operands, *fixed)]
     if len(located := tuple(filter(None, found))) == len(found):
         op.attributes[NOTE] = ir.IntegerAttr.get(ir.IndexType.get(), len(notes))
         split = len(operands)
@@ -283,7 +353,7 @@ def record(
     return note("step", result, redo, *operands, fixed=fixed) if _may_widen(result) else result
 
 
-def converted(x: Any, dtype: DType, length: int | None = None) -> Number:
+def converted(x: Numeric, dtype: DType, length: int | None = None) -> Number:
     """`x` as `dtype`, from the bits that it has now. A literal is repeated `length` times."""
     if not isinstance(x, Number):
         literal = _literal(x, dtype)
@@ -297,7 +367,7 @@ def converted(x: Any, dtype: DType, length: int | None = None) -> Number:
     return Number(arithmetic.convert(x, x.dtype, dtype), dtype, x.form if keeps else None)
 
 
-def _note_cast(result: Number, x: Any) -> None:
+def _note_cast(result: Number, x: Numeric) -> None:
     dtype = result.dtype
     if not isinstance(x, Number):
         if dtype is dtypes.f32 and not (isinstance(x, np.generic) and dtype_of(x).is_float):
@@ -311,7 +381,7 @@ def _note_cast(result: Number, x: Any) -> None:
 
 
 @elementwise
-def cast(x: Any, dtype: DType, length: int | None = None) -> Number:
+def cast(x: object, dtype: DType, length: int | None = None) -> Number:
     """`x` as a run-time number of `dtype`, repeated `length` times if it is a scalar.
 
     An f32 made of a Python number or an integer still has all its bits if it reaches an f64.
@@ -335,7 +405,7 @@ def _sealed(x: Number) -> Number:
 
 
 @elementwise
-def typed(x: Any, dtype: DType, length: int | None = None) -> Number:
+def typed(x: object, dtype: DType, length: int | None = None) -> Number:
     """As `cast`, where the program names the type, so that the result has only that type's bits."""
     x = _checked(x)
     if isinstance(x, Number) and (x.dtype.is_float, x.dtype.bits) == (dtype.is_float, dtype.bits):
@@ -351,15 +421,15 @@ def require_fit(x: object, dtype: DType, what: str) -> None:
         raise TraceError(f"{x} does not fit in {what}")
 
 
-def unify(*numbers: Any, dtype: DType | None = None) -> list[Number]:
+def unify(*numbers: object, dtype: DType | None = None) -> list[Number]:
     """`numbers` with one type and one length."""
-    numbers = tuple(map(_checked, numbers))
-    dtype = dtype or common_dtype(*numbers)
-    length = next((x.length for x in numbers if isinstance(x, Number) and x.length), None)
-    return [cast(x, dtype, length) for x in numbers]
+    checked = [*map(_checked, numbers)]
+    dtype = dtype or common_dtype(*checked)
+    length = next((x.length for x in checked if isinstance(x, Number) and x.length), None)
+    return [cast(x, dtype, length) for x in checked]
 
 
-def whole(x: Any, what: str) -> Any:
+def whole(x: T, what: str) -> T:
     """`x` itself, where `what` must be an integer."""
     if not isinstance(x, (int, np.integer)) and not (
         isinstance(x, Number) and not x.dtype.is_float and x.length is None
@@ -368,45 +438,43 @@ def whole(x: Any, what: str) -> Any:
     return x
 
 
-def integer(x: Any, dtype: DType, what: str) -> Number:
+def integer(x: object, dtype: DType, what: str) -> Number:
     """`x` as `dtype`, where `what` must be a whole number."""
-    is_whole = isinstance(x, (int, np.integer)) or (
-        isinstance(x := _checked(x), Number) and x.dtype.is_integer and x.length is None
-    )
-    if not is_whole:
+    if isinstance(x, (int, np.integer)):
+        if not dtype.holds(int(x)):
+            raise TraceError(f"{what} is {x}, which does not fit in {dtype}")
+    elif not (isinstance(x := _checked(x), Number) and x.dtype.is_integer and x.length is None):
         raise TraceError(f"{what} must be an integer, not {x!r}")
-    if not isinstance(x, Number) and not dtype.holds(int(x)):
-        raise TraceError(f"{what} is {x}, which does not fit in {dtype}")
     return cast(x, dtype)
 
 
-def form_of(x: Any) -> Affine:
+def form_of(x: Integer) -> Affine:
     return x.form if isinstance(x, Number) else Affine(int(x))
 
 
-def known_value(x: Any) -> int | None:
+def known_value(x: object) -> int | None:
     """The value of an integer, if it can be told at trace time."""
     if isinstance(x, Number):
         return x.form.constant if x.dtype.is_integer and not x.form.terms else None
     return int(x) if isinstance(x, (int, np.integer)) else None
 
 
-def static_int(x: Any, what: str) -> int:
+def static_int(x: object, what: str) -> int:
     known = known_value(x)
     if known is None:
         raise TraceError(f"{what} must be an integer known at compile time, not {x!r}")
     return known
 
 
-def check_pending(pending: Any) -> None:
+def check_pending(pending: object) -> None:
     """The number of groups that a wait leaves running."""
     if not isinstance(pending, int) or pending < 0:
         raise TraceError(f"pending is {pending!r}; it must be a constant, 0 or more")
 
 
-def truth(x: Any) -> Any:
+def truth(x: object) -> Boolean:
     """`bool(x)`: a run-time bool for a run-time number, and otherwise Python's."""
-    if hasattr(type(x), "only_element"):
+    if isinstance(x, HasTruth):
         x = x.only_element()
     if not isinstance(x, Number):
         return bool(x)
@@ -415,7 +483,7 @@ def truth(x: Any) -> Any:
     return cast(x, dtypes.bool_)
 
 
-def predicate_of(x: Any) -> Number | None:
+def predicate_of(x: object) -> Number | None:
     """An optional predicate as an i1."""
     return None if x is None else cast(truth(x), dtypes.bool_)
 
@@ -425,7 +493,7 @@ def require_arithmetic(dtype: DType) -> None:
         raise TraceError(f"{dtype} is for storage and wgmma only; convert it with .astype()")
 
 
-def _power(base: Any, exponent: Any) -> Number:
+def _power(base: Numeric, exponent: Numeric) -> Number:
     known = known_value(exponent)
     if isinstance(base, Number) and known is not None and 0 <= known <= 64:
         if known < 2:
@@ -463,7 +531,7 @@ def _compared(symbol: str, a: Number, b: Number) -> Number:
     return Number(arithmetic.compare(symbol, a, b, a.dtype), dtypes.bool_)
 
 
-def _compared_unrounded(symbol: str, a: Any, b: Any) -> Number:
+def _compared_unrounded(symbol: str, a: Numeric, b: Numeric) -> Number:
     """As in Python, an integer is not rounded to meet a float."""
     dtype = common_dtype(a, b)
     for x in (a, b):
@@ -489,7 +557,7 @@ def _compare(symbol: str, left: Any, right: Any, dtype: DType) -> Number:
     return result
 
 
-def _calculate(symbol: str, a: Number, b: Number, on_host: bool | None = None) -> Number:
+def _calculate(symbol: str, a: Number, b: Number, *, on_host: bool | None = None) -> Number:
     dtype, trace = a.dtype, a.trace
     on_host = trace.kernel is None if on_host is None else on_host
     apply = arithmetic.apply_on_host if on_host else arithmetic.apply
@@ -500,9 +568,9 @@ def _calculate(symbol: str, a: Number, b: Number, on_host: bool | None = None) -
     return note("wrap" if wraps else "step", result, redo, a, b) if _may_widen(result) else result
 
 
-def binary(symbol: str, left: Any, right: Any) -> Any:
+def binary(symbol: str, left: Any, right: Any) -> Number:
     if symbol in ("==", "!=") and any(x is None or isinstance(x, str) for x in (left, right)):
-        return symbol == "!="
+        return symbol == "!="  # type: ignore[return-value]
     left, right = _checked(left), _checked(right)
     dtype = common_dtype(left, right)
     require_arithmetic(dtype)
@@ -540,7 +608,7 @@ def _result_form(symbol: str, a: Number, b: Number) -> Affine | None:
 
 
 @elementwise
-def _negate(x: Any) -> Any:
+def _negate(x: Number) -> Number:
     require_arithmetic(x.dtype)
     if not x.dtype.is_float:
         return 0 - x
@@ -548,7 +616,7 @@ def _negate(x: Any) -> Any:
 
 
 @elementwise
-def _absolute(x: Any) -> Any:
+def _absolute(x: Number) -> Number:
     require_arithmetic(x.dtype)
     if x.dtype.is_float:
         return record(Number(value("math.absf", x.type, x), x.dtype), _absolute, x)
@@ -556,13 +624,13 @@ def _absolute(x: Any) -> Any:
 
 
 @elementwise
-def _invert(x: Any) -> Any:
+def _invert(x: Number) -> Number:
     """Logical on a bool, as in NumPy."""
     return x ^ cast(-1, x.dtype)
 
 
 @elementwise
-def _count_ones(x: Any) -> Number:
+def _count_ones(x: Number) -> Number:
     if not x.dtype.is_integer:
         raise TraceError(f"bit_count() takes an integer, not {x!r}")
     x = abs(cast(x, dtypes.i64) if x.dtype is dtypes.index else x)
@@ -570,7 +638,7 @@ def _count_ones(x: Any) -> Number:
 
 
 @elementwise
-def _reinterpret(x: Any, dtype: DType) -> Number:
+def _reinterpret(x: Number, dtype: DType) -> Number:
     if dtype.bits != x.dtype.bits or dtypes.index in (dtype, x.dtype):
         raise TraceError(f"{x.dtype} cannot be viewed as {dtype}: their widths differ")
     if dtype.mlir == x.dtype.mlir:
@@ -578,18 +646,54 @@ def _reinterpret(x: Any, dtype: DType) -> Number:
     return Number(value("arith.bitcast", arithmetic.shaped_like(x, dtype), x), dtype)
 
 
+@overload
+def where(condition: bool, a: int, b: int) -> int: ...  # type: ignore[overload-overlap]
+@overload
+def where(condition: bool, a: float, b: float) -> float: ...  # type: ignore[overload-overlap]
+@overload
+def where(condition: Numeric, a: N, b: Numeric) -> N: ...
+@overload
+def where(condition: Numeric, a: Numeric, b: N) -> N: ...
+@overload
+def where(condition: Numeric, a: Numeric, b: Numeric) -> Number: ...
+@overload
+def where(condition: Operand, a: Elementwise[T], b: Operand) -> T: ...
+@overload
+def where(condition: Operand, a: Operand, b: Elementwise[T]) -> T: ...
+@overload
+def where(condition: Elementwise[T], a: Operand, b: Operand) -> T: ...
 @elementwise
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: Operand, a: Operand, b: Operand) -> object:
     """`a` where `condition` holds and `b` elsewhere. Both are evaluated."""
     if not isinstance(condition, Number):
         return a if condition else b
-    a, b = unify(a, b)
-    a, b = (cast(x, x.dtype, condition.length) for x in (a, b))
+    a, b = (cast(x, x.dtype, condition.length) for x in unify(a, b))
     condition = cast(condition, dtypes.bool_)
     raw = arithmetic.select(condition, a, b)
     form = None
     if a.dtype.is_integer:
         form = Affine.unknown(None, math.gcd(a.form.multiple, b.form.multiple))
-    return record(
-        Number(raw, a.dtype, form), lambda a, b, c: where(c, a, b), a, b, fixed=[condition]
-    )
+
+    def redo(a: Number, b: Number, condition: Number) -> Number:
+        return where(condition, a, b)
+
+    return record(Number(raw, a.dtype, form), redo, a, b, fixed=[condition])
+
+
+def _call_numpy(name: str, arguments: Sequence[object], keywords: Mapping[str, object]) -> object:
+    """`np.name(*arguments)`. An operator whose left operand is a NumPy scalar comes here too."""
+    if name not in NUMPY_FUNCTIONS:
+        raise TraceError(f"np.{name} cannot take run-time values; use nvdsl's functions")
+    if keywords:
+        raise TraceError(f"np.{name} of a run-time value takes no {next(iter(keywords))}=")
+    if name in ("where", "clip") and (len(arguments) != 3 or any(x is None for x in arguments)):
+        raise TraceError(f"np.{name} of a run-time value takes three numbers")
+    operands = [x[()] if isinstance(x, np.ndarray) and not x.ndim else x for x in arguments]
+    if any(isinstance(x, np.ndarray) for x in operands):
+        raise TraceError(
+            f"np.{name} cannot combine a NumPy array with a run-time value; "
+            "pass the array as an argument, or use nv.vector"
+        )
+    if isinstance(operands[0], np.generic) and len(operands) == 2:
+        operands[0] = cast(operands[0], dtypes.as_dtype(operands[0].dtype))  # or it would come back
+    return NUMPY_FUNCTIONS[name](*operands)

@@ -10,6 +10,7 @@ from mlir import ir
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import emit
+from nvdsl.lang.fragment import FragmentLike
 from nvdsl.lang.trace import current
 from nvdsl.lang.values.number import FORMAT_MARK, Number, cast, converted
 
@@ -25,8 +26,8 @@ def without_values(text: str) -> str:
 def _text(item: Any, nested: bool = False) -> str:
     if isinstance(item, Number):
         return format(item)
-    if hasattr(item, "registers"):
-        return _text(item.registers())
+    if isinstance(item, FragmentLike):
+        return _text(item.as_fragment().registers())
     if type(item) in (tuple, list):
         inner = ", ".join(_text(x, nested=True) for x in item)
         return f"[{inner}]" if isinstance(item, list) else f"({inner}{',' * (len(item) == 1)})"
@@ -39,7 +40,7 @@ class _Verbatim(str):
 
 def shown(item: object) -> object:
     """A field of a printed f-string, whose run-time values show under `!r` and `=` too."""
-    is_compound = type(item) in (tuple, list) or hasattr(item, "registers")
+    is_compound = type(item) in (tuple, list) or isinstance(item, FragmentLike)
     return _Verbatim(_text(item)) if isinstance(item, Number) or is_compound else item
 
 
@@ -60,7 +61,7 @@ def _conversion(number: Number, spec: str) -> tuple[str, Number]:
     return f"%{flags}ll{letter}", cast(number, dtypes.u64 if unsigned else dtypes.i64)
 
 
-def print_(*items: Any, sep: str | None = None, end: str | None = None, **options: Any) -> None:
+def print_(*items: object, sep: str | None = None, end: str | None = None, **options: Any) -> None:
     """In a kernel, each thread prints when it runs. In a host function, Python prints at once."""
     trace = current()
     text = (" " if sep is None else sep).join(map(_text, items)) + ("\n" if end is None else end)

@@ -8,16 +8,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from mlir import ir
 
 from nvdsl.core.dtypes import DType
 from nvdsl.emit.ops import constant, defining_op, vector_of
-
-if TYPE_CHECKING:
-    from nvdsl.lang.values.affine import Affine
-    from nvdsl.lang.values.number import Number
+from nvdsl.lang.values.affine import Affine
 
 NOTE = "nvdsl.note"
 _LONGEST_PATH = 6
@@ -32,11 +29,11 @@ Kind = Literal[
 ]
 
 
-class Operand(NamedTuple):
+class Source(NamedTuple):
     dtype: DType
     length: int | None
     form: Affine | None
-    # Operand positions from the noted op on. An integer constant is kept, as `//` may fold it.
+    # Source positions from the noted op on. An integer constant is kept, as `//` may fold it.
     path: tuple[int, ...] | int
 
     def of(self, op: ir.Operation) -> ir.Value | None:
@@ -57,23 +54,25 @@ class Note(NamedTuple):
     """`redo(*operands, *fixed)` computes an op's result again, given wider `operands`."""
 
     kind: Kind
-    redo: Callable[..., Number]
-    operands: tuple[Operand, ...]
-    fixed: tuple[Operand, ...]
+    redo: Callable[..., ir.Value]
+    operands: tuple[Source, ...]
+    fixed: tuple[Source, ...]
     form: Affine | None  # of the result
 
 
-def locate(x: Number, op: ir.Operation) -> Operand | None:
+def locate(
+    x: ir.Value, dtype: DType, length: int | None, form: Affine | None, op: ir.Operation
+) -> Source | None:
     """Where `x` is among what `op` was computed from."""
-    if x.dtype.is_integer and x._form is not None and not x._form.terms:
-        return Operand(x.dtype, x.length, x._form, x._form.constant)
+    if dtype.is_integer and form is not None and not form.terms:
+        return Source(dtype, length, form, form.constant)
     wanted, pending = ir.Value(x), deque([(op, tuple[int, ...]())])
     while pending:
         op, path = pending.popleft()
         operands = list(op.operands)
         for position, operand in enumerate(operands):
             if ir.Value(operand) == wanted:
-                return Operand(x.dtype, x.length, x._form, (*path, position))
+                return Source(dtype, length, form, (*path, position))
         if len(path) < _LONGEST_PATH:
             makers = enumerate(map(defining_op, operands))
             pending += [(maker, (*path, i)) for i, maker in makers if maker is not None]
