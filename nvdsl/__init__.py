@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nvdsl import arrays, tile
-from nvdsl.call.jit import jit, multiprocessors, replay
+from nvdsl.call.jit import Jit, jit, multiprocessors, replay
 from nvdsl.call.jit import mlir_func as _mlir_func
 from nvdsl.compose.epilogue import Epilogue
 from nvdsl.compose.exchange import ClusterExchange
@@ -170,7 +170,8 @@ __all__ = [
     "Epilogue", "MainLoop", "PingPong", "Scheduler", "split_registers", "stages_that_fit",
     "TilePipeline",
     # The types that users hold.
-    "Accumulator", "Array", "Boolean", "DType", "Integer", "Mbarrier", "Number", "Scalar", "Tile",
+    "Accumulator", "Array", "Boolean", "DType", "Integer", "Jit", "Mbarrier", "Number", "Scalar",
+    "Tile",
 ]
 # fmt: on
 

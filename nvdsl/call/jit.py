@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 from nvdsl.arrays import overlap
 from nvdsl.call import guards
@@ -75,12 +75,12 @@ _recording: ContextVar[list[_Call | None] | None] = ContextVar("recording", defa
 _tracing_lock = threading.RLock()
 
 
-class Jit:
+class Jit(Generic[P]):
     """A function that is traced and compiled for each signature with which it is called."""
 
-    def __init__(self, function: Callable[..., Any], dynamic: Dynamic, integer: dtypes.DType):
+    def __init__(self, function: Callable[P, None], dynamic: Dynamic, integer: dtypes.DType):
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function: Callable[..., None] = function
         self._options = dynamic, integer
         self._signature = Signature(function, dynamic, integer)
         self._make_key = key_maker((), {})
@@ -95,7 +95,7 @@ class Jit:
     def __repr__(self) -> str:
         return f"<nvdsl.jit of {self._function!r}>"
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> None:
         if active_trace() is not None:
             return entry.inline(self._function, *args, **keywords)
         if (handler := current_handler()) is not None:
@@ -115,7 +115,7 @@ class Jit:
             recording.append(call)
         return None
 
-    def compile(self, /, *args: Any, **keywords: Any) -> Compiled:
+    def compile(self, /, *args: P.args, **keywords: P.kwargs) -> Compiled:
         """Compile for these arguments and check their limits. Nothing runs; no GPU is needed."""
         _, build, _ = self._planned(
             self._request(args, keywords, to_run=False)._replace(overlaps=())
@@ -278,10 +278,12 @@ def _index_bits(request: _Request) -> int:
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, dynamic: Dynamic = False) -> Jit: ...
+def jit(function: Callable[P, None], /, *, dynamic: Dynamic = False) -> Jit[P]: ...
 @overload
-def jit(*, dynamic: Dynamic = False) -> Callable[[Callable[..., Any]], Jit]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, dynamic: Dynamic = False) -> Any:
+def jit(*, dynamic: Dynamic = False) -> Callable[[Callable[P, None]], Jit[P]]: ...
+def jit(
+    function: Callable[P, None] | None = None, /, *, dynamic: Dynamic = False
+) -> Jit[P] | Callable[[Callable[P, None]], Jit[P]]:
     """Make a function trace, compile and run when it is called.
 
     Positional arguments are run-time values: arrays, numbers, None, and tuples of those. An `int`
@@ -295,7 +297,7 @@ def jit(function: Callable[..., Any] | None = None, /, *, dynamic: Dynamic = Fal
     return decorate if function is None else decorate(function)
 
 
-def mlir_func(function: Callable[..., Any]) -> Jit:
+def mlir_func(function: Callable[P, None]) -> Jit[P]:
     """`jit` with LLVM's rule that an `int` argument is an `index`."""
     return Jit(function, dynamic=False, integer=dtypes.index)
 

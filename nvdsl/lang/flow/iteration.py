@@ -219,7 +219,7 @@ def _count(iterable: object, pairs: Pairs) -> object:
     return _reduce(iterable, pairs, lambda count, _: count + 1, 0)[0]
 
 
-def _pick(condition: object, chosen: object, other: object) -> Any:
+def _pick(condition: Any, chosen: Any, other: Any) -> Any:
     if all(is_number(x) or isinstance(x, Operators) for x in (chosen, other)):
         return where(condition, chosen, other)
     return branch(condition, lambda: chosen, lambda: other)
