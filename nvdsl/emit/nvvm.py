@@ -54,7 +54,8 @@ def shared_base(memory: ir.Value | None = None) -> Any:
 
 def fence_proxy(space: str | None) -> None:
     """`fence.proxy.async` for "shared" or "global" memory, or for both."""
-    emit("nvvm.fence.proxy", **PROXY_FENCES[space], **{NARROWS: space is None})
+    attributes: dict[str, Any] = {**PROXY_FENCES[space], NARROWS: space is None}
+    emit("nvvm.fence.proxy", **attributes)
 
 
 def strided_metadata(array: Any) -> list[Any]:

@@ -38,8 +38,12 @@ _TMA_LOADS = (
     "nvvm.cp.async.bulk.tensor.shared",
     "nvvm.cp.async.bulk.shared",
 )
-_TMA = ("nvgpu.tma.async.", "nvvm.cp.async.bulk.tensor", "nvvm.cp.async.bulk.shared")
-_TMA += ("nvvm.cp.async.bulk.global",)
+_TMA = (
+    "nvgpu.tma.async.",
+    "nvvm.cp.async.bulk.tensor",
+    "nvvm.cp.async.bulk.shared",
+    "nvvm.cp.async.bulk.global",
+)
 _WGMMA = ("nvgpu.warpgroup.mma", "nvvm.wgmma.mma_async")
 _LOOP_BOUNDS = 3
 

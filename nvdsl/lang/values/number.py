@@ -307,7 +307,7 @@ def common_dtype(*numbers: object) -> DType:
         if dtype is dtypes.index and isinstance(x, int):
             fits = current().integer.holds(x)
             dtype = dtype if fits else dtypes.i64
-        elif isinstance(x, float) or not (dtype.is_integer and dtype.holds(x)):
+        elif not (isinstance(x, int) and dtype.is_integer and dtype.holds(x)):
             dtype = dtypes.promote(dtype, dtype_of(x))
     return dtype
 
