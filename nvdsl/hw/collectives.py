@@ -14,7 +14,7 @@ from nvdsl.hw.threads import sync_block
 from nvdsl.lang.entry import inline
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.flow.merge import Flat
-from nvdsl.lang.fragment import shuffle_words
+from nvdsl.lang.fragment import COMMUTATIVE, shuffle_words
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.functions import summand
 from nvdsl.lang.values.ids import thread_rank
@@ -30,6 +30,7 @@ from nvdsl.lang.values.number import (
     known_value,
     static_int,
     truth,
+    where,
 )
 
 # What threads exchange: a number, a fragment, or a tuple of those.
@@ -108,10 +109,17 @@ def warp_all(condition: Numeric) -> Number:
     return _vote("all", condition, dtypes.bool_)
 
 
+def _swapped_if(condition: Number, pair: tuple[T, T]) -> tuple[T, T]:
+    scalars, rebuilt = _scalars(pair)
+    half = len(scalars) // 2
+    swapped = scalars[half:] + scalars[:half]
+    return rebuilt([where(condition, a, b) for a, b in zip(swapped, scalars, strict=True)])
+
+
 def warp_reduce(x: T, combine: Callable[[T, T], T] = operator.add, *, lanes: int = WARP_SIZE) -> T:
     """Fold `x` over each group of `lanes` neighbouring lanes, all of which get the result.
 
-    `x` is a number, a fragment or a tuple of those, and `combine` is associative and commutative.
+    `x` is a number, a fragment or a tuple of those, and `combine` is associative.
     The whole warp calls it.
     """
     threads = current_kernel("nv.warp_reduce").threads
@@ -124,7 +132,10 @@ def warp_reduce(x: T, combine: Callable[[T, T], T] = operator.add, *, lanes: int
     )
     x = summand(x) if combine is operator.add else x
     for bit in range(lanes.bit_length() - 1):
-        x = inline(combine, x, shuffle_xor(x, 1 << bit))
+        pair = x, shuffle_xor(x, 1 << bit)
+        if combine not in COMMUTATIVE:
+            pair = _swapped_if(thread_rank() & 1 << bit != 0, pair)
+        x = inline(combine, *pair)
     return x
 
 
