@@ -19,7 +19,7 @@ from nvdsl.core.hopper import WARP_SIZE
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, from_elements, pick, value, vector_of
-from nvdsl.emit.wgmma import pin_scalar
+from nvdsl.emit.wgmma import pin, pin_scalar
 from nvdsl.lang import transfer
 from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.protocols import ByClass
@@ -221,6 +221,15 @@ class Fragment(Operators[Operand, "Fragment"]):
 
     def as_fragment(self) -> Fragment:
         return self
+
+    def pinned(self) -> Fragment:
+        """The same 32-bit values, which LLVM must have computed by here. It costs no instruction.
+
+        Unpinned, arithmetic may sink past a later wgmma, and hold its operands' registers so long.
+        """
+        if self.dtype.bits != 32:
+            raise TraceError(f"{self!r} cannot be pinned; its elements must have 32 bits")
+        return Fragment(self.layout, Number(pin(self.values), self.dtype))
 
     def registers(self) -> list[Number]:
         """This thread's values."""
