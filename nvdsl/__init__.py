@@ -54,6 +54,7 @@ from nvdsl.core.errors import (
 from nvdsl.core.hopper import WARPGROUP_SIZE as WARP_GROUP_SIZE
 from nvdsl.core.layouts import Layout
 from nvdsl.hw.accumulator import Accumulator
+from nvdsl.hw.asm import asm
 from nvdsl.hw.atomics import (
     atomic_add,
     atomic_and,
@@ -78,6 +79,7 @@ from nvdsl.hw.collectives import (
     warp_reduce,
 )
 from nvdsl.hw.copies import commit_copies, copy_async, copy_tile_async, wait_copies
+from nvdsl.hw.grid import sync_grid
 from nvdsl.hw.im2col import Im2col
 from nvdsl.hw.matrices import load_matrix, store_matrix
 from nvdsl.hw.mma import MMA, pack_sparse
@@ -146,7 +148,8 @@ from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_
 
 # fmt: off
 __all__ = [
-    "accumulator", "allow_next_kernel", "ArgumentError", "arrays", "arrive_cluster", "atomic_add",
+    "accumulator", "allow_next_kernel", "ArgumentError", "arrays", "arrive_cluster", "asm",
+    "atomic_add",
     "atomic_and", "atomic_compare_exchange", "atomic_exchange", "atomic_load", "atomic_max",
     "atomic_min", "atomic_or", "atomic_store", "atomic_xor", "autotune", "ballot", "bf16",
     "block_dim", "block_id", "block_reduce", "bool_", "cdiv", "ceil", "cluster_rank",
@@ -161,7 +164,8 @@ __all__ = [
     "multiprocessors", "NamedBarrier", "NVDSL", "pack_sparse", "PeerArray", "Peers",
     "PerformanceWarning", "Pipeline", "RaceError", "replay", "rint", "rsqrt", "scratch", "shared",
     "shared_tile", "shuffle", "shuffle_down", "shuffle_up", "shuffle_xor", "sin", "span", "sqrt",
-    "store_matrix", "sync_block", "sync_cluster", "sync_warp", "sync_warpgroup", "tan", "tanh",
+    "store_matrix", "sync_block", "sync_cluster", "sync_grid",
+    "sync_warp", "sync_warpgroup", "tan", "tanh",
     "thread_id", "thread_rank", "tile", "TileScheduler", "TileWriter", "timeline", "TMA",
     "torch_op", "TraceError", "trunc", "u16", "u32", "u64", "u8", "vector", "wait_cluster",
     "wait_copies", "wait_for_previous_kernel", "wait_stores", "wait_wgmma", "warp_all", "warp_any",

@@ -13,16 +13,18 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.core.hopper import WARPGROUP_SIZE
-from nvdsl.emit.ops import emit, value
+from nvdsl.emit import nvvm
+from nvdsl.emit.ops import emit, only_if, value
 from nvdsl.hw.fences import settle_fences
-from nvdsl.hw.threads import warpgroup_id
+from nvdsl.hw.threads import sync_warpgroup, warpgroup_id
 from nvdsl.lang.entry import inline, symbol_name
 from nvdsl.lang.flow.control import branch, unmerged_region
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
-from nvdsl.lang.values.array import as_index, as_shape
+from nvdsl.lang.values.array import Array, ArrayArgument, as_index, as_shape
 from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.number import Integer, Number, Shape, cast, known_value, static_int
 from nvdsl.mbarrier import publish_initialisations
+from nvdsl.tma import TMA
 
 P = ParamSpec("P")
 _LAUNCH_ARGUMENTS = 12  # ids and extents of the grid and the block
@@ -49,6 +51,8 @@ def kernel(
     large_cluster: bool = False,
     blocks_per_sm: int | None = None,
     early_launch: bool = False,
+    constant: Sequence[ArrayArgument | TMA] = (),
+    cooperative: bool = False,
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """Decorate a nested function; calling it then emits a `gpu.launch` of its body.
 
@@ -56,7 +60,9 @@ def kernel(
     `get_dynamic_shared_memory`: what the kernel allocates is added by itself. `blocks_per_sm`
     caps the registers so that this many blocks fit. With `early_launch` the kernel may start
     before the previous one in the stream ends, and must call `wait_for_previous_kernel` before
-    it touches global memory.
+    it touches global memory, other than to read the arrays and TMAs in `constant`, which no such
+    kernel may write. All blocks of a `cooperative` kernel run at once, as `sync_grid` needs; a grid
+    that the GPU cannot hold is refused.
     """
     grid, block = _three(grid, "grid"), _three(block, "block")
     x, y, z = (static_int(n, "a cluster's extent") for n in _three(cluster, "cluster"))
@@ -73,10 +79,12 @@ def kernel(
         raise TraceError(
             f"blocks_per_sm is {blocks_per_sm}; it takes 1 to 32, and a constant block"
         )
+    declared = _constant_arrays(constant)
     attributes: dict[str, Any] = {
         "nvdsl.cluster": cluster != (1, 1, 1) and list(cluster),
         "nvdsl.blocks_per_sm": blocks_per_sm and f"{blocks_per_sm} : i64",
         "nvdsl.early_launch": bool(early_launch),
+        "nvdsl.cooperative": bool(cooperative),
     }
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:
@@ -98,6 +106,10 @@ def kernel(
             scope = KernelScope(
                 body, _known(block), cluster, blocks_per_sm, manual_bytes, manual_bytes
             )
+            scope.cooperative = bool(cooperative)
+            if declared:
+                with scope.at_entry():
+                    _mark_constant(declared)
             _trace_body(scope, lambda: inline(function, *args, **kwargs))
             size.owner.attributes["value"] = ir.IntegerAttr.get(size.type, scope.shared_bytes)
             if scope.llvm_roles is not None:  # LLVM's tests expect no name on the op's first line
@@ -107,6 +119,23 @@ def kernel(
         return launch
 
     return decorate
+
+
+def _constant_arrays(given: object) -> list[Array | TMA]:
+    arrays: list[Array | TMA] = []
+    for array in given if isinstance(given, list | tuple) else [given]:
+        if not isinstance(array, Array | TMA) or (isinstance(array, TMA) and array.desc is None):
+            raise TraceError(f"constant takes a list of arrays and their TMAs, not {array!r}")
+        arrays.append(array)
+    return arrays
+
+
+def _mark_constant(arrays: Sequence[Array | TMA]) -> None:
+    """Outlining makes each a parameter of the kernel, and takes the mark away."""
+    for array in arrays:
+        operand = array.desc if isinstance(array, TMA) else array
+        mark = emit("builtin.unrealized_conversion_cast", operand, results=["none"])
+        mark.attributes[nvvm.CONSTANT] = ir.UnitAttr.get()
 
 
 def _trace_body(scope: KernelScope, run: Callable[[], object]) -> None:
@@ -153,6 +182,17 @@ def allow_next_kernel() -> None:
     """`griddepcontrol.launch_dependents`: let a following `early_launch` kernel start."""
     current_kernel("nv.allow_next_kernel")
     emit("nvvm.griddepcontrol", kind="#nvvm<grid_dep_action launch_dependents>")
+
+
+def _set_registers(count: int, action: str) -> None:
+    emit("nvvm.setmaxregister", regCount=f"{count} : i32", action=f"#nvvm<action {action}>")
+
+
+def _is_in_loop() -> bool:
+    op = ir.InsertionPoint.current.block.owner.operation
+    while op is not None and op.name not in ("gpu.launch", "scf.for", "scf.while"):
+        op = op.parent
+    return op is not None and op.name != "gpu.launch"
 
 
 class Warpgroup:
@@ -231,11 +271,21 @@ class Warpgroup:
         entry = hopper.entry_registers(threads * (scope.blocks_per_sm or 1))
         if scope.llvm_roles and len(scope.llvm_roles) * WARPGROUP_SIZE == threads:
             entry = min(entry, max(scope.llvm_roles.values()))
-        held = scope.registers.get(self.warpgroups.start, entry)
+        # PTX asks that a warpgroup synchronise between two `setmaxnreg`.
+        if not scope.registers.keys().isdisjoint(self.warpgroups) or _is_in_loop():
+            sync_warpgroup()
+        held = {group: scope.registers.get(group, entry) for group in self.warpgroups}
+        actions = {
+            group: "increase" if self.register_size >= count else "decrease"
+            for group, count in held.items()
+        }
         scope.registers |= dict.fromkeys(self.warpgroups, self.register_size)
-        action = "increase" if self.register_size >= held else "decrease"
-        count = f"{self.register_size} : i32"
-        emit("nvvm.setmaxregister", regCount=count, action=f"#nvvm<action {action}>")
+        if len(set(actions.values())) == 1:
+            _set_registers(self.register_size, actions[self.warpgroups.start])
+            return
+        for group, action in actions.items():
+            with only_if(warpgroup_id() == group):
+                _set_registers(self.register_size, action)
 
     def trace_region(self, body: Callable[[Warpgroup], None]) -> None:
         def run() -> None:

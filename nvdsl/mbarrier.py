@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from mlir import ir
 
@@ -12,6 +12,7 @@ from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import SHARED_SPACE, MlirValue, defining_op, emit, only_if, value
+from nvdsl.hw.orders import memory_scope, require_choice
 from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.trace import KernelScope, current_kernel
 from nvdsl.lang.values.array import as_index
@@ -28,6 +29,9 @@ from nvdsl.lang.values.number import (
     whole,
 )
 
+BarrierScope = Literal["block", "cluster"]
+
+_SCOPES = ("block", "cluster")
 _INITIALISES = "nvgpu.mbarrier.init"
 _BY_WRAPPER = "nvdsl.publish"  # raw ops are never repaired
 _USES = (
@@ -119,19 +123,26 @@ class Mbarrier:
         current_kernel("an mbarrier").initialisations.append(op)
 
     def arrive(
-        self, txcount: Integer = 0, predicate: Numeric | None = None, *, peer: Integer | None = None
+        self,
+        txcount: Integer = 0,
+        predicate: Numeric | None = None,
+        *,
+        peer: Integer | None = None,
+        scope: BarrierScope = "block",
     ) -> None:
         """`mbarrier.arrive`, which first adds `txcount` to the bytes that this phase waits for.
 
         With `peer`, it arrives at the same barrier of the block of that rank in the cluster.
-        Such an arrive hands back a buffer; it does not publish this thread's writes.
+        That hands back a buffer which was read. To publish writes to another block, both the
+        arrive and the wait take `scope="cluster"`.
         """
+        require_choice(scope, _SCOPES, "an mbarrier's scope")
         group, condition = self.group.mbar_group_op, predicate_of(predicate)
         known = known_value(txcount)
         if known is not None:
             hopper.check_byte_count(known)
-        if peer is not None:
-            self._arrive_at(peer, None if known == 0 else txcount, condition)
+        if peer is not None or scope != "block":
+            self._arrive_at(peer, None if known == 0 else txcount, condition, scope)
         elif known == 0:
             with only_if(condition):
                 emit("nvgpu.mbarrier.arrive", group, self.index, results=["!nvgpu.mbarrier.token"])
@@ -139,15 +150,27 @@ class Mbarrier:
             size = as_index(txcount, "a byte count")
             emit("nvgpu.mbarrier.arrive.expect_tx", group, size, self.index, condition)
 
-    def _arrive_at(self, peer: Integer, txcount: Integer | None, condition: Number | None) -> None:
-        hopper.check_peer_rank(known_value(peer), current_kernel("an mbarrier").cluster_size)
+    def _arrive_at(
+        self,
+        peer: Integer | None,
+        txcount: Integer | None,
+        condition: Number | None,
+        scope: BarrierScope,
+    ) -> None:
+        if peer is not None:
+            hopper.check_peer_rank(known_value(peer), current_kernel("an mbarrier").cluster_size)
+        released = None if scope == "block" else memory_scope(scope)
         with only_if(condition):
-            pointer = nvvm.peer_pointer(self.address(), integer(peer, dtypes.i32, "a peer's rank"))
+            if peer is None:
+                pointer = nvvm.shared_pointer(self.address())
+            else:
+                rank = integer(peer, dtypes.i32, "a peer's rank")
+                pointer = nvvm.peer_pointer(self.address(), rank)
             if txcount is None:
-                emit("nvvm.mbarrier.arrive", pointer)
+                emit("nvvm.mbarrier.arrive", pointer, scope=released)
             else:
                 size = integer(txcount, dtypes.i32, "a byte count")
-                emit("nvvm.mbarrier.arrive.expect_tx", pointer, size)
+                emit("nvvm.mbarrier.arrive.expect_tx", pointer, size, scope=released)
 
     def expect(self, *buffers: Buffer, predicate: Numeric | None = None) -> None:
         """Arrive, and have this phase wait until TMA has filled all of `buffers`."""
@@ -157,14 +180,21 @@ class Mbarrier:
             )
         self.arrive(sum(buffer.nbytes for buffer in buffers), predicate)
 
-    def try_wait(self, phase: Integer = False, ticks: Integer = 10_000_000) -> None:
+    def try_wait(
+        self, phase: Integer = False, ticks: Integer = 10_000_000, *, scope: BarrierScope = "block"
+    ) -> None:
         """`mbarrier.try_wait.parity`, in a loop: wait for the end of the phase of this parity.
 
-        `ticks` is how long one try may sleep, not a time-out.
+        `ticks` is how long one try may sleep, not a time-out. With `scope="cluster"` it also sees
+        what other blocks of the cluster wrote before they arrived with that scope.
         """
+        require_choice(scope, _SCOPES, "an mbarrier's scope")
         sleep = as_index(ticks, "ticks")
         parity = cast(phase if is_boolean(phase) else whole(phase, "a phase") % 2, dtypes.bool_)
-        emit("nvgpu.mbarrier.try_wait.parity", self.group.mbar_group_op, parity, sleep, self.index)
+        operands = self.group.mbar_group_op, parity, sleep, self.index
+        wait = emit("nvgpu.mbarrier.try_wait.parity", *operands)
+        if scope != "block":
+            wait.attributes[nvvm.SCOPE] = ir.StringAttr.get(scope)
 
 
 def publish_initialisations(kernel: KernelScope) -> None:

@@ -6,6 +6,7 @@ anything, so it is traced in each process, and so is a library kernel that is gi
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 
 from nvdsl.call.keys import constant_key
 from nvdsl.compiler import cache
+from nvdsl.core import simulations
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import KERNELS_DIR
 from nvdsl.runtime.cuda.gpu import Gpu
@@ -35,7 +37,12 @@ def load_or_trace(
     # A trace holds its source's path, and how many clusters fit, which varies from card to card.
     name = function.__code__.co_filename, function.__qualname__
     card = device and (device.uuid, device.multiprocessors)
-    return Traced(*cache.cached((name, key, card, sys.flags.optimize), trace))
+    once = functools.cache(trace)
+    stored = Traced(*cache.cached((name, key, card, sys.flags.optimize), once))
+    # The simulator needs the Python functions of `nv.asm`, which only tracing gives it.
+    if device is None and simulations.ATTRIBUTE.encode() in stored.bytecode:
+        return once()
+    return stored
 
 
 def _is_library(function: Any) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 
 from mlir import ir
 
+from nvdsl.compiler.ordered_atomics import ordered_atomic
 from nvdsl.core import dtypes, ptx
 from nvdsl.emit.context import nested_ops
-from nvdsl.emit.nvvm import inline_asm
+from nvdsl.emit.nvvm import SCOPE, inline_asm
 from nvdsl.emit.ops import combine, constant, elements, from_elements, value, vector_of
 
 _FP8 = {dtypes.e4m3.mlir: dtypes.e4m3, dtypes.e5m2.mlir: dtypes.e5m2}
@@ -139,7 +140,7 @@ def _spell_out_registers(op: Any) -> Any:
 
 def _parity_wait(op: Any) -> Any:
     address = value("llvm.ptrtoint", "i32", op.operands[0])
-    inline_asm(ptx.WAIT_PARITY, None, address, op.operands[1])
+    inline_asm(ptx.wait_parity(cluster=SCOPE in op.attributes), None, address, op.operands[1])
     return ()
 
 
@@ -176,6 +177,7 @@ _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("arith.fptosi", "arith.fptoui"), _to_integer),
     "vector.extract_strided_slice": _extract_slice,
     "vector.insert_strided_slice": _insert_slice,
+    "llvm.atomicrmw": ordered_atomic,
     "llvm.inline_asm": _spell_out_registers,
     "nvvm.mbarrier.try_wait.parity": _parity_wait,
 }

@@ -91,6 +91,11 @@ class CompiledKernel:
         return ptxas.spill_bytes(self.log)
 
 
+def count_registers(kernel: Kernel) -> int | None:
+    """What each thread uses at entry, or None on a machine without ptxas."""
+    return CompiledKernel(kernel).registers if ptxas.find_tool("ptxas") else None
+
+
 def _build_each(kernels: Sequence[Kernel]) -> list[_Binary | str]:
     built: list[_Binary | str] = []
     for kernel in kernels:

@@ -11,7 +11,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl.core.errors import SourceLine
-from nvdsl.core.ptx import Asm
+from nvdsl.core.ptx import Asm, try_wait
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops, source_line
 from nvdsl.emit.ops import combine, constant, emit, only_if, value
@@ -20,15 +20,19 @@ _PATIENCE_NS = 2_000_000_000
 _PATIENCE_AFTER_ABORT_NS = 20_000_000
 _SIGNALS = ("nvvm.mbarrier.arrive", "nvvm.cp.async.bulk.tensor", "nvvm.cp.async.mbarrier")
 
-# Operands: gave up (out and in), barrier, parity, record, wait, barrier offset, thread. Six words
-# of the header hold a bit for each wait and warpgroup, so that one role cannot fill the record.
-_BOUNDED_WAIT = Asm(
-    f"""{{
+
+def _bounded_wait(*, cluster: bool) -> Asm:
+    """Its operands: gave up (out and in), barrier, parity, record, wait, barrier offset, thread.
+
+    Six words of the header hold a bit for each wait and warpgroup, so that one role cannot fill
+    the record.
+    """
+    text = f"""{{
     .reg .pred p, first; .reg .b32 flag, bit, word, slot; .reg .b64 start, waited, limit, at;
     setp.ne.u32 p, $0, 0; @p bra done;
     mov.u64 start, %globaltimer;
 again:
-    mbarrier.try_wait.parity.shared::cta.b64 p, [$2], $3; @p bra done;
+    {try_wait(cluster=cluster)} p, [$2], $3; @p bra done;
     ld.volatile.u32 flag, [$4+4]; setp.eq.u32 first, flag, 0;
     selp.b64 limit, {_PATIENCE_NS}, {_PATIENCE_AFTER_ABORT_NS}, first;
     mov.u64 waited, %globaltimer; sub.s64 waited, waited, start;
@@ -43,9 +47,8 @@ again:
     mov.u32 word, %ctaid.x; st.u32 [at+48], word; mov.u32 word, %ctaid.y; st.u32 [at+52], word;
     mov.u32 word, %ctaid.z; st.u32 [at+56], word; selp.b32 word, 1, 0, first; st.u32 [at+60], word;
 done:
-}}""",
-    "=r,0,r,r,l,r,r,r,~{memory}",
-)
+}}"""
+    return Asm(text, "=r,0,r,r,l,r,r,r,~{memory}")
 
 
 def bound_waits(function: Any, *, clustered: bool) -> tuple[SourceLine | None, ...]:
@@ -76,7 +79,8 @@ def bound_waits(function: Any, *, clustered: bool) -> tuple[SourceLine | None, .
             place = constant(number), combine("arith.subi", barrier, nvvm.shared_base())
             before = value("memref.load", "i32", gave_up)
             operands = before, barrier, op.operands[1], record, *place, nvvm.thread_in_block(False)
-            emit("memref.store", nvvm.inline_asm(_BOUNDED_WAIT, "i32", *operands), gave_up)
+            wait = _bounded_wait(cluster=nvvm.SCOPE in op.attributes)
+            emit("memref.store", nvvm.inline_asm(wait, "i32", *operands), gave_up)
         op.erase()
 
     if clustered:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from nvdsl.core import simulations
 from nvdsl.core.errors import PACKAGE_DIR, CompileError, Error, SourceLine
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.nvvm import FROM_TABLE
@@ -18,7 +19,7 @@ _FAMILIAR = (
     *("arith.", "builtin.", "cf.", "gpu.", "math.", "memref.", "scf.", "ub.", "vector."),
     *("llvm.load", "llvm.store", "llvm.inttoptr", "llvm.ptrtoint", "llvm.addrspacecast"),
     *("llvm.getelementptr", "llvm.bitcast", "llvm.atomicrmw", "llvm.cmpxchg", "llvm.mlir."),
-    *("llvm.extractvalue", "llvm.insertvalue"),
+    *("llvm.extractvalue", "llvm.insertvalue", "llvm.fence"),
     *("nvvm.bar", "nvvm.cluster.", "nvvm.cp.async.", "nvvm.elect", "nvvm.fence.", "nvvm.mapa"),
     *("nvvm.griddepcontrol", "nvvm.ldmatrix", "nvvm.mbarrier.", "nvvm.memory.barrier"),
     *("nvvm.prefetch", "nvvm.read.", "nvvm.setmaxregister", "nvvm.shfl", "nvvm.stmatrix"),
@@ -29,7 +30,8 @@ _CHILD = "from nvdsl.compiler.isolation import serve; serve()"
 
 def first_unfamiliar(module: Any) -> Any:
     strangers = (op for op in nested_ops(module) if not op.name.startswith(_FAMILIAR))
-    return next((op for op in strangers if FROM_TABLE not in op.attributes), None)
+    checked = FROM_TABLE, simulations.ATTRIBUTE
+    return next((op for op in strangers if not any(x in op.attributes for x in checked)), None)
 
 
 def in_child(

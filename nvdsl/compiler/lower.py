@@ -101,7 +101,10 @@ def _expect(site: Site) -> None:
 def _wait(site: Site) -> None:
     group, parity, ticks, index = site.op.operands
     phase = value("arith.extui", "i32", parity)
-    emit("nvvm.mbarrier.try_wait.parity", _barrier_pointer(group, index), phase, nvvm.to_i32(ticks))
+    pointer = _barrier_pointer(group, index)
+    wait = emit("nvvm.mbarrier.try_wait.parity", pointer, phase, nvvm.to_i32(ticks))
+    if nvvm.SCOPE in site.op.attributes:
+        wait.attributes[nvvm.SCOPE] = site.op.attributes[nvvm.SCOPE]
 
 
 def _prefetch(site: Site) -> None:

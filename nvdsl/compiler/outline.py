@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from mlir import ir
@@ -22,6 +23,7 @@ from nvdsl.emit.context import (
     source_line,
     symbols,
 )
+from nvdsl.emit.nvvm import CONSTANT
 from nvdsl.emit.ops import constant_value, emit, value
 
 _SIMPLIFY = ("canonicalize", "cse")
@@ -111,12 +113,23 @@ def _drop_unread_pins(function: Any) -> None:
             op.erase()
 
 
+def _take_constant_marks(function: ir.Operation) -> set[int]:
+    """The places of the parameters that the kernel declares constant."""
+    places: set[int] = set()
+    for op in nested_ops(function, "builtin.unrealized_conversion_cast"):
+        if CONSTANT in op.attributes:
+            places.update(ir.BlockArgument(operand).arg_number for operand in op.operands)
+            op.erase()
+    return places
+
+
 def _lower_kernel(
     launch: Any, module: Any, options: dict[str, Any], index_bits: int, bounded_waits: bool
 ) -> Kernel:
     function = symbols(module, "gpu.func")[0]
     known = attribute_of(function, "known_block_size")
     block: Any = None if known is None else tuple(known)
+    constant = _take_constant_marks(function)
     buffers, barrier_offsets, shared_bytes = _shared_memory(launch, function)
     roles = {
         _warpgroups(op): op.attributes["nvdsl.role"].value for op in reversed(_role_ops(function))
@@ -138,7 +151,10 @@ def _lower_kernel(
     run_passes(own, *_SIMPLIFY)
     _drop_unread_pins(function)
     cluster: Any = tuple(options["cluster"] or (1, 1, 1))
-    parameters = tuple(describe(x, function) for x in function.regions[0].blocks[0].arguments)
+    parameters = tuple(
+        replace(describe(argument, function), constant=number in constant)
+        for number, argument in enumerate(function.regions[0].blocks[0].arguments)
+    )
     waits = bound_waits(function, clustered=cluster != (1, 1, 1)) if bounded_waits else ()
     return Kernel(
         name=function.attributes["sym_name"].value,
@@ -155,6 +171,7 @@ def _lower_kernel(
         entry_registers=entry_registers,
         blocks_per_sm=blocks_per_sm,
         early_launch=options["early_launch"] is not None,
+        cooperative=options["cooperative"] is not None,
         waits=waits,
         line=source_line(launch.location),
     )
@@ -172,7 +189,7 @@ def _pass_tensor_maps_as_pointers(launch: Any) -> None:
 def build_program(traced: bytes, index_bits: int, *, bounded_waits: bool = False) -> Program:
     with fresh_context():
         module = ir.Module.parse(traced)
-        keys = ("cluster", "blocks_per_sm", "early_launch")
+        keys = ("cluster", "blocks_per_sm", "early_launch", "cooperative")
         options = [
             {key: attribute_of(op, f"nvdsl.{key}") for key in keys}
             for op in nested_ops(module, "gpu.launch")

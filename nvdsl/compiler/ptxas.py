@@ -71,8 +71,24 @@ def assemble(ptx: str, line: SourceLine | None = None) -> tuple[bytes, str]:
             Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
             log = _run([tool, *FLAGS, "kernel.ptx", "-o", "kernel.cubin"], folder, line)
             return Path(folder, "kernel.cubin").read_bytes(), log
+    except CompileError as error:
+        raise _at_its_source(error, ptx) from None
     except OSError as error:
         raise CompileError(f"ptxas could not run in a temporary folder: {error}", line) from None
+
+
+def _at_its_source(error: CompileError, ptx: str) -> CompileError:
+    """Quote the PTX that ptxas blames, and point to the Python line that it came from."""
+    if not (blamed := re.search(r"kernel\.ptx, line (\d+);", error.message)):
+        return error
+    lines = ptx.split("\n")[: int(blamed[1])]
+    line = error.line
+    if places := re.findall(r"\.loc\s+(\d+) (\d+)", "\n".join(lines)):
+        file, number = places[-1]
+        if found := re.search(rf'\.file\s+{file} "(.*)"', ptx):
+            path = found[1].replace('" "', os.sep).encode().decode("unicode_escape")
+            line = SourceLine(os.fsdecode(path.encode("latin-1")), int(number))
+    return CompileError(f"{error.message}\nin the PTX `{' '.join(lines[-1].split())}`", line)
 
 
 def disassemble(cubin: bytes) -> str:

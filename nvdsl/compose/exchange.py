@@ -78,7 +78,7 @@ class ClusterExchange:
                 peer = first + message.copy
                 wanted = first + message.copies <= self.peers.size or peer < self.peers.size
                 self._send(wanted, message, peer, inbox[self.peers.index], barrier)
-            barrier.try_wait(parity)
+            barrier.try_wait(parity, scope="cluster")
             everyone = [message.read(place) for place in inbox]
         return [tuple(each) if len(mine) > 1 else each[0] for each in everyone]
 
@@ -114,7 +114,7 @@ class ClusterExchange:
             place = inbox[where(own > peer, own - 1, where(own == peer, 0, own))]
             self._send((own != peer) & (message.copy == 0), message, peer, place, barrier)
             kept = where(own == peer, parts[peer].values, kept)
-        barrier.try_wait(parity)
+        barrier.try_wait(parity, scope="cluster")
         received = (messages[0].read(place)[0] for place in inbox)
         return reduce(combine, received, Fragment(parts[0].layout, kept))
 

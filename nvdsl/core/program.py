@@ -46,6 +46,7 @@ class Parameter:
     rank: int = 0
     written: bool = False  # the kernel may write through it
     alignment: int = 1  # bytes, which the address of the first element must be a multiple of
+    constant: bool = False  # no kernel that may still run writes it, so it may be read early
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Kernel:
     entry_registers: int | None = None  # for each thread, if the kernel uses setmaxnreg
     blocks_per_sm: int | None = None  # caps registers so that this many blocks fit
     early_launch: bool = False  # programmatic dependent launch
+    cooperative: bool = False  # all its blocks run at once, or the launch is refused
     # With bounded waits: the line of each, and the cubin takes a pointer to a fault record last.
     waits: tuple[SourceLine | None, ...] = ()
     line: SourceLine | None = None

@@ -70,12 +70,19 @@ READY = Asm("// ready $0", "r")
 
 # The entries below appear only in generated code: the simulator sees the ops that they replace.
 
-# The stock lowering's sleep hint adds a slow path to every wait.
-WAIT_PARITY = Asm(
-    "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
-    "@!done bra again; }",
-    "r,r,~{memory}",
-)
+
+def try_wait(*, cluster: bool) -> str:
+    """The instruction that tests an mbarrier's phase, and acquires for the block or the cluster."""
+    return f"mbarrier.try_wait.parity{'.acquire.cluster' if cluster else ''}.shared::cta.b64"
+
+
+def wait_parity(*, cluster: bool) -> Asm:
+    """The stock lowering's sleep hint adds a slow path to every wait."""
+    test = try_wait(cluster=cluster)
+    return Asm(
+        f"{{ .reg .pred done; again: {test} done, [$0], $1; @!done bra again; }}", "r,r,~{memory}"
+    )
+
 
 APPROXIMATIONS = {
     "math.exp": "ex2.approx.ftz",

@@ -14,6 +14,8 @@ from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, v
 CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 FROM_TABLE = "nvdsl.table"  # marks inline PTX that is nvdsl's own
+CONSTANT = "nvdsl.constant"  # marks an op whose operands the kernel declares constant
+SCOPE = "nvdsl.scope"  # of a wait on an mbarrier, if it is "cluster"
 # These two last only until the kernel is traced. See `nvdsl.hw.fences`.
 OF_BUFFER = "nvdsl.buffer"  # where the buffer starts in which an address lies
 NARROWS = "nvdsl.narrows"  # marks a proxy fence that may leave out global memory if it can

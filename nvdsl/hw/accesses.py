@@ -8,6 +8,7 @@ from enum import Enum, auto
 
 from mlir import ir
 
+from nvdsl.core import simulations
 from nvdsl.emit.context import attribute_of
 from nvdsl.emit.nvvm import FROM_TABLE, OF_BUFFER
 from nvdsl.emit.ops import defining_op
@@ -76,6 +77,8 @@ def _own_asm(op: ir.Operation) -> str:
 
 
 def _is_opaque(op: ir.Operation) -> bool:
+    if simulations.ATTRIBUTE in op.attributes:
+        return "~{memory}" in op.attributes["constraints"].value
     return op.name.endswith(("inline_asm", "inline_ptx", ".call")) and not _own_asm(op)
 
 
@@ -159,7 +162,7 @@ def _is_global(operand: ir.Value) -> bool:
 def may_publish_globally(op: ir.Operation) -> bool:
     """Whether a thread writes global memory here, or may learn that another has."""
     name = op.name
-    if name == "nvvm.memory.barrier" or _is_opaque(op):
+    if name in ("nvvm.memory.barrier", "llvm.fence") or _is_opaque(op):
         return True
     if name in _LOADS:
         ordering = attribute_of(op, "ordering")

@@ -1,122 +1,238 @@
 """Atomic operations on one element of a global or shared array. Each returns the old value.
 
-They are relaxed and reach the whole GPU. To hand other data over, use `atomic_store` and
-`atomic_load`, or put `nv.fence` before the atomic that signals and after the one that sees it.
+`order` says what else an operation hands over. "release" publishes what came before it in this
+thread, "acquire" sees what the value's writer published, "acq_rel" does both, and "relaxed"
+does neither.
+
+`scope` names the threads for which it is atomic and ordered: "block", "cluster", "gpu" or "system".
+By default that is the GPU for a global array, and the block for a shared one.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
+from typing import TypedDict
 
 from mlir import ir
-from mlir.dialects.llvm import AtomicBinOp, AtomicOrdering
+from mlir.dialects.llvm import AtomicBinOp
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import emit, value
-from nvdsl.lang.values.array import Array
-from nvdsl.lang.values.number import Number, cast, require_fit
+from nvdsl.hw.orders import PTX_SCOPES, Order, Scope, ordering, require_choice, sync_scope
+from nvdsl.lang.values.array import Array, ArrayArgument
+from nvdsl.lang.values.indexing import Key
+from nvdsl.lang.values.number import Number, Numeric, cast, require_fit
 
 _INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _WORDS = (*_INTEGERS, dtypes.f32, dtypes.f64)
-_SUMMABLE = (*_WORDS, dtypes.f16, dtypes.bf16)
+_DTYPES = {
+    "add": (*_WORDS, dtypes.f16, dtypes.bf16),
+    **dict.fromkeys(("max", "min", "exchange", "load", "store"), _WORDS),
+    **dict.fromkeys(("and", "or", "xor", "compare_exchange"), _INTEGERS),
+}
+_ANY_ORDER = ("relaxed", "acquire", "release", "acq_rel")
+_ORDERS: dict[str, Collection[str]] = {
+    "load": ("relaxed", "acquire"),
+    "store": ("relaxed", "release"),
+}
+_UPDATES = {"and": "_and", "or": "_or", "xor": "_xor", "exchange": "xchg"}
+_FLOAT_UPDATES = {"add": "fadd", "max": "fmaximum", "min": "fminimum"}
 
 
-def _pointer(name: str, array: Any, index: Any, allowed: Collection[DType]) -> Any:
+class _Attributes(TypedDict):
+    alignment: str
+    syncscope: ir.Attribute | None
+
+
+@dataclass(frozen=True)
+class _Element:
+    pointer: ir.Value
+    dtype: DType
+    attributes: _Attributes
+
+    def operand(self, x: Numeric) -> Number:
+        require_fit(x, self.dtype, str(self.dtype))
+        operand = cast(x, self.dtype)
+        if not isinstance(operand, Number) or operand.length:
+            raise TraceError(f"an atomic takes one number, not {x!r}")
+        return operand
+
+
+def _element(
+    kind: str, array: ArrayArgument, index: Key, order: Order, scope: Scope | None
+) -> _Element:
+    name = f"nv.atomic_{kind}"
     if not isinstance(array, Array):
-        raise TraceError(f"nv.{name} takes an array and then an index, not {array!r}")
+        raise TraceError(f"{name} takes an array and then an index, not {array!r}")
     if array.is_local:
-        raise TraceError(f"nv.{name} needs global or shared memory; {array!r} is one thread's")
-    if array.dtype not in allowed:
-        raise TraceError(f"nv.{name} takes {', '.join(map(str, allowed))}, not {array!r}")
-    return array.pointer_to(index)
+        raise TraceError(f"{name} needs global or shared memory; {array!r} is one thread's")
+    if array.dtype not in _DTYPES[kind]:
+        raise TraceError(f"{name} takes {', '.join(map(str, _DTYPES[kind]))}, not {array!r}")
+    if scope is None:
+        scope = "block" if array.is_shared else "gpu"
+    require_choice(order, _ORDERS.get(kind, _ANY_ORDER), f"the order of {name}")
+    require_choice(scope, PTX_SCOPES, f"the scope of {name}")
+    attributes = _Attributes(alignment=f"{array.dtype.itemsize} : i64", syncscope=sync_scope(scope))
+    return _Element(array.pointer_to(index), array.dtype, attributes)
 
 
-def _operand(x: Any, dtype: DType) -> Number:
-    require_fit(x, dtype, str(dtype))
-    operand = cast(x, dtype)
-    if not isinstance(operand, Number) or operand.length:
-        raise TraceError(f"an atomic takes one number, not {x!r}")
-    return operand
-
-
-def _attributes(array: Array, **orderings: AtomicOrdering) -> dict[str, Any]:
-    return {
-        "alignment": f"{array.dtype.itemsize} : i64",
-        "syncscope": ir.StringAttr.get("block" if array.is_shared else "device"),
-        **{key: f"{int(ordering)} : i64" for key, ordering in orderings.items()},
-    }
-
-
-def _update(name: str, kind: str, allowed: Collection[DType], *arguments: Any) -> Number:
-    array, index, x = arguments
-    pointer, dtype = _pointer(name, array, index, allowed), array.dtype
+def _update(
+    kind: str, array: ArrayArgument, index: Key, x: Numeric, order: Order, scope: Scope | None
+) -> Number:
+    element = _element(kind, array, index, order, scope)
+    dtype, operation = element.dtype, _UPDATES.get(kind, kind)
     if dtype.is_float:
-        kind = {"add": "fadd", "max": "fmaximum", "min": "fminimum"}.get(kind, kind)
+        operation = _FLOAT_UPDATES.get(kind, operation)
     elif not dtype.is_signed and kind in ("max", "min"):
-        kind = f"u{kind}"
-    attributes = _attributes(array, ordering=AtomicOrdering.monotonic)
-    attributes["bin_op"] = f"{int(AtomicBinOp[kind])} : i64"
-    raw = value("llvm.atomicrmw", dtype.mlir, pointer, _operand(x, dtype), **attributes)
+        operation = f"u{kind}"
+    raw = value(
+        "llvm.atomicrmw",
+        dtype.mlir,
+        element.pointer,
+        element.operand(x),
+        bin_op=f"{int(AtomicBinOp[operation])} : i64",
+        ordering=ordering(order),
+        **element.attributes,
+    )
     return Number(raw, dtype)
 
 
-def atomic_add(array: Any, index: Any, x: Any) -> Number:
+def atomic_add(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.add`: `array[index] += x`."""
-    return _update("atomic_add", "add", _SUMMABLE, array, index, x)
+    return _update("add", array, index, x, order, scope)
 
 
-def atomic_max(array: Any, index: Any, x: Any) -> Number:
+def atomic_max(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.max`. For floats it is a loop of `atom.cas`, and a NaN wins."""
-    return _update("atomic_max", "max", _WORDS, array, index, x)
+    return _update("max", array, index, x, order, scope)
 
 
-def atomic_min(array: Any, index: Any, x: Any) -> Number:
+def atomic_min(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.min`. For floats it is a loop of `atom.cas`, and a NaN wins."""
-    return _update("atomic_min", "min", _WORDS, array, index, x)
+    return _update("min", array, index, x, order, scope)
 
 
-def atomic_and(array: Any, index: Any, x: Any) -> Number:
+def atomic_and(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.and`: `array[index] &= x`."""
-    return _update("atomic_and", "_and", _INTEGERS, array, index, x)
+    return _update("and", array, index, x, order, scope)
 
 
-def atomic_or(array: Any, index: Any, x: Any) -> Number:
+def atomic_or(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.or`: `array[index] |= x`."""
-    return _update("atomic_or", "_or", _INTEGERS, array, index, x)
+    return _update("or", array, index, x, order, scope)
 
 
-def atomic_xor(array: Any, index: Any, x: Any) -> Number:
+def atomic_xor(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.xor`: `array[index] ^= x`."""
-    return _update("atomic_xor", "_xor", _INTEGERS, array, index, x)
+    return _update("xor", array, index, x, order, scope)
 
 
-def atomic_exchange(array: Any, index: Any, x: Any) -> Number:
+def atomic_exchange(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
     """`atom.exch`: `array[index] = x`."""
-    return _update("atomic_exchange", "xchg", _WORDS, array, index, x)
+    return _update("exchange", array, index, x, order, scope)
 
 
-def atomic_compare_exchange(array: Any, index: Any, expected: Any, x: Any) -> Number:
-    """`atom.cas`: `array[index] = x` if it holds `expected`."""
-    pointer, dtype = _pointer("atomic_compare_exchange", array, index, _INTEGERS), array.dtype
-    relaxed = AtomicOrdering.monotonic
-    attributes = _attributes(array, success_ordering=relaxed, failure_ordering=relaxed)
-    operands = pointer, _operand(expected, dtype), _operand(x, dtype)
-    pair = value("llvm.cmpxchg", f"!llvm.struct<({dtype.mlir}, i1)>", *operands, **attributes)
+def atomic_compare_exchange(
+    array: ArrayArgument,
+    index: Key,
+    expected: Numeric,
+    x: Numeric,
+    *,
+    order: Order = "relaxed",
+    scope: Scope | None = None,
+) -> Number:
+    """`atom.cas`: `array[index] = x` if it holds `expected`. It acquires even if it does not."""
+    element = _element("compare_exchange", array, index, order, scope)
+    dtype = element.dtype
+    pair = value(
+        "llvm.cmpxchg",
+        f"!llvm.struct<({dtype.mlir}, i1)>",
+        element.pointer,
+        element.operand(expected),
+        element.operand(x),
+        success_ordering=ordering(order),
+        failure_ordering=ordering("acquire" if order in ("acquire", "acq_rel") else "relaxed"),
+        **element.attributes,
+    )
     return Number(value("llvm.extractvalue", dtype.mlir, pair, position=[0]), dtype)
 
 
-def atomic_load(array: Any, index: Any) -> Number:
-    """`ld.acquire`: read afresh, and see what came before the `atomic_store` that is read."""
-    pointer = _pointer("atomic_load", array, index, _WORDS)
-    attributes = _attributes(array, ordering=AtomicOrdering.acquire)
-    return Number(value("llvm.load", array.dtype.mlir, pointer, **attributes), array.dtype)
+def atomic_load(
+    array: ArrayArgument, index: Key, *, order: Order = "acquire", scope: Scope | None = None
+) -> Number:
+    """`ld.acquire`: read afresh, and see what came before the release that is read."""
+    element = _element("load", array, index, order, scope)
+    attributes = {"ordering": ordering(order), **element.attributes}
+    raw = value("llvm.load", element.dtype.mlir, element.pointer, **attributes)
+    return Number(raw, element.dtype)
 
 
-def atomic_store(array: Any, index: Any, x: Any) -> None:
+def atomic_store(
+    array: ArrayArgument,
+    index: Key,
+    x: Numeric,
+    *,
+    order: Order = "release",
+    scope: Scope | None = None,
+) -> None:
     """`st.release`: write, after everything that this thread wrote or waited for."""
-    pointer = _pointer("atomic_store", array, index, _WORDS)
-    attributes = _attributes(array, ordering=AtomicOrdering.release)
-    emit("llvm.store", _operand(x, array.dtype), pointer, **attributes)
+    element = _element("store", array, index, order, scope)
+    emit(
+        "llvm.store",
+        element.operand(x),
+        element.pointer,
+        ordering=ordering(order),
+        **element.attributes,
+    )

@@ -24,7 +24,7 @@ _MARK, _EVENT, _THREADS = "builtin.unrealized_conversion_cast", "nvdsl.event", "
 _LOOPS = ("scf.for", "scf.while")
 _SYNCHRONISING = (
     *("gpu.barrier", "nvgpu.mbarrier.", "nvvm.mbarrier.", "nvvm.bar", "nvvm.cluster."),
-    *("nvvm.fence.", "nvvm.memory.barrier", "llvm.atomicrmw", "llvm.cmpxchg"),
+    *("nvvm.fence.", "nvvm.memory.barrier", "llvm.fence", "llvm.atomicrmw", "llvm.cmpxchg"),
 )
 
 

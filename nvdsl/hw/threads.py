@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
+from typing import Literal
 
 from mlir import ir
 
@@ -11,6 +12,7 @@ from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, emit, value
+from nvdsl.hw.orders import PTX_SCOPES, Scope, memory_scope, ordering, require_choice, sync_scope
 from nvdsl.lang.trace import KernelScope, current_kernel
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.ids import thread_rank
@@ -130,13 +132,19 @@ def fence_proxy(space: str | None = None) -> None:
     nvvm.fence_proxy(space)
 
 
-def fence(scope: str = "gpu") -> None:
-    """`fence.sc`: order this thread's accesses, as seen by its "block", "cluster" or "gpu"."""
+def fence(scope: Scope = "gpu", *, order: Literal["seq_cst", "acq_rel"] = "seq_cst") -> None:
+    """`fence.sc`: order this thread's accesses, for its "block", "cluster", "gpu" or "system".
+
+    With `order="acq_rel"` it is the cheaper `fence.acq_rel`, which is enough on either side of a
+    flag. It lets a later load pass an earlier store.
+    """
     current_kernel("nv.fence")
-    scopes = {"block": "cta", "cluster": "cluster", "gpu": "gpu"}
-    if scope not in scopes:
-        raise TraceError(f"a fence's scope is one of {', '.join(scopes)}, not {scope!r}")
-    emit("nvvm.memory.barrier", scope=f"#nvvm.mem_scope<{scopes[scope]}>")
+    require_choice(scope, PTX_SCOPES, "a fence's scope")
+    require_choice(order, ("seq_cst", "acq_rel"), "a fence's order")
+    if order == "seq_cst":
+        emit("nvvm.memory.barrier", scope=memory_scope(scope))
+    else:
+        emit("llvm.fence", ordering=ordering(order), syncscope=sync_scope(scope))
 
 
 class NamedBarrier:

@@ -27,6 +27,7 @@ class KernelScope:
     blocks_per_sm: int | None
     manual_bytes: int  # the shared memory that `smem=` asked for, which comes first
     shared_bytes: int
+    cooperative: bool = False
     local_bytes: int = 0
     named_barriers: int = 1  # id 0 is the block's own
     syncs_warpgroups: bool = False

@@ -6,13 +6,12 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 
-from nvdsl.core import hopper, settings
+from nvdsl.core import hopper, residency, settings
 from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu, gpu
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.libraries.adapters import Array
-from nvdsl.runtime.queues import new_simulator
 
 
 def holder(arrays: Sequence[Argument]) -> int | None:
@@ -59,7 +58,9 @@ def _announce(reason: str) -> None:
 
 def multiprocessors(device: Gpu | None, cluster: int = 1) -> int:
     hopper.check_cluster((cluster, 1, 1), large=True)
-    if device is None or cluster <= 2:  # multiprocessors come in pairs
-        return max((device or new_simulator()).multiprocessors // cluster, 1) * cluster
+    if device is None:
+        return residency.resident_clusters(cluster) * cluster
+    if cluster <= 2:  # multiprocessors come in pairs
+        return max(device.multiprocessors // cluster, 1) * cluster
     with driver.active(device.ordinal):
         return device.resident_clusters(cluster) * cluster

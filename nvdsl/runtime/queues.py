@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nvdsl.compiler.binary import count_registers
 from nvdsl.core.errors import DeviceError
 from nvdsl.core.program import Launch
 from nvdsl.runtime.cuda import waits
@@ -21,7 +22,7 @@ from nvdsl.runtime.memo import Memo
 def new_simulator() -> Any:
     from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
 
-    return Simulator()
+    return Simulator(count_registers)
 
 
 class SimulatorQueue:

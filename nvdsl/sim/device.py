@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -14,10 +15,12 @@ import nvdsl.sim.ops  # noqa: F401  (registers the handlers)
 from nvdsl.core import dtypes, settings
 from nvdsl.core.errors import DeviceError, MemoryAccessError
 from nvdsl.core.program import Launch, Parameter, TensorMap, View
+from nvdsl.core.residency import RegisterCount, Residency
 from nvdsl.sim.machine.decode import decode
 from nvdsl.sim.machine.scheduler import MULTIPROCESSORS, Run
 from nvdsl.sim.memory.banks import BankConflicts
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, Allocation
+from nvdsl.sim.ops.grid import WORKSPACE, WORKSPACE_BYTES
 from nvdsl.sim.values import Array, Ref
 
 _BANKS: ContextVar[BankConflicts | None] = ContextVar("banks", default=None)
@@ -44,7 +47,8 @@ def _allocation(number: int, size: int, name: str) -> Allocation:
 class Simulator:
     multiprocessors = MULTIPROCESSORS
 
-    def __init__(self) -> None:
+    def __init__(self, count_registers: RegisterCount = lambda kernel: None) -> None:
+        self._count_registers = count_registers
         self._allocations: dict[int, Allocation] = {}
         self._numbers = itertools.count()
 
@@ -76,6 +80,12 @@ class Simulator:
         code = decode(kernel.source, kernel.index_bits)
         registers = code.registers.copy()
         used = []
+        residency = Residency(kernel, math.prod(launch.block), self._count_registers)
+        if kernel.cooperative:
+            residency.require(launch.grid)
+            workspace = _allocation(WORKSPACE, WORKSPACE_BYTES, "the counter of nv.sync_grid")
+            self._allocations[WORKSPACE] = workspace
+            self.write(workspace.start, np.zeros(WORKSPACE_BYTES, np.uint8))
         for register, parameter, argument in zip(
             code.parameters, kernel.parameters, launch.arguments, strict=True
         ):

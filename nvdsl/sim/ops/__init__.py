@@ -5,6 +5,7 @@ from nvdsl.sim.ops import (  # noqa: F401
     asm,
     control,
     copies,
+    grid,
     ids,
     llvm,
     math,

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from nvdsl.core import simulations
 from nvdsl.sim.machine.decode import Handler, Op, Step, handles
+from nvdsl.sim.ops.user_asm import simulated
 
 ASM_HANDLERS: dict[str, Handler] = {}
 
@@ -27,6 +29,8 @@ def asm_text(op: Op) -> str:
 @handles("llvm.inline_asm")
 def _inline_asm(op: Op) -> Step | None:
     text = asm_text(op)
+    if op.has(simulations.ATTRIBUTE):
+        return simulated(op, text)
     matches = [start for start in ASM_HANDLERS if text.startswith(start)]
     if not matches:
         raise op.unsupported(f"the inline PTX {text!r}")

@@ -1,0 +1,96 @@
+"""`nv.asm`: the user's Python function runs in place of the PTX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from nvdsl.core import dtypes, simulations
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import KernelError
+from nvdsl.core.simulations import Simulation
+from nvdsl.sim.machine.decode import Op, Registers, Step
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.values import Array, spread
+
+_BY_NAME = {dtype.name: dtype for dtype in dtypes.ALL}
+
+
+class _WrongResult(Exception):
+    pass
+
+
+def simulated(op: Op, text: str) -> Step:
+    function = simulations.named(op.attribute(simulations.ATTRIBUTE).value)
+    if function is None:
+        raise KernelError(
+            f"the simulator cannot run the inline PTX {text!r}; "
+            "give nv.asm a Python function for it, as simulate=",
+            op.line,
+        )
+    types = [_BY_NAME[name] for name in op.attribute(simulations.DTYPES).value.split(",") if name]
+    count = len(types) - len(op.operands)
+    results, inputs = types[:count], list(zip(op.operands, types[count:], strict=True))
+    letters = op.attribute("constraints").value.split(",")[:count]
+    # The simulator keeps every integer signed, and a float in an integer's register as one.
+    held = [
+        dtype.numpy if letter[-1] in "bfd" else dtypes.SIGNED[dtype.bits].numpy
+        for dtype, letter in zip(results, letters, strict=True)
+    ]
+    out, line = op.results, op.line
+
+    def step(strand: Strand, r: Registers) -> None:
+        lanes = strand.size
+        arguments = [np.array(spread(r[x], lanes)).view(dtype.numpy) for x, dtype in inputs]
+        try:
+            values = _call(function, arguments, results, lanes)
+        except _WrongResult as error:
+            raise KernelError(f"simulate= of the inline PTX {text!r} {error}", line) from None
+        except Exception as error:
+            message = f"simulate= of the inline PTX {text!r} raised {error!r}"
+            raise KernelError(message, line) from error
+        bits = tuple(value.view(dtype) for value, dtype in zip(values, held, strict=True))
+        if bits:
+            r[out[0]] = bits if len(bits) > 1 else bits[0]
+
+    return step
+
+
+def _call(
+    function: Simulation, arguments: Sequence[Array], results: Sequence[DType], lanes: int
+) -> list[Array]:
+    """Once for all threads; or once for each, if the function takes only single numbers."""
+    if arguments and results and lanes > 1:
+        with suppress(Exception):  # a true fault is raised again below
+            parts = _split(function(*(x.copy() for x in arguments)), len(results))
+            if all(np.asarray(part).shape == (lanes,) for part in parts):
+                return list(map(_converted, parts, results))
+    rows = [_split(function(*(x[lane] for x in arguments)), len(results)) for lane in range(lanes)]
+    if any(np.asarray(part).ndim for row in rows for part in row):
+        raise _WrongResult(f"gave {rows[0]} for one thread; each result is one number")
+    return [
+        np.array([_converted(row[i], dtype) for row in rows], dtype.numpy)
+        for i, dtype in enumerate(results)
+    ]
+
+
+def _split(returned: object, count: int) -> Sequence[object]:
+    if not count:
+        return ()
+    parts = returned if isinstance(returned, tuple | list) else (returned,)
+    if len(parts) != count:
+        raise _WrongResult(f"gave {len(parts)} results, but the constraints name {count}")
+    return parts
+
+
+def _converted(part: object, dtype: DType) -> Array:
+    """Integers wrap, as in a register."""
+    if isinstance(part, int) and dtype.is_integer:
+        part = np.uint64(part % 2**64)
+    values = np.asarray(part)
+    is_whole = values.dtype.kind in "biu"
+    if not is_whole and not (dtype.is_float and values.dtype in dtypes.BY_NUMPY):
+        raise _WrongResult(f"gave {part!r} for a result of {dtype}")
+    return values.astype(dtype.numpy)
