@@ -162,9 +162,10 @@ def block_reduce(x: T, combine: Callable[[T, T], T] = operator.add) -> T:
     sync_block()
     # Shuffles join a power of two of lanes, and each lane first folds its share of the warps.
     lanes = warps & -warps
+    share_size = warps // lanes
     shares = [
-        rebuilt([slot[first + thread_rank() % lanes] for slot in slots])
-        for first in range(0, warps, lanes)
+        rebuilt([slot[thread_rank() % lanes * share_size + i] for slot in slots])
+        for i in range(share_size)
     ]
     if current().regions:
         sync_block()  # this may be a loop, whose next turn writes the slots again

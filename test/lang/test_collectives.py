@@ -1,5 +1,7 @@
 """Shuffles, votes and reductions."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -89,3 +91,18 @@ def test_a_reduction_after_some_lanes_returned_is_reported():
 
     with pytest.raises(nv.KernelError, match="has exited"):
         run(body, np.zeros(1, np.int32), threads=32)
+
+
+@pytest.mark.parametrize("threads", [32, 192])
+def test_a_fold_keeps_the_order_of_the_threads(device, threads):
+    def compose(f, g):  # of x -> f[0] * x + f[1], and then g
+        return f[0] * g[0] % 251, (f[1] * g[0] + g[1]) % 251
+
+    def body(maps, out):
+        t = nv.thread_id.x
+        out[t, 0], out[t, 1] = nv.block_reduce((maps[t, 0], maps[t, 1]), compose)
+
+    maps = np.random.default_rng(0).integers(1, 251, (threads, 2), np.int32)
+    out = np.zeros_like(maps)
+    run(body, maps, out, threads=threads)
+    assert (out == functools.reduce(compose, maps.tolist())).all()
