@@ -41,8 +41,8 @@ def gemm(a, b, c):
                 a_tma.load(a_tiles[stage], loaded[stage], at=(m, step * TILE_K))
                 b_tma.load(b_tiles[stage], loaded[stage], at=(step * TILE_K, n))
 
-        for step in range(STAGES - 1):
-            load(step)
+        for first in range(STAGES - 1):
+            load(first)
 
         product = nv.accumulator((TILE_M, TILE_N))
         for step in nv.range(steps):

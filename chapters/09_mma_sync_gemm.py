@@ -42,8 +42,8 @@ def gemm(a, b, c):
                 nv.copy_tile_async(b_tiles[step % STAGES], b, at=(step * TILE_K, n))
             nv.commit_copies()  # an empty group too, so that the count below stays right
 
-        for step in range(STAGES - 1):
-            load(step)
+        for first in range(STAGES - 1):
+            load(first)
 
         product = MMA.zeros((WARP_TILE, WARP_TILE))
         for step in nv.range(steps):

@@ -82,7 +82,8 @@ if timing.gpu_name():
     matrices = rng.standard_normal((3, size, size), np.float32).astype(bfloat16)
     inputs = [(x, y.T, *rest) for x, y, *rest in timing.rotation(*matrices, np.ones(size, "f4"))]
     cublas = timing.cublas_gemm()
-    contenders = {"cuBLAS, product only": cublas and (lambda *x: cublas(*x[:3])), "ping-pong": gemm}
+    product = (lambda a, b, c, bias: cublas(a, b, c)) if cublas else None
+    contenders = {"cuBLAS, product only": product, "ping-pong": gemm}
     for name, time in timing.compare(contenders, inputs).items():
         print(f"{name}: {time.tflops(2 * size**3):.0f} TFLOP/s")
 

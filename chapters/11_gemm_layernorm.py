@@ -85,15 +85,13 @@ def arguments(m, n, k):
     return [rng.standard_normal(shape, np.float32).astype(bfloat16) for shape in shapes]
 
 
-*inputs, out = arguments(200, 512, 128)
-gemm_layernorm(*inputs, out)
+a, b, weight, bias, out = arguments(200, 512, 128)
+gemm_layernorm(a, b, weight, bias, out)
 
 if timing.gpu_name():
     cublas = timing.cublas_gemm()
-    contenders = {
-        "cuBLAS, without the norm": cublas and (lambda a, b, weight, bias, out: cublas(a, b, out)),
-        "fused": gemm_layernorm,
-    }
+    product = (lambda a, b, weight, bias, out: cublas(a, b, out)) if cublas else None
+    contenders = {"cuBLAS, without the norm": product, "fused": gemm_layernorm}
     large = timing.rotation(*arguments(32768, 512, 1024))
     for name, time in timing.compare(contenders, large).items():
         print(f"{name}: {time.seconds * 1e6:.0f} us")

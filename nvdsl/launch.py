@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypedDict, Unpack
 
 from mlir import ir
 
@@ -155,15 +155,22 @@ def _trace_body(scope: KernelScope, run: Callable[[], object]) -> None:
         trace.regions, trace.kernel = outer, None
 
 
+class _LaunchOptions(TypedDict, total=False):
+    cluster: int | Sequence[int]
+    large_cluster: bool
+    blocks_per_sm: int | None
+    early_launch: bool
+
+
 def mlir_gpu_launch(
-    grid: Any, block: Any, smem: int = 0, **options: Any
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    grid: Shape, block: Shape, smem: int = 0, **options: Unpack[_LaunchOptions]
+) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """`kernel`, with the launch and its roles printed as LLVM's tests expect them."""
     decorate = kernel(grid, block, smem, **options)
 
-    def with_llvms_roles(function: Callable[..., None]) -> Callable[..., None]:
+    def with_llvms_roles(function: Callable[P, None]) -> Callable[P, None]:
         @functools.wraps(function)
-        def body(*args: object, **keywords: object) -> None:
+        def body(*args: P.args, **keywords: P.kwargs) -> None:
             current_kernel("a kernel").llvm_roles = {}
             return inline(function, *args, **keywords)
 

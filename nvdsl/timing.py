@@ -7,7 +7,7 @@
 Short bursts run well above sustained speed, zeros run faster than random data, a warm L2 cache
 flatters everything, and a kernel that starts early overlaps the call before it. So each contender
 becomes a CUDA graph of about 20 ms that rotates through three caches' worth of inputs, with a
-small kernel before every call, and two graphs at a time take turns.
+small kernel before every call, and two graphs at a time take order.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from nvdsl.call.jit import jit
 from nvdsl.core import settings
 from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.emit.context import without_collection
-from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.array import ArrayArgument
 from nvdsl.launch import kernel
 from nvdsl.runtime import devices
 from nvdsl.runtime.cuda import cublas
@@ -59,7 +59,7 @@ def gpu_name() -> str | None:
     return None if device is None else device.name
 
 
-def cublas_gemm() -> Callable[[Any, Any, Any], None] | None:
+def cublas_gemm() -> Callable[[ArrayArgument, ArrayArgument, ArrayArgument], None] | None:
     """`f(a, b, out)`, which is cuBLAS's `out = a @ b` in f32; None if cuBLAS is not installed.
 
     Unlike CuPy's own `matmul`, it can be captured in a graph.
@@ -67,12 +67,12 @@ def cublas_gemm() -> Callable[[Any, Any, Any], None] | None:
     return cublas.gemm if cublas.library() else None
 
 
-def rotation(*args: Any, total_bytes: int = ROTATION_BYTES) -> list[tuple[Any, ...]]:
+def rotation(*args: object, total_bytes: int = ROTATION_BYTES) -> list[tuple[Any, ...]]:
     """Copies of an argument list on the GPU, `total_bytes` of them but at most 512.
 
     NumPy arrays become CuPy arrays. Transposed arrays stay transposed; numbers are shared.
     """
-    size = sum(value.nbytes for value in args if library_of(value))
+    size = sum(value.nbytes for value in args if library_of(value))  # type: ignore[attr-defined, misc]
     count = min(math.ceil(total_bytes / max(size, 1)), MOST_COPIES)
     first = tuple(_copy(value) for value in args)
     return [first, *(tuple(_copy(value) for value in first) for _ in range(count - 1))]
@@ -96,8 +96,8 @@ def _is_transposed(array: Any) -> bool:
 
 
 def compare(
-    contenders: Mapping[str, Callable[..., Any] | None],
-    inputs: Sequence[Sequence[Any]] = ((),),
+    contenders: Mapping[str, Callable[..., object] | None],
+    inputs: Sequence[Sequence[object]] = ((),),
     *,
     rounds: int = 15,
     graph_seconds: float = 0.02,
@@ -130,13 +130,13 @@ def compare(
         first, *others = graphs
         # The first's times are kept apart for each opponent, so that a ratio is of neighbours.
         matches: list[tuple[str, ...]] = [(first, other) for other in others] or [(first,)]
-        turns = [(m, name) for m in matches for _ in range(WARMING_ROUNDS + rounds) for name in m]
+        order = [(m, name) for m in matches for _ in range(WARMING_ROUNDS + rounds) for name in m]
         # Nothing waits until the end, so the GPU stays under load.
-        elapsed = timer.run([graphs[name][0] for _, name in turns])
+        elapsed = timer.run([graphs[name][0] for _, name in order])
     samples = defaultdict(list)
-    for (match, name), seconds in zip(turns, elapsed, strict=True):
+    for (match, name), seconds in zip(order, elapsed, strict=True):
         samples[match, name].append(seconds / graphs[name][1])
-    kept = {turn: times[WARMING_ROUNDS:] for turn, times in samples.items()}
+    kept = {key: times[WARMING_ROUNDS:] for key, times in samples.items()}
     baseline = [seconds for match in matches for seconds in kept[match, first]]
     return {first: _timing(baseline, baseline)} | {
         other: _timing(kept[(first, other), other], kept[(first, other), first]) for other in others
@@ -170,14 +170,14 @@ class _Timer:
 
 def _sized_graph(
     timer: _Timer,
-    call: Callable[..., Any],
-    inputs: Sequence[Sequence[Any]],
+    call: Callable[..., object],
+    inputs: Sequence[Sequence[object]],
     seconds: float,
     chained: bool,
 ) -> tuple[Callable[[], None], int]:
-    """A graph of whole laps through the inputs, and the number of calls in it."""
+    """A graph of whole passes through the inputs, and the number of calls in it."""
 
-    def laps(count: int) -> None:
+    def passes(count: int) -> None:
         for arguments in list(inputs) * count:
             if not chained:
                 timer.small_kernel()
@@ -186,16 +186,16 @@ def _sized_graph(
     def captured(count: int) -> Callable[[], None]:
         # Garbage that frees GPU memory or code would spoil a capture, even as it begins or ends.
         with without_collection():
-            return timer.capture(lambda: laps(count))
+            return timer.capture(lambda: passes(count))
 
-    laps(1)  # compiles and allocates, which a capture may not
+    passes(1)  # compiles and allocates, which a capture may not
     count = round(seconds / max(timer.run([captured(1)] * 3)[-1], 1e-7))
     count = max(1, min(count, MOST_CALLS // len(inputs)))
     return captured(count), count * len(inputs)
 
 
 @jit
-def _set_flag(flag: Array) -> None:
+def _set_flag(flag: ArrayArgument) -> None:
     """An ordinary launch, which overlaps nothing. CuPy's own kernels would need NVRTC."""
 
     @kernel(grid=1, block=1)

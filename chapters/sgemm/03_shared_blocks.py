@@ -26,7 +26,7 @@ def sgemm(a, b, c):
         a_tile, b_tile = nv.shared((SIDE, SIDE), nv.f32), nv.shared((SIDE, SIDE), nv.f32)
         y, x = nv.thread_id.y, nv.thread_id.x
         row, column = nv.block_id.y * SIDE + y, nv.block_id.x * SIDE + x
-        total = 0.0
+        total: nv.Scalar = 0.0
         for start in nv.range(0, k, SIDE):
             a_tile[y, x], b_tile[y, x] = a[row, start + x], b[start + y, column]
             nv.sync_block()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 from mlir import ir
 
@@ -19,27 +18,27 @@ _FP8 = {dtypes.e4m3.mlir: dtypes.e4m3, dtypes.e5m2.mlir: dtypes.e5m2}
 _OPERAND = re.compile(r"\$(\d+)")
 
 
-def _is_vector(x: Any) -> bool:
+def _is_vector(x: ir.Value) -> bool:
     return isinstance(x.type, ir.VectorType)
 
 
-def _scalars(x: Any) -> list[Any]:
+def _scalars(x: ir.Value) -> list[ir.Value]:
     return elements(x) if _is_vector(x) else [x]
 
 
-def _element(x: Any) -> str:
+def _element(x: ir.Value) -> str:
     return str(x.type.element_type if _is_vector(x) else x.type)
 
 
-def _like(model: Any, scalars: list[Any]) -> Any:
+def _like(model: ir.Value, scalars: list[ir.Value]) -> ir.Value:
     return from_elements(scalars) if _is_vector(model) else scalars[0]
 
 
-def _approximate(op: Any) -> Any:
+def _approximate(op: ir.Operation) -> ir.Value:
     if "afn" not in str(op.attributes["fastmath"]) or _element(op.result) != "f32":
         return None
 
-    def one(*operands: Any) -> Any:
+    def one(*operands: ir.Value) -> ir.Value:
         if op.name == "math.exp":
             operands = (combine("arith.mulf", operands[0], math.log2(math.e)),)
         result = inline_asm(ptx.approximate(op.name), "f32", *operands)
@@ -48,11 +47,11 @@ def _approximate(op: Any) -> Any:
     return _like(op.result, list(map(one, *map(_scalars, op.operands))))
 
 
-def _pairs(scalars: list[Any]) -> list[tuple[Any, Any]]:
+def _pairs(scalars: list[ir.Value]) -> list[tuple[ir.Value, ir.Value]]:
     return list(zip(scalars[::2], [*scalars[1::2], scalars[-1]], strict=False))
 
 
-def _to_fp8(op: Any) -> Any:
+def _to_fp8(op: ir.Operation) -> ir.Value:
     if (dtype := _FP8.get(_element(op.result))) is None:
         return None
     source = _scalars(op.operands[0])
@@ -67,7 +66,7 @@ def _to_fp8(op: Any) -> Any:
     return value("arith.bitcast", op.result.type, _like(op.result, bits[: len(source)]))
 
 
-def _from_fp8(op: Any) -> Any:
+def _from_fp8(op: ir.Operation) -> ir.Value:
     source = op.operands[0]
     if (dtype := _FP8.get(_element(source))) is None:
         return None
@@ -102,7 +101,7 @@ def _to_integer(op: ir.Operation) -> ir.Value | None:
     return _like(op.result, list(map(one, _scalars(op.operands[0]))))
 
 
-def _spell_out_registers(op: Any) -> Any:
+def _spell_out_registers(op: ir.Operation) -> ir.Value:
     """Turn each vector of an entry of the PTX table into `{$i, $j, ...}`."""
     values = [*op.results, *op.operands]
     if not any(map(_is_vector, values)):
@@ -138,13 +137,13 @@ def _spell_out_registers(op: Any) -> Any:
     )
 
 
-def _parity_wait(op: Any) -> Any:
+def _parity_wait(op: ir.Operation) -> ir.Value:
     address = value("llvm.ptrtoint", "i32", op.operands[0])
     inline_asm(ptx.wait_parity(cluster=SCOPE in op.attributes), None, address, op.operands[1])
     return ()
 
 
-def _extreme(op: Any) -> Any:
+def _extreme(op: ir.Operation) -> ir.Value:
     """One `max.NaN` or `min.NaN`, where MLIR's expansion takes two comparisons and two selects."""
     if _element(op.result) not in ("f32", "f16", "bf16"):
         return None
@@ -152,20 +151,20 @@ def _extreme(op: Any) -> Any:
     return value(name, op.result.type, *op.operands)
 
 
-def _extract_slice(op: Any) -> Any:
+def _extract_slice(op: ir.Operation) -> ir.Value:
     source, start = op.operands[0], op.attributes["offsets"][0].value
     lanes = list(range(start, start + op.result.type.shape[0]))
     return value("vector.shuffle", op.result.type, source, source, mask=lanes)
 
 
-def _insert_slice(op: Any) -> Any:
+def _insert_slice(op: ir.Operation) -> ir.Value:
     part, whole = map(elements, op.operands)
     start = op.attributes["offsets"][0].value
     return from_elements([*whole[:start], *part, *whole[start + len(part) :]])
 
 
 # Each returns the op's new result, () if it has none, or None to leave the op alone.
-_EXPANSIONS: dict[str, Callable[[Any], Any]] = {
+_EXPANSIONS: dict[str, Callable[[ir.Operation], ir.Value]] = {
     **dict.fromkeys(ptx.APPROXIMATIONS, _approximate),
     "math.ctpop": lambda op: value("llvm.intr.ctpop", op.result.type, op.operands[0]),
     "arith.maximumf": _extreme,
@@ -183,7 +182,7 @@ _EXPANSIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def expand_to_assembly(root: Any) -> None:
+def expand_to_assembly(root: ir.Operation) -> None:
     for op in nested_ops(root, *_EXPANSIONS):
         with ir.InsertionPoint(op), op.location:
             replacement = _EXPANSIONS[op.name](op)

@@ -6,8 +6,6 @@ every later wait, arrive and copy instead. `runtime/cuda/waits.py` reads the rec
 
 from __future__ import annotations
 
-from typing import Any
-
 from mlir import ir
 
 from nvdsl.core.errors import SourceLine
@@ -51,7 +49,7 @@ done:
     return Asm(text, "=r,0,r,r,l,r,r,r,~{memory}")
 
 
-def bound_waits(function: Any, *, clustered: bool) -> tuple[SourceLine | None, ...]:
+def bound_waits(function: ir.Operation, *, clustered: bool) -> tuple[SourceLine | None, ...]:
     """Rewrite the kernel, which then takes the record last. Return the line of each wait."""
     waits = nested_ops(function, "nvvm.mbarrier.try_wait.parity")
     if not waits:

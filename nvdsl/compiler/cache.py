@@ -146,7 +146,7 @@ def _evict(limit: int) -> None:
                 os.unlink(path)
 
 
-def _encode(value: Any) -> Any:
+def _encode(value: object) -> object:
     if isinstance(value, (tuple, list)):
         return [_encode(item) for item in value]
     if isinstance(value, dtypes.DType):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
 
 from mlir import ir
 from mlir.dialects import gpu
@@ -45,7 +44,7 @@ def _to_nvvm(index_bits: int) -> tuple[str, ...]:
     )
 
 
-def _keep_pipelines_rolled(module: Any) -> None:
+def _keep_pipelines_rolled(module: ir.Module) -> None:
     """Unrolling a loop that waits on barriers only adds code, and can serialise its wgmma."""
     rolled = ir.Attribute.parse("#llvm.loop_annotation<unroll = <disable = true>>")
     for loop in nested_ops(module, "scf.for"):
@@ -71,7 +70,7 @@ def _drop_simulated_assertions(module: ir.Module) -> None:
             op.erase()
 
 
-def _access_bools_as_bytes(module: Any) -> None:
+def _access_bools_as_bytes(module: ir.Module) -> None:
     """MLIR's lowering aborts on a load or store of fewer than 8 bits."""
     for op in nested_ops(module, "memref.load", "memref.store"):
         loads = op.name == "memref.load"
@@ -87,7 +86,7 @@ def _access_bools_as_bytes(module: Any) -> None:
             op.erase()
 
 
-def _compute_element_pointers(module: Any, index_bits: int) -> None:
+def _compute_element_pointers(module: ir.Module, index_bits: int) -> None:
     """A cast of a memref and indices stands for the pointer to that element."""
     word = f"i{index_bits}"
     for op in nested_ops(module, _CAST):
@@ -115,21 +114,21 @@ def _compute_element_pointers(module: Any, index_bits: int) -> None:
         op.erase()
 
 
-def _has_signed_strides(module: Any) -> bool:
+def _has_signed_strides(module: ir.Module) -> bool:
     """Whether some array may run backwards."""
     accesses = nested_ops(module, "memref.load", "memref.store", "vector.load", "vector.store")
     kinds = {x.type for op in accesses for x in op.operands if isinstance(x.type, ir.MemRefType)}
     return any(stride < 0 for kind in kinds for stride in kind.get_strides_and_offset()[0])
 
 
-def _allowing_negative_offsets(module: Any) -> Any:
+def _allowing_negative_offsets(module: ir.Module) -> ir.Module:
     """MLIR promises LLVM that no offset is negative, in flags that only the parser can set."""
     text = as_text(module)
     text = text.replace("noWrapFlags = 7 :", "noWrapFlags = 3 :")
     return ir.Module.parse(text.replace("overflowFlags = 3 :", "overflowFlags = 1 :"))
 
 
-def _describe_launch(module: Any, kernel: Kernel) -> None:
+def _describe_launch(module: ir.Module, kernel: Kernel) -> None:
     """What `gpu.func` cannot carry goes on the `llvm.func`."""
     function = next(op for op in symbols(module, "llvm.func") if "nvvm.kernel" in op.attributes)
     attributes = function.attributes
@@ -154,7 +153,7 @@ def _describe_launch(module: Any, kernel: Kernel) -> None:
             op.attributes["linkage"] = ir.Attribute.parse("#llvm.linkage<external>")
 
 
-def _check_fully_lowered(module: Any) -> None:
+def _check_fully_lowered(module: ir.Module) -> None:
     for op in nested_ops(module):
         if not op.name.startswith(_FINAL_DIALECTS):
             users = [use.owner.operation for result in op.results for use in result.uses]
@@ -164,7 +163,7 @@ def _check_fully_lowered(module: Any) -> None:
             )
 
 
-def _attach_target(module: Any, libdevice: str | None) -> None:
+def _attach_target(module: ir.Module, libdevice: str | None) -> None:
     functions = symbols(module, "llvm.func")
     link = ""
     if any(op.attributes["sym_name"].value.startswith("__nv_") for op in functions):
@@ -175,7 +174,7 @@ def _attach_target(module: Any, libdevice: str | None) -> None:
     symbols(module, "gpu.module")[0].attributes["targets"] = ir.Attribute.parse(target)
 
 
-def _lower(module: Any, kernel: Kernel) -> Any:
+def _lower(module: ir.Module, kernel: Kernel) -> ir.Module:
     _drop_simulated_assertions(module)
     _keep_pipelines_rolled(module)
     _allow_contraction(module)

@@ -7,7 +7,9 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+from mlir import ir
 
 from nvdsl.core import simulations
 from nvdsl.core.errors import PACKAGE_DIR, CompileError, Error, SourceLine
@@ -27,16 +29,16 @@ _FAMILIAR = (
 )
 _CHILD = "from nvdsl.compiler.isolation import serve; serve()"
 
+T = TypeVar("T")
 
-def first_unfamiliar(module: Any) -> Any:
+
+def first_unfamiliar(module: ir.Module) -> ir.Operation | None:
     strangers = (op for op in nested_ops(module) if not op.name.startswith(_FAMILIAR))
     checked = FROM_TABLE, simulations.ATTRIBUTE
     return next((op for op in strangers if not any(x in op.attributes for x in checked)), None)
 
 
-def in_child(
-    suspect: str, line: SourceLine | None, function: Callable[..., Any], *args: Any
-) -> Any:
+def in_child(suspect: str, line: SourceLine | None, function: Callable[..., T], *args: object) -> T:
     """`function(*args)` in another process. If that dies, the op `suspect` is blamed."""
     paths = [os.path.dirname(PACKAGE_DIR.rstrip(os.sep)), *sys.path]
     child = subprocess.run(

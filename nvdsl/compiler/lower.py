@@ -10,7 +10,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from mlir import ir
 
@@ -33,21 +32,21 @@ _PLAIN_TYPES = {
 
 
 @dataclass(frozen=True)
-class Site:
+class NvgpuOp:
     """An op whose operands already have their new types, and what those types were."""
 
-    op: Any
+    op: ir.Operation
     operand_types: list[str]
-    barrier_offsets: Mapping[Any, int]
+    barrier_offsets: Mapping[ir.Value, int]
     flat_block: bool
 
-    def groups(self) -> list[list[Any]]:
+    def groups(self) -> list[list[ir.Value]]:
         operands = iter(self.op.operands)
         return [
             [next(operands) for _ in range(n)] for n in self.op.attributes["operandSegmentSizes"]
         ]
 
-    def optional(self, position: int) -> Any:
+    def optional(self, position: int) -> ir.Value:
         operands = self.op.operands
         return operands[position] if position < len(operands) else None
 
@@ -57,7 +56,7 @@ def _matrix(spelled: str) -> tuple[int, int, dtypes.DType]:
     return int(rows), int(columns), dtypes.BY_MLIR[element]
 
 
-def _lowered_type(spelled: str) -> Any:
+def _lowered_type(spelled: str) -> ir.Type:
     name = spelled.partition("<")[0]
     if name == "!nvgpu.warpgroup.accumulator":
         rows, columns, dtype = _matrix(spelled)
@@ -65,41 +64,41 @@ def _lowered_type(spelled: str) -> Any:
     return ir.Type.parse(_PLAIN_TYPES[name]) if name in _PLAIN_TYPES else None
 
 
-def _barrier(group: Any, index: Any) -> Any:
+def _barrier(group: ir.Value, index: ir.Value) -> ir.Value:
     step = combine("arith.muli", nvvm.to_i32(index), hopper.MBARRIER_BYTES)
     return combine("arith.addi", group, step)
 
 
-def _barrier_pointer(group: Any, index: Any) -> Any:
+def _barrier_pointer(group: ir.Value, index: ir.Value) -> ir.Value:
     return nvvm.shared_pointer(_barrier(group, index))
 
 
-def _create(site: Site) -> Any:
-    return combine("arith.addi", nvvm.shared_base(), site.barrier_offsets[site.op.result])
+def _create(old: NvgpuOp) -> ir.Value:
+    return combine("arith.addi", nvvm.shared_base(), old.barrier_offsets[old.op.result])
 
 
-def _init(site: Site) -> None:
-    group, count, index = site.op.operands[:3]
-    with only_if(site.optional(3)):
+def _init(old: NvgpuOp) -> None:
+    group, count, index = old.op.operands[:3]
+    with only_if(old.optional(3)):
         emit("nvvm.mbarrier.init", _barrier_pointer(group, index), nvvm.to_i32(count))
 
 
-def _arrive(site: Site) -> Any:
-    pointer = _barrier_pointer(*site.op.operands)
-    if any(True for _ in site.op.result.uses):
+def _arrive(old: NvgpuOp) -> ir.Value:
+    pointer = _barrier_pointer(*old.op.operands)
+    if any(True for _ in old.op.result.uses):
         return value("nvvm.mbarrier.arrive", "i64", pointer)
     emit("nvvm.mbarrier.arrive", pointer)
     return None
 
 
-def _expect(site: Site) -> None:
-    group, count, index = site.op.operands[:3]
-    with only_if(site.optional(3)):
+def _expect(old: NvgpuOp) -> None:
+    group, count, index = old.op.operands[:3]
+    with only_if(old.optional(3)):
         emit("nvvm.mbarrier.arrive.expect_tx", _barrier_pointer(group, index), nvvm.to_i32(count))
 
 
-def _wait(site: Site) -> None:
-    group, parity, ticks, index = site.op.operands
+def _wait(old: NvgpuOp) -> None:
+    group, parity, ticks, index = old.op.operands
     phase = value("arith.extui", "i32", parity)
     pointer = _barrier_pointer(group, index)
     wait = emit("nvvm.mbarrier.try_wait.parity", pointer, phase, nvvm.to_i32(ticks))
@@ -107,13 +106,13 @@ def _wait(site: Site) -> None:
         wait.attributes[nvvm.SCOPE] = site.op.attributes[nvvm.SCOPE]
 
 
-def _prefetch(site: Site) -> None:
-    with only_if(site.optional(1)):
-        emit("nvvm.prefetch", site.op.operands[0], tensormap=True)
+def _prefetch(old: NvgpuOp) -> None:
+    with only_if(old.optional(1)):
+        emit("nvvm.prefetch", old.op.operands[0], tensormap=True)
 
 
-def _load(site: Site) -> None:
-    [box], [group], [tensor_map], corner, [index], mask, predicate = site.groups()
+def _load(old: NvgpuOp) -> None:
+    [box], [group], [tensor_map], corner, [index], mask, predicate = old.groups()
     with only_if(predicate[0] if predicate else None):
         nvvm.tensor_load(
             nvvm.low_address(box),
@@ -124,20 +123,22 @@ def _load(site: Site) -> None:
         )
 
 
-def _store(site: Site) -> None:
-    [box], [tensor_map], corner, predicate = site.groups()
+def _store(old: NvgpuOp) -> None:
+    [box], [tensor_map], corner, predicate = old.groups()
     with only_if(predicate[0] if predicate else None):
         nvvm.tensor_store(nvvm.low_address(box), tensor_map, [nvvm.to_i32(x) for x in corner])
 
 
-def _multiply(site: Site) -> Any:
-    a, b, accumulator = site.op.operands
-    (rows, depth, a_type), (_, columns, b_type), (_, _, result) = map(_matrix, site.operand_types)
-    attributes, line = site.op.attributes, source_line(site.op.location)
+def _multiply(old: NvgpuOp) -> ir.Value:
+    a, b, accumulator = old.op.operands
+    (rows, tile_k, a_type), (_, columns, b_type), (_, _, result) = map(_matrix, old.operand_types)
+    attributes, line = old.op.attributes, source_line(old.op.location)
     a_major, b_major = (f"transpose{name}" not in attributes for name in "AB")
     hopper.check_wgmma_shape(rows, columns, integer=False, line=line)
     step = hopper.WGMMA_K_BYTES // a_type.itemsize
-    hopper.require(depth % step == 0, f"wgmma has K = {depth}; it takes a multiple of {step}", line)
+    hopper.require(
+        tile_k % step == 0, f"wgmma has K = {tile_k}; it takes a multiple of {step}", line
+    )
     hopper.require(
         result is dtypes.f32 and (a_type.bits == 16 or (a_major and b_major)),
         f"wgmma of {a_type} into {result}: it must accumulate in f32, "
@@ -145,20 +146,20 @@ def _multiply(site: Site) -> Any:
         line,
     )
     swizzle = _DIALECT_SWIZZLE
-    left = wgmma.SharedOperand(a, a_type, swizzle, (rows if a_major else depth) * swizzle, a_major)
+    left = wgmma.SharedOperand(a, a_type, swizzle, (rows if a_major else tile_k) * swizzle, a_major)
     right = wgmma.SharedOperand(
-        b, b_type, swizzle, (columns if b_major else depth) * swizzle, b_major
+        b, b_type, swizzle, (columns if b_major else tile_k) * swizzle, b_major
     )
-    product = wgmma.multiply(accumulator, left, right, (rows, columns, depth))
+    product = wgmma.multiply(accumulator, left, right, (rows, columns, tile_k))
     wgmma.commit()
     wgmma.wait(attributes["waitGroup"].value if "waitGroup" in attributes else 1)
     return product
 
 
-def _store_accumulator(site: Site) -> None:
-    accumulator, array = site.op.operands
-    layout = Layout.accumulator(*_matrix(site.operand_types[0])[:2])
-    thread, first = nvvm.thread_in_block(site.flat_block), [constant(0), constant(0)]
+def _store_accumulator(old: NvgpuOp) -> None:
+    accumulator, array = old.op.operands
+    layout = Layout.accumulator(*_matrix(old.operand_types[0])[:2])
+    thread, first = nvvm.thread_in_block(old.flat_block), [constant(0), constant(0)]
     for extent, axis, stride in layout.threads:
         digit = combine("arith.muli", combine("arith.remui", thread, extent), stride)
         first[axis or 0] = combine("arith.addi", first[axis or 0], digit)
@@ -173,9 +174,9 @@ def _store_accumulator(site: Site) -> None:
         )
 
 
-_REWRITES: dict[str, Callable[[Site], Any]] = {
+_REWRITES: dict[str, Callable[[NvgpuOp], ir.Value]] = {
     "nvgpu.mbarrier.create": _create,
-    "nvgpu.mbarrier.get": lambda site: _barrier(*site.op.operands),
+    "nvgpu.mbarrier.get": lambda old: _barrier(*old.op.operands),
     "nvgpu.mbarrier.init": _init,
     "nvgpu.mbarrier.arrive": _arrive,
     "nvgpu.mbarrier.arrive.expect_tx": _expect,
@@ -183,21 +184,23 @@ _REWRITES: dict[str, Callable[[Site], Any]] = {
     "nvgpu.tma.prefetch.descriptor": _prefetch,
     "nvgpu.tma.async.load": _load,
     "nvgpu.tma.async.store": _store,
-    "nvgpu.warpgroup.generate.descriptor": lambda site: nvvm.low_address(site.op.operands[0]),
-    "nvgpu.warpgroup.mma.init.accumulator": lambda site: wgmma.pin(
-        constant(0.0, site.op.result.type)
+    "nvgpu.warpgroup.generate.descriptor": lambda old: nvvm.low_address(old.op.operands[0]),
+    "nvgpu.warpgroup.mma.init.accumulator": lambda old: wgmma.pin(
+        constant(0.0, old.op.result.type)
     ),
     "nvgpu.warpgroup.mma": _multiply,
     "nvgpu.warpgroup.mma.store": _store_accumulator,
 }
 
 
-def lower_nvgpu(function: Any, barrier_offsets: Mapping[Any, int], *, flat_block: bool) -> None:
+def lower_nvgpu(
+    function: ir.Operation, barrier_offsets: Mapping[ir.Value, int], *, flat_block: bool
+) -> None:
     """`barrier_offsets` places each group of mbarriers in shared memory."""
     lower_warp_ops(function)
     ops = nested_ops(function)
     sites = [
-        Site(op, [str(operand.type) for operand in op.operands], barrier_offsets, flat_block)
+        NvgpuOp(op, [str(operand.type) for operand in op.operands], barrier_offsets, flat_block)
         for op in ops
         if op.name.startswith("nvgpu.")
     ]
@@ -209,13 +212,13 @@ def lower_nvgpu(function: Any, barrier_offsets: Mapping[Any, int], *, flat_block
     signature = ir.FunctionType.get([x.type for x in function.regions[0].blocks[0].arguments], [])
     function.attributes["function_type"] = ir.TypeAttr.get(signature)
 
-    for site in sites:
-        op = site.op
+    for old in sites:
+        op = old.op
         if op.name not in _REWRITES:
             raise CompileError(f"nvdsl cannot lower {op.name}", source_line(op.location))
         with ir.InsertionPoint(op), op.location:
-            replacement = _REWRITES[op.name](site)
+            replacement = _REWRITES[op.name](old)
         if replacement is not None:
             op.result.replace_all_uses_with(replacement)
-    for site in sites:
-        site.op.erase()
+    for old in sites:
+        old.op.erase()

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 from mlir import ir
 
@@ -37,7 +36,7 @@ _SHAPELESS = (
 )
 
 
-def _element(kind: Any, op: Any) -> dtypes.DType:
+def _element(kind: ir.Type, op: ir.Operation) -> dtypes.DType:
     if (dtype := dtypes.BY_MLIR.get(str(kind.element_type))) is None:
         raise CompileError(
             f"nvdsl cannot lower {op.name} of {kind.element_type}; nv.MMA takes it packed in bytes",
@@ -46,12 +45,12 @@ def _element(kind: Any, op: Any) -> dtypes.DType:
     return dtype
 
 
-def _shared_pointer(array: Any, indices: Any, item_bytes: int) -> Any:
+def _shared_pointer(array: ir.Value, indices: Sequence[ir.Value], item_bytes: int) -> ir.Value:
     offset = combine("arith.muli", nvvm.to_i32(warp.element_offset(array, indices)), item_bytes)
     return nvvm.shared_pointer(combine("arith.addi", nvvm.low_address(array), offset))
 
 
-def _copy(op: Any) -> Any:
+def _copy(op: ir.Operation) -> ir.Value:
     view = op.opview
     item_bytes, read = _element(view.src.type, op).itemsize, view.srcElements
     size = op.attributes["dstElements"].value * item_bytes
@@ -71,16 +70,16 @@ def _copy(op: Any) -> Any:
     return constant(0)
 
 
-def _commit(op: Any) -> Any:
+def _commit(op: ir.Operation) -> ir.Value:
     warp.commit_copies()
     return constant(0)
 
 
-def _wait(op: Any) -> None:
+def _wait(op: ir.Operation) -> None:
     warp.wait_copies(op.attributes["numGroups"].value if "numGroups" in op.attributes else 0)
 
 
-def _load_matrix(op: Any) -> Any:
+def _load_matrix(op: ir.Operation) -> ir.Value:
     array, *indices = op.operands
     row = _shared_pointer(array, indices, _element(array.type, op).itemsize)
     count, transposed = (op.attributes[name].value for name in ("numTiles", "transpose"))
@@ -88,7 +87,7 @@ def _load_matrix(op: Any) -> Any:
     return value("vector.bitcast", op.result.type, from_elements(words))
 
 
-def _multiply(op: Any) -> Any:
+def _multiply(op: ir.Operation) -> ir.Value:
     """As in MLIR's own lowering, integers are signed and saturate."""
     a, b, c, *metadata = op.operands
     attributes, line = op.attributes, source_line(op.location)
@@ -114,7 +113,7 @@ def _multiply(op: Any) -> Any:
     return from_elements(form.run(a, b, c, word, selector, ordered=False))
 
 
-_REWRITES: dict[str, Callable[[Any], Any]] = {
+_REWRITES: dict[str, Callable[[ir.Operation], ir.Value]] = {
     "nvgpu.device_async_copy": _copy,
     "nvgpu.device_async_create_group": _commit,
     "nvgpu.device_async_wait": _wait,
@@ -124,11 +123,11 @@ _REWRITES: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _is_matrix(x: Any) -> bool:
+def _is_matrix(x: ir.Value) -> bool:
     return isinstance(x.type, ir.VectorType) and x.type.rank > 1
 
 
-def _part(op: Any, shape: list[int]) -> range:
+def _part(op: ir.Operation, shape: list[int]) -> range:
     """Which elements of a flat vector an extract or an insert means."""
     position = list(op.attributes["static_position"])
     if DYNAMIC in position:
@@ -137,14 +136,14 @@ def _part(op: Any, shape: list[int]) -> range:
     return range(start, start + math.prod(shape[len(position) :]))
 
 
-def _unsupported(op: Any) -> CompileError:
+def _unsupported(op: ir.Operation) -> CompileError:
     return CompileError(
         f"nvdsl cannot lower this {op.name} of a 2-D vector; vector.shape_cast makes it flat",
         source_line(op.location),
     )
 
 
-def _flattened(op: Any, shapes: list[list[int] | None]) -> Any:
+def _flattened(op: ir.Operation, shapes: list[list[int] | None]) -> ir.Value:
     """What replaces an op whose vectors are now flat, and had `shapes`. None keeps it."""
     if op.name == "arith.constant":
         # The bindings cannot read every float type out of an attribute, so its text is reshaped.
@@ -165,7 +164,7 @@ def _flattened(op: Any, shapes: list[list[int] | None]) -> Any:
     return None
 
 
-def _replace(op: Any, rewrite: Callable[[], Any]) -> None:
+def _replace(op: ir.Operation, rewrite: Callable[[], ir.Value]) -> None:
     with ir.InsertionPoint(op), op.location:
         replacement = rewrite()
     if replacement is not None:
@@ -174,7 +173,7 @@ def _replace(op: Any, rewrite: Callable[[], Any]) -> None:
         op.erase()
 
 
-def lower_warp_ops(function: Any) -> None:
+def lower_warp_ops(function: ir.Operation) -> None:
     """These ops hold a thread's registers in 2-D vectors, which nothing after this knows."""
     if not nested_ops(function, *_REWRITES):
         return

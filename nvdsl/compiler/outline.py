@@ -29,7 +29,9 @@ from nvdsl.emit.ops import constant_value, emit, value
 _SIMPLIFY = ("canonicalize", "cse")
 
 
-def _shared_memory(launch: Any, function: Any) -> tuple[list[SharedBuffer], dict[Any, int], int]:
+def _shared_memory(
+    launch: ir.Operation, function: ir.Operation
+) -> tuple[list[SharedBuffer], dict[ir.Value, int], int]:
     """The named buffers, each barrier group's offset, and the total. Barriers come last."""
     requested = launch.opview.dynamicSharedMemorySize
     total = 0 if requested is None else constant_value(requested)
@@ -62,16 +64,16 @@ def _shared_memory(launch: Any, function: Any) -> tuple[list[SharedBuffer], dict
     return buffers, offsets, total
 
 
-def _role_ops(function: Any) -> list[Any]:
+def _role_ops(function: ir.Operation) -> list[ir.Operation]:
     return [op for op in nested_ops(function, "scf.if") if "nvdsl.role" in op.attributes]
 
 
-def _warpgroups(role: Any) -> range:
+def _warpgroups(role: ir.Operation) -> range:
     first, count = role.attributes["nvdsl.warpgroups"]
     return range(first, first + count)
 
 
-def _entry_registers(function: Any, threads: int, blocks_per_sm: int) -> int:
+def _entry_registers(function: ir.Operation, threads: int, blocks_per_sm: int) -> int:
     """What each thread starts with. Roles that run side by side must fit in the block's sum."""
     entry = hopper.entry_registers(threads * blocks_per_sm)
     asked: dict[int, int] = {}
@@ -87,9 +89,9 @@ def _entry_registers(function: Any, threads: int, blocks_per_sm: int) -> int:
     return entry
 
 
-def _chain_roles(function: Any) -> None:
+def _chain_roles(function: ir.Operation) -> None:
     """Make neighbouring roles the arms of one if/else, so ptxas sees that they never meet."""
-    chain: list[Any] = []
+    chain: list[ir.Operation] = []
     for op in [x.operation for x in function.regions[0].blocks[0].operations]:
         if chain and op.name.startswith("arith."):
             op.move_before(chain[0])
@@ -106,7 +108,7 @@ def _chain_roles(function: Any) -> None:
             chain.append(op)
 
 
-def _drop_unread_pins(function: Any) -> None:
+def _drop_unread_pins(function: ir.Operation) -> None:
     """A pin has side effects, so nothing else removes it; ptxas would take it for a read."""
     for op in reversed(nested_ops(function, "llvm.inline_asm")):
         if op.attributes["asm_string"].value.startswith("// pin") and not list(op.result.uses):
@@ -124,7 +126,11 @@ def _take_constant_marks(function: ir.Operation) -> set[int]:
 
 
 def _lower_kernel(
-    launch: Any, module: Any, options: dict[str, Any], index_bits: int, bounded_waits: bool
+    launch: ir.Operation,
+    module: ir.Module,
+    options: dict[str, Any],
+    index_bits: int,
+    bounded_waits: bool,
 ) -> Kernel:
     function = symbols(module, "gpu.func")[0]
     known = attribute_of(function, "known_block_size")
@@ -177,7 +183,7 @@ def _lower_kernel(
     )
 
 
-def _pass_tensor_maps_as_pointers(launch: Any) -> None:
+def _pass_tensor_maps_as_pointers(launch: ir.Operation) -> None:
     for i, operand in enumerate(launch.operands):
         if str(operand.type).startswith("!nvgpu.tensormap.descriptor"):
             with ir.InsertionPoint(launch), launch.location:
@@ -210,7 +216,7 @@ def build_program(traced: bytes, index_bits: int, *, bounded_waits: bool = False
         return Program(host.attributes["sym_name"].value, as_text(module), kernels, index_bits)
 
 
-def _keep_signature_only(module: Any, launch: Any) -> None:
+def _keep_signature_only(module: ir.Module, launch: ir.Operation) -> None:
     """The host's module verifies only if the launch finds a function of its type."""
     function = symbols(module, "gpu.func")[0]
     block = function.regions[0].blocks[0]

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 from mlir import ir
 
@@ -94,7 +93,7 @@ class Node:
         return sum(1 + child.descendants for child in self.children)
 
 
-def _number(operand: Any) -> str:
+def _number(operand: ir.Value) -> str:
     """An integer if it is a constant, and otherwise a question mark."""
     op = defining_op(operand)
     while op is not None and op.name == "arith.index_cast":
@@ -103,24 +102,24 @@ def _number(operand: Any) -> str:
     return str(op.attributes["value"].value) if is_known else "?"
 
 
-def _extents(numbers: Sequence[Any]) -> str:
+def _extents(numbers: Sequence[object]) -> str:
     return re.sub(r"( x 1)+$", "", " x ".join(map(str, numbers)))
 
 
-def _type(kind: Any) -> str:
+def _type(kind: ir.Type) -> str:
     if not isinstance(kind, ir.MemRefType):
         return str(kind)
     return f"{kind.element_type}[{', '.join(str(n) if n >= 0 else '?' for n in kind.shape)}]"
 
 
-def _is_bookkeeping(op: Any) -> bool:
-    """Whether it reads or writes a thread's own scalar, such as its place in a ring."""
+def _is_bookkeeping(op: ir.Operation) -> bool:
+    """Whether it reads or writes a thread's own scalar, such as its place in a pipeline."""
     kinds = [x.type for x in op.operands if isinstance(x.type, ir.MemRefType)]
     owners = [defining_op(x) for x in op.operands if isinstance(x.type, ir.MemRefType)]
     return bool(kinds) and kinds[0].rank == 0 and getattr(owners[0], "name", "") == "memref.alloca"
 
 
-def _action(op: Any) -> str:
+def _action(op: ir.Operation) -> str:
     name = op.attributes["asm_string"].value if op.name == "llvm.inline_asm" else op.name
     if name.startswith(("arith.", "math.")):
         is_tile = name != "arith.constant" and isinstance(op.results[0].type, ir.VectorType)
@@ -131,13 +130,13 @@ def _action(op: Any) -> str:
     return "" if found in ("load", "store") and _is_bookkeeping(op) else found
 
 
-def _label(op: Any) -> str | None:
+def _label(op: ir.Operation) -> str | None:
     location = op.location
     is_tile = location.is_a_name() and location.name_str.startswith(TILE_LABEL)
     return location.name_str.removeprefix(TILE_LABEL) if is_tile else None
 
 
-def _is_structure(op: Any) -> bool:
+def _is_structure(op: ir.Operation) -> bool:
     """A launch, or a loop or branch that the user wrote, unlike one inside a library call."""
     if not op.regions or _label(op):
         return False
@@ -169,7 +168,7 @@ class _Builder:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self._kernels = iter(kernels)
 
-    def inside(self, region: Any) -> list[Node]:
+    def inside(self, region: ir.Region) -> list[Node]:
         ops = [op.operation for block in region.blocks for op in block.operations]
         ops = [op for op in ops if op.regions or _label(op) or _action(op)]
         nodes = []
@@ -184,7 +183,7 @@ class _Builder:
                 nodes.append(Node(summary, line))
         return nodes
 
-    def _structure(self, op: Any, line: SourceLine | None) -> Iterator[Node]:
+    def _structure(self, op: ir.Operation, line: SourceLine | None) -> Iterator[Node]:
         if op.name == "gpu.launch":
             yield self._launch(op, line)
             return
@@ -199,7 +198,7 @@ class _Builder:
         elif op.name != "scf.if":
             yield Node(_loop(op), line, "control", first + rest)
 
-    def _launch(self, op: Any, line: SourceLine | None) -> Node:
+    def _launch(self, op: ir.Operation, line: SourceLine | None) -> Node:
         kernel, view = next(self._kernels), op.opview
         parts = [
             f"{what} {_extents([_number(getattr(view, f'{what}Size{axis}')) for axis in 'XYZ'])}"
@@ -211,7 +210,7 @@ class _Builder:
         return Node(f"launch {kernel.name}: {', '.join(parts)}", line, "launch", children)
 
 
-def _summary(ops: list[Any]) -> str:
+def _summary(ops: list[ir.Operation]) -> str:
     counts = Counter(filter(None, (_action(x) for op in ops for x in nested_ops(op))))
     if len(counts) > 1:
         counts.pop(_COMPUTE, None)
@@ -221,14 +220,14 @@ def _summary(ops: list[Any]) -> str:
     )
 
 
-def _role(op: Any, name: str) -> str:
+def _role(op: ir.Operation, name: str) -> str:
     first, count = op.attributes["nvdsl.warpgroups"]
     who = f"warpgroup {first}" if count == 1 else f"warpgroups {first} to {first + count - 1}"
     registers = [x.attributes["regCount"].value for x in nested_ops(op, "nvvm.setmaxregister")]
     return f"role {name}: {who}" + "".join(f", {count} registers" for count in registers[:1])
 
 
-def _loop(op: Any) -> str:
+def _loop(op: ir.Operation) -> str:
     if (title := attribute_of(op, "nvdsl.title")) is not None:
         return str(title.value)
     if op.name != "scf.for":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 from mlir import ir
 
@@ -37,7 +36,7 @@ _READS = (
 )
 
 
-def _final_uses(root: Any) -> Iterator[Any]:
+def _final_uses(root: ir.Operation) -> Iterator[ir.OpOperand]:
     """The ops that use `root` or a view of it."""
     for use in root.uses:
         op = use.owner.operation
@@ -47,13 +46,13 @@ def _final_uses(root: Any) -> Iterator[Any]:
             yield op
 
 
-def _may_write(op: Any) -> bool:
+def _may_write(op: ir.Operation) -> bool:
     if op.name == "memref.extract_aligned_pointer_as_index":
         return _becomes_pointer(op.result)
     return op.name not in _READS
 
 
-def _becomes_pointer(address: Any) -> bool:
+def _becomes_pointer(address: ir.Value) -> bool:
     """False if an address only takes part in tests, such as that of its alignment."""
     for use in address.uses:
         op = use.owner.operation
@@ -63,7 +62,7 @@ def _becomes_pointer(address: Any) -> bool:
     return False
 
 
-def describe(argument: Any, function: Any) -> Parameter:
+def describe(argument: ir.Value, function: ir.Operation) -> Parameter:
     kind = argument.type
     element = dtypes.BY_MLIR.get(
         str(kind.element_type if isinstance(kind, ir.MemRefType) else kind)

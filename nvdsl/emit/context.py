@@ -9,7 +9,6 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from mlir import ir
 from mlir.passmanager import PassManager
@@ -48,7 +47,7 @@ def fresh_context(*, every_dialect: bool = False) -> Iterator[ir.Context]:
         yield context
 
 
-def source_line(location: Any) -> SourceLine | None:
+def source_line(location: ir.Location | str) -> SourceLine | None:
     """The first file and line in an MLIR location, or in a diagnostic that quotes one."""
     match = _FILE_AND_LINE.search(str(location))
     if match is None:
@@ -59,7 +58,7 @@ def source_line(location: Any) -> SourceLine | None:
     return SourceLine(file, int(match[2]))
 
 
-def nested_ops(root: Any, *names: str) -> list[Any]:
+def nested_ops(root: ir.Operation, *names: str) -> list[ir.Operation]:
     """`root` and the operations inside it, in program order; only those in `names` if given."""
     found = []
 
@@ -72,7 +71,7 @@ def nested_ops(root: Any, *names: str) -> list[Any]:
     return found
 
 
-def symbols(root: Any, name: str) -> list[Any]:
+def symbols(root: ir.Operation, name: str) -> list[ir.Operation]:
     """As `nested_ops`, but only what lies directly in modules, which saves a long walk."""
     found = []
     for op in (each.operation for each in root.operation.regions[0].blocks[0].operations):
@@ -83,11 +82,11 @@ def symbols(root: Any, name: str) -> list[Any]:
     return found
 
 
-def attribute_of(op: Any, name: str) -> Any:
+def attribute_of(op: ir.Operation, name: str) -> ir.Attribute:
     return op.attributes[name] if name in op.attributes else None
 
 
-def defined_values(op: Any) -> Iterator[Any]:
+def defined_values(op: ir.Operation) -> Iterator[ir.Value]:
     """An op's results, and the arguments of its blocks."""
     yield from op.results
     for region in op.regions:
@@ -95,13 +94,13 @@ def defined_values(op: Any) -> Iterator[Any]:
             yield from block.arguments
 
 
-def as_text(root: Any) -> str:
+def as_text(root: ir.Operation) -> str:
     """IR with its source locations. Some custom forms, like `nvvm.barrier`'s, do not parse back."""
     options = {"enable_debug_info": True, "print_generic_op_form": True, "assume_verified": True}
     return str(root.operation.get_asm(**options))
 
 
-def as_bytecode(root: Any) -> bytes:
+def as_bytecode(root: ir.Operation) -> bytes:
     """The same as `as_text`, and several times faster to write and to parse."""
     file = io.BytesIO()
     root.operation.write_bytecode(file)
@@ -114,14 +113,14 @@ def readable(module: str | bytes) -> str:
         return str(ir.Module.parse(module))
 
 
-def run_passes(root: Any, *passes: str) -> None:
+def run_passes(root: ir.Operation, *passes: str) -> None:
     try:
         PassManager.parse(f"{root.operation.name}({','.join(passes)})").run(root.operation)
-    except ir.MLIRError as error:  # type: ignore[attr-defined]
+    except ir.MLIRError as error:
         raise CompileError(*diagnosis(error)) from None
 
 
-def diagnosis(error: Any) -> tuple[str, SourceLine | None]:
+def diagnosis(error: ir.MLIRError) -> tuple[str, SourceLine | None]:
     """The message and the user's line of an `MLIRError`'s first diagnostic."""
     if not error.error_diagnostics:
         return str(error), None

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from mlir import ir
+
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import SourceLine
@@ -14,7 +16,7 @@ Shape = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandType:
     """One of PTX's multiplicand types. `storage` holds `packed` of its elements."""
 
     storage: DType
@@ -26,17 +28,19 @@ class Operand:
 
 _HALVES, _SPARSE_HALVES = ((16, 8, 8), (16, 8, 16)), ((16, 8, 16), (16, 8, 32))
 _BYTES = ((8, 8, 16), (16, 8, 16), (16, 8, 32))
-_NIBBLES = Operand(dtypes.u8, (dtypes.i32,), ((8, 8, 32), (16, 8, 32), (16, 8, 64)), packed=2)
+_NIBBLES = OperandType(dtypes.u8, (dtypes.i32,), ((8, 8, 32), (16, 8, 32), (16, 8, 64)), packed=2)
 OPERANDS = {
-    "f16": Operand(dtypes.f16, (dtypes.f32, dtypes.f16), ((8, 8, 4), *_HALVES), _SPARSE_HALVES),
-    "bf16": Operand(dtypes.bf16, (dtypes.f32,), _HALVES, _SPARSE_HALVES),
-    "tf32": Operand(dtypes.f32, (dtypes.f32,), ((16, 8, 4), (16, 8, 8))),
-    "f64": Operand(dtypes.f64, (dtypes.f64,), ((8, 8, 4),)),
-    "s8": Operand(dtypes.i8, (dtypes.i32,), _BYTES),
-    "u8": Operand(dtypes.u8, (dtypes.i32,), _BYTES),
+    "f16": OperandType(dtypes.f16, (dtypes.f32, dtypes.f16), ((8, 8, 4), *_HALVES), _SPARSE_HALVES),
+    "bf16": OperandType(dtypes.bf16, (dtypes.f32,), _HALVES, _SPARSE_HALVES),
+    "tf32": OperandType(dtypes.f32, (dtypes.f32,), ((16, 8, 4), (16, 8, 8))),
+    "f64": OperandType(dtypes.f64, (dtypes.f64,), ((8, 8, 4),)),
+    "s8": OperandType(dtypes.i8, (dtypes.i32,), _BYTES),
+    "u8": OperandType(dtypes.u8, (dtypes.i32,), _BYTES),
     "s4": _NIBBLES,
     "u4": _NIBBLES,
-    "b1": Operand(dtypes.u8, (dtypes.i32,), ((8, 8, 128), (16, 8, 128), (16, 8, 256)), packed=8),
+    "b1": OperandType(
+        dtypes.u8, (dtypes.i32,), ((8, 8, 128), (16, 8, 128), (16, 8, 256)), packed=8
+    ),
 }
 NAMES = {kind.storage: name for name, kind in OPERANDS.items() if kind.packed == 1}
 _INTEGERS = ({"s8", "u8"}, {"s4", "u4"})
@@ -82,14 +86,14 @@ class Instruction:
 
     def run(
         self,
-        a: Any,
-        b: Any,
-        c: Any,
-        metadata: Any = None,
+        a: ir.Value,
+        b: ir.Value,
+        c: ir.Value,
+        metadata: ir.Value | None = None,
         selector: int = 0,
         *,
         ordered: bool = True,
-    ) -> list[Any]:
+    ) -> list[ir.Value]:
         """D's elements, from vectors of this thread's elements in the ISA's order.
 
         `metadata` is an i32, and `ordered` promises that each pair of its indices rises.
@@ -125,7 +129,7 @@ class Instruction:
         return parts
 
 
-def _registers(vector: Any, *, words: bool) -> list[Any]:
+def _registers(vector: ir.Value, *, words: bool) -> list[ir.Value]:
     """`nvvm` wants f16 in pairs, f64 as it is, and any other multiplicand as i32."""
     dtype, length = dtypes.as_dtype(vector.type.element_type), vector.type.shape[0]
     if dtype is dtypes.f16:

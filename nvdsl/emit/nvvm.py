@@ -27,7 +27,7 @@ PROXY_FENCES = {
 _SAME_BASE = ("memref.subview", "memref.reinterpret_cast", "memref.transpose", "memref.cast")
 
 
-def inline_asm(asm: ptx.Asm, result: Any, *operands: Any) -> Any:
+def inline_asm(asm: ptx.Asm, result: ir.Type | str | None, *operands: ir.Value) -> ir.Value:
     """One entry of the PTX table. `result` is a type, or None."""
     op = emit(
         "llvm.inline_asm",
@@ -41,15 +41,15 @@ def inline_asm(asm: ptx.Asm, result: Any, *operands: Any) -> Any:
     return None if result is None else op.result
 
 
-def to_i32(index: Any) -> Any:
+def to_i32(index: ir.Value) -> ir.Value:
     return value("arith.index_cast", "i32", index)
 
 
-def dynamic_shared_memory(**attributes: Any) -> Any:
+def dynamic_shared_memory(**attributes: ir.Attribute) -> ir.Value:
     return value("gpu.dynamic_shared_memory", f"memref<?xi8, {SHARED_SPACE}>", **attributes)
 
 
-def shared_base(memory: ir.Value | None = None) -> Any:
+def shared_base(memory: ir.Value | None = None) -> ir.Value:
     memory = dynamic_shared_memory() if memory is None else memory
     return to_i32(value("memref.extract_aligned_pointer_as_index", "index", memory))
 
@@ -60,7 +60,7 @@ def fence_proxy(space: str | None) -> None:
     emit("nvvm.fence.proxy", **attributes)
 
 
-def strided_metadata(array: Any) -> list[Any]:
+def strided_metadata(array: ir.Value) -> list[ir.Value]:
     """A memref's offset, then its extents, then its strides."""
     kind = array.type
     base = ir.MemRefType.get([], kind.element_type, memory_space=kind.memory_space)
@@ -68,7 +68,7 @@ def strided_metadata(array: Any) -> list[Any]:
     return list(emit("memref.extract_strided_metadata", array, results=results).results)[1:]
 
 
-def low_address(array: Any) -> Any:
+def low_address(array: ir.Value) -> ir.Value:
     """The low 32 bits of the address of a memref's first element: all of it in shared memory."""
     root = array
     while (op := defining_op(root)) is not None and op.name in _SAME_BASE:
@@ -84,7 +84,7 @@ def low_address(array: Any) -> Any:
     return combine("arith.addi", base, offset)
 
 
-def shared_pointer(address: Any, step: int = 0) -> Any:
+def shared_pointer(address: ir.Value, step: int = 0) -> ir.Value:
     """A constant `step` becomes the instruction's offset, so nearby accesses share a register."""
     pointer = value("llvm.inttoptr", "!llvm.ptr<3>", address)
     if not step:
@@ -95,15 +95,15 @@ def shared_pointer(address: Any, step: int = 0) -> Any:
     )
 
 
-def peer_pointer(address: Any, rank: Any) -> Any:
+def peer_pointer(address: ir.Value, rank: ir.Value) -> ir.Value:
     """The same place in the shared memory of block `rank` of the cluster."""
     return value("nvvm.mapa", "!llvm.ptr<7>", shared_pointer(address), rank)
 
 
-def thread_in_block(flat: bool) -> Any:
+def thread_in_block(flat: bool) -> ir.Value:
     """A thread's linear number. `flat` says that the block extends along x only."""
 
-    def read(name: str, axis: str) -> Any:
+    def read(name: str, axis: str) -> ir.Value:
         return to_i32(value(name, "index", dimension=f"#gpu<dim {axis}>"))
 
     number = read("gpu.thread_id", "x" if flat else "z")
@@ -113,26 +113,26 @@ def thread_in_block(flat: bool) -> Any:
     return number
 
 
-def shuffle(kind: str, word: Any, lane: Any) -> Any:
+def shuffle(kind: str, word: ir.Value, lane: ir.Value) -> ir.Value:
     """`shfl.sync` of 32 bits across a full warp. `kind` is idx, bfly, up or down."""
     clamp = constant(0 if kind == "up" else 31)
     mode = f"#nvvm<shfl_kind {kind}>"
     return value("nvvm.shfl.sync", word.type, constant(-1), word, lane, clamp, kind=mode)
 
 
-def _cache_policy(cache: str | None) -> Any:
+def _cache_policy(cache: str | None) -> ir.Value:
     return None if cache is None else constant(CACHE_POLICIES[cache], "i64")
 
 
 def tensor_load(
-    destination: Any,
-    tensor_map: Any,
-    coordinates: Sequence[Any],
-    barrier: Any,
+    destination: ir.Value,
+    tensor_map: ir.Value,
+    coordinates: Sequence[ir.Value],
+    barrier: ir.Value,
     *,
-    multicast: Any = None,
+    multicast: ir.Value | None = None,
     cache: str | None = None,
-    im2col: Sequence[Any] = (),
+    im2col: Sequence[ir.Value] = (),
 ) -> None:
     """`cp.async.bulk.tensor` into shared memory. Coordinates and offsets go innermost first."""
     emit(
@@ -151,9 +151,9 @@ def tensor_load(
 
 
 def tensor_store(
-    source: Any,
-    tensor_map: Any,
-    coordinates: Sequence[Any],
+    source: ir.Value,
+    tensor_map: ir.Value,
+    coordinates: Sequence[ir.Value],
     *,
     reduce: str | None = None,
     cache: str | None = None,

@@ -26,11 +26,11 @@ class MlirValue(Protocol):
     def type(self) -> MlirType: ...
 
 
-def as_type(spelled: Any) -> Any:
+def as_type(spelled: ir.Type | str) -> ir.Type:
     return ir.Type.parse(spelled) if isinstance(spelled, str) else spelled
 
 
-def _attribute(given: Any) -> Any:
+def _attribute(given: object) -> ir.Attribute:
     if given is True:
         return ir.UnitAttr.get()
     if isinstance(given, str):
@@ -43,12 +43,12 @@ def _attribute(given: Any) -> Any:
 def emit(
     name: str,
     /,
-    *operands: Any,
-    results: Sequence[Any] = (),
+    *operands: ir.Value | list[ir.Value] | None,
+    results: Sequence[ir.Type | str] = (),
     segmented: bool = False,
     regions: int = 0,
     **attributes: Any,
-) -> Any:
+) -> ir.Operation:
     """Create the op `name`.
 
     An operand is a value, a list of values, or None. `segmented` records their grouping, for ops
@@ -72,12 +72,12 @@ def emit(
     ).operation
 
 
-def value(name: str, result: Any, /, *operands: Any, **attributes: Any) -> Any:
+def value(name: str, result: ir.Type | str, /, *operands: ir.Value, **attributes: Any) -> ir.Value:
     """Create an op that has one result, and return that."""
     return emit(name, *operands, results=[result], **attributes).result
 
 
-def constant(number: int | float, spelled: Any = "i32") -> Any:
+def constant(number: int | float, spelled: ir.Type | str = "i32") -> ir.Value:
     """An `arith.constant`. A vector type repeats the number."""
     kind = as_type(spelled)
     element = kind.element_type if isinstance(kind, ir.VectorType) else kind
@@ -92,28 +92,28 @@ def constant(number: int | float, spelled: Any = "i32") -> Any:
     return value("arith.constant", kind, value=attribute)
 
 
-def combine(name: str, left: Any, right: Any, **attributes: Any) -> Any:
+def combine(name: str, left: ir.Value, right: ir.Value | float, **attributes: Any) -> ir.Value:
     """A binary op whose result has `left`'s type. `right` may be a Python number."""
     if not isinstance(right, ir.Value):
         right = constant(right, left.type)
     return value(name, left.type, left, right, **attributes)
 
 
-def vector_of(length: int, element: Any) -> Any:
+def vector_of(length: int, element: ir.Type | str) -> ir.VectorType:
     return ir.VectorType.get([length], as_type(element))
 
 
-def elements(vector: Any) -> list[Any]:
+def elements(vector: ir.Value) -> list[ir.Value]:
     kind = vector.type
     results = [kind.element_type] * kind.shape[0]
     return list(emit("vector.to_elements", vector, results=results).results)
 
 
-def from_elements(scalars: Sequence[Any]) -> Any:
+def from_elements(scalars: Sequence[ir.Value]) -> ir.Value:
     return value("vector.from_elements", vector_of(len(scalars), scalars[0].type), list(scalars))
 
 
-def pick(vector: Any, lanes: Sequence[int]) -> Any:
+def pick(vector: ir.Value, lanes: Sequence[int]) -> ir.Value:
     """The vector of the given elements of `vector`."""
     kind, lanes = vector.type, list(lanes)
     if lanes == list(range(kind.shape[0])):
@@ -125,7 +125,7 @@ def pick(vector: Any, lanes: Sequence[int]) -> Any:
     return value("vector.shuffle", result, vector, vector, mask=lanes)
 
 
-def replace_slice(vector: Any, start: int, part: Any) -> Any:
+def replace_slice(vector: ir.Value, start: int, part: ir.Value) -> ir.Value:
     if part.type == vector.type:
         return part
     window = {"offsets": f"[{start}]", "strides": "[1]"}
@@ -133,7 +133,7 @@ def replace_slice(vector: Any, start: int, part: Any) -> Any:
 
 
 @contextmanager
-def only_if(condition: Any) -> Iterator[None]:
+def only_if(condition: ir.Value) -> Iterator[None]:
     """Put the ops made inside under an `scf.if`. None stands for always."""
     if condition is None:
         yield
@@ -143,13 +143,13 @@ def only_if(condition: Any) -> Iterator[None]:
         emit("scf.yield")
 
 
-def defining_op(operand: Any) -> Any:
+def defining_op(operand: ir.Value) -> ir.Operation:
     """The op whose result `operand` is, or None for a block's argument."""
     owner = operand.owner
     return None if isinstance(owner, ir.Block) else owner.operation
 
 
-def constant_value(operand: Any) -> int | None:
+def constant_value(operand: ir.Value) -> int | None:
     """The integer that `operand` is, if an `arith.constant` made it."""
     op = defining_op(operand)
     if op is None or op.name != "arith.constant":

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+
+from mlir import ir
 
 from nvdsl.core import dtypes, ptx
 from nvdsl.core.dtypes import DType
@@ -36,13 +37,13 @@ class SharedOperand:
     A stored row runs along K if `k_major`, and otherwise along M or N.
     """
 
-    address: Any
+    address: ir.Value
     dtype: DType
     swizzle: int
     panel_stride: int
     k_major: bool
 
-    def descriptors(self, rows: int, depth: int) -> dict[tuple[int, int], Any]:
+    def descriptors(self, rows: int, tile_k: int) -> dict[tuple[int, int], ir.Value]:
         """The descriptor of each instruction, by its first row and its first K."""
         width = panel_bytes(self.swizzle)
         eight_rows = 8 * width
@@ -55,12 +56,12 @@ class SharedOperand:
         # Stepping in the low word alone spares a 64-bit addition for each instruction.
         start = combine("arith.shrui", combine("arith.andi", self.address, 0x3FFFF), 4)
         low = combine("arith.ori", start, leading >> 4 << 16)
-        if depth > 8 * WGMMA_K_BYTES // self.dtype.itemsize:
+        if tile_k > 8 * WGMMA_K_BYTES // self.dtype.itemsize:
             # Hoisted out of a loop, so many descriptors would fill the uniform registers.
             low = pin_scalar(low)
         high = stride >> 4 << 32 | _SWIZZLE_CODES[self.swizzle] << 62
 
-        def descriptor(row: int, k: int) -> Any:
+        def descriptor(row: int, k: int) -> ir.Value:
             stored_row, column = (row, k) if self.k_major else (k, row)
             panel, within = divmod(column * self.dtype.itemsize, width)
             offset = panel * self.panel_stride + stored_row * width + within
@@ -69,7 +70,7 @@ class SharedOperand:
 
         return {
             (row, k): descriptor(row, k)
-            for k in range(0, depth, WGMMA_K_BYTES // self.dtype.itemsize)
+            for k in range(0, tile_k, WGMMA_K_BYTES // self.dtype.itemsize)
             for row in range(0, rows, WGMMA_M)
         }
 
@@ -78,17 +79,17 @@ class SharedOperand:
 class RegisterOperand:
     """A in registers: a vector of i32, four for each instruction, by rows and then by K."""
 
-    words: Any
+    words: ir.Value
     dtype: DType
 
 
-def pin(registers: Any) -> Any:
+def pin(registers: ir.Value) -> ir.Value:
     """The same vector, which LLVM can neither compute later nor use earlier than here."""
     dtype = dtypes.as_dtype(registers.type.element_type)
     return inline_asm(ptx.pin(dtype), registers.type, registers)
 
 
-def pin_scalar(register: Any) -> Any:
+def pin_scalar(register: ir.Value) -> ir.Value:
     """As `pin`: what is computed from the result stays in the loop that needs it."""
     return elements(pin(from_elements([register])))[0]
 
@@ -102,17 +103,17 @@ def commit() -> None:
 
 
 def multiply(
-    accumulator: Any,
+    accumulator: ir.Value,
     a: SharedOperand | RegisterOperand,
     b: SharedOperand,
     shape: tuple[int, int, int],
-    accumulate: Any = None,
-) -> Any:
+    accumulate: ir.Value | None = None,
+) -> ir.Value:
     """Fence, and start `accumulator + a @ b` of `shape` (M, N, K). Nothing is committed.
 
     Where the i1 `accumulate` is false, the accumulator's old values are ignored.
     """
-    rows, columns, depth = shape
+    rows, columns, tile_k = shape
     step = WGMMA_K_BYTES // a.dtype.itemsize
     asm = ptx.wgmma(
         columns,
@@ -123,17 +124,17 @@ def multiply(
         transpose_b=not b.k_major,
     )
     if isinstance(a, SharedOperand):
-        lefts = a.descriptors(rows, depth)
+        lefts = a.descriptors(rows, tile_k)
     else:
         inline_asm(ptx.READY, None, a.words)
-        starts = [(row, k) for row in range(0, rows, WGMMA_M) for k in range(0, depth, step)]
+        starts = [(row, k) for row in range(0, rows, WGMMA_M) for k in range(0, tile_k, step)]
         lefts = {at: pick(a.words, range(4 * i, 4 * i + 4)) for i, at in enumerate(starts)}
-    rights = b.descriptors(1, depth)
+    rights = b.descriptors(1, tile_k)
     always = constant(1, "i1")
     held = columns // 2
     parts = [pick(accumulator, range(i * held, (i + 1) * held)) for i in range(rows // WGMMA_M)]
     emit("nvvm.wgmma.fence.aligned")
-    for k in range(0, depth, step):
+    for k in range(0, tile_k, step):
         adds = always if k or accumulate is None else accumulate
         for i, part in enumerate(parts):
             parts[i] = inline_asm(asm, part.type, part, lefts[i * WGMMA_M, k], rights[0, k], adds)

@@ -122,8 +122,8 @@ class Accumulator(Operators[Operand, Fragment]):
 
     def _product_shape(self, a: LeftMatrix, b: SharedMatrix) -> tuple[int, int, int]:
         check_operands(a, b)
-        (rows, depth), columns = a.shape, b.shape[1]
-        if b.shape[0] != depth or self.shape != (rows, columns):
+        (rows, tile_k), columns = a.shape, b.shape[1]
+        if b.shape[0] != tile_k or self.shape != (rows, columns):
             raise TraceError(f"{a!r} @ {b!r} cannot be added to {self!r}: the shapes disagree")
         kinds = [(x.dtype.is_float, x.dtype.bits) for x in (a, b)]
         hopper.require(
@@ -135,9 +135,10 @@ class Accumulator(Operators[Operand, Fragment]):
         )
         step = hopper.WGMMA_K_BYTES // a.dtype.itemsize
         hopper.require(
-            depth % step == 0, f"wgmma has K = {depth}; for {a.dtype} it takes a multiple of {step}"
+            tile_k % step == 0,
+            f"wgmma has K = {tile_k}; for {a.dtype} it takes a multiple of {step}",
         )
-        return rows, columns, depth
+        return rows, columns, tile_k
 
     def mma(
         self, a: LeftMatrix, b: SharedMatrix, *, accumulate: Numeric = True, commit: bool = True
@@ -257,8 +258,8 @@ def _left_operand(a: LeftMatrix) -> SharedOperand | RegisterOperand:
     if isinstance(a, SharedMatrix):
         return a.as_operand(rows_along_k=False)
     a = a.as_fragment()
-    rows, depth = a.shape
-    if a.layout != Layout.wgmma_operand(rows, depth, a.dtype.itemsize):
+    rows, tile_k = a.shape
+    if a.layout != Layout.wgmma_operand(rows, tile_k, a.dtype.itemsize):
         raise TraceError(
             f"{a!r} is not laid out as wgmma's A; a 16-bit accumulator is, "
             "and so is a load with Layout.wgmma_operand"

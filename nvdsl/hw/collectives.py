@@ -168,7 +168,7 @@ def block_reduce(x: T, combine: Callable[[T, T], T] = operator.add) -> T:
         for i in range(share_size)
     ]
     if current().regions:
-        sync_block()  # this may be a loop, whose next turn writes the slots again
+        sync_block()  # this may be a loop, whose next iteration writes the slots again
     total = shares[0]
     for share in shares[1:]:
         total = inline(combine, total, share)

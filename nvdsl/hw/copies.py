@@ -168,16 +168,16 @@ class _TileCopy:
         per_row = self.dest.shape[1] // count
         total = self.dest.shape[0] * per_row
 
-        def turn(first: Integer) -> None:
+        def iteration(first: Integer) -> None:
             piece = first + self.thread
             exists = total % self.threads == 0 or piece < total
             choose(exists, lambda: body(piece // per_row, piece % per_row * count), nothing)
 
         if unroll is None:
             for first in range(0, total, self.threads):
-                turn(first)
+                iteration(first)
         else:
-            Range(0, total, self.threads, unroll=unroll).trace_loop(turn)
+            Range(0, total, self.threads, unroll=unroll).trace_loop(iteration)
 
     def unrolled(self, size: int, *, masked: bool) -> None:
         count = size // self.item_bytes

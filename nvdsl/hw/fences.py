@@ -29,7 +29,7 @@ _SYNCHRONISING = (
 
 
 def mark(event: str, full: ir.Value, threads: int = 0) -> None:
-    """Note an event of the ring with the barriers `full`. One of `threads` arrives for them all."""
+    """Note an event of the pipeline whose barriers are `full`. One of `threads` arrives for all."""
     attributes = {_EVENT: ir.StringAttr.get(event), _THREADS: f"{threads} : i64"}
     emit(_MARK, full, results=["none"], **attributes)
 
@@ -93,7 +93,7 @@ def _fills(
     other_rings: set[ir.Operation],
     accesses: list[Access],
 ) -> list[Access]:
-    """The writes that a ring's releases allow."""
+    """The writes that a pipeline's releases allow."""
     acquires = [op for op in events if _event(op) == "acquire"]
     held = {op for acquire in acquires for op in _while_held(acquire, events)}
     loops = {next((op for op in _around(x) if op.name in _LOOPS), None) for x in acquires}
@@ -106,7 +106,7 @@ def _fills(
             return barriers == full
         return access.op in held or not loops.isdisjoint(_around(access.op))
 
-    # A ring that is filled in some way not seen here may be the guard of anything.
+    # A pipeline that is filled in some way not seen here may be the guard of anything.
     return [*filter(is_fill, accesses)] or [x for x in accesses if x.way is not Way.READ]
 
 

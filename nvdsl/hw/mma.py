@@ -33,28 +33,29 @@ _GROUP, _KEPT = 4, 2  # a sparse row keeps two of every four elements
 _METADATA_COLUMNS = 16  # that one u16 describes
 
 
-def _by_quads(rows: int, columns: int, run: int, band: int) -> Layout:
+def _by_quads(rows: int, columns: int, run: int, step_rows: int) -> Layout:
     """Four lanes share a row, and each holds `run` neighbours at a time.
 
-    Values go by bands of one instruction's rows. Then each `ldmatrix` fills registers that an
+    Values go one instruction's rows at a time. Then each `ldmatrix` fills registers that an
     `mma.sync` takes together, and ptxas need not move them.
     """
-    halves = [Mode(2, 0, 8)] * (band == 16)
-    chunks, bands = Mode(columns // (4 * run), 1, 4 * run), Mode(rows // band, 0, band)
+    halves = [Mode(2, 0, 8)] if step_rows == 16 else []
+    chunks = Mode(columns // (4 * run), 1, 4 * run)
+    steps = Mode(rows // step_rows, 0, step_rows)
     threads = (Mode(4, 1, run), Mode(8, 0, 1))
-    return Layout((rows, columns), threads, (Mode(run, 1, 1), *halves, chunks, bands))
+    return Layout((rows, columns), threads, (Mode(run, 1, 1), *halves, chunks, steps))
 
 
 # m8n8k4 in f16 is four products, one for each value of a lane's bits 2 and 3. Here bit 2 picks
 # 8 rows and bit 3 picks 8 columns, so that together they are one product of 16 x 16 x 4.
 
 
-def _quartered_operand(rows: int, depth: int, *, is_a: bool) -> Layout:
+def _quartered_operand(rows: int, tile_k: int, *, is_a: bool) -> Layout:
     quarter = (Mode(2, 0, 8), Mode(2, None))
     return Layout(
-        (rows, depth),
+        (rows, tile_k),
         threads=(Mode(4, 0, 1), *(quarter if is_a else quarter[::-1]), Mode(2, 0, 4)),
-        values=(Mode(4, 1, 1), Mode(rows // 16, 0, 16), Mode(depth // 4, 1, 4)),
+        values=(Mode(4, 1, 1), Mode(rows // 16, 0, 16), Mode(tile_k // 4, 1, 4)),
     )
 
 
@@ -135,8 +136,8 @@ class MMA:
         """The shape of an operand of one instruction, in the elements that store it."""
         form = self._instruction
         m, n, k = (16, 16, 4) if self._is_quartered else form.shape
-        depth = k // OPERANDS[form.a].packed
-        steps = {"a": (m, depth // 2 if form.sparse else depth), "b": (depth, n), "c": (m, n)}
+        tile_k = k // OPERANDS[form.a].packed
+        steps = {"a": (m, tile_k // 2 if form.sparse else tile_k), "b": (tile_k, n), "c": (m, n)}
         steps |= {"metadata": (m, k // _METADATA_COLUMNS)} if form.sparse else {}
         if role not in steps:
             raise TraceError(f"this MMA has the operands {', '.join(steps)}, not {role!r}")

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import mlir
 from mlir import ir
@@ -27,14 +27,16 @@ from nvdsl.lang.values import widening
 from nvdsl.lang.values.array import Array, memref_type
 from nvdsl.lang.values.number import Number
 
+T = TypeVar("T")
 
-def _dtype_of(kind: Any) -> DType | None:
+
+def _dtype_of(kind: ir.Type) -> DType | None:
     is_array = isinstance(kind, ir.MemRefType)
     is_vector = isinstance(kind, ir.VectorType) and kind.rank == 1
     return dtypes.BY_MLIR.get(str(kind.element_type if is_array or is_vector else kind))
 
 
-def _wrap(raw: Any) -> Any:
+def _wrap(raw: ir.Value) -> ir.Value:
     """Give operators and indexing to the results of all builders, raw ones included."""
     if (state := active_trace()) is None:
         return raw
@@ -59,24 +61,24 @@ def is_tracing() -> bool:
     return active_trace() is not None
 
 
-def inline(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def inline(function: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """Call `function` as part of the current trace."""
     return callee(function)(*args, **kwargs)
 
 
-def symbol_name(function: Any) -> str:
+def symbol_name(function: object) -> str:
     """A name for `function` that PTX accepts."""
     name = re.sub(r"\W", "_", getattr(function, "__name__", "kernel"), flags=re.ASCII)
     return name if name[0].isalpha() else f"kernel{name}"
 
 
-def _argument_type(kind: ArrayType | DType) -> Any:
+def _argument_type(kind: ArrayType | DType) -> ir.Type:
     if isinstance(kind, ArrayType):
         return memref_type(kind.shape, kind.dtype, kind.strides)
     return as_type(kind.mlir)
 
 
-def _argument(raw: Any, name: str, kind: ArrayType | DType) -> Any:
+def _argument(raw: ir.Value, name: str, kind: ArrayType | DType) -> Array | Number:
     if isinstance(kind, DType):
         return Number(raw, kind)
     array = Array(raw, kind.dtype)
@@ -84,7 +86,12 @@ def _argument(raw: Any, name: str, kind: ArrayType | DType) -> Any:
     return array
 
 
-def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], state: Trace) -> None:
+def _run(
+    function: Callable[..., object],
+    positional: Sequence[object],
+    keywords: Mapping[str, object],
+    state: Trace,
+) -> None:
     try:
         returned = inline(function, *positional, **keywords)
     except Exception as error:
@@ -101,7 +108,7 @@ def _run(function: Any, positional: list[Any], keywords: Mapping[str, Any], stat
         raise TraceError(f"a host function returns nothing, not {returned!r}; write to an argument")
 
 
-def verify(root: Any) -> None:
+def verify(root: ir.Module) -> None:
     try:
         root.operation.verify()
     except ir.MLIRError as error:
@@ -112,9 +119,9 @@ def verify(root: Any) -> None:
 
 
 def trace(
-    function: Callable[..., Any],
+    function: Callable[..., object],
     arguments: Sequence[tuple[str, ArrayType | DType | type[float] | None]],
-    keywords: Mapping[str, Any],
+    keywords: Mapping[str, object],
     *,
     index_bits: int,
     measure: Callable[[int], Alignment] | None = None,

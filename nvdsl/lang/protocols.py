@@ -69,7 +69,7 @@ class DeviceIterable(Protocol[Item], metaclass=ByClass):
 
 
 @runtime_checkable
-class Role(Protocol, metaclass=ByClass):
+class ThreadRegion(Protocol, metaclass=ByClass):
     """The subject of a `with` statement that decides which threads run its body."""
 
     def trace_region(self, body: Callable[[Self], None]) -> None: ...

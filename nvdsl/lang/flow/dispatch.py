@@ -17,7 +17,7 @@ from nvdsl.lang.flow.operators import binary, holder, unary
 from nvdsl.lang.flow.patterns import matches, pattern, store
 from nvdsl.lang.flow.presence import settable, whole
 from nvdsl.lang.flow.state import NOTHING
-from nvdsl.lang.protocols import Nameable, Role
+from nvdsl.lang.protocols import Nameable, ThreadRegion
 from nvdsl.lang.values.printing import shown
 
 # fmt: off
@@ -56,9 +56,9 @@ def while_(test: Callable[[], object], body: Callable[[], None], stopped: loops.
 def with_(manager: Any, body: Callable[[object], None]) -> bool:
     """A `with` statement, and whether its body may not have run to its end.
 
-    A `Role` decides who runs the body.
+    A `ThreadRegion` decides who runs the body.
     """
-    if isinstance(manager, Role):
+    if isinstance(manager, ThreadRegion):
         with run_time_body():
             manager.trace_region(body)
         return True

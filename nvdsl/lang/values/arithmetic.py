@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from mlir import ir
 
 from nvdsl.core import dtypes
@@ -32,13 +30,13 @@ COMPARISONS = {
 }
 
 
-def shaped_like(model: Any, dtype: DType) -> Any:
+def shaped_like(model: ir.Value, dtype: DType) -> ir.Type | str:
     """The type with `model`'s shape and `dtype`'s elements."""
     kind = model.type
     return vector_of(kind.shape[0], dtype.mlir) if isinstance(kind, ir.VectorType) else dtype.mlir
 
 
-def compare(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
+def compare(symbol: str, a: ir.Value, b: ir.Value | int, dtype: DType) -> ir.Value:
     signed, unsigned, floating = COMPARISONS[symbol]
     if not isinstance(b, ir.Value):
         b = constant(b, a.type)
@@ -49,11 +47,11 @@ def compare(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
     return value("arith.cmpi", result, a, b, predicate=f"{code} : i64")
 
 
-def select(condition: Any, a: Any, b: Any) -> Any:
+def select(condition: ir.Value, a: ir.Value, b: ir.Value) -> ir.Value:
     return value("arith.select", a.type, condition, a, b)
 
 
-def convert(x: Any, source: DType, target: DType) -> Any:
+def convert(x: ir.Value, source: DType, target: DType) -> ir.Value:
     """As NumPy's `astype`, except that a float saturates in an integer or FP8."""
     result = shaped_like(x, target)
     if source is target:
@@ -81,12 +79,14 @@ def convert(x: Any, source: DType, target: DType) -> Any:
     return value("arith.extsi" if source.is_signed else "arith.extui", result, x)
 
 
-def _remainder_has_wrong_sign(remainder: Any, divisor: Any, dtype: DType) -> Any:
+def _remainder_has_wrong_sign(remainder: ir.Value, divisor: ir.Value, dtype: DType) -> ir.Value:
     signs = [compare("<", x, 0, dtype) for x in (remainder, divisor)]
     return combine("arith.andi", compare("!=", remainder, 0, dtype), combine("arith.xori", *signs))
 
 
-def _divide_integers(symbol: str, a: Any, b: Any, dtype: DType, known: int | None) -> Any:
+def _divide_integers(
+    symbol: str, a: ir.Value, b: ir.Value, dtype: DType, known: int | None
+) -> ir.Value:
     natural = are_natural(dtype, a, b)
     if not natural and known is not None and known > 0 and known.bit_count() == 1:
         if symbol == "%":
@@ -103,7 +103,7 @@ def _divide_integers(symbol: str, a: Any, b: Any, dtype: DType, known: int | Non
     return select(wrong, combine("arith.subi", quotient, 1), quotient)
 
 
-def _divide_floats(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
+def _divide_floats(symbol: str, a: ir.Value, b: ir.Value, dtype: DType) -> ir.Value:
     if dtype.bits < 32:  # the steps below would each round
         a, b = (convert(x, dtype, dtypes.f32) for x in (a, b))
         return convert(_divide_floats(symbol, a, b, dtypes.f32), dtypes.f32, dtype)
@@ -120,7 +120,9 @@ def _divide_floats(symbol: str, a: Any, b: Any, dtype: DType) -> Any:
     return select(compare("==", b, 0, dtype), plain, combine("math.copysign", floored, plain))
 
 
-def _shift(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, bits: int) -> Any:
+def _shift(
+    symbol: str, a: ir.Value, b: ir.Value, dtype: DType, known: int | None, bits: int
+) -> ir.Value:
     """A count past the width shifts everything out, where LLVM would give poison."""
     if known is not None and known < 0:
         raise TraceError(f"a shift by {known}: the count cannot be negative")
@@ -149,7 +151,9 @@ def _integer_power(base: ir.Value, exponent: ir.Value, bits: int) -> ir.Value:
     return loop.results[0]
 
 
-def apply(symbol: str, a: Any, b: Any, dtype: DType, known: int | None, index_bits: int) -> Any:
+def apply(
+    symbol: str, a: ir.Value, b: ir.Value, dtype: DType, known: int | None, index_bits: int
+) -> ir.Value:
     """`a symbol b`. `known` is `b`'s value, if that is an integer known now."""
     if dtype.is_float:
         if symbol in _FLOAT_OPS:

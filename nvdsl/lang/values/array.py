@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn, Protocol, overload
+from typing import TYPE_CHECKING, NoReturn, Protocol, TypeVar, overload
 
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import emit
@@ -39,11 +39,12 @@ __all__ = [
     "window",
 ]
 
+A = TypeVar("A", bound="Array")
 _MOST_FILLED = 256
 
 
-def _in_place(combine: Callable[[Array, Operand], Operand]) -> Callable[[Array, Operand], Array]:
-    def update(array: Array, other: Operand) -> Array:
+def _in_place(combine: Callable[[Array, Operand], Operand]) -> Callable[[A, Operand], A]:
+    def update(array: A, other: Operand) -> A:
         result = combine(array, other)
         if array.ndim:
             array._assign(result)

@@ -13,7 +13,7 @@ from nvdsl.emit.ops import defining_op, emit
 _LOOP_BOUNDS = 3
 
 
-class Carried(NamedTuple):
+class CarriedValue(NamedTuple):
     """One result of a branch or loop. `incoming` has its value on each way in."""
 
     op: ir.Operation
@@ -50,13 +50,13 @@ def _forwards_all(loop: ir.Operation) -> bool:
     return [*map(ir.Value, _end(test).operands)][1:] == [*map(ir.Value, test.arguments)]
 
 
-def carried_as(x: ir.Value) -> Carried | None:
+def carried_as(x: ir.Value) -> CarriedValue | None:
     op = defining_op(x) or x.owner.owner.operation
     if op.name in ("scf.if", "scf.for") or (op.name == "scf.while" and _forwards_all(op)):
         for position in range(len(op.results)):
             if x in _names(op, position):
                 incoming = [way.operands[first + position] for way, first in _ways_in(op)]
-                return Carried(op, position, incoming)
+                return CarriedValue(op, position, incoming)
     return None
 
 
@@ -74,7 +74,7 @@ def _extended(op: ir.Operation, operands: list[ir.Value], types: list[ir.Type]) 
 
 def carry_more(
     op: ir.Operation,
-    wanted: Sequence[tuple[Carried, DType]],
+    wanted: Sequence[tuple[CarriedValue, DType]],
     companion: Callable[[ir.Value, DType], ir.Value],
 ) -> tuple[dict[ir.Value, ir.Value], ir.Operation]:
     """Move `op`'s blocks to a new op that also carries the `companion` of each wanted value.

@@ -20,7 +20,7 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import defining_op, emit, value
 from nvdsl.lang.trace import Trace
 from nvdsl.lang.values import arithmetic
-from nvdsl.lang.values.carrying import Carried, carried_as, carry_more
+from nvdsl.lang.values.carrying import CarriedValue, carried_as, carry_more
 from nvdsl.lang.values.number import Number
 from nvdsl.lang.values.provenance import NOTE, Note
 
@@ -36,7 +36,7 @@ class _Node(NamedTuple):
 
     dtype: DType
     sources: Sequence[ir.Value]
-    carried: Carried | None
+    carried: CarriedValue | None
 
 
 def finish(trace: Trace, function: ir.Operation) -> None:
@@ -265,7 +265,7 @@ class _Widening:
         spend: Callable[[ir.Value], None],
     ) -> None:
         """Put real values where the placeholders stand."""
-        more: dict[ir.Operation, dict[int, tuple[Carried, DType]]] = defaultdict(dict)
+        more: dict[ir.Operation, dict[int, tuple[CarriedValue, DType]]] = defaultdict(dict)
         retyped = []
         for each in waiting:
             dtype, _, carried = self.chosen[each]
