@@ -70,6 +70,10 @@ def gemm(a, b, c, bias, *, blocks=None):
     kernel()
 
 
+def product_only(gemm):
+    return lambda a, b, c, bias: gemm(a, b, c)
+
+
 rng = np.random.default_rng(0)
 a = rng.integers(-2, 3, (200, 256)).astype(bfloat16)
 b = rng.integers(-2, 3, (328, 256)).astype(bfloat16).T
@@ -82,8 +86,7 @@ if timing.gpu_name():
     matrices = rng.standard_normal((3, size, size), np.float32).astype(bfloat16)
     inputs = [(x, y.T, *rest) for x, y, *rest in timing.rotation(*matrices, np.ones(size, "f4"))]
     cublas = timing.cublas_gemm()
-    product = (lambda a, b, c, bias: cublas(a, b, c)) if cublas else None
-    contenders = {"cuBLAS, product only": product, "ping-pong": gemm}
+    contenders = {"cuBLAS, product only": cublas and product_only(cublas), "ping-pong": gemm}
     for name, time in timing.compare(contenders, inputs).items():
         print(f"{name}: {time.tflops(2 * size**3):.0f} TFLOP/s")
 

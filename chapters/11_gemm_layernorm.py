@@ -85,19 +85,25 @@ def arguments(m, n, k):
     return [rng.standard_normal(shape, np.float32).astype(bfloat16) for shape in shapes]
 
 
-a, b, weight, bias, out = arguments(200, 512, 128)
-gemm_layernorm(a, b, weight, bias, out)
+def product_only(gemm):
+    return lambda a, b, weight, bias, out: gemm(a, b, out)
+
+
+small = arguments(200, 512, 128)
+gemm_layernorm(*small)
 
 if timing.gpu_name():
     cublas = timing.cublas_gemm()
-    product = (lambda a, b, weight, bias, out: cublas(a, b, out)) if cublas else None
-    contenders = {"cuBLAS, without the norm": product, "fused": gemm_layernorm}
+    contenders = {
+        "cuBLAS, without the norm": cublas and product_only(cublas),
+        "fused": gemm_layernorm,
+    }
     large = timing.rotation(*arguments(32768, 512, 1024))
     for name, time in timing.compare(contenders, large).items():
         print(f"{name}: {time.seconds * 1e6:.0f} us")
 
 if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
-    a, b, weight, bias = (x.astype(np.float64) for x in inputs)
+    a, b, weight, bias, out = (x.astype(np.float64) for x in small)
     x = a @ b
     x = (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(out.astype(np.float64), x * weight + bias, rtol=2**-8, atol=1e-4)
