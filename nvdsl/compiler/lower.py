@@ -102,8 +102,8 @@ def _wait(old: NvgpuOp) -> None:
     phase = value("arith.extui", "i32", parity)
     pointer = _barrier_pointer(group, index)
     wait = emit("nvvm.mbarrier.try_wait.parity", pointer, phase, nvvm.to_i32(ticks))
-    if nvvm.SCOPE in site.op.attributes:
-        wait.attributes[nvvm.SCOPE] = site.op.attributes[nvvm.SCOPE]
+    if nvvm.SCOPE in old.op.attributes:
+        wait.attributes[nvvm.SCOPE] = old.op.attributes[nvvm.SCOPE]
 
 
 def _prefetch(old: NvgpuOp) -> None:
