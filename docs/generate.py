@@ -4,39 +4,83 @@ import inspect
 import re
 from functools import cached_property
 from pathlib import Path
+from types import UnionType
 
 import nvdsl as nv
 from nvdsl import kernels, timing
 from nvdsl.core.dtypes import DType
-from nvdsl.hw.tiles import Tile
-from nvdsl.lang.values.array import Array
-from nvdsl.mbarrier import Mbarrier
 
 DOCS = Path(__file__).resolve().parent
 INTRODUCTION = """\
 The names on this page, those of `nvdsl.compat`, the [command line](cli.md) and the
 [settings](runtime.md#settings) are public, and keep working in later releases. Every other
-module is private. `docs/generate.py` writes this page from the docstrings."""
+module is private. `docs/generate.py` writes this page from the source.
+[Types](types.md) explains the aliases and protocols in the signatures."""
 COLOURS = "#f4b6b6 #f7d3a1 #f3eaa0 #bfe3b4 #a8e0dc #b0cdf0 #cdbcf0 #f0bde0".split()
 # Users get these from other calls, and never construct them.
-RETURNED = {"Array": Array, "Tile": Tile, "Mbarrier": Mbarrier}
+RETURNED = {
+    "Accumulator",
+    "Array",
+    "Compiled",
+    "DType",
+    "Jit",
+    "Mbarrier",
+    "Number",
+    "Stage",
+    "Tile",
+    "Tuned",
+}
+SPELLINGS = {
+    r"\b(nv|dtypes|nvdsl[\w.]*)\.(?=[A-Z])": "",
+    r"\bArrayArgument\b|\bMemref\[Fragment\]": "Array",
+    r"<[^<>]*?(\w+) at 0x\w+>|<built-in function (\w+)>": r"\1\2",
+}
+
+
+class Verbatim(str):
+    __repr__ = str.__str__
+
+
+def as_written(annotation):
+    return Verbatim(annotation) if isinstance(annotation, str) else annotation
+
+
+def respelled(text):
+    for pattern, replacement in SPELLINGS.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def signature(name, function, *, is_method=False):
-    parameters = list(inspect.signature(function).parameters.values())[is_method:]
-    plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
-    return name + re.sub(
-        r"<[^>]*?(\w+) at 0x\w+>|<built-in function (\w+)>", r"\1\2", str(inspect.Signature(plain))
-    )
+    found = inspect.signature(function)
+    parameters = list(found.parameters.values())[is_method:]
+    parameters = [each.replace(annotation=as_written(each.annotation)) for each in parameters]
+    result = found.empty if inspect.isclass(function) else as_written(found.return_annotation)
+    return name + respelled(str(inspect.Signature(parameters, return_annotation=result)))
+
+
+def attributes(cls):
+    """Its own, and those of its private bases."""
+    found = dict(vars(cls))
+    for base in cls.__mro__[1:]:
+        if not base.__module__.startswith("nvdsl.") or base.__name__ in nv.__all__:
+            break
+        found |= {name: member for name, member in vars(base).items() if name not in found}
+    return found
 
 
 def members(cls):
-    for name, member in vars(cls).items():
+    for name, member in attributes(cls).items():
         is_property = isinstance(member, (property, cached_property))
         if name[0] != "_" and (is_property or inspect.isroutine(member)) and inspect.getdoc(member):
-            bound, is_method = getattr(cls, name), inspect.isfunction(member)
-            title = name if is_property else signature(name, bound, is_method=is_method)
-            yield f"- `{title}`: {' '.join(inspect.getdoc(member).split())}"
+            if is_property:
+                getter = member.fget if isinstance(member, property) else member.func
+                title = signature(name, getter, is_method=True).replace("() ->", ":", 1)
+            else:
+                title = signature(name, getattr(cls, name), is_method=inspect.isfunction(member))
+            title = title.replace("-> Result", "-> Self" if cls is nv.Number else "-> Fragment")
+            if not title.endswith("NoReturn"):
+                yield f"- `{title}`: {' '.join(inspect.getdoc(member).split())}"
 
 
 def entry(name, item, *, constructed=True):
@@ -54,7 +98,11 @@ def public(module):
     names = getattr(module, "__all__", None) or [n for n in vars(module) if n[0] != "_"]
     names = [*names, "range"] if module is nv else names
     found = ((name, getattr(module, name)) for name in sorted(names, key=str.lower))
-    return [(name, item) for name, item in found if not inspect.ismodule(item)]
+    return [
+        (name, item)
+        for name, item in found
+        if not (inspect.ismodule(item) or isinstance(item, UnionType))
+    ]
 
 
 def api_reference():
@@ -67,10 +115,9 @@ def api_reference():
                 "Types and constants: " + ", ".join(f"`{name}`" for name in constants) + "."
             )
         for name, item in items:
-            parts += [] if name in constants else entry(name, item)
-    parts.append("## What calls return")
-    for name, item in RETURNED.items():
-        parts += entry(name, item, constructed=False)
+            parts += (
+                [] if name in constants else entry(name, item, constructed=name not in RETURNED)
+            )
     return "\n\n".join(parts) + "\n"
 
 

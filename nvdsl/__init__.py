@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from nvdsl import arrays, tile
 from nvdsl.call.jit import Jit, jit, multiprocessors, replay
 from nvdsl.call.jit import mlir_func as _mlir_func
+from nvdsl.compiler.binary import Compiled
 from nvdsl.compose.epilogue import Epilogue
 from nvdsl.compose.exchange import ClusterExchange
 from nvdsl.compose.mainloop import (
@@ -16,7 +17,7 @@ from nvdsl.compose.mainloop import (
     split_registers,
     stages_that_fit,
 )
-from nvdsl.compose.pipeline import Pipeline
+from nvdsl.compose.pipeline import Pipeline, Stage
 from nvdsl.compose.scheduler import Scheduler, TileScheduler
 from nvdsl.compose.spans import span
 from nvdsl.compose.writer import TileWriter
@@ -143,7 +144,7 @@ from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tools.export.files import export
 from nvdsl.tools.frameworks import torch_op
 from nvdsl.tools.profiling import count_bank_conflicts, timeline
-from nvdsl.tools.tuning.tuner import autotune
+from nvdsl.tools.tuning.tuner import Tuned, autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
 
 # fmt: off
@@ -175,7 +176,7 @@ __all__ = [
     "TilePipeline",
     # The types that users hold.
     "Accumulator", "Array", "Boolean", "DType", "Integer", "Jit", "Mbarrier", "Number", "Scalar",
-    "Tile",
+    "Tile", "Compiled", "Stage", "Tuned",
 ]
 # fmt: on
 

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any
+from typing import overload
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
@@ -16,15 +16,24 @@ from nvdsl.hw.collectives import block_reduce
 from nvdsl.hw.remote import PeerArray
 from nvdsl.hw.threads import Peers, cluster_rank, fence_proxy, lane_id, sync_warp, warp_id
 from nvdsl.lang.flow.control import choose, nothing
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.memory import local, shared
-from nvdsl.lang.values.number import Number, is_number, where
+from nvdsl.lang.values.number import (
+    Boolean,
+    Integer,
+    Number,
+    Scalar,
+    cast,
+    dtype_of,
+    is_number,
+    where,
+)
 from nvdsl.mbarrier import Mbarrier, Mbarriers
 
-Combine = Callable[[Any, Any], Any]
+Combine = Callable[[Fragment, Fragment], Fragment]
 _ONE_FOR_A_WARP = Layout((1,), threads=(Mode(WARP_SIZE, None),), values=())
 
 
@@ -66,10 +75,16 @@ class ClusterExchange:
         if self.peers.size > 1:
             self._barriers.name_after(name)
 
-    def gather(self, *fragments: Any) -> list[Any]:
+    @overload
+    def gather(self, fragment: FragmentLike, /) -> list[Fragment]: ...
+    @overload
+    def gather(
+        self, first: FragmentLike, second: FragmentLike, /, *others: FragmentLike
+    ) -> list[tuple[Fragment, ...]]: ...
+    def gather(self, *fragments: FragmentLike) -> Sequence[Fragment | tuple[Fragment, ...]]:
         """Each peer's fragment, in order of rank. For several of one layout, a tuple from each."""
         mine = _checked(fragments)
-        everyone: list[Any] = [mine]
+        everyone = [mine]
         if self.peers.size > 1:
             message = _Message(mine)
             inbox, barrier, parity = self._open(message, self.peers.size)
@@ -82,19 +97,21 @@ class ClusterExchange:
             everyone = [message.read(place) for place in inbox]
         return [tuple(each) if len(mine) > 1 else each[0] for each in everyone]
 
-    def reduce(self, fragment: Any, combine: Combine = operator.add) -> Fragment:
+    def reduce(self, fragment: FragmentLike, combine: Combine = operator.add) -> Fragment:
         """The peers' fragments, combined in order of rank, so that all get the same bits."""
         return reduce(combine, self.gather(fragment))
 
-    def reduce_all(self, number: Any, combine: Combine = operator.add) -> Number:
+    def reduce_all(
+        self, number: Scalar, combine: Callable[[Number, Number], Number] = operator.add
+    ) -> Number:
         """As `nv.block_reduce` of one number, over all threads of all peers."""
         if not is_number(number):
             raise TraceError(f"reduce_all takes one number from each thread, not {number!r}")
-        own = Fragment(_ONE_FOR_A_WARP, [block_reduce(number, combine)])
+        own = Fragment(_ONE_FOR_A_WARP, [block_reduce(cast(number, dtype_of(number)), combine)])
         return reduce(combine, [part.registers()[0] for part in self.gather(own)])
 
     def reduce_scatter(
-        self, fragment: Any, combine: Combine = operator.add, *, axis: int = -1
+        self, fragment: FragmentLike, combine: Combine = operator.add, *, axis: int = -1
     ) -> Fragment:
         """Cut `axis` into a part for each peer. Return part `peers.index`, combined over all.
 
@@ -118,17 +135,19 @@ class ClusterExchange:
         received = (messages[0].read(place)[0] for place in inbox)
         return reduce(combine, received, Fragment(parts[0].layout, kept))
 
-    def _rank(self, peer: Any) -> Any:
+    def _rank(self, peer: Integer) -> Integer:
         return self._first_rank + peer * self.peers.stride
 
-    def _send(self, wanted: Any, message: _Message, peer: Any, place: Array, to: Mbarrier) -> None:
+    def _send(
+        self, wanted: Boolean, message: _Message, peer: Integer, place: Array, to: Mbarrier
+    ) -> None:
         def send() -> None:
             remote = PeerArray(place[:, message.holder], self._rank(peer))
             remote.send(message.words, to)
 
         choose(wanted, send, nothing)
 
-    def _open(self, message: _Message, senders: int) -> tuple[Array, Mbarrier, Any]:
+    def _open(self, message: _Message, senders: int) -> tuple[Array, Mbarrier, Number]:
         """Begin a use: this warp's inbox, the barrier that expects its bytes, and its parity."""
         groups, per_group = current_kernel("an exchange").warpgroups, WARPGROUP_SIZE // WARP_SIZE
         warps = len(groups) * per_group if groups else self._warps
@@ -136,7 +155,7 @@ class ClusterExchange:
         inboxes = shared(shape, dtypes.i32, name=f"the inbox of {self._name or 'an exchange'}")
         warp, lane, use = warp_id(), lane_id(), self._uses[()]
         self._uses[()] = use + 1
-        lap, slot = (x.astype(dtypes.i32) for x in divmod(use, self._slots))
+        phase, slot = (x.astype(dtypes.i32) for x in divmod(use, self._slots))
         # What this warp sends next tells its peers that all its lanes have read their inbox.
         # With two slots that is enough, as no peer can then be two uses ahead. Neither a send
         # nor an arrive is known to wait for those reads, but the fence does.
@@ -147,17 +166,17 @@ class ClusterExchange:
 
             def shake_hands() -> None:
                 ready.arrive(predicate=lane < self.peers.size, peer=self._rank(lane))
-                ready.try_wait(lap - 1)
+                ready.try_wait(phase - 1)
 
             choose(use != 0, shake_hands, nothing)
         inbox = inboxes[slot, warp - (groups.start * per_group if groups else 0)]
         barrier = self._barriers[2 * warp + slot]
         barrier.expect(inbox, predicate=lane == 0)
-        return inbox, barrier, lap
+        return inbox, barrier, phase
 
 
-def _checked(given: Sequence[Any]) -> list[Fragment]:
-    if not given or not all(hasattr(x, "as_fragment") for x in given):
+def _checked(given: Sequence[FragmentLike]) -> list[Fragment]:
+    if not given or not all(isinstance(x, FragmentLike) for x in given):
         raise TraceError(f"an exchange takes fragments, not {tuple(given)!r}")
     fragments = [x.as_fragment() for x in given]
     for fragment in fragments:
@@ -180,8 +199,8 @@ class _Message:
         width = math.gcd(len(words), 4)
         self.words = Fragment(Layout.private(len(words) // width, width), words)
         lane, below = lane_id(), 1
-        self.copy: Any = 0
-        self.holder: Any = 0
+        self.copy: Integer = 0
+        self.holder: Integer = 0
         self.copies = 1
         for extent, axis, _ in fragments[0].layout.threads:
             if below >= WARP_SIZE or extent.bit_count() > 1:

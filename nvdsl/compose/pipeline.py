@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.warp import arrive_after_copies
@@ -13,30 +11,30 @@ from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.memory import local
-from nvdsl.lang.values.number import static_int, where, whole
-from nvdsl.mbarrier import Mbarrier, Mbarriers
+from nvdsl.lang.values.number import Integer, Number, static_int, where, whole
+from nvdsl.mbarrier import Buffer, Mbarrier, Mbarriers
 
 _RELEASING_THREADS = {"warpgroup": hopper.WARPGROUP_SIZE, "warp": hopper.WARP_SIZE}
 
 
 class Cursor:
-    """One thread's place in a ring: a slot, and the parity of its lap. It lives in registers."""
+    """One thread's place in a pipeline: a slot, and its phase's parity. It lives in registers."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._index, self._lap = local((), dtypes.i32), local((), dtypes.i32)
-        self._index[()] = self._lap[()] = 0
+        self._index, self._phase = local((), dtypes.i32), local((), dtypes.i32)
+        self._index[()] = self._phase[()] = 0
 
-    def advance(self, steps: Any = 1) -> tuple[Any, Any]:
+    def advance(self, steps: Integer = 1) -> tuple[Number, Number]:
         """Move on, and return the slot and the parity from before."""
-        index, lap = self._index[()], self._lap[()]
+        index, phase = self._index[()], self._phase[()]
         if isinstance(steps, int) and steps == 1:
             wraps = index == self._slots - 1
-            self._index[()], self._lap[()] = where(wraps, 0, index + 1), lap ^ wraps
+            self._index[()], self._phase[()] = where(wraps, 0, index + 1), phase ^ wraps
         else:
-            laps, self._index[()] = divmod(index + steps, self._slots)
-            self._lap[()] = (lap + laps) % 2
-        return index, lap
+            phases, self._index[()] = divmod(index + steps, self._slots)
+            self._phase[()] = (phase + phases) % 2
+        return index, phase
 
 
 class Stage:
@@ -45,12 +43,12 @@ class Stage:
     run_time_fields = ("index", "barrier", "nbytes")
     changes_in_place = True
 
-    def __init__(self, index: Any, barrier: Mbarrier) -> None:
+    def __init__(self, index: Number, barrier: Mbarrier) -> None:
         self.index = index
         self.barrier = barrier
-        self.nbytes: Any = 0
+        self.nbytes: int = 0
 
-    def receive(self, buffer: Any) -> Mbarrier:
+    def receive(self, buffer: Buffer) -> Mbarrier:
         """Count `buffer` among what the consumers will wait for, and return the barrier."""
         self.nbytes += buffer.nbytes
         return self.barrier
@@ -114,8 +112,8 @@ class Pipeline:
         return self._next_free()
 
     def _next_free(self) -> Stage:
-        index, lap = self._acquired.advance()
-        self.empty[index].try_wait(lap == 0)
+        index, phase = self._acquired.advance()
+        self.empty[index].try_wait(phase == 0)
         return Stage(index, self.full[index])
 
     def commit(self, stage: Stage) -> None:
@@ -132,10 +130,10 @@ class Pipeline:
         for _ in range(self.stages):
             self._next_free()
 
-    def wait(self) -> Any:
+    def wait(self) -> Number:
         """Consumer: wait until the next stage is full, and return its index."""
-        index, lap = self._awaited.advance()
-        self.full[index].try_wait(lap != 0)
+        index, phase = self._awaited.advance()
+        self.full[index].try_wait(phase != 0)
         if self._cp_async:
             fence_proxy("shared")  # here, as a producer could fence only by waiting for its copies
         return index
@@ -158,7 +156,7 @@ class Pipeline:
             peer, rest = divmod(member, self._group >> (self._blocks - 1).bit_length())
             self.empty[index].arrive(predicate=(rest == 0) & (peer < self._blocks), peer=peer)
 
-    def skip(self, count: Any) -> None:
+    def skip(self, count: Integer) -> None:
         """Consumer: pass over `count` stages that are another consumer's. It must hold none."""
         self._awaited.advance(whole(count, "a number of stages"))
         self._released.advance(count)

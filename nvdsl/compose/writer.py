@@ -1,4 +1,4 @@
-"""The way out for an accumulator: through shared memory and TMA, a piece at a time."""
+"""An epilogue's store: through shared memory and TMA, a subtile at a time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from nvdsl.core.errors import TraceError
 from nvdsl.hw.im2col import Im2col
 from nvdsl.hw.threads import elect, fence_proxy, sync_warpgroup, warpgroup_id
 from nvdsl.lang.flow.control import choose, nothing
+from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.trace import current_kernel
+from nvdsl.lang.values.number import Integer
 from nvdsl.tma import TMA, commit_stores, wait_stores
 
 
@@ -32,15 +34,15 @@ class TileWriter:
         groups = kernel.warpgroups or range(kernel.threads // hopper.WARPGROUP_SIZE)
         self._tma, self._count = tma, slots
         self._slots = tma.shared_tiles(len(groups), slots, name=name)[warpgroup_id() - groups.start]
-        self._cursor = Cursor(slots)
+        self._state = Cursor(slots)
         self._leader = elect()
 
     def name_after(self, name: str) -> None:
         self._slots.name_after(name)
 
-    def write(self, fragment: Any, at: Sequence[Any], **options: Any) -> None:
+    def write(self, fragment: FragmentLike, at: Sequence[Integer], **options: object) -> None:
         """Convert `fragment` and start to store it from `at` on. `options` are `TMA.store`'s."""
-        if not hasattr(fragment, "as_fragment") or not isinstance(at, Sequence) or len(at) < 2:
+        if not isinstance(fragment, FragmentLike) or not isinstance(at, Sequence) or len(at) < 2:
             raise TraceError(f"write takes a fragment and its corner, not {fragment!r} and {at!r}")
         fragment = fragment.as_fragment()
         rows, columns = self._tma.tile_shape
@@ -48,15 +50,17 @@ class TileWriter:
             raise TraceError(f"{fragment!r} is not a whole number of pieces of {(rows, columns)}")
         for top in range(0, fragment.shape[0], rows):
             for left in range(0, fragment.shape[1], columns):
-                piece = fragment[top : top + rows, left : left + columns]
-                self._write_piece(piece, (*at[:-2], at[-2] + top, at[-1] + left), options)
+                subtile = fragment[top : top + rows, left : left + columns]
+                self._write_subtile(subtile, (*at[:-2], at[-2] + top, at[-1] + left), options)
 
-    def _write_piece(self, piece: Any, at: Sequence[Any], options: dict[str, Any]) -> None:
-        slot, leader = self._slots[self._cursor.advance()[0]], self._leader
+    def _write_subtile(
+        self, subtile: Fragment, at: Sequence[Integer], options: dict[str, Any]
+    ) -> None:
+        slot, leader = self._slots[self._state.advance()[0]], self._leader
         if self._count == 1:
             self.drain()
             sync_warpgroup()
-        piece.store(slot)
+        subtile.store(slot)
         fence_proxy("shared")
         if self._count > 1:
             # One barrier then says both that this slot is written and that the next is free.

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
     from torch.library import CustomOpDef, Library
 
 _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
-_TENSORS = ("Tensor", "torch.Tensor", "Any", "typing.Any")
+_TENSORS = ("Tensor", "Array", "Any")
 _default_names: Counter[str] = Counter()
 
-Allocator = str | Callable[..., Any]
+Allocator = str | Callable[..., object]
 
 
 def torch_op(
@@ -32,7 +32,7 @@ def torch_op(
     writes: str | Sequence[str] = (),
     returns: Mapping[str, Allocator] | None = None,
     name: str | None = None,
-) -> Callable[[Callable[..., Any]], Any]:
+) -> Callable[[Callable[..., object]], CustomOpDef]:
     """Make a `jit` function, or a function that calls some, into a `torch.library` operator.
 
     `writes` names the arguments that it changes in place. `returns` names those that the operator
@@ -62,7 +62,7 @@ def _kind(value: Tensor | float | str | None) -> object:
 
 class _Operator:
     def __init__(
-        self, function: Callable[..., Any], written: Sequence[str], made: Mapping[str, Allocator]
+        self, function: Callable[..., object], written: Sequence[str], made: Mapping[str, Allocator]
     ) -> None:
         self._function, self._written = function, written
         self._label = getattr(function, "__name__", "kernel")
@@ -102,7 +102,7 @@ class _Operator:
             )
         text = annotation.__name__ if isinstance(annotation, type) else str(annotation)
         base = re.sub(r"^(?:typing\.)?Optional\[(.*)\]$|^(.*) \| None$", r"\1\2", text)
-        kind = "Tensor" if base in _TENSORS else _SCALARS.get(base)
+        kind = "Tensor" if base.rpartition(".")[2] in _TENSORS else _SCALARS.get(base)
         by_keyword = parameter.kind == parameter.KEYWORD_ONLY
         is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         if kind is None or is_variadic or (by_keyword and kind == "Tensor"):
@@ -128,7 +128,7 @@ class _Operator:
             f"({', '.join(parts)}) -> {results if len(self._allocators) == 1 else f'({results})'}"
         )
 
-    def register(self, name: str | None) -> Any:
+    def register(self, name: str | None) -> CustomOpDef:
         if name is None:
             # torch lets a second operator replace the first of its name.
             stem = "op_" * self._label.startswith(("_", "<")) + self._label

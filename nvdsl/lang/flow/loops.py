@@ -26,6 +26,7 @@ from nvdsl.lang.protocols import DeviceIterable
 from nvdsl.lang.trace import current, tentatively
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.number import (
+    Boolean,
     Integer,
     Number,
     cast,
@@ -42,7 +43,8 @@ MOST_UNROLLED = 256
 MOST_UNROLLED_NESTED = 16_384
 
 Body = Callable[[Any], Any]
-Stopped = Callable[[], Any] | None  # whether a `break` or `return` has run; None if there is none
+# Tells whether a `break` or `return` has run; None if there is none.
+Stopped = Callable[[], Boolean] | None
 # Makes a loop op from the carried values. Returns it, and the block that is to hold its body.
 MakeLoop = Callable[[list[Any]], tuple[Any, Any]]
 
@@ -129,7 +131,7 @@ class Range:
         stride = cast(abs(step), self.dtype)
         return where(low < high, unsigned_quotient(span, stride) + 1, 0)
 
-    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
+    def trace_loop(self, body: Callable[[Number], object], stopped: Stopped = None) -> None:
         start, stop, step, dtype = self.start, self.stop, self.step, self.dtype
         stride, end = known_value(step), known_value(stop)
         multiple = math.gcd(form_of(start).multiple, form_of(step).multiple)

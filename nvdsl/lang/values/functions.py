@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import add, mul, truediv
 from typing import Any, Protocol, TypeVar, overload
 
 import numpy as np
@@ -25,6 +26,7 @@ from nvdsl.lang.values.number import (
 )
 
 T = TypeVar("T")
+E = TypeVar("E", bound=Operand)
 N = TypeVar("N", bound=Number)
 _NEGATED = (dtypes.i32, dtypes.i64, dtypes.index)
 _APPROXIMATE = "#arith.fastmath<afn>"
@@ -36,7 +38,7 @@ class _Unary(Protocol):
     @overload
     def __call__(self, x: Numeric, *, fast: bool = False) -> float: ...
     @overload
-    def __call__(self, x: Elementwise[T], *, fast: bool = False) -> T: ...
+    def __call__(self, x: Elementwise[E], *, fast: bool = False) -> E: ...
 
 
 class _Rounding(Protocol):
@@ -45,11 +47,15 @@ class _Rounding(Protocol):
     @overload
     def __call__(self, x: Numeric) -> float: ...
     @overload
-    def __call__(self, x: Elementwise[T]) -> T: ...
+    def __call__(self, x: Elementwise[E]) -> E: ...
 
 
 def _any_traced(*numbers: object) -> bool:
     return any(isinstance(x, Number) for x in numbers)
+
+
+def _in_numpy(function: Callable[..., np.generic], *numbers: object) -> float:
+    return function(*numbers).item()
 
 
 def _float_op(name: str, *numbers: object, fast: bool = False) -> Number:
@@ -110,13 +116,13 @@ def divide(a: N, b: Numeric, *, fast: bool = False) -> N: ...
 @overload
 def divide(a: Numeric, b: N, *, fast: bool = False) -> N: ...
 @overload
-def divide(a: Elementwise[T], b: Operand, *, fast: bool = False) -> T: ...
+def divide(a: Elementwise[E], b: Operand, *, fast: bool = False) -> E: ...
 @overload
-def divide(a: Operand, b: Elementwise[T], *, fast: bool = False) -> T: ...
+def divide(a: Operand, b: Elementwise[E], *, fast: bool = False) -> E: ...
 @elementwise
-def divide(a: Any, b: Any, *, fast: bool = False) -> Any:
+def divide(a: Operand, b: Operand, *, fast: bool = False) -> Operand:
     """`a / b` in floating point. With `fast`, one `div.approx`, good to two last places."""
-    return _float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else a / b
+    return _float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else truediv(a, b)
 
 
 @overload
@@ -128,16 +134,16 @@ def fma(a: Numeric, b: N, c: Numeric) -> N: ...
 @overload
 def fma(a: Numeric, b: Numeric, c: N) -> N: ...
 @overload
-def fma(a: Elementwise[T], b: Operand, c: Operand) -> T: ...
+def fma(a: Elementwise[E], b: Operand, c: Operand) -> E: ...
 @overload
-def fma(a: Operand, b: Elementwise[T], c: Operand) -> T: ...
+def fma(a: Operand, b: Elementwise[E], c: Operand) -> E: ...
 @overload
-def fma(a: Operand, b: Operand, c: Elementwise[T]) -> T: ...
+def fma(a: Operand, b: Operand, c: Elementwise[E]) -> E: ...
 @elementwise
-def fma(a: Any, b: Any, c: Any) -> Any:
+def fma(a: Operand, b: Operand, c: Operand) -> Operand:
     """`a * b + c`, rounded once."""
     if not _any_traced(a, b, c):
-        return a * b + c
+        return add(mul(a, b), c)
     a, b, c = unify(a, b, c)
     return _float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
 
@@ -160,14 +166,14 @@ def maximum(a: N, b: Numeric) -> N: ...
 @overload
 def maximum(a: Numeric, b: N) -> N: ...
 @overload
-def maximum(a: Elementwise[T], b: Operand) -> T: ...
+def maximum(a: Elementwise[E], b: Operand) -> E: ...
 @overload
-def maximum(a: Operand, b: Elementwise[T]) -> T: ...
+def maximum(a: Operand, b: Elementwise[E]) -> E: ...
 @elementwise
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Operand, b: Operand) -> Operand:
     """The greater of two, or NaN if either is one, as in NumPy."""
     if not _any_traced(a, b):
-        return np.maximum(a, b).item()
+        return _in_numpy(np.maximum, a, b)
     return _extreme(a, b, "arith.maximumf", "arith.maxsi", "arith.maxui")
 
 
@@ -180,14 +186,14 @@ def minimum(a: N, b: Numeric) -> N: ...
 @overload
 def minimum(a: Numeric, b: N) -> N: ...
 @overload
-def minimum(a: Elementwise[T], b: Operand) -> T: ...
+def minimum(a: Elementwise[E], b: Operand) -> E: ...
 @overload
-def minimum(a: Operand, b: Elementwise[T]) -> T: ...
+def minimum(a: Operand, b: Elementwise[E]) -> E: ...
 @elementwise
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Operand, b: Operand) -> Operand:
     """The lesser of two, or NaN if either is one, as in NumPy."""
     if not _any_traced(a, b):
-        return np.minimum(a, b).item()
+        return _in_numpy(np.minimum, a, b)
     return _extreme(a, b, "arith.minimumf", "arith.minsi", "arith.minui")
 
 
@@ -196,8 +202,8 @@ def isnan(x: float) -> bool: ...
 @overload
 def isnan(x: Number) -> Number: ...
 @overload
-def isnan(x: Elementwise[T]) -> T: ...
-def isnan(x: Any) -> Any:
+def isnan(x: Elementwise[E]) -> E: ...
+def isnan(x: Operand) -> Operand:
     """Whether `x` is a NaN."""
     return x != x
 
@@ -207,10 +213,10 @@ def isinf(x: float) -> bool: ...
 @overload
 def isinf(x: Number) -> Number: ...
 @overload
-def isinf(x: Elementwise[T]) -> T: ...
-def isinf(x: Any) -> Any:
+def isinf(x: Elementwise[E]) -> E: ...
+def isinf(x: Operand) -> Operand:
     """Whether `x` is infinite."""
-    return abs(x) == math.inf
+    return abs(x) == math.inf  # type: ignore[arg-type]
 
 
 @overload
@@ -222,11 +228,15 @@ def cdiv(a: N, b: Numeric) -> N: ...
 @overload
 def cdiv(a: Numeric, b: N) -> N: ...
 @overload
-def cdiv(a: Elementwise[T], b: Operand) -> T: ...
+def cdiv(a: Elementwise[E], b: Operand) -> E: ...
 @overload
-def cdiv(a: Operand, b: Elementwise[T]) -> T: ...
-def cdiv(a: Any, b: Any) -> Any:
+def cdiv(a: Operand, b: Elementwise[E]) -> E: ...
+def cdiv(a: Operand, b: Operand) -> Operand:
     """`a / b` rounded up: how many pieces of `b` cover `a`."""
+    return _rounded_up(a, b)
+
+
+def _rounded_up(a: Any, b: Any) -> Operand:
     kinds = [getattr(x, "dtype", None) for x in (a, b)]
     has_float = any(getattr(kind, "kind", None) in ("f", "float") for kind in kinds)
     if has_float or (_can_be_negated(a) and any(kinds[1] is kind for kind in (None, *_NEGATED))):

@@ -13,7 +13,7 @@ from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
 from nvdsl.core.program import Alignment
 from nvdsl.emit import nvvm
-from nvdsl.emit.ops import DYNAMIC, defining_op, emit, value
+from nvdsl.emit.ops import DYNAMIC, MlirValue, defining_op, emit, value
 from nvdsl.lang.trace import active_trace, current, current_kernel
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.indexing import Index, Key, Window, full_key, window
@@ -241,12 +241,12 @@ class Memref(Value[Operand, Result]):
         return view
 
     def with_rank(self, rank: int) -> Self:
-        """A view with leading axes of one element, as broadcasting adds them."""
+        # With leading axes of one element, as broadcasting adds them.
         view = self._select((None,) * (rank - self.ndim) + (...,))
         assert not isinstance(view, Number)
         return view
 
-    def pointer_to(self, key: Key) -> ir.Value:
+    def pointer_to(self, key: Key) -> MlirValue:
         """The LLVM pointer to one element."""
         keys = full_key(key, self.ndim)
         if any(k is None or isinstance(k, slice) for k in keys):

@@ -45,7 +45,7 @@ class Tuned:
     """A `jit` function that supplies some of its own keywords."""
 
     def __init__(
-        self, function: Jit, configs: Iterable[Mapping[str, Any]], tolerance: float | None
+        self, function: Jit[...], configs: Iterable[Mapping[str, object]], tolerance: float | None
     ) -> None:
         if not isinstance(function, Jit):
             raise ArgumentError(
@@ -64,13 +64,13 @@ class Tuned:
         self._lock = threading.RLock()
         self._call = replay(self._run)
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> None:
+    def __call__(self, /, *args: object, **keywords: object) -> None:
         self._call(*args, **keywords)
 
-    def _run(self, /, *args: Any, **keywords: Any) -> None:
+    def _run(self, /, *args: object, **keywords: object) -> None:
         self._function(*args, **keywords, **self.best(*args, **keywords))
 
-    def best(self, /, *args: Any, **keywords: Any) -> dict[str, Any]:
+    def best(self, /, *args: object, **keywords: object) -> dict[str, object]:
         """The keywords that such a call uses. It searches if need be, and changes no array."""
         if both := keywords.keys() & {name for config in self._configs for name in config}:
             raise ArgumentError(f"the keyword {min(both)} is given, but is also being tuned")
@@ -133,8 +133,8 @@ class Tuned:
 
 
 def autotune(
-    configs: Iterable[Mapping[str, Any]], *, tolerance: float | None = None
-) -> Callable[[Jit], Tuned]:
+    configs: Iterable[Mapping[str, object]], *, tolerance: float | None = None
+) -> Callable[[Jit[...]], Tuned]:
     """Decorate a `jit` function, so that it runs with the fastest of some sets of keywords.
 
     The first call of each kind searches, on copies of the arrays, and the winner is kept on disk.
