@@ -44,10 +44,10 @@ def test_blocks_combine_into_a_ragged_view(device, dtype, how):
     np.testing.assert_array_equal(whole, expected)
 
 
-def test_an_f32_sum_flushes_subnormals(device):
+def test_an_f32_sum_keeps_subnormals(device):
     out = np.zeros((64, 64), np.float32)
     fold(np.full((1, 64, 64), 1e-40, np.float32), out, how="add")
-    assert not out.any()
+    assert (out == np.float32(1e-40)).all()
 
 
 @pytest.mark.parametrize(("dtype", "how"), [(np.float32, "max"), (np.uint32, "min")])

@@ -7,7 +7,6 @@ touches them without the right wait is a race, however the timing falls.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 
 import numpy as np
@@ -34,7 +33,7 @@ from nvdsl.sim.memory.swizzle import box_pieces
 from nvdsl.sim.values import RAW, Array
 
 _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
-    "add": operator.add,
+    "add": np.add,  # unlike an atomic sum, it keeps subnormals
     "min": np.fmin,
     "max": np.fmax,
     "and": np.bitwise_and,
