@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import functools
 import itertools
 import numbers
@@ -444,6 +445,17 @@ def test_elements_and_ids_are_numpys_numbers():
 
     run(body, np.ones(2, np.int32))
     assert seen == [(False, True)] * 3
+
+
+def test_a_deep_copy_holds_the_same_numbers():
+    def body(x):
+        rows = [[x[0]]]
+        copied = copy.deepcopy(rows)
+        copied[0][0] += 1
+        x[1], x[2] = rows[0][0], copied[0][0]
+
+    run(body, x := np.int32([5, 0, 0]))
+    assert x.tolist() == [5, 5, 6]
 
 
 def match_a_class(a, b):

@@ -207,6 +207,12 @@ class Number(Value["Numeric", "Number"]):
     def __repr__(self) -> str:
         return f"<run-time {self.dtype}{f' x {self.length}' if self.length else ''}>"
 
+    def __copy__(self) -> Number:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Number:
+        return self
+
     def _refuse_unrewritten_print(self) -> None:
         if reason := self.trace.unreadable.get(sys._getframe(2).f_code.co_filename):
             raise TraceError(f"{self!r} cannot be printed here: {reason}")
