@@ -213,6 +213,12 @@ class ReadyLaunch:
             early.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
+        if self.kernel.cooperative:
+            together = cuda.CUlaunchAttribute()
+            together.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            together.value.cooperative = 1
+            attributes = [early, together] if self.kernel.early_launch else [together]
+            config.attrs, config.numAttrs = attributes, len(attributes)
         pointers = config.getPtr(), int(self._function), ctypes.addressof(self._pointers), None
         call = partial(driver.launch_function(), *map(ctypes.c_void_p.from_param, pointers))
         return Start(call, self, config)
