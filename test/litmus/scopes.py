@@ -262,8 +262,7 @@ def peer_store(me, broken):
     if me.block == 0:
         me.dawdle()
         nv.PeerArray(cell, 1)[0] = me.tick
-        nv.fence("cluster")
-        barrier.arrive(peer=1)
+        barrier.arrive(peer=1, scope="cluster")
     else:
         barrier.try_wait(0, scope="block" if broken else "cluster")
         me.expect(cell[0] == me.tick)
