@@ -13,9 +13,10 @@ from nvdsl.core.hopper import Dim3
 from nvdsl.core.program import Kernel
 
 MULTIPROCESSORS = 132
-# The multiprocessors of each group (GPC) that a cluster can use. A cluster stays within one.
-_GROUPS = (18, 18, 16, 16, 16, 16, 16, 16)
-_MOST_BLOCKS, _MOST_WARPS = 32, 64
+# A cluster stays within one group of multiprocessors (a GPC). These are the groups of one H200,
+# as its driver's counts of clusters show them. The other 8 take clusters of at most two blocks.
+_GROUPS = (18, 18, 16, 16, 16, 16, 16, 8)
+_MOST_BLOCKS, _MOST_CLUSTERED_BLOCKS, _MOST_WARPS = 32, 8, 64
 _SHARED_BYTES, _RESERVED_BYTES, _SHARED_STEP = 233_472, 1024, 128
 _QUARTERS, _REGISTER_STEP, _MOST_REGISTERS = 4, 8, 255
 
@@ -42,6 +43,8 @@ def block_limits(threads: int, shared_bytes: int, registers: int) -> dict[str, i
 
 def resident_clusters(size: int, blocks_per_sm: int = 1) -> int:
     """How many clusters of `size` blocks the simulator's card holds."""
+    if size > 1:
+        blocks_per_sm = min(blocks_per_sm, _MOST_CLUSTERED_BLOCKS)
     if size <= 2:
         return MULTIPROCESSORS * blocks_per_sm // size
     return sum(group * blocks_per_sm // size for group in _GROUPS if group >= size)
@@ -109,8 +112,8 @@ class Residency:
             f"a block takes {resource}, so each of {MULTIPROCESSORS} multiprocessors "
             f"holds {limits[resource]}"
         )
-        if (size := math.prod(self.kernel.cluster)) > 2:
-            reason += f", and their groups hold {self.clusters} clusters of {size}"
+        if (size := math.prod(self.kernel.cluster)) > 1:
+            reason += f", and the GPU {self.clusters} clusters of {size}"
         return reason
 
     def require(self, grid: Dim3) -> None:

@@ -131,6 +131,22 @@ def test_blocks_on_a_multiprocessor(threads, shared, registers, blocks):
     assert min(residency.block_limits(threads, shared, registers).values()) == blocks
 
 
+# What `cuOccupancyMaxActiveClusters` gave on an H200, for clusters of 2 to 16 blocks.
+MEASURED = {
+    1: [66, 39, 30, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7],
+    2: [132, 79, 62, 47, 39, 32, 30, 23, 21, 16, 16, 14, 14, 14, 14],
+    3: [198, 124, 92, 69, 62, 47, 45, 37, 30, 28, 28, 23, 21, 21, 21],
+    32: [528, 327, 248, 193, 163, 139, 124, 102, 88, 81, 74, 67, 65, 58, 58],
+}
+
+
+def test_the_simulator_holds_as_many_clusters_as_a_card():
+    sizes = range(2, 17)
+    for blocks_per_sm, clusters in MEASURED.items():
+        assert [residency.resident_clusters(size, blocks_per_sm) for size in sizes] == clusters
+    assert [nv.multiprocessors(cluster=size) // size for size in sizes] == MEASURED[1]
+
+
 def test_constant_arrays_are_marked():
     @nv.jit
     def f(w, v, out):

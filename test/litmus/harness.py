@@ -68,7 +68,7 @@ class Litmus:
 
 
 def _arrays(library, teams):
-    return [library.zeros(shape, np.int32) for shape in ((teams, WORDS), (teams, FLAGS), 1)]
+    return [library.zeros(shape, np.int32) for shape in ((teams, WORDS), (teams, FLAGS), 2)]
 
 
 SUITE: dict[str, Litmus] = {}
@@ -148,9 +148,16 @@ class Thread:
     def wait_for(self, flag, value=1, **how):
         self.until(lambda: nv.atomic_load(self.flags, flag, **how) == value)
 
+    def clog(self):
+        """Fill this block's queue of stores with scattered ones, in the data's second half."""
+        for word in range(8):
+            self.data[WORDS // 2 + 8 * self.id + word] = self.tick
+
     def write_message(self):
         """A word in each of many lines, some of which will be slow to arrive."""
         self.dawdle()
+        for _ in nv.range(self.team % 8 * 16):  # all teams queue for one slice of L2
+            nv.atomic_add(self._faults, 1, 1)
         for line in range(32):
             self.data[4 * LINE * line] = self.tick
 

@@ -21,6 +21,7 @@ def _store_and_check(me, box):
 def write_then_tma_store(me, broken):
     """Threads write shared memory, and TMA stores it with no proxy fence"""
     box = shared_box()
+    me.clog()
     box[0, me.id] = me.tick
     if not broken:
         nv.fence_proxy("shared")
@@ -33,6 +34,7 @@ def write_then_tma_store(me, broken):
 def global_fence_for_shared(me, broken):
     """The same, with the proxy fence for global memory"""
     box = shared_box()
+    me.clog()
     box[0, me.id] = me.tick
     nv.fence_proxy("global" if broken else "shared")
     nv.sync_block()
@@ -72,6 +74,7 @@ def copy_then_tma_store(me, broken):
 def shared_fence_for_global(me, broken):
     """Threads write global memory, and TMA loads it after the fence for shared memory"""
     box, barrier = shared_box(), me.mbarrier()
+    me.clog()
     me.data[me.id] = me.tick
     nv.fence_proxy("shared" if broken else "global")
     nv.sync_block()
@@ -118,10 +121,7 @@ def write_then_tma_load(me, broken):
     me.expect(box[0, me.id] == 0)
 
 
-@litmus(advice=FENCE)
-@one_kernel(threads=BOX + 32)
-def read_then_tma_load(me, broken):
-    """Threads read a stage and release it, and TMA refills it with no proxy fence"""
+def _refill(me, *, readers_fence, loader_fences):
     stage, (full, empty) = nv.shared((4, 1, BOX), nv.i32), nv.Mbarriers(2)
     if me.id == 0:
         full.init(4)
@@ -134,6 +134,8 @@ def read_then_tma_load(me, broken):
     for lap in range(4):
         if me.id == BOX:
             empty.try_wait(lap + 1)
+            if loader_fences:
+                nv.fence_proxy("shared")
             for part in range(4):
                 me.load_box(stage[part], full, BOX * (4 * lap + part))
         elif me.id < BOX:
@@ -141,10 +143,24 @@ def read_then_tma_load(me, broken):
             # All in one bank, so that the loads are still queued at the arrive.
             columns = [(32 * (me.id + i) + me.id // 32) % BOX for i in range(8)]
             values = [stage[(me.id // 8 + i) % 4, 0, at] for i in range(4) for at in columns]
-            if not broken:
+            if readers_fence:
                 nv.fence_proxy("shared")
             empty.arrive()
             me.expect(sum(values) == len(values) * (me.tick + lap))
+
+
+@litmus(advice=FENCE)
+@one_kernel(threads=BOX + 32)
+def read_then_tma_load(me, broken):
+    """Threads read a stage and release it, and TMA refills it with no proxy fence"""
+    _refill(me, readers_fence=not broken, loader_fences=False)
+
+
+@litmus(advice=FENCE)
+@one_kernel(threads=BOX + 32)
+def loader_fences_for_readers(me, broken):
+    """The same, with the proxy fence in the thread that refills"""
+    _refill(me, readers_fence=not broken, loader_fences=broken)
 
 
 @litmus(advice=FENCE)

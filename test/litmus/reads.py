@@ -87,7 +87,7 @@ def flag_reset_while_read(me, broken):
 def wrong_flag_of_many(me, broken):
     """Each thread has a flag of its own, and reads its neighbour's data"""
     if me.block == 0:
-        me.dawdle(me.id)
+        me.dawdle()
         me.data[me.id] = me.tick
         nv.atomic_store(me.flags, me.id, 1)
     else:

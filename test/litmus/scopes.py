@@ -19,6 +19,7 @@ def relaxed_store(me, broken):
         me.write_message()
         nv.atomic_store(me.flags, 0, 1, order="relaxed" if broken else "release")
     else:
+        me.cache_message()
         me.wait_for(0)
         me.check_message()
 
@@ -48,6 +49,7 @@ def fence_too_early(me, broken):
             nv.fence()
         nv.atomic_exchange(me.flags, 0, 1)
     else:
+        me.cache_message()
         me.wait_for(0)
         me.check_message()
 
@@ -78,6 +80,7 @@ def block_fence(me, broken):
         nv.fence("block" if broken else "gpu")
         nv.atomic_store(me.flags, 0, 1, order="relaxed")
     else:
+        me.cache_message()
         me.wait_for(0)
         me.check_message()
 
@@ -104,6 +107,7 @@ def cluster_release(me, broken):
         me.write_message()
         nv.atomic_store(me.flags, 0, 1, scope="cluster")
     elif me.block == (2 if broken else 1):
+        me.cache_message()
         me.wait_for(0, scope="cluster")
         me.check_message()
 
@@ -171,6 +175,7 @@ def overwritten_release(me, broken):
             nv.atomic_add(me.flags, 0, 1)
         nv.atomic_store(me.flags, LINE, 1, order="relaxed")
     else:
+        me.cache_message()
         me.wait_for(LINE, order="relaxed")  # so that it never reads the released value itself
         me.wait_for(0, 2)
         me.check_message()

@@ -1,0 +1,98 @@
+"""Idioms whose corrected forms rely on more than the manual's text"""
+
+import nvdsl as nv
+
+from .harness import BOX, litmus, one_kernel, shared_box
+
+
+@litmus(advice=r"wait")
+def release_for_warpgroup(trial, broken):
+    """One thread releases a wgmma's operand for its warpgroup, before the wait"""
+    teams = len(trial.data)
+    zeros = nv.TMA.tiled(nv.scratch((teams, 256, 64), nv.f16, zeroed=True), (256, 64))
+
+    def body(me):
+        tile, empty, full = nv.shared_tile((256, 64), nv.f16), me.mbarrier(), me.mbarrier()
+        if me.id < 128:
+            for first in range(0, 256, 64):
+                nv.Fragment.full(nv.Layout.accumulator(64, 64), 1, nv.f16).store(
+                    tile[first : first + 64]
+                )
+        nv.fence_proxy()
+        nv.sync_block()
+        if me.id < 128:
+            me.dawdle()
+            empty.arrive(predicate=broken and me.id == 0)
+            product = nv.matmul_async(tile[192:], tile[:64].T).wait()
+            empty.arrive(predicate=not broken and me.id == 0)
+            me.expect(sum(product.registers()) == 32 * 64)
+        elif me.id == 128:
+            empty.try_wait(0)
+            full.expect(tile)
+            zeros.load(tile, full, at=(me.team, 0, 0))
+            full.try_wait(0)
+
+    trial.launch(body, threads=160)
+
+
+@litmus()
+@one_kernel(blocks=2, threads=BOX, cluster=2)
+def hand_back_to_peer(me, broken):
+    """A peer overwrites a buffer without waiting for its readers' block-scoped arrives"""
+    cells, empty = nv.shared((32, 32), nv.i32), me.mbarrier(BOX)
+    for row in range(4):
+        cells[8 * row + me.id // 32, me.id % 32] = me.tick
+    nv.sync_cluster()
+    if me.block == 0:
+        me.dawdle()
+        # All in one bank, so that the loads are still queued at the arrive.
+        values = [cells[(me.id + i) % 32, me.id // 32] for i in range(32)]
+        empty.arrive(peer=1)
+        me.expect(sum(values) == 32 * me.tick)
+    else:
+        if not broken:
+            empty.try_wait(0)
+        nv.PeerArray(cells, 0)[me.id % 32, me.id // 32] = 0
+    nv.sync_cluster()
+
+
+@litmus(advice=r"try_wait\(")
+@one_kernel(blocks=2, threads=32, cluster=2)
+def sent_bytes(me, broken):
+    """A block reads what a peer sends, without its block-scoped wait for the bytes"""
+    inbox, full = nv.shared((32, 4), nv.i32), me.mbarrier()
+    if me.block == 0:
+        me.dawdle()
+        nv.PeerArray(inbox[me.id], 1).send(nv.vector([me.tick] * 4), full)
+    else:
+        me.dawdle()  # so that the bytes often come before they are expected
+        full.expect(inbox, predicate=me.id == 0)
+        if not broken:
+            full.try_wait(0)
+        me.expect(inbox[31 - me.id, 3] == me.tick)
+        full.try_wait(0)
+    nv.sync_cluster()
+
+
+@litmus()
+@one_kernel(threads=128)
+def same_value(me, broken):
+    """Threads write one word with different values, not all with the same"""
+    me.dawdle()
+    me.data[0] = me.tick + broken * (me.id // 32)
+    nv.sync_block()
+    me.expect(me.data[0] == me.tick)
+
+
+@litmus(advice=r"nv\.sync_(block|warpgroup)\(")
+@one_kernel(threads=128)
+def barrier_after_exits(me, broken):
+    """Two warps skip a block barrier, which needs none of the two that have exited"""
+    box = shared_box()
+    me.dawdle()
+    if me.id >= 64:
+        return
+    box[0, me.id] = me.tick
+    if not broken:
+        nv.sync_block()
+    me.expect(box[0, 63 - me.id] == me.tick)
