@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 
@@ -15,13 +14,15 @@ import nvdsl.sim.ops  # noqa: F401  (registers the handlers)
 from nvdsl.core import dtypes, settings
 from nvdsl.core.errors import DeviceError, MemoryAccessError
 from nvdsl.core.program import Launch, Parameter, TensorMap, View
-from nvdsl.core.residency import RegisterCount, Residency
+from nvdsl.core.residency import MULTIPROCESSORS, RegisterCount, Residency
 from nvdsl.sim.machine.decode import decode
-from nvdsl.sim.machine.scheduler import MULTIPROCESSORS, Run
+from nvdsl.sim.machine.grid import Grid
+from nvdsl.sim.machine.scheduler import Scheduler
 from nvdsl.sim.memory.banks import BankConflicts
-from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, Allocation
+from nvdsl.sim.memory.overlap import Overlap, PreviousKernel
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, JUNK, PIECE, Allocation
 from nvdsl.sim.ops.grid import WORKSPACE, WORKSPACE_BYTES
-from nvdsl.sim.values import Array, Ref
+from nvdsl.sim.values import NDArray, Ref, Value
 
 _BANKS: ContextVar[BankConflicts | None] = ContextVar("banks", default=None)
 
@@ -51,6 +52,8 @@ class Simulator:
         self._count_registers = count_registers
         self._allocations: dict[int, Allocation] = {}
         self._numbers = itertools.count()
+        # Those that may still run when an `early_launch` kernel starts.
+        self._running: list[PreviousKernel] = []
 
     def allocate(self, size: int, name: str) -> int:
         while True:
@@ -60,52 +63,78 @@ class Simulator:
                 return number << ALLOCATION_SHIFT
 
     def free(self, address: int) -> None:
-        self._bytes(address, 0)
+        self._holder(address, 0)
         del self._allocations[address >> ALLOCATION_SHIFT]
 
-    def write(self, address: int, data: Array) -> None:
-        self._bytes(address, data.size)[:] = data.reshape(-1)
+    def write(self, address: int, data: NDArray, written: NDArray | None = None) -> None:
+        """Of data that was copied, only the `written` bytes count as set."""
+        memory = self._holder(address, data.size)
+        memory.bytes[address - memory.start :][: data.size] = data.reshape(-1)
+        memory.mark_range(address, address + data.size, written)
+        self._running = []
 
-    def read(self, address: int, size: int) -> Array:
-        return self._bytes(address, size).copy()
+    def read(self, address: int, size: int) -> NDArray:
+        memory = self._holder(address, size)
+        data = memory.bytes[address - memory.start :][:size].copy()
+        if (written := memory.written_in(address, address + size)) is not None:
+            data[~written] = JUNK
+        return data
 
-    def _bytes(self, address: int, size: int) -> Array:
+    def copy(self, target: int, source: int, size: int) -> None:
+        written = self._holder(source, size).written_in(source, source + size)
+        self.write(target, self.read(source, size), written)
+
+    def _holder(self, address: int, size: int) -> Allocation:
         memory = self._allocations.get(address >> ALLOCATION_SHIFT)
         if memory is None or address + size > memory.end:
             raise MemoryAccessError(f"{size:,} bytes at {address:#x} lie in no live array")
-        return memory.bytes[address - memory.start :][:size]
+        return memory
 
     def launch(self, launch: Launch) -> None:
         kernel = launch.kernel
         code = decode(kernel.source, kernel.index_bits)
-        registers = code.registers.copy()
-        used = []
         residency = Residency(kernel, math.prod(launch.block), self._count_registers)
         if kernel.cooperative:
             residency.require(launch.grid)
-            workspace = _allocation(WORKSPACE, WORKSPACE_BYTES, "the counter of nv.sync_grid")
-            self._allocations[WORKSPACE] = workspace
-            self.write(workspace.start, np.zeros(WORKSPACE_BYTES, np.uint8))
+            self._make_workspace()
+        registers, constants = code.registers.copy(), []
         for register, parameter, argument in zip(
             code.parameters, kernel.parameters, launch.arguments, strict=True
         ):
             registers[register] = _as_register(argument, parameter, kernel.index_bits)
-            if isinstance(argument, View | TensorMap):
-                view = argument if isinstance(argument, View) else argument.view
-                if memory := self._allocations.get(view.address >> ALLOCATION_SHIFT):
-                    used.append(memory)
-                    if parameter.written:
-                        memory.watch(view.dtype.itemsize if view is argument else PIECE)
+            view = argument.view if isinstance(argument, TensorMap) else argument
+            if isinstance(view, View):
+                memory = self._allocations.get(view.address >> ALLOCATION_SHIFT)
+                if memory and parameter.written:
+                    memory.watch(view.dtype.itemsize if view is argument else PIECE)
+                if parameter.constant:
+                    constants.append(_addresses(view))
+        overlap = Overlap(self._running, constants) if kernel.early_launch else None
+        grid = Grid(launch, code.op_names, code.sites, self._allocations, overlap, _BANKS.get())
         try:
             with np.errstate(all="ignore"):
-                seed = settings.sim_seed()
-                Run(launch, code, registers, self._allocations, seed, _BANKS.get()).finish()
+                Scheduler(grid, code, registers, residency, settings.sim_seed()).run()
         finally:
-            for memory in used:
-                memory.shadow = None
+            shadows = {memory: memory.unwatch() for memory in self._allocations.values()}
+        earlier = self._running if overlap and not grid.separates_neighbours else []
+        self._running = [*earlier, PreviousKernel(kernel.name, code.sites, shadows)]
+
+    def _make_workspace(self) -> None:
+        workspace = _allocation(WORKSPACE, WORKSPACE_BYTES, "the counter of nv.sync_grid")
+        workspace.mark_range(workspace.start, workspace.end)
+        workspace.watch()
+        self._allocations[WORKSPACE] = workspace
 
 
-def _as_register(argument: Any, parameter: Parameter, index_bits: int) -> Any:
+def _addresses(view: View) -> range:
+    """From a view's lowest byte to its highest."""
+    size = view.dtype.itemsize
+    reaches = [(n - 1) * stride * size for n, stride in zip(view.shape, view.strides, strict=True)]
+    low, high = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches)
+    return range(view.address + low, view.address + high + size)
+
+
+def _as_register(argument: View | TensorMap | int | float, parameter: Parameter, index_bits: int) -> Value:
     if isinstance(argument, View):
         return Ref(argument.base, argument.offset, argument.shape, argument.strides)
     if isinstance(argument, TensorMap):

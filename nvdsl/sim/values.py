@@ -19,7 +19,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Array = np.ndarray[Any, np.dtype[Any]]
+NDArray = np.ndarray[Any, np.dtype[Any]]
+DType = np.dtype[Any]
+Value = Any  # what a register holds: its type is known only from the IR
+Registers = list[Value]
 RAW: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -32,6 +35,8 @@ class Ref(NamedTuple):
     strides: tuple[Any, ...]
     # Of a view that sticks out of its array: the half-open range, on each axis, that does not.
     clipped: tuple[tuple[Any, Any], ...] = ()
+    # Of a reshape of such a view: the half-open range of offsets that do not.
+    span: tuple[Any, ...] = ()
 
     def ranges(self) -> tuple[tuple[Any, Any], ...]:
         return self.clipped or tuple((0, extent) for extent in self.shape)
@@ -40,15 +45,19 @@ class Ref(NamedTuple):
 def alike(parts: Sequence[Any]) -> Sequence[Any]:
     """Tuples that can be combined item by item."""
     if any(type(part) is Ref and part.clipped for part in parts):
-        return [part._replace(clipped=part.ranges()) for part in parts]
+        parts = [part._replace(clipped=part.ranges()) for part in parts]
+    if any(type(part) is Ref and part.span for part in parts):
+        parts = [part._replace(span=part.span or (-(2**62), 2**62)) for part in parts]
     return parts
 
 
 @dataclass(slots=True, eq=False)
 class Local:
-    """A per-thread array, as `[elements, threads of the block]`."""
+    """A per-thread array. Each field is `[elements, threads of the block]`."""
 
-    data: Array
+    data: NDArray
+    written: NDArray
+    undefined: NDArray | None = None  # as for registers
 
 
 @dataclass(slots=True)
@@ -72,14 +81,19 @@ def varies(value: Any) -> bool:
     return type(value) is np.ndarray
 
 
-def spread(value: Any, lanes: int) -> Array:
+def spread(value: Any, lanes: int) -> NDArray:
     """A scalar as `[lanes]`, or a vector as `[n, lanes]`."""
     if type(value) is not np.ndarray:
         return np.full(lanes, value)
     return value if value.shape[-1] == lanes else np.repeat(value, lanes, axis=-1)
 
 
-def stack(scalars: Sequence[Any]) -> Array:
+def as_bytes(value: Value, lanes: int) -> NDArray:
+    """A scalar or a vector as `[lanes, size]` bytes."""
+    return np.ascontiguousarray(np.atleast_2d(spread(value, lanes)).T).view(np.uint8)
+
+
+def stack(scalars: Sequence[Any]) -> NDArray:
     """A vector of `scalars`."""
     lanes = max(scalar.size for scalar in scalars)
     vector = np.empty((len(scalars), lanes), scalars[0].dtype)
@@ -88,7 +102,7 @@ def stack(scalars: Sequence[Any]) -> Array:
     return vector
 
 
-def element(vector: Array, position: int) -> Any:
+def element(vector: NDArray, position: int) -> Any:
     return vector[position, 0] if vector.shape[1] == 1 else vector[position]
 
 
@@ -104,7 +118,7 @@ def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return Ref(*items) if type(model) is Ref else tuple(items)
 
 
-def select_lanes(value: Any, chosen: Array, lanes: int) -> Any:
+def select_lanes(value: Any, chosen: NDArray, lanes: int) -> Any:
     """`value` in the `chosen` of its `lanes`."""
     if type(value) is np.ndarray:
         if value.shape[-1] != lanes:
@@ -117,7 +131,7 @@ def select_lanes(value: Any, chosen: Array, lanes: int) -> Any:
     return value
 
 
-def merge_lanes(parts: Sequence[Any], places: Sequence[Array], lanes: int) -> Any:
+def merge_lanes(parts: Sequence[Any], places: Sequence[NDArray], lanes: int) -> Any:
     """One value of `lanes` lanes, which holds each of `parts` at its `places`.
 
     Parts that do not fit together are leftovers in dead registers, and give None.

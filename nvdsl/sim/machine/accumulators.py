@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from mlir import ir
 
-from nvdsl.core.errors import SourceLine
+from nvdsl.core.errors import RaceError, SourceLine
 from nvdsl.emit.context import nested_ops
-from nvdsl.sim import reports
-from nvdsl.sim.values import Pending
-
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.decode import Registers, Step
-    from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.strand import Step, Strand
+from nvdsl.sim.values import Pending, Registers
+from nvdsl.sim.wording import count_text, does, entry, lines_text, report
 
 _CARRIES = {"scf.for", "scf.while", "scf.yield", "scf.condition"}
 _RENAMES = {
@@ -108,8 +105,32 @@ def read_step(source: int, target: int, line: SourceLine | None) -> Step:
         if type(value) is Pending:
             writer = int(value.writers.max() if value.writers.ndim else value.writers)
             if writer > strand.warpgroup.retired:
-                raise reports.early_read(strand, line, writer)
+                raise _early_read(strand, line, writer)
             value = value.data
         r[target] = value
 
     return step
+
+
+def _early_read(strand: Strand, line: SourceLine | None, writer: int) -> RaceError:
+    group = strand.warpgroup
+    if writer > group.committed:
+        remedy = (
+            "The wgmma is in no committed group, so no wait covers it. "
+            "Give the last multiply commit=True, then call nv.wait_wgmma()."
+        )
+    else:
+        later = sum(last >= writer for last, _ in group.groups) - 1
+        remedy = (
+            "The wgmma may still be running. "
+            f"Wait for it first, with nv.wait_wgmma({later}) (wgmma.wait_group {later})."
+        )
+    if group.last_wait and group.last_wait[1]:
+        wait_line, pending = group.last_wait
+        running = count_text(pending, "group")
+        remedy += f" The wait at {lines_text([wait_line], line)} leaves {running} running."
+    entries = [
+        entry("a wgmma writes it", group.lines[writer]),
+        entry(f"{does(strand.who(), 'reads')} it", line),
+    ]
+    return report(RaceError, "race on an accumulator", entries, remedy, line)

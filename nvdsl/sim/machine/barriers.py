@@ -2,149 +2,138 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 import numpy as np
 
 from nvdsl.core.errors import KernelError, SourceLine
-from nvdsl.sim.machine.strand import PAUSE, RETRY, Strand
-from nvdsl.sim.memory.clocks import Kind
-from nvdsl.sim.reports import lines_text, threads_text
-from nvdsl.sim.values import Array
+from nvdsl.core.hopper import WARP_SIZE, Dim3
+from nvdsl.sim.machine.waiting import PAUSE, RETRY, Waiter, wake_all
+from nvdsl.sim.memory.actors import Ordering, Scope
+from nvdsl.sim.memory.model import Arrivals, MemoryModel
+from nvdsl.sim.values import NDArray
+from nvdsl.sim.wording import lines_text, threads_text
 
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.block import Block, Cluster
+_IN_BLOCK = Ordering(Scope.BLOCK, acquires=True, releases=True)
+_IN_CLUSTER = Ordering(Scope.CLUSTER, acquires=True, releases=True)
 
 
 class Barrier:
-    """`bar.sync` and `bar.arrive` on one id. A count of None means every thread that still runs."""
+    """`bar.sync` and `bar.arrive` on one id. A warp counts as 32 threads, however many remain.
 
-    def __init__(self, block: Block, number: int) -> None:
-        self.block = block
-        self.number = number
-        self.count: int | None = None
-        self.waiting: list[Strand] = []
+    A count of None means every warp that has a thread in `running`.
+    """
+
+    def __init__(self, model: MemoryModel, rank: int, running: NDArray, number: int) -> None:
+        self._model, self._rank, self._running, self._number = model, rank, running, number
+        self._warp_starts = np.arange(0, len(running), WARP_SIZE)
+        self._count: int | None = None
+        self._waiting: list[Waiter] = []
         self._reset()
 
     def _reset(self) -> None:
         self.arrived = 0
-        self.lines: list[SourceLine | None] = []
-        self.clock = self.block.cluster.clocks.blank()
+        self._lines: list[SourceLine | None] = []
+        self._arrivals = self._model.arrivals(self._rank)
 
     def arrive(
-        self, strand: Strand, count: int | None, line: SourceLine | None, *, wait: bool
+        self, waiter: Waiter, count: int | None, line: SourceLine | None, *, wait: bool
     ) -> int | None:
-        size = self.block.size
-        if self.arrived and (count or size) != (self.count or size):
+        whole = len(self._warp_starts) * WARP_SIZE
+        if self.arrived and (count or whole) != (self._count or whole):
             raise KernelError(
-                f"barrier {self.number} is given a count of {count or size} threads here, while "
-                f"threads from {lines_text(self.lines, line)} are in it with a count of "
-                f"{self.count or size}; give the two uses different ids",
+                f"barrier {self._number} is given a count of {count or whole} threads here, while "
+                f"threads from {lines_text(self._lines, line)} are in it with a count of "
+                f"{self._count or whole}; give the two uses different ids",
                 line,
             )
-        self.count = count
-        self.arrived += strand.size
-        self.lines.append(line)
-        strand.cluster.clocks.release(strand, self.clock)
+        self._count = count
+        self.arrived += len(waiter.team.warps) * WARP_SIZE
+        self._lines.append(line)
+        self._model.release(waiter.team, self._arrivals, _IN_BLOCK)
         if wait:
-            strand.wait(self.waiting, lambda: self._explain(line))
+            waiter.wait(self._waiting, lambda: self._explain(line))
         self.complete_if_full()
         return PAUSE if wait else None
 
     @property
-    def expected(self) -> int:
-        # The hardware leaves exited warps out of a barrier for the whole block.
-        return self.block.live if self.count is None else self.count
+    def _expected(self) -> int:
+        if self._count is not None:
+            return self._count
+        live_warps = np.logical_or.reduceat(self._running, self._warp_starts)
+        return np.count_nonzero(live_warps) * WARP_SIZE
 
     def complete_if_full(self) -> None:
-        if self.arrived and self.arrived >= self.expected:
-            cluster = self.block.cluster
-            for strand in self.waiting:
-                cluster.clocks.acquire(strand, self.clock)
-            cluster.wake_all(self.waiting)
-            self._reset()
+        if not self.arrived or self.arrived < self._expected:
+            return
+        if teams := [waiter.team for waiter in self._waiting]:
+            team = teams[0]
+            if len(teams) > 1:
+                team = self._model.team(np.sort(np.concatenate([each.threads for each in teams])))
+            self._model.synchronise(team, self._arrivals)
+        wake_all(self._waiting)
+        self._reset()
 
     def _explain(self, line: SourceLine | None) -> str:
-        name = "the block's barrier" if self.count is None else f"named barrier {self.number}"
+        name = "the block's barrier" if self._count is None else f"named barrier {self._number}"
         text = (
-            f"at {name}\nit expects {self.expected} threads, "
-            f"{self.arrived} came from {lines_text(self.lines, line)}"
+            f"at {name}\nit expects {self._expected} threads, "
+            f"{self.arrived} came from {lines_text(self._lines, line)}"
         )
-        if self.count is None:
-            absent = self.block.running.copy()
-            for strand in self.waiting:
-                absent[strand.columns] = False
+        if self._count is None:
+            absent = self._running.copy()
+            for waiter in self._waiting:
+                absent[waiter.threads] = False
             text += f"; missing: {threads_text(absent.nonzero()[0])}"
         return text
 
 
 class ClusterBarrier:
-    """`barrier.cluster.arrive` and `barrier.cluster.wait`."""
+    """`barrier.cluster.arrive` and `barrier.cluster.wait`. `running` is `[blocks, threads]`."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self.completed = 0
-        self.waiting: list[Strand] = []
-        shape = len(cluster.blocks), cluster.run.threads
-        self._arrivals = np.zeros(shape, np.int64)  # of each thread, as are the next two
-        self._waits = np.zeros(shape, np.int64)
-        self._arrived_at = np.zeros(shape, np.int64)
-        self._clock: Array | None = None
-        self._released: Array | None = None
+    def __init__(self, model: MemoryModel, running: NDArray, block_ids: Sequence[Dim3]) -> None:
+        self._model, self._running, self._block_ids = model, running, block_ids
+        self._completed = 0
+        self._waiting: list[Waiter] = []
+        self._arrival_counts = np.zeros(running.size, np.int64)  # of each thread, as is the next
+        self._wait_counts = np.zeros(running.size, np.int64)
+        self._open: Arrivals | None = None
+        self._closed: Arrivals | None = None
 
-    def arrive(self, strand: Strand, line: SourceLine | None, *, relaxed: bool) -> None:
-        clocks, place = self.cluster.clocks, (strand.block.rank, strand.columns)
-        if (self._arrivals[place] != self._waits[place]).any():
+    def arrive(self, waiter: Waiter, line: SourceLine | None, *, relaxed: bool) -> Arrivals:
+        place = waiter.team.columns
+        if (self._arrival_counts[place] != self._wait_counts[place]).any():
             raise KernelError("a thread arrives at the cluster's barrier twice with no wait", line)
-        if self._clock is None:
-            self._clock = clocks.blank()
-        if relaxed:  # it publishes only the mbarriers that a fence.mbarrier_init has covered
-            for mbarrier in strand.block.mbarriers.values():
-                if mbarrier.init_fenced:
-                    self._clock[mbarrier.actor] = mbarrier.initialised_at
-        else:
-            clocks.release(strand, self._clock)
-            clocks.release(strand, clocks.published)
-        self._arrivals[place] += 1
-        self._arrived_at[place] = clocks.time.tick()
+        arrivals = self._open = self._open or self._model.arrivals(None)
+        ordering = Ordering(Scope.CLUSTER) if relaxed else _IN_CLUSTER
+        self._model.release(waiter.team, arrivals, ordering)
+        self._arrival_counts[place] += 1
         self.complete_if_full()
+        return arrivals
 
-    def _absent(self, block: Block) -> Array:
-        return block.running & (self._arrivals[block.rank] <= self.completed)  # type: ignore[no-any-return]
+    def _absent(self) -> NDArray:
+        is_behind = self._arrival_counts <= self._completed
+        return self._running & is_behind.reshape(self._running.shape)
 
     def complete_if_full(self) -> None:
-        blocks = self.cluster.blocks
-        if self._clock is None or any(self._absent(block).any() for block in blocks):
-            return
-        self.completed += 1
-        self._released, self._clock = self._clock, None
-        self.cluster.wake_all(self.waiting)
+        if self._open is not None and not self._absent().any():
+            self._completed += 1
+            self._closed, self._open = self._open, None
+            wake_all(self._waiting)
 
-    def wait(self, strand: Strand) -> int | None:
-        place = strand.block.rank, strand.columns
-        if self._released is None or self._waits[place].max() >= self.completed:
-            strand.wait(self.waiting, self._explain)
+    def wait(self, waiter: Waiter) -> int | None:
+        place = waiter.team.columns
+        if self._closed is None or self._wait_counts[place].max() >= self._completed:
+            waiter.wait(self._waiting, self._explain)
             return RETRY
-        self._waits[place] += 1
-        self.cluster.clocks.acquire(strand, self._released)
-        self._forget_visits(strand.block)
+        self._wait_counts[place] += 1
+        self._model.acquire(waiter.team, self._closed, _IN_CLUSTER)
         return None
-
-    def waited_for_by(self, strand: Strand) -> bool:
-        return bool(self._waits[strand.block.rank, strand.columns].all())
-
-    def _forget_visits(self, block: Block) -> None:
-        """Even a relaxed arrival shows that a thread's earlier remote accesses were issued."""
-        for actor, (stamp, _) in list(block.visits.items()):
-            rank, kind, thread = self.cluster.clocks.actors.identify(actor)
-            if kind is Kind.THREAD and self._arrivals[rank, thread] == self.completed:
-                if stamp <= self._arrived_at[rank, thread]:
-                    del block.visits[actor]
 
     def _explain(self) -> str:
         missing = [
-            f"{threads_text(absent)} of block {block.id}"
-            for block in self.cluster.blocks
-            if len(absent := self._absent(block).nonzero()[0])
+            f"{threads_text(absent.nonzero()[0])} of block {block_id}"
+            for block_id, absent in zip(self._block_ids, self._absent(), strict=True)
+            if absent.any()
         ]
         return "at the cluster's barrier\nmissing: " + "; ".join(missing)

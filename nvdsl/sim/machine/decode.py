@@ -7,7 +7,7 @@ To support an op, write a function in `ops/` that takes an `Op` and returns its 
         return op.computes(np.sqrt)
 
 A step is called as `step(strand, registers)`. It returns None to go on, the number of the step
-to jump to, or one of the signals in `strand`. It must keep no MLIR object.
+to jump to, or one of the signals in `waiting`. It must keep no MLIR object.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -24,14 +24,14 @@ from mlir import ir
 from nvdsl.core import dtypes
 from nvdsl.core.errors import KernelError, SourceLine
 from nvdsl.emit.context import fresh_context, nested_ops, source_line
+from nvdsl.emit.dataflow import loads_that_feed_shared
 from nvdsl.sim.machine import accumulators
-from nvdsl.sim.memory.clocks import Site, Sites
+from nvdsl.sim.machine.grid import BULK_STORES
+from nvdsl.sim.machine.strand import Step, Strand
+from nvdsl.sim.machine.undefined import Causes, Rule, copying, default_rule, tracked
+from nvdsl.sim.memory.actors import AccessSite, Ordering, Sites
+from nvdsl.sim.values import Registers
 
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.strand import Strand
-
-Registers = list[Any]
-Step = Callable[["Strand", Registers], int | None]
 Handler = Callable[["Op"], Step | None]
 HANDLERS: dict[str, Handler] = {}
 
@@ -54,9 +54,13 @@ class Code:
     parameters: list[int] = field(default_factory=list)
     op_names: set[str] = field(default_factory=set)
     sites: Sites = field(default_factory=Sites)
+    rules: list[Rule | None] = field(default_factory=list)  # of each step, for undefined values
+    causes: Causes = field(default_factory=Causes)
 
-    def uses(self, *prefixes: str) -> bool:
-        return any(name.startswith(prefixes) for name in self.op_names)
+    @cached_property
+    def tracking_steps(self) -> list[Step]:
+        """The steps for a block in which some value is undefined."""
+        return list(map(tracked, self.steps, self.rules))
 
 
 class Decoder:
@@ -65,7 +69,15 @@ class Decoder:
         self.index = np.dtype(f"int{index_bits}")
         self.reads: list[int] = []  # every register that an op has asked for, in order
         self.maybe_pending = accumulators.maybe_pending(function)
+        self._function = function
         self._registers: dict[Any, int] = {}
+
+    @cached_property
+    def feeding_shared(self) -> set[ir.Operation]:
+        """Only matters, and so is only worked out, where a bulk store may overwrite a load."""
+        names = {op.name for op in nested_ops(self._function)}
+        has_stores = any(name.startswith(BULK_STORES) for name in names)
+        return loads_that_feed_shared(self._function) if has_stores else set()
 
     def new_register(self, value: Any = None) -> int:
         self.code.registers.append(value)
@@ -81,8 +93,9 @@ class Decoder:
     def next_step(self) -> int:
         return len(self.code.steps)
 
-    def add(self, step: Step, line: SourceLine | None) -> None:
+    def add(self, step: Step, line: SourceLine | None, rule: Rule | None = None) -> None:
         self.code.steps.append(step)
+        self.code.rules.append(rule)
         self.code.lines.append(line)
 
     def decode(self, ops: Iterable[Any]) -> None:
@@ -92,7 +105,7 @@ class Decoder:
                 raise op.unsupported(op.name)
             self.code.op_names.add(op.name)
             if step := HANDLERS[op.name](op):
-                self.add(step, op.line)
+                self.add(step, op.line, op.rule)
 
     def dtype(self, mlir_type: Any) -> np.dtype[Any] | None:
         text = str(getattr(mlir_type, "element_type", mlir_type))
@@ -115,6 +128,8 @@ class Op:
         self.carries_pending = any(value in decoder.maybe_pending for value in self._values)
         self.operands = [self._read(position) for position in range(len(self._values))]
         self.results = [decoder.register(value) for value in view.operation.results]
+        # What it makes of undefined operands. A handler may replace this.
+        self.rule = default_rule(self.name, self.operands, self.results, decoder.code.causes, self.line)
 
     def _read(self, position: int) -> int:
         decoder, value = self.decoder, self._values[position]
@@ -123,7 +138,8 @@ class Op:
         if value not in decoder.maybe_pending or accumulators.passes_on(self.view, position):
             return register
         ready = decoder.new_register()
-        decoder.add(accumulators.read_step(register, ready, self.line), self.line)
+        step = accumulators.read_step(register, ready, self.line)
+        decoder.add(step, self.line, copying([ready], [register]))
         return ready
 
     @property
@@ -185,9 +201,12 @@ class Op:
         """An attribute that lists integers."""
         return [int(getattr(item, "value", item)) for item in self.attribute(name)]
 
-    def site(self, verb: str, *, atomic: bool = False) -> Site:
-        """Names this op in reports, as in "thread 3 <verb> tile"."""
-        return self.decoder.code.sites.add(self.line, verb, atomic)
+    def site(self, verb: str, ordering: Ordering | None = None) -> AccessSite:
+        """Names this op in reports, as in "thread 3 <verb> tile". An atomic has an `ordering`."""
+        observes = ordering is not None and self.is_used
+        feeds_shared = verb == "reads" and self.view.operation in self.decoder.feeding_shared
+        site = AccessSite(self.line, verb, ordering, observes, feeds_shared)
+        return self.decoder.code.sites.add(site)
 
     def unsupported(self, what: str) -> KernelError:
         return KernelError(f"the simulator does not know {what}", self.line)

@@ -3,105 +3,109 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import NamedTuple
+
+import numpy as np
 
 from nvdsl.core import hopper
-from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
-from nvdsl.sim import reports
-from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory.clocks import Kind, Site
-from nvdsl.sim.memory.spaces import shared_target
-from nvdsl.sim.reports import count_text, lines_text
-from nvdsl.sim.values import Array
-
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.block import Block
+from nvdsl.core.errors import DeadlockError, KernelError, RaceError, SourceLine
+from nvdsl.sim.machine.grid import Grid
+from nvdsl.sim.machine.waiting import Waiter, wake_all
+from nvdsl.sim.memory.actors import AccessSite, Kind, Ordering
+from nvdsl.sim.memory.clocks import Team
+from nvdsl.sim.memory.model import Arrivals, MemoryModel
+from nvdsl.sim.values import NDArray
+from nvdsl.sim.wording import NONE_CAME, count_text, does, entry, lines_text, report
 
 
 @dataclass
 class Phase:
-    clock: Array
+    released: Arrivals
     arrivals: int = 0
     expected_bytes: int = 0
     sent_bytes: int = 0
     arrival_lines: list[SourceLine | None] = field(default_factory=list)
     copy_lines: list[SourceLine | None] = field(default_factory=list)
-    arrivers: list[tuple[int, int]] = field(default_factory=list)  # an actor and a time for each
+    arrivers: list[tuple[int, int]] = field(default_factory=list)  # a thread and a time for each
     completed_at: int = 0
     # The last wait that passed in this phase, by each warpgroup's leading strand: time and line.
-    passed: dict[int, tuple[int, Strand, SourceLine | None]] = field(default_factory=dict)
+    passed: dict[int, tuple[int, Waiter, SourceLine | None]] = field(default_factory=dict)
+
+
+class Initialisation(NamedTuple):
+    who: str
+    line: SourceLine | None
+    thread: int  # in the cluster
+    time: int
 
 
 class Mbarrier:
-    def __init__(self, block: Block, address: int, line: SourceLine | None) -> None:
-        self.block = block
-        self.address = address
-        self.clocks = block.cluster.clocks
-        if len(block.mbarriers) == self.clocks.actors.mbarriers:
-            limit = len(block.mbarriers)
-            raise KernelError(f"the simulator follows at most {limit} mbarriers in a block", line)
-        self.actor: int = block.actor(Kind.MBARRIER, len(block.mbarriers))
+    def __init__(
+        self, grid: Grid, model: MemoryModel, rank: int, address: int, number: int, name: str
+    ) -> None:
+        self._grid, self._model = grid, model
+        self.rank, self.address, self.name = rank, address, name
+        self.actor = grid.actors.first(Kind.MBARRIER, rank) + number
         self.count = 0  # until it is initialised
-        self.initialised_at = 0
-        self.init_stamp = 0
-        self.init_fenced = False
-        self.waiting: list[Strand] = []
+        self._init = Initialisation("", None, 0, 0)
+        self.init_is_fenced = False
+        self.waiting: list[Waiter] = []
         self.number = 0  # of the current phase
-        self.phase = Phase(self.clocks.blank())
-        self.past: list[Phase] = []  # the last three
+        self.phase = Phase(model.arrivals(rank))
+        self._past: list[Phase] = []  # the last three
         # For reports: each warp's last wait, as its line, its parity and the phase it proves.
         self.last_waits: dict[int, tuple[SourceLine | None, int, int]] = {}
 
-    @staticmethod
-    def at(strand: Strand, pointer: int, site: Site) -> Mbarrier:
-        block, address = shared_target(strand, pointer, site)
-        if address not in block.mbarriers:
-            block.shared.check_range(strand, site, address, address + hopper.MBARRIER_BYTES)
-            if address % hopper.MBARRIER_BYTES:
-                raise MemoryAccessError(
-                    f"an mbarrier at shared address {address:,} is not aligned to 8 bytes",
-                    site.line,
-                )
-            block.mbarriers[address] = Mbarrier(block, address, site.line)
-        return block.mbarriers[address]
-
-    @property
-    def name(self) -> str:
-        return self.block.shared.mbarrier_name(self.address)
-
-    def initialise(self, strand: Strand, lane: int, count: int, site: Site) -> None:
+    def initialise(self, waiter: Waiter, lane: int, count: int, site: AccessSite) -> None:
         hopper.check_arrival_count(count, site.line)
-        self.count, self.number, self.past = count, 0, []
-        self.phase = Phase(self.clocks.blank())
-        self.init_stamp = self.clocks.time.now | site.bits | int(strand.actors[lane])
-        self.initialised_at = self.clocks.time.tick()
-        self.init_fenced = False
-        self.clocks.learn(strand.lane_rows[lane], self.actor, self.initialised_at)
-        self.block.cluster.wake_all(self.waiting)
+        self.count, self.number, self._past = count, 0, []
+        self.phase = Phase(self._model.arrivals(self.rank))
+        thread, time = int(waiter.team.threads[lane]), self._grid.time.tick()
+        self._init = Initialisation(waiter.who(lane), site.line, thread, time)
+        self.init_is_fenced = False
+        wake_all(self.waiting)
 
-    def is_usable(self, strand: Strand, lanes: Array, site: Site) -> bool:
-        """Check that `lanes` see the initialisation, or sleep until there is one."""
+    def sees_initialisation(self, team: Team) -> NDArray:
+        """Through ordinary order, or through `fence.mbarrier_init` and a relaxed barrier."""
+        sees, init = self._model.sees, self._init
+        return sees(team, init.thread, init.time) | sees(team, self.actor, init.time)
+
+    def publish_initialisation(self, arrivals: Arrivals) -> None:
+        self._model.complete(arrivals, self.actor, self._init.time)
+
+    def is_usable(self, waiter: Waiter, team: Team, site: AccessSite) -> bool:
+        """Check that a `team` of its lanes sees the initialisation, or sleep until there is one."""
         if not self.count:
-            strand.wait(self.waiting, lambda: f"for {self.name}, which nothing has initialised")
+            waiter.wait(self.waiting, lambda: f"for {self.name}, which nothing has initialised")
             return False
-        unaware = self.clocks.table[strand.lane_rows[lanes], self.actor] < self.initialised_at
-        if unaware.any():
-            raise reports.unseen_initialisation(self, strand, lanes[unaware.argmax()], site)
+        if (self, self._init.time) not in team.follows:
+            if not (sees := self.sees_initialisation(team)).all():
+                lane = int(waiter.team.threads.searchsorted(team.threads[sees.argmin()]))
+                raise self._unseen_initialisation(waiter.who(lane), site)
+            team.follows.add((self, self._init.time))
         return True
 
-    def expect(self, size: int, site: Site) -> None:
+    def _unseen_initialisation(self, user: str, site: AccessSite) -> RaceError:
+        entries = [
+            entry(f"{self._init.who} initialises it", self._init.line),
+            entry(f"{user} {site.verb} it", site.line),
+        ]
+        barrier = "nv.sync_block()" if self._grid.cluster_size == 1 else "nv.sync_cluster()"
+        remedy = f"It may be used before it is initialised. Put {barrier} between the two."
+        return report(RaceError, f"race on {self.name}", entries, remedy, site.line)
+
+    def expect(self, size: int, site: AccessSite) -> None:
         hopper.check_byte_count(size, site.line)
         self.phase.expected_bytes += size
 
     def arrive(
-        self, strand: Strand, lanes: Array, site: Site, count: int = 1, size: int = 0
+        self, team: Team, site: AccessSite, ordering: Ordering, count: int = 1, size: int = 0
     ) -> None:
-        """Each of `lanes` expects `size` bytes, then arrives `count` times."""
+        """Each lane expects `size` bytes, then arrives `count` times."""
         hopper.check_arrival_count(count, site.line)
         hopper.check_byte_count(size, site.line)
-        if strand.block is not self.block:
-            self.block.visit(strand.actors[lanes], site.bits, self.address)
-        while len(lanes):
+        done = 0
+        while done < team.size:
             phase = self.phase
             room = (self.count - phase.arrivals) // count
             if not room:
@@ -110,65 +114,85 @@ class Mbarrier:
                     f"expects in phase {self.number}; {self._shortfall(site.line)}",
                     site.line,
                 )
-            now, lanes = lanes[:room], lanes[room:]
-            phase.arrivals += count * len(now)
-            phase.expected_bytes += size * len(now)
+            part = self._model.subteam(team, slice(done, done + room))
+            done += part.size
+            phase.arrivals += count * part.size
+            phase.expected_bytes += size * part.size
             phase.arrival_lines.append(site.line)
-            phase.arrivers.append((int(strand.actors[now[0]]), self.clocks.time.now))
-            self.clocks.release(strand, phase.clock, now)
+            phase.arrivers.append((int(part.threads[0]), self._grid.time.now))
+            self._model.release(part, phase.released, ordering)
             self._complete_if_full()
 
-    def deliver(self, strand: Strand, lane: int, size: int, site: Site) -> None:
-        """A lane's copy has written `size` bytes, with stamps of this barrier's actor."""
-        self.clocks.release(strand, self.phase.clock, [lane])
-        self.block.visit(self.actor, site.bits, self.address)
+    def deliver(self, size: int, site: AccessSite) -> None:
+        """A copy has written `size` bytes, with stamps of this barrier's actor."""
         self.phase.sent_bytes += size
         self.phase.copy_lines.append(site.line)
         self._complete_if_full()
 
     def _complete_if_full(self) -> None:
-        phase, cluster = self.phase, self.block.cluster
+        phase = self.phase
         if phase.arrivals == self.count and phase.sent_bytes == phase.expected_bytes:
             self._check_passed_waits()
-            phase.completed_at = phase.clock[self.actor] = self.clocks.time.tick()
-            self.past = [*self.past[-2:], phase]
-            self.phase = Phase(self.clocks.blank())
+            phase.completed_at = self._grid.time.tick()
+            self._model.complete(phase.released, self.actor, phase.completed_at)
+            self._past = [*self._past[-2:], phase]
+            self.phase = Phase(self._model.arrivals(self.rank))
             self.number += 1
-            cluster.run.changes += 1
-            cluster.wake_all(self.waiting)
+            self._grid.changes += 1
+            wake_all(self.waiting)
 
     def _check_passed_waits(self) -> None:
         """A wait that could come after this phase's end would find its parity gone, and hang."""
-        cluster = self.block.cluster
-        for warpgroup, (time, strand, line) in self.phase.passed.items():
-            threads = self.phase.clock[self.block.actor(Kind.THREAD, 0) :][: self.block.size]
-            if threads[warpgroup * hopper.WARPGROUP_SIZE :][: hopper.WARPGROUP_SIZE].max() < time:
-                cluster.suspicion = cluster.suspicion or reports.lapped(self, strand, line)
+        grid, first = self._grid, self._grid.actors.first(Kind.THREAD, self.rank)
+        for warpgroup, (time, waiter, line) in self.phase.passed.items():
+            start = warpgroup * hopper.WARPGROUP_SIZE
+            threads = slice(first + start, first + min(start + hopper.WARPGROUP_SIZE, grid.threads))
+            if not self._model.any_precedes(self.phase.released, threads, time):
+                grid.suspicion = grid.suspicion or self._overtaken(waiter, line)
 
-    def try_wait(self, strand: Strand, parity: int, site: Site) -> bool:
-        """If the phase of this parity is over, order the strand after it."""
+    def _overtaken(self, waiter: Waiter, line: SourceLine | None) -> DeadlockError:
+        number, arrivals = self.number, lines_text(self.phase.arrival_lines, line)
+        text = (
+            f"{does(waiter.who(), 'waits')} for parity {~number & 1} of {self.name}\n"
+            f"arrivals from {arrivals} can complete phase {number} first, which flips the parity"
+        )
+        remedy = (
+            "The wait passed here, but hangs if it comes late. Check its parity, and that the next "
+            "phase cannot complete until this wait is over."
+        )
+        title = f"possible deadlock in {self._grid.kernel.name}"
+        return report(DeadlockError, title, [entry(text, line)], remedy, line)
+
+    def try_wait(self, waiter: Waiter, parity: int, site: AccessSite, ordering: Ordering) -> bool:
+        """If the phase of this parity is over, order the threads after it."""
         if self.number & 1 == parity:
             return False
-        # A parity does not tell a phase from the one two before it. Unless the strand is
-        # ordered after the phase between them, only timing has kept the wait from passing early.
-        back = 1 if self.number < 2 or self._is_known(strand, self.past[-2]) else 3
-        if back <= len(self.past):
-            self.clocks.acquire(strand, self.past[-back].clock)
-        passed, warpgroup = self.phase.passed, int(strand.threads[0]) // hopper.WARPGROUP_SIZE
-        if warpgroup not in passed or passed[warpgroup][1].threads[0] == strand.threads[0]:
-            passed[warpgroup] = self.clocks.time.now, strand, site.line
-        warps = set(strand.warps.tolist())
+        # A parity does not tell a phase from the one two before it. Unless a thread is ordered
+        # after the phase between them, only timing has kept its wait from passing early.
+        team, back = waiter.team, 1
+        if self.number >= 2 and not (is_current := self._come_after(team, self._past[-2])).all():
+            if is_current.any():
+                self._acquire(self._model.subteam(team, is_current), 1, ordering)
+            back = 3
+        self._acquire(team, back, ordering)
+        first = int(waiter.threads[0])
+        passed, warpgroup = self.phase.passed, first // hopper.WARPGROUP_SIZE
+        if warpgroup not in passed or passed[warpgroup][1].threads[0] == first:
+            passed[warpgroup] = self._grid.time.now, waiter, site.line
+        warps = range(first >> 5, (int(waiter.threads[-1]) >> 5) + 1)
         self.last_waits |= dict.fromkeys(warps, (site.line, parity, self.number - back))
         return True
 
-    def _is_known(self, strand: Strand, phase: Phase) -> bool:
-        clocks = self.clocks.table[strand.clock_rows]
-        if clocks[:, self.actor].max() >= phase.completed_at:
-            return True
-        return not phase.sent_bytes and all(
-            actor in strand.actors or clocks[:, actor].max() >= time
-            for actor, time in phase.arrivers
-        )
+    def _acquire(self, team: Team, back: int, ordering: Ordering) -> None:
+        if back <= len(self._past):
+            self._model.acquire(team, self._past[-back].released, ordering)
+
+    def _come_after(self, team: Team, phase: Phase) -> NDArray:
+        comes_after = self._model.comes_after
+        lanes = comes_after(team, self.actor, phase.completed_at)
+        if phase.sent_bytes or lanes.all():
+            return lanes
+        return lanes | np.all([comes_after(team, *arriver) for arriver in phase.arrivers], axis=0)
 
     def explain_wait(self, line: SourceLine | None) -> str:
         return (
@@ -181,9 +205,7 @@ class Mbarrier:
         if phase.arrivals != self.count:
             came = f"{phase.arrivals} came from {lines_text(phase.arrival_lines, line)}"
             expected = count_text(self.count, "arrival")
-            missing.append(
-                f"it expects {expected}, {came if phase.arrivals else reports.NONE_CAME}"
-            )
+            missing.append(f"it expects {expected}, {came if phase.arrivals else NONE_CAME}")
         if phase.sent_bytes != phase.expected_bytes:
             sent = f"{phase.sent_bytes:,} were sent by {lines_text(phase.copy_lines, line)}"
             sent = sent if phase.sent_bytes else "none were sent"

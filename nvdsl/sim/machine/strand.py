@@ -10,28 +10,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nvdsl.core.errors import SourceLine
-from nvdsl.sim.memory.clocks import Agent, Kind
-from nvdsl.sim.reports import threads_text
-from nvdsl.sim.values import Array, merge_lanes, select_lanes, spread, uniform, varies
-
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.block import Block, Warpgroup
-
-# What a step returns to give up the processor. Whoever wakes the strand resumes it...
-RETRY = -1  # at the same step
-PAUSE = -2  # at the next step
-GONE = -3  # never: it has exited, or other strands have taken over its lanes
-
-
-def _as_slice(numbers: Array) -> Any:
-    """Sorted, distinct `numbers` as the cheapest index."""
-    first, last = int(numbers[0]), int(numbers[-1])
-    return slice(first, last + 1) if last - first + 1 == len(numbers) else numbers
+from nvdsl.sim.machine.block import Block, Cluster, Warpgroup
+from nvdsl.sim.machine.waiting import GONE, RETRY, Waiter, wake_all
+from nvdsl.sim.memory.actors import Kind
+from nvdsl.sim.memory.clocks import Team, as_slice
+from nvdsl.sim.memory.conflicts import Agent
+from nvdsl.sim.values import (
+    NDArray,
+    Registers,
+    Value,
+    merge_lanes,
+    select_lanes,
+    spread,
+    uniform,
+    varies,
+)
+from nvdsl.sim.wording import threads_text
 
 
 @dataclass(eq=False)
@@ -39,22 +37,27 @@ class Region:
     """A branch or a loop."""
 
     results: list[int]
+    first_register: int  # of those that are defined inside
     inputs: list[int] = field(default_factory=list)  # the registers that a fork must narrow
     end: int = 0  # the step at which lanes meet again
 
 
 @dataclass(eq=False)
 class Join:
+    """A point of reconvergence."""
+
     region: Region
     parent: Strand
     missing: int  # lanes
     arrived: list[Strand] = field(default_factory=list)
+    gone_on: list[tuple[NDArray, int]] = field(default_factory=list)  # threads, and when
 
     def resume(self) -> Strand:
         """The lanes that have arrived, as one strand that stands after the region."""
         parent, arrived, self.arrived = self.parent, self.arrived, []
         if sum(child.size for child in arrived) < parent.size:
             threads = np.sort(np.concatenate([child.threads for child in arrived]))
+            self.gone_on.append((threads, parent.grid.time.tick()))
             parent = parent.narrow(np.searchsorted(parent.threads, threads))
         parent.take_registers(arrived, self.region.results)
         for child in arrived:
@@ -62,13 +65,40 @@ class Join:
         parent.pc = self.region.end + 1
         return parent
 
+    def count_off(self, lanes: int) -> None:
+        self.missing -= lanes
+        joins = self.parent.queues.joins
+        if self.missing and self.arrived:
+            joins[self] = None
+        elif self.arrived:
+            joins.pop(self, None)
+            self.resume().wake()
+
+
+@dataclass(eq=False)
+class Queues:
+    """The strands of one cluster that are not running."""
+
+    cluster: Cluster
+    ready: list[Strand] = field(default_factory=list)
+    blocked: dict[Strand, None] = field(default_factory=dict)
+    spinning: list[Waiter] = field(default_factory=list)  # blocked too, but free to try again
+    gathering: list[Waiter] = field(default_factory=list)  # blocked until other lanes come
+    joins: dict[Join, None] = field(default_factory=dict)  # at which some lanes wait for the rest
+
 
 class Strand:
     def __init__(
-        self, block: Block, threads: Array, registers: list[Any], pc: int, join: Join | None
+        self,
+        queues: Queues,
+        block: Block,
+        threads: NDArray,
+        registers: Registers,
+        pc: int = 0,
+        join: Join | None = None,
     ) -> None:
-        self.block = block
-        self.cluster = block.cluster
+        self.queues, self.cluster, self.block = queues, queues.cluster, block
+        self.grid, self.model = self.cluster.grid, self.cluster.model
         self.threads = threads  # sorted numbers within the block
         self.size = len(threads)
         self.registers = registers
@@ -77,37 +107,28 @@ class Strand:
         self.explain_wait: Callable[[], str] | None = None
         self.line: SourceLine | None = None  # at which it last stopped
         self.polled: tuple[SourceLine | None, Callable[[], str]] | None = None  # in vain
-        self.turns = 0  # of `while` loops
-        self.seen_changes = -1  # of the launch, at its last turn of a `while` loop
-        self.patience = 0  # turns left, while nothing changes, before the loop counts as endless
+        self.iterations = 0  # of `while` loops
+        self.seen_changes = -1  # of the launch, at its last iteration of a `while` loop
+        self.idle = 0  # iterations since then
+        self.patience = 0  # how many of those make the loop endless
+        self.polls = False  # the loop watches memory
 
     @cached_property
-    def columns(self) -> Any:
+    def columns(self) -> slice | NDArray:
         """Indexes this strand's lanes in an array over the block's threads."""
-        return _as_slice(self.threads)
+        return as_slice(self.threads)
 
     @cached_property
-    def warps(self) -> Array:
+    def warps(self) -> NDArray:
         return self.threads >> 5
 
     @cached_property
-    def actors(self) -> Array:
-        return self.block.actor(Kind.THREAD, self.threads)  # type: ignore[no-any-return]
-
-    @cached_property
-    def lane_rows(self) -> Array:
-        """Each lane's row in the cluster's clocks."""
-        return self.warps + self.block.first_row
-
-    @cached_property
-    def clock_rows(self) -> Any:
-        return _as_slice(self.lane_rows if self.size == 1 else np.unique(self.lane_rows))
+    def team(self) -> Team:
+        return self.model.team(self.actors(Kind.THREAD))
 
     @cached_property
     def agent(self) -> Agent:
-        table = self.cluster.clocks.table
-        starts = self.lane_rows * table.shape[1]
-        return Agent(self, self.actors, self.actors, table.reshape(-1), starts, self.warps)
+        return Agent(self.team, self.team.threads)
 
     @cached_property
     def warpgroup(self) -> Warpgroup:
@@ -115,29 +136,36 @@ class Strand:
 
     @cached_property
     def has_whole_warps(self) -> bool:
-        return self.size == np.isin(np.arange(self.block.size) >> 5, self.warps).sum()
+        beyond_the_block = max((int(self.threads[-1]) | 31) + 1 - self.block.size, 0)
+        return self.size == 32 * len(self.team.warps) - beyond_the_block
 
-    def async_agent(self, actor: int, lane: int) -> Agent:
-        """A copy that one lane starts in the async proxy."""
-        clock = self.cluster.clocks.table[self.lane_rows[lane]]
-        return Agent(self, actor, self.actors[lane], clock, 0)
+    def actors(self, kind: Kind) -> NDArray:
+        return self.threads + self.block.first_actor(kind)
 
-    def lanes_where(self, predicate: Any) -> Array:
+    def team_of(self, lanes: int | NDArray) -> Team:
+        chosen = slice(lanes, lanes + 1) if isinstance(lanes, int) else lanes
+        return self.model.subteam(self.team, chosen)
+
+    def who(self, lane: int | None = None) -> str:
+        threads = self.threads if lane is None else self.threads[lane : lane + 1]
+        return self.grid.who(self.block.id, threads)
+
+    def lanes_where(self, predicate: Value) -> NDArray:
         if varies(predicate):
-            return predicate.nonzero()[0]  # type: ignore[no-any-return]
+            return np.flatnonzero(predicate)
         return np.arange(self.size if predicate else 0)
 
-    def each_lane(self, predicate: Any, *values: Any) -> Iterator[tuple[int, list[int]]]:
+    def each_lane(self, predicate: Value, *values: Value) -> Iterator[tuple[int, list[int]]]:
         """Each lane in which `predicate` holds, with its `values` as Python integers."""
         for lane in self.lanes_where(predicate).tolist():
             yield lane, [int(value[lane] if varies(value) else value) for value in values]
 
-    def narrow(self, lanes: Array, registers: Iterable[int] | None = None) -> Strand:
+    def narrow(self, lanes: NDArray, registers: Iterable[int] | None = None) -> Strand:
         """A strand of some lanes, in which `registers`, or all of them, are valid."""
         values = self.registers.copy()
         for register in range(len(values)) if registers is None else registers:
             values[register] = select_lanes(values[register], lanes, self.size)
-        return Strand(self.block, self.threads[lanes], values, self.pc, self.join)
+        return Strand(self.queues, self.block, self.threads[lanes], values, self.pc, self.join)
 
     def take_registers(self, parts: list[Strand], registers: Iterable[int]) -> None:
         """Fill `registers` from `parts`, which together have this strand's lanes."""
@@ -147,7 +175,7 @@ class Strand:
             values = [part.registers[register] for part in parts]
             self.registers[register] = merge_lanes(values, places, self.size)
 
-    def fork(self, region: Region, condition: Array, if_true: int, if_false: int) -> int:
+    def fork(self, region: Region, condition: NDArray, if_true: int, if_false: int) -> int:
         """Send the lanes to two steps of `region`."""
         join = self.join
         if join is None or join.region is not region:
@@ -156,47 +184,86 @@ class Strand:
             inputs = region.results if pc == region.end else region.inputs
             child = self.narrow(chosen.nonzero()[0], inputs)
             child.pc, child.join = pc, join
-            self.cluster.wake(child)
+            child.wake()
         return GONE
 
     def rejoin(self, join: Join) -> int:
         join.arrived.append(self)
-        join.missing -= self.size
-        if join.missing:
-            self.cluster.joins[join] = None
-        else:
-            self.cluster.joins.pop(join, None)
-            self.cluster.wake(join.resume())
+        join.count_off(self.size)
         return GONE
 
-    def split_by(self, pc: int, *values: Any) -> int:
+    def joins(self) -> Iterator[Join]:
+        """Those that lie ahead, the innermost first."""
+        join = self.join
+        while join is not None:
+            yield join
+            join = join.parent.join
+
+    def _leave_joins(self, kept: Join | None) -> None:
+        """Stop heading for the joins inside `kept`, and take the registers that they would add."""
+        while self.join is not None and self.join is not kept:
+            join, parent = self.join, self.join.parent
+            lanes = np.searchsorted(parent.threads, self.threads)
+            for register in set(range(join.region.first_register)) - set(join.region.inputs):
+                self.registers[register] = select_lanes(
+                    parent.registers[register], lanes, parent.size
+                )
+            self.join = parent.join
+            join.count_off(self.size)
+
+    def split_by(self, pc: int, *values: Value) -> int:
         """Run step `pc` again, in strands whose lanes agree on the first value that varies."""
         key = spread(next(value for value in values if varies(uniform(value))), self.size)
         self.pc = pc
         for distinct in np.unique(key):
-            self.cluster.wake(self.narrow((key == distinct).nonzero()[0]))
+            self.narrow((key == distinct).nonzero()[0]).wake()
         return GONE
 
-    def gather(self, pc: int, needed: Array, what: str) -> int | None:
+    def gather(self, pc: int, needed: NDArray, what: str) -> int | None:
         """Wait at step `pc` until the `needed` threads that still run are all in one strand."""
         absent = np.setdiff1d(needed[self.block.running[needed]], self.threads)
         if not len(absent):
             return None
-        waiting = self.block.gathering
-        for other in waiting:
-            if other.pc == pc and other.join is self.join and np.isin(other.threads, absent).any():
-                waiting.remove(other)
-                del self.cluster.blocked[other]
-                threads = np.union1d(self.threads, other.threads)
-                merged = Strand(self.block, threads, self.registers.copy(), pc, self.join)
-                merged.take_registers([self, other], range(len(self.registers)))
-                self.cluster.wake(merged)
-                return GONE
-        self.wait(waiting, lambda: f"at {what}, which {threads_text(absent)} must also reach")
+        gathering = self.queues.gathering
+        for other in self.queues.blocked:
+            if other.block is self.block and other.pc == pc and other in gathering:
+                if np.isin(other.threads, absent).any():
+                    return self._merge(other)
+        self.wait(gathering, lambda: f"at {what}, which {threads_text(absent)} must also reach")
         return RETRY
 
-    def wait(self, queue: list[Strand], explain: Callable[[], str]) -> None:
+    def _merge(self, other: Strand) -> int:
+        self.queues.gathering.remove(other)
+        del self.queues.blocked[other]
+        theirs = set(other.joins())
+        common = next((join for join in self.joins() if join in theirs), None)
+        self._leave_joins(common)
+        other._leave_joins(common)
+        threads = np.union1d(self.threads, other.threads)
+        merged = Strand(self.queues, self.block, threads, self.registers.copy(), other.pc, common)
+        merged.take_registers([self, other], range(len(self.registers)))
+        merged.wake()
+        return GONE
+
+    def wait(self, queue: list[Waiter], explain: Callable[[], str]) -> None:
         """Sleep in `queue`. In a deadlock report, `explain()` follows the word "waits"."""
         queue.append(self)
         self.explain_wait = explain
-        self.cluster.blocked[self] = None
+        self.queues.blocked[self] = None
+
+    def wake(self) -> None:
+        self.queues.blocked.pop(self, None)
+        self.queues.ready.append(self)
+
+    def exit(self) -> None:
+        block = self.block
+        block.running[self.columns] = False
+        block.live -= self.size
+        self.registers.clear()
+        for barrier in block.barriers.values():
+            barrier.complete_if_full()
+        wake_all(self.queues.gathering)
+        self.cluster.barrier.complete_if_full()
+
+
+Step = Callable[[Strand, Registers], int | None]

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 
 from nvdsl.core.errors import SourceLine
-from nvdsl.sim.values import Array
+from nvdsl.sim.values import NDArray
 
 _BANKS = 32
 
@@ -22,7 +22,7 @@ class BankConflicts:
         self.passes: Counter[SourceLine | None] = Counter()
         self.ideal: Counter[SourceLine | None] = Counter()
 
-    def count(self, line: SourceLine | None, threads: Array, addresses: Array, size: int) -> None:
+    def count(self, line: SourceLine | None, threads: NDArray, addresses: NDArray, size: int) -> None:
         width = min(max(size, 4), 16)
         groups = threads // (128 // width)
         words = (addresses >> 2)[:, None] + np.arange(width // 4)

@@ -1,156 +1,374 @@
-"""Vector clocks: what each warp of a cluster is ordered after.
+"""Vector clocks: what each thread of a cluster is ordered after.
 
-An *actor* is whatever touches memory in an order of its own: a thread, a warpgroup's tensor
-cores, a warp's asynchronous copies, or the copies that signal one mbarrier. Each access leaves a
-*stamp*, one int64 that packs its time, its site and its actor. A *clock* has an entry for each
-actor, and is ordered after a stamp if that entry is at least the stamp. A clock's second and third
-parts say the same for the async proxy, in shared and in global memory: it follows an ordinary
-access only through a proxy fence for that space.
+A clock has an entry for each actor of its cluster, and is ordered after that actor's accesses up
+to this time. PTX has several senses of "after", so a clock has a `Plane` for each. Of other
+clusters it keeps their vectors by reference.
+
+Threads that know the same share a row of one table. What a thread knows of its own actors lies
+apart, so that lanes need different rows only once they have waited for different things.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
 
 import numpy as np
 
-from nvdsl.core.errors import SourceLine
-from nvdsl.sim.values import Array
+from nvdsl.sim.memory.actors import ACTOR, TIME_SHIFT, Actors, Kind, Scope
+from nvdsl.sim.values import NDArray
 
-if TYPE_CHECKING:
-    from nvdsl.sim.machine.strand import Strand
-
-ACTOR = (1 << 18) - 1
-ATOMIC = 1 << 18
-_SITE_SHIFT = 19
-TICK = 1 << 35
-SHARED, GLOBAL = 1, 2  # the async proxy's parts of a clock
-START = TICK - 1  # every clock is ordered after time 0
+_ALWAYS = np.iinfo(np.int32).max
+_MOST_TEAMS = 4096
 
 
-@dataclass(frozen=True)
-class Site:
-    """An op that touches memory. `bits` is its part of a stamp."""
+class Plane:
+    """The senses in which a thread can be ordered after an access."""
 
-    line: SourceLine | None
-    verb: str
-    bits: int
+    VISIBLE = 0  # PTX's causality order
+    EXECUTED = 1  # it has been issued, which even a relaxed barrier shows
+    # A proxy fence lies between, for an access to...
+    PROXY_OWN = 2  # the shared memory of the actor's block,
+    PROXY_PEER = 3  # that of another block,
+    PROXY_GLOBAL = 4  # or global memory.
+    # These two have a plane for each `Scope`, in kernels that have fences.
+    FENCED = 5  # a fence lies between, so a relaxed write publishes it
+    OBSERVED = 8  # a relaxed read has seen it published, so a fence acquires it
+    COUNT = 11
 
 
-class Sites:
-    def __init__(self) -> None:
-        self._sites: dict[tuple[SourceLine | None, str, bool], Site] = {}
+COMPLETED = slice(Plane.VISIBLE, Plane.EXECUTED + 1)
+PROXIES = slice(Plane.PROXY_OWN, Plane.FENCED)
 
-    def add(self, line: SourceLine | None, verb: str, atomic: bool) -> Site:
-        bits = len(self._sites) << _SITE_SHIFT | atomic * ATOMIC
-        return self._sites.setdefault((line, verb, atomic), Site(line, verb, bits))
+Vectors = Mapping[int, NDArray]  # by cluster; never changed in place
+Remote = tuple[Vectors, ...]  # by plane
+NOTHING: Remote = ({},) * Plane.COUNT
 
-    def of(self, stamp: int) -> Site:
-        return list(self._sites.values())[(stamp & START) >> _SITE_SHIFT]
+
+def joined_vectors(a: Vectors, b: Vectors) -> Vectors:
+    if a is b or not b:
+        return a
+    if len(a) < len(b):
+        return joined_vectors(b, a)
+    newer = {}
+    for cluster, theirs in b.items():
+        ours = a.get(cluster)
+        if ours is None:
+            newer[cluster] = theirs
+        elif ours is not theirs and (theirs > ours).any():
+            newer[cluster] = np.maximum(ours, theirs) if (ours > theirs).any() else theirs
+    return {**a, **newer} if newer else a
+
+
+def joined(a: Remote, b: Remote) -> Remote:
+    if a is b or b is NOTHING:
+        return a
+    return b if a is NOTHING else tuple(map(joined_vectors, a, b))
+
+
+def in_planes(vectors: Mapping[int, Vectors]) -> Remote:
+    if not any(vectors.values()):
+        return NOTHING
+    return tuple(vectors.get(plane, empty) for plane, empty in enumerate(NOTHING))
+
+
+@dataclass(slots=True, eq=False)
+class Clock:
+    local: NDArray  # [planes, actors]
+    remote: Remote = NOTHING
+
+    def join(self, other: Clock) -> None:
+        np.maximum(self.local, other.local, out=self.local)
+        self.remote = joined(self.remote, other.remote)
+
+    def fenced(self, scope: Scope) -> Clock:
+        """The part that a relaxed write publishes within `scope`."""
+        local, plane = np.zeros_like(self.local), Plane.FENCED + scope
+        np.minimum(self.local[: Plane.FENCED], self.local[plane], out=local[: Plane.FENCED])
+        proxy = self.remote[Plane.PROXY_GLOBAL]
+        return Clock(local, in_planes({Plane.VISIBLE: self.remote[plane], Plane.PROXY_GLOBAL: proxy}))
+
+    def observed(self, scope: Scope) -> Clock:
+        """What a relaxed read learns of it, until a fence of `scope` follows."""
+        local, plane = np.zeros_like(self.local), Plane.OBSERVED + scope
+        local[plane], local[PROXIES] = self.local[Plane.VISIBLE], self.local[PROXIES]
+        seen, proxy = self.remote[Plane.VISIBLE], self.remote[Plane.PROXY_GLOBAL]
+        return Clock(local, in_planes({plane: seen, Plane.PROXY_GLOBAL: proxy}))
 
 
 class Time:
-    """One counter for a whole launch."""
+    """One counter for a whole launch, which also tells which cluster ran when."""
 
     def __init__(self) -> None:
-        self.now = TICK
+        self.now = 1
+        self.slice_start = 1  # no other cluster has run from this time on
+        self._starts: list[int] = [0]
+        self._clusters: list[int] = [-1]
+        self._arrays = np.zeros((2, 0), np.int64)
 
     def tick(self) -> int:
         """A clock entry that is after every stamp so far, and before every later one."""
-        self.now += TICK
+        self.now += 1
         return self.now - 1
 
+    def switch_to(self, cluster: int) -> None:
+        if cluster != self._clusters[-1]:
+            self.slice_start = self.tick() + 1
+            self._starts.append(self.slice_start)
+            self._clusters.append(cluster)
 
-class Kind(Enum):
-    THREAD = auto()  # one for each thread
-    CP_ASYNC = auto()  # the next three: one for each warp
-    STORE_READ = auto()
-    STORE_WRITE = auto()
-    WGMMA = auto()  # one for each warpgroup
-    MBARRIER = auto()  # one for each mbarrier
+    def cluster_of(self, stamp: int) -> int:
+        return self._clusters[bisect_right(self._starts, stamp >> TIME_SHIFT) - 1]
 
-
-class Actors:
-    """Numbers the actors of a cluster, block after block."""
-
-    def __init__(self, threads: int, mbarriers: int, blocks: int) -> None:
-        self.warps = -(-threads // 32)
-        counts = [threads, self.warps, self.warps, self.warps, -(-threads // 128), mbarriers]
-        self.mbarriers = mbarriers
-        self.per_block = sum(counts)
-        self.count = self.per_block * blocks
-        self._first = {kind: sum(counts[:position]) for position, kind in enumerate(Kind)}
-        actors = np.arange(self.count)
-        self.is_generic = actors % self.per_block < self._first[Kind.STORE_READ]
-        # Where the async proxy looks in a clock, to see whether it follows an actor's accesses.
-        self.async_entry = {
-            space: actors + space * self.count * self.is_generic for space in (SHARED, GLOBAL)
-        }
-
-    def number(self, rank: int, kind: Kind, index: Any) -> Any:
-        return rank * self.per_block + self._first[kind] + index
-
-    def identify(self, actor: int) -> tuple[int, Kind, int]:
-        rank, rest = divmod(actor, self.per_block)
-        kind = next(kind for kind in reversed(Kind) if self._first[kind] <= rest)
-        return rank, kind, rest - self._first[kind]
+    def clusters_of(self, stamps: NDArray) -> NDArray:
+        known = self._arrays.shape[1]
+        if known < len(self._starts):
+            self._arrays = np.hstack([self._arrays, [self._starts[known:], self._clusters[known:]]])
+        starts, clusters = self._arrays
+        return clusters.take(starts.searchsorted(stamps >> TIME_SHIFT, "right") - 1)
 
 
-@dataclass(slots=True)
-class Agent:
-    """Who makes an access. Each field is one number, or one for each lane."""
+def as_slice(numbers: NDArray) -> slice | NDArray:
+    """Sorted, distinct `numbers` as the cheapest index."""
+    first, last = int(numbers[0]), int(numbers[-1])
+    return slice(first, last + 1) if last - first + 1 == len(numbers) else numbers
 
-    strand: Strand
-    actors: Any  # whose stamps it leaves
-    threads: Any  # the actors whose earlier accesses it follows in program order
-    clocks: Array  # flat
-    clock_starts: Any  # of each lane's clock in `clocks`
-    warps: Array | None = None  # within the block; None for the async proxy
+
+class Team:
+    """Threads of one block that do something together, by their sorted numbers in the cluster."""
+
+    def __init__(self, threads: NDArray, actors: Actors) -> None:
+        self.threads, self.size = threads, len(threads)
+        self.columns = as_slice(threads)
+        self.rank = int(threads[0]) // actors.threads
+        self._first = self.rank * actors.threads
+        self.follows: set[object] = set()  # events that it is known to be ordered after
+        # The rest is what `Clocks` has worked out, and for which of its states.
+        self.partition = -1
+        self.rows: list[int] = []
+        self.lane_rows: int | NDArray = 0
+        self.owns_rows = self.has_row_for_each_warp = False
+        self.common: tuple[int, NDArray] | None = None
+
+    @cached_property
+    def warps(self) -> list[NDArray]:
+        warps = (self.threads - self._first) >> 5
+        return np.split(self.threads, np.diff(warps).nonzero()[0] + 1)
+
+
+class Snapshot:
+    """The clocks of a team's lanes as they were at one time."""
+
+    def __init__(self, clocks: Clocks, team: Team) -> None:
+        self._actors, self._threads = clocks.actors, team.threads
+        self._rows = {row: clocks.row(row) for row in clocks.rows(team)}
+        self._lane_rows = clocks.row_of[team.threads]
+        self._own = clocks.own_entries(team)
+
+    def clock(self, lanes: list[int]) -> Clock:
+        first, *others = (self._rows[row] for row in set(self._lane_rows[lanes].tolist()))
+        clock = Clock(first.local.copy(), first.remote)
+        for other in others:
+            clock.join(other)
+        _add_own(self._actors, clock.local, self._threads[lanes], self._own[..., lanes])
+        return clock
+
+
+def _by_thread(actors: Actors, entries: NDArray) -> NDArray:
+    """A view of the entries of the threads' own actors, as `[..., kinds, threads]`."""
+    return entries[..., : actors.owned].reshape(*entries.shape[:-1], -1, actors.all_threads)
+
+
+def _add_own(actors: Actors, local: NDArray, columns: slice | NDArray, own: NDArray) -> None:
+    entries = _by_thread(actors, local)
+    entries[..., columns] = np.maximum(entries[..., columns], own)
 
 
 class Clocks:
-    """The clocks of a cluster's warps. The lanes of a warp share what any of them has learnt."""
+    """The clocks of one cluster's threads."""
 
-    def __init__(self, actors: Actors, warps: int, time: Time) -> None:
-        self.actors = actors
-        self.time = time
-        self.table = np.full((warps, 3 * actors.count), START, np.int64)
-        self.published = self.blank()  # what has been released with the scope of the cluster
+    def __init__(self, actors: Actors, planes: int, time: Time, cluster: int) -> None:
+        self.actors, self.time, self.cluster = actors, time, cluster
+        self.table = np.zeros((4, planes, actors.count), np.int32)
+        self.row_of = np.zeros(actors.all_threads, np.int64)
+        self.version = 0  # counts changes to what any thread knows
+        self._remotes = [NOTHING] * len(self.table)
+        self._members = np.bincount(self.row_of, minlength=len(self.table))
+        self._partition = 0  # counts changes to `row_of`
+        self._own = np.zeros((planes, actors.count), np.int32)
+        self._own[COMPLETED, : actors.all_threads] = _ALWAYS
+        self._own_by_thread = _by_thread(actors, self._own)
+        self._teams: dict[bytes, Team] = {}
 
-    def blank(self) -> Array:
-        return np.full(self.table.shape[1], START, np.int64)
+    def team(self, threads: NDArray) -> Team:
+        key = threads.tobytes()
+        if key not in self._teams:
+            if len(self._teams) == _MOST_TEAMS:
+                self._teams.clear()
+            self._teams[key] = Team(threads, self.actors)
+        return self._teams[key]
 
-    def release(self, strand: Strand, clock: Array, lanes: Any = None) -> None:
-        """Add to `clock` all that the strand, or some of its `lanes`, has done and seen."""
-        rows, actors = strand.clock_rows, strand.actors
-        if lanes is not None:
-            actors = actors[lanes]
-            rows = (
-                strand.lane_rows[lanes] if len(actors) < 4 else np.unique(strand.lane_rows[lanes])
-            )
-        np.maximum(clock, self.table[rows].max(axis=0), out=clock)
-        clock[actors] = self.time.tick()
+    def blank(self) -> Clock:
+        return Clock(np.zeros(self._own.shape, np.int32))
 
-    def acquire(self, strand: Strand, clock: Array) -> None:
-        rows = strand.clock_rows
-        self.table[rows] = np.maximum(self.table[rows], clock)
+    def row(self, row: int) -> Clock:
+        return Clock(self.table[row].copy(), self._remotes[row])
 
-    def learn(self, rows: Any, actors: Any, entry: Any) -> None:
-        self.table[rows, actors] = np.maximum(self.table[rows, actors], entry)
+    def rows(self, team: Team) -> list[int]:
+        """The team's distinct rows. This also brings its `lane_rows` up to date."""
+        if team.partition != self._partition:
+            lane_rows = self.row_of[team.threads]
+            team.rows = np.bincount(lane_rows).nonzero()[0].tolist()
+            team.lane_rows = team.rows[0] if len(team.rows) == 1 else lane_rows
+            team.owns_rows = self._members[team.rows].sum() == team.size
+            team.partition, team.has_row_for_each_warp = self._partition, False
+        return team.rows
 
-    def common(self, strand: Strand) -> Array:
-        """What every warp of the strand is ordered after."""
-        return self.table[strand.clock_rows].min(axis=0)  # type: ignore[no-any-return]
+    def _move(self, threads: NDArray, clock: Clock) -> None:
+        """Give `threads` a row of their own."""
+        self._members -= np.bincount(self.row_of[threads], minlength=len(self._members))
+        row = int(self._members.argmin())
+        if self._members[row]:
+            row = len(self.table)
+            self.table = np.concatenate([self.table, np.zeros_like(self.table)])
+            self._members = np.pad(self._members, (0, row))
+            self._remotes += [NOTHING] * row
+        self.table[row], self._remotes[row] = clock.local, clock.remote
+        self.row_of[threads], self._members[row] = row, len(threads)
+        self._partition += 1
 
-    def sync_warps(self, strand: Strand) -> None:
-        """Order the strand's lanes within each warp."""
-        self.table[strand.lane_rows, strand.actors] = self.time.tick()
+    def _rows_to_change(self, team: Team) -> list[int]:
+        """The team's rows, once no other thread shares them."""
+        rows = self.rows(team)
+        self.version += 1
+        if team.owns_rows:
+            return rows
+        lane_rows = self.row_of[team.threads]
+        for row in rows:
+            threads = team.threads[lane_rows == row]
+            if len(threads) < self._members[row]:
+                self._move(threads, self.row(row))
+        return self.rows(team)
 
-    def fence_proxy(self, strand: Strand, spaces: tuple[int, ...]) -> None:
-        count, rows = self.actors.count, strand.clock_rows
-        for space in spaces:
-            part = rows, slice(space * count, (space + 1) * count)
-            self.table[part] = np.maximum(self.table[part], self.table[rows, :count])
-            self.table[strand.lane_rows, strand.actors + space * count] = self.time.tick()
+    def own_entries(self, team: Team) -> NDArray:
+        return np.minimum(self._own_by_thread[..., team.columns], self.time.tick())
+
+    def release(self, team: Team, into: Clock, mask: NDArray | None = None) -> None:
+        """Add to a clock all that the team has done and seen, or the entries in `mask`."""
+        local, own = into.local, self.own_entries(team)
+        for row in self.rows(team):
+            if mask is None:
+                np.maximum(local, self.table[row], out=local)
+                into.remote = joined(into.remote, self._remotes[row])
+            else:
+                np.maximum(local, self.table[row] & mask, out=local)
+        if mask is not None:
+            own &= _by_thread(self.actors, mask)[..., team.columns]
+        _add_own(self.actors, local, team.columns, own)
+
+    def union(self, team: Team) -> Clock:
+        clock = self.blank()
+        self.release(team, clock)
+        return clock
+
+    def acquire(self, team: Team, clock: Clock) -> None:
+        for row in self._rows_to_change(team):
+            entries = self.table[row]
+            np.maximum(entries, clock.local, out=entries)
+            self._remotes[row] = joined(self._remotes[row], clock.remote)
+
+    def assign(self, team: Team, clock: Clock) -> None:
+        """As `acquire`, for a clock that holds all that the team knows. It then needs one row."""
+        row, *others = self.rows(team)
+        self.version += 1
+        if others or not team.owns_rows:
+            self._move(team.threads, clock)
+        else:
+            self.table[row], self._remotes[row] = clock.local, clock.remote
+
+    def learn(self, team: Team, actor: int, time: int) -> None:
+        """The team has waited for what an actor that is nobody's own did up to `time`."""
+        for row in self._rows_to_change(team):
+            self.table[row, COMPLETED, actor] = time
+
+    def learn_own(self, actors: int | NDArray, times: int | NDArray) -> None:
+        """Threads have waited for their own copies."""
+        self.version += 1
+        self._own[COMPLETED, actors] = np.maximum(self._own[Plane.VISIBLE, actors], times)
+
+    def sync_warps(self, team: Team) -> None:
+        """Order the team's lanes within each warp."""
+        self.rows(team)
+        if not team.has_row_for_each_warp:
+            for warp in map(self.team, team.warps):
+                if len(self.rows(warp)) > 1 or not warp.owns_rows:
+                    self.assign(warp, self.union(warp))
+            self.rows(team)
+            team.has_row_for_each_warp = True
+        self.version += 1
+        entries, place = _by_thread(self.actors, self.table), (team.lane_rows, ..., team.threads)
+        entries[place] = np.maximum(entries[place], self.own_entries(team).transpose(2, 0, 1))
+
+    def promote(self, team: Team, source: int, target: int, mask: NDArray | None = None) -> None:
+        """A fence: what the team follows in one sense, it now follows in another too."""
+        for row in self._rows_to_change(team):
+            entries, remote = self.table[row], self._remotes[row]
+            known = entries[source] if mask is None else entries[source] & mask
+            np.maximum(entries[target], known, out=entries[target])
+            if remote[source] and target not in (Plane.EXECUTED, Plane.PROXY_OWN, Plane.PROXY_PEER):
+                self._remotes[row] = joined(remote, in_planes({target: remote[source]}))
+        if source == Plane.VISIBLE and (mask is None or mask[team.threads[0]]):
+            own = self._own_by_thread
+            own[target][:, team.columns] = np.minimum(own[source][:, team.columns], self.time.tick())
+
+    def common(self, team: Team) -> NDArray:
+        """What every thread of the team is ordered after."""
+        rows = self.rows(team)
+        if len(rows) == 1:
+            return self.table[rows[0]]
+        if team.common is None or team.common[0] != self.version:
+            team.common = self.version, self.table[rows].min(axis=0)
+        return team.common[1]
+
+    def settled(self) -> NDArray:
+        """What every thread of the cluster is ordered after."""
+        return self.table[self._members > 0].min(axis=0)
+
+    def entries(self, team: Team, plane: int, actor: int) -> NDArray:
+        """Each lane's entry for one actor."""
+        known = self.table[self.row_of[team.columns], plane, actor]
+        owner = self.actors.owners[actor]
+        if owner < 0:
+            return known
+        return np.maximum(known, self._own[plane, actor] * (team.threads == owner))
+
+    def follow(self, threads: NDArray, planes: int | NDArray, stamps: NDArray) -> NDArray:
+        """Whether each thread is ordered after the stamp at the same place, of any cluster."""
+        actors, times, rows = stamps & ACTOR, stamps >> TIME_SHIFT, self.row_of[threads]
+        own = self._own[planes, actors] * (self.actors.owners[actors] == threads)
+        known = np.maximum(self.table[rows, planes, actors], own)
+        if times.min(initial=_ALWAYS) < self.time.slice_start:
+            clusters = self.time.clusters_of(stamps)
+            foreign = (clusters != self.cluster).nonzero()[0]
+            keys = (clusters * len(self.table) + rows) * Plane.COUNT + planes
+            for places in _groups(foreign, keys[foreign]):
+                rest, plane = divmod(int(keys[places[0]]), Plane.COUNT)
+                cluster, row = divmod(rest, len(self.table))
+                vector = self._remotes[row][plane].get(cluster)
+                known[places] = 0 if vector is None else vector[actors[places]]
+        return times <= known
+
+    def mask(self, *parts: tuple[int | slice, Kind | None]) -> NDArray:
+        """All bits set in the entries of these planes and kinds. None stands for every kind."""
+        mask = self.blank().local
+        for planes, kind in parts:
+            mask[planes, slice(None) if kind is None else self.actors.span(kind)] = -1
+        return mask
+
+
+def _groups(items: NDArray, keys: NDArray) -> Iterator[NDArray]:
+    if len(items):
+        order = keys.argsort(kind="stable")
+        yield from np.split(items[order], np.diff(keys[order]).nonzero()[0] + 1)

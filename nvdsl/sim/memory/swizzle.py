@@ -7,22 +7,22 @@ from functools import lru_cache
 import numpy as np
 
 from nvdsl.sim.memory.spaces import PIECE
-from nvdsl.sim.values import Array
+from nvdsl.sim.values import NDArray
 
 
-def swizzled(addresses: Array, width: int) -> Array:
+def swizzled(addresses: NDArray, width: int) -> NDArray:
     """Within each `width` bytes, a piece's place is XORed with its 128-byte line's number."""
     return addresses ^ (addresses >> 7 & width // PIECE - 1) << 4 if width else addresses
 
 
 @lru_cache(maxsize=256)
-def box_pieces(address: int, size: int, width: int) -> Array:
+def box_pieces(address: int, size: int, width: int) -> NDArray:
     """The pieces of a TMA box of `size` bytes, in row-major order."""
     return swizzled(np.arange(address, address + size, PIECE), width)
 
 
 @lru_cache(maxsize=1024)
-def operand_pieces(descriptor: int, extent: int, *, mn_major: bool) -> Array:
+def operand_pieces(descriptor: int, extent: int, *, mn_major: bool) -> NDArray:
     """The pieces of a wgmma operand with `extent` rows of M or N.
 
     They come in the row-major order of `[extent, K]`, or of `[K, extent]` if `mn_major`.

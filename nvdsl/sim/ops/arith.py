@@ -10,9 +10,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nvdsl.core.errors import KernelError
+from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.sim.machine.accumulators import data_of, moving
-from nvdsl.sim.machine.decode import Op, Step, handles
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.undefined import Cause, absorbing, make_undefined, selecting
 from nvdsl.sim.values import RAW, Pending, Ref, alike, reinterpret, uniform, varies
 
 Function = Callable[..., Any]
@@ -87,6 +89,8 @@ _DIVISIONS: dict[str, Function] = {
 @handles(*(f"arith.{name}" for name in BINARY))
 def _binary(op: Op) -> Step:
     name = op.name.removeprefix("arith.")
+    if name == "andi" or (name == "ori" and op.dtype().kind == "b"):
+        op.rule = absorbing(op.result, op.operands[0], op.operands[1], absorber=name == "ori")
     if op.dtype().kind == "b" and name not in ("andi", "ori", "xori"):
         widened = _on_signed(lambda a, b: BINARY[name](a, b) & 1)
         return op.computes(widened)
@@ -204,6 +208,7 @@ def _select(condition: Any, a: Any, b: Any) -> Any:
 
 @handles("arith.select")
 def _select_op(op: Op) -> Step:
+    op.rule = selecting(op.result, *op.operands)
     return op.computes(_select)
 
 
@@ -246,4 +251,33 @@ def _cast(op: Op) -> Step:
     cast, dtype = _CASTS[op.name.removeprefix("arith.")], op.dtype()
     if dtype == op.dtype(op.operand_type(0)):
         return op.computes(lambda value: value)
+    if dtype.itemsize < op.dtype(op.operand_type(0)).itemsize and _gives_position(op):
+        return _narrow_position(op)
     return op.computes(lambda value: cast(value, dtype))
+
+
+def _gives_position(op: Op) -> bool:
+    """Whether a cast gives an index, or a coordinate for TMA."""
+    users = (use.owner.operation.name for use in op.view.operation.results[0].uses)
+    is_coordinate = any(name.startswith("nvvm.cp.async.bulk.tensor") for name in users)
+    return op.dtype() == np.int32 and (is_coordinate or str(op.result_type) == "index")
+
+
+def _narrow_position(op: Op) -> Step:
+    (source,), out = op.operands, op.result
+    cause = op.decoder.code.causes.add(
+        Cause(
+            MemoryAccessError,
+            "an index is out of bounds",
+            op.line,
+            "a 64-bit index or coordinate does not fit in 32 bits, and is cut to them",
+            "Test it against the array's shape first.",
+        )
+    )
+
+    def step(strand: Strand, r: Registers) -> int | None:
+        r[out] = r[source].astype(np.int32)
+        is_cut = r[out] != r[source]
+        return make_undefined(strand, out, is_cut, cause) if np.count_nonzero(is_cut) else None
+
+    return step

@@ -12,21 +12,25 @@ import numpy as np
 from nvdsl.core.errors import KernelError
 from nvdsl.emit.context import nested_ops
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import GONE, PAUSE, Region, Strand
+from nvdsl.sim import access
+from nvdsl.sim.machine.strand import Region, Strand
+from nvdsl.sim.machine.undefined import Rule, copying, using
+from nvdsl.sim.machine.waiting import GONE, PAUSE
 from nvdsl.sim.ops.arith import unsigned
-from nvdsl.sim.reports import strand_text
-from nvdsl.sim.values import spread
+from nvdsl.sim.values import Value, spread
 
-# Turns of a `while` loop during which nothing in the launch changes, before it counts as endless.
-_POLLING_TURNS = 1 << 12
-_COMPUTING_TURNS = 1 << 18
+# Iterations of a `while` loop in which nothing in the launch changes, before it counts as endless.
+_POLLING_ITERATIONS = 1 << 12
+_COMPUTING_ITERATIONS = 1 << 18
+_REPEATING_ITERATIONS = 3  # if the loop carries nothing new either
 
 
 @contextmanager
 def _region(op: Op) -> Iterator[Region]:
     """Decode the body of a branch or loop, and end it with the step where its lanes meet again."""
-    decoder, region = op.decoder, Region(op.results)
+    decoder = op.decoder
     first_read, first_register = len(decoder.reads), len(decoder.code.registers)
+    region = Region(op.results, first_register)
     yield region
     outer = {r for r in decoder.reads[first_read:] if r < first_register} | set(op.operands)
     region.inputs += [r for r in sorted(outer) if decoder.code.registers[r] is None]
@@ -50,22 +54,30 @@ def _arguments(op: Op, number: int) -> list[int]:
     return [op.decoder.register(value) for value in op.view.regions[number].blocks[0].arguments]
 
 
-def _copy(targets: list[int], sources: list[int], then: int | None = None) -> Step:
+def _placeholder(op: Op) -> int:
+    """Leave room for a step whose target is not yet known."""
+    op.decoder.add(lambda strand, r: None, op.line)
+    return op.decoder.next_step - 1
+
+
+def _place(op: Op, at: int, step: Step, rule: Rule) -> None:
+    op.decoder.code.steps[at], op.decoder.code.rules[at] = step, rule
+
+
+def _copy(
+    op: Op, targets: list[int], sources: list[int], then: int | None = None, at: int | None = None
+) -> None:
+    """Add a step that copies registers and jumps to `then`, or put it `at` a placeholder."""
+
     def step(strand: Strand, r: Registers) -> int | None:
         for target, value in zip(targets, [r[source] for source in sources], strict=True):
             r[target] = value
         return then
 
-    return step
+    _place(op, _placeholder(op) if at is None else at, step, copying(targets, sources))
 
 
-def _placeholder(op: Op) -> int:
-    """Leave room for a step whose target is not yet known."""
-    op.decoder.add(_copy([], []), op.line)
-    return op.decoder.next_step - 1
-
-
-def _branch(region: Region, condition: int, at: int, otherwise: int) -> Step:
+def _branch(op: Op, region: Region, condition: int, at: int, otherwise: int) -> None:
     def step(strand: Strand, r: Registers) -> int | None:
         holds = r[condition]
         if type(holds) is np.ndarray:
@@ -75,23 +87,23 @@ def _branch(region: Region, condition: int, at: int, otherwise: int) -> Step:
             holds = count
         return None if holds else otherwise
 
-    return step
+    _place(op, at, step, using([condition], op.decoder.code.causes, op.line))
 
 
 @handles("scf.if")
 def _if(op: Op) -> None:
-    decoder, steps = op.decoder, op.decoder.code.steps
+    decoder = op.decoder
     with _region(op) as region:
         test = _placeholder(op)
         yielded = _body(op, 0)
         if len(op.view.regions[1].blocks):
             leave = _placeholder(op)
             otherwise = decoder.next_step
-            decoder.add(_copy(op.results, _body(op, 1)), op.line)
-            steps[leave] = _copy(op.results, yielded, decoder.next_step)
+            _copy(op, op.results, _body(op, 1))
+            _copy(op, op.results, yielded, decoder.next_step, at=leave)
         else:
             otherwise = decoder.next_step
-        steps[test] = _branch(region, op.operands[0], test, otherwise)
+        _branch(op, region, op.operands[0], test, otherwise)
 
 
 @handles("scf.for")
@@ -113,15 +125,15 @@ def _for(op: Op) -> None:
 
     with _region(op) as region:
         region.inputs += [counter, *carried]
-        decoder.add(_copy([counter, *carried], [start, *initial]), line)
-        decoder.add(enter, line)
+        _copy(op, [counter, *carried], [start, *initial])
+        decoder.add(enter, line, using([start, stop, stride], decoder.code.causes, line))
         test = _placeholder(op)
         yielded = _body(op, 0)
-        decoder.add(_copy(carried, yielded), line)
+        _copy(op, carried, yielded)
         decoder.add(advance, line)
         decoder.add(lambda strand, r: test, line)
-        decoder.code.steps[test] = _branch(region, going_on, test, decoder.next_step)
-        decoder.add(_copy(op.results, carried), line)
+        _branch(op, region, going_on, test, decoder.next_step)
+        _copy(op, op.results, carried)
 
 
 def _polls(op: Any) -> bool:
@@ -131,40 +143,52 @@ def _polls(op: Any) -> bool:
     return any(word in op.name for word in ("atomic", "cmpxchg", "mbarrier", "nanosleep"))
 
 
+def _remembers(op: Any) -> bool:
+    """Whether an op can make one iteration differ from the last, though no memory changes."""
+    return op.name.endswith(".store") or "clock" in op.name or "timer" in op.name
+
+
+def _same(a: Value, b: Value) -> bool:
+    return a is b or isinstance(a, np.ndarray | np.generic) and np.array_equal(a, b)
+
+
 @handles("scf.while")
 def _while(op: Op) -> None:
     decoder, line = op.decoder, op.line
     before, after = _arguments(op, 0), _arguments(op, 1)
     polls = any(map(_polls, nested_ops(op.view)))
-    patience, share_every = (_POLLING_TURNS, 2) if polls else (_COMPUTING_TURNS, 1024)
-    explanation = f"in a loop that has turned {patience:,} times while no memory changed"
+    patience, share_every = (_POLLING_ITERATIONS, 2) if polls else (_COMPUTING_ITERATIONS, 1024)
+    has_memory = any(map(_remembers, nested_ops(op.view)))
+    explanation = "in a loop that has turned again and again while no memory changed"
 
     def share_processor(strand: Strand, r: Registers) -> int | None:
-        changes = strand.cluster.run.changes
-        if strand.seen_changes != changes:
-            strand.seen_changes, strand.patience = changes, patience
-        strand.patience = max(strand.patience - 1, 0)
-        strand.turns += 1
-        if strand.turns % share_every:
+        changes = strand.grid.changes
+        strand.idle = strand.idle + 1 if strand.seen_changes == changes else 0
+        strand.seen_changes, strand.patience, strand.polls = changes, patience, polls
+        if polls and not has_memory and all(_same(r[a], r[b]) for a, b in carried):
+            strand.patience = _REPEATING_ITERATIONS
+        strand.iterations += 1
+        if strand.iterations % share_every:
             return None
-        strand.wait(strand.cluster.spinning, lambda: explanation)
+        strand.wait(strand.queues.spinning, lambda: explanation)
         return PAUSE
 
     def restore_patience(strand: Strand, r: Registers) -> None:
         strand.seen_changes, strand.polled = -1, None
 
     with _region(op) as region:
-        decoder.add(_copy(before, op.operands), line)
+        _copy(op, before, op.operands)
         top = decoder.next_step
         condition, *forwarded = _body(op, 0)
         region.inputs += forwarded
         test = _placeholder(op)
-        decoder.add(_copy(after, forwarded), line)
+        _copy(op, after, forwarded)
         yielded = _body(op, 1)
+        carried = list(zip(before, yielded, strict=True))
         decoder.add(share_processor, line)
-        decoder.add(_copy(before, yielded, top), line)
-        decoder.code.steps[test] = _branch(region, condition, test, decoder.next_step)
-        decoder.add(_copy(op.results, forwarded), line)
+        _copy(op, before, yielded, top)
+        _branch(op, region, condition, test, decoder.next_step)
+        _copy(op, op.results, forwarded)
         if not polls:
             decoder.add(restore_patience, line)
 
@@ -172,7 +196,12 @@ def _while(op: Op) -> None:
 @handles("gpu.return", "nvvm.exit")
 def _exit(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> int:
-        strand.block.exit(strand)
+        strand.exit()
+        block = strand.block
+        if not block.live:
+            if block.has_waited_for_previous_kernel and not block.allows_next_kernel_early:
+                strand.grid.separates_neighbours = True
+            access.check(strand, strand.model.exit(block.rank))
         return GONE
 
     return step
@@ -184,7 +213,7 @@ def _assert(op: Op) -> Step:
 
     def step(strand: Strand, r: Registers) -> None:
         for lane in strand.lanes_where(~r[condition]):
-            raise KernelError(f"assertion failed in {strand_text(strand, lane)}: {message}", line)
+            raise KernelError(f"assertion failed in {strand.who(lane)}: {message}", line)
 
     return step
 

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from nvdsl.core.errors import KernelError
+from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.mbarrier import Mbarrier
-from nvdsl.sim.machine.strand import RETRY, Strand
-from nvdsl.sim.memory import spaces as memory
-from nvdsl.sim.memory.clocks import Kind
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.waiting import RETRY
+from nvdsl.sim.memory.actors import Kind, Ordering, Scope
+from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.values import spread, uniform, varies
 
 
@@ -21,16 +20,16 @@ def _copy(op: Op) -> Step:
     wanted, read, write = op.operand("cpSize", size), op.site("reads"), op.site("writes")
 
     def step(strand: Strand, r: Registers) -> None:
-        agent = replace(strand.agent, actors=strand.block.actor(Kind.CP_ASYNC, strand.warps))
-        sources, counts = memory.lane_addresses(strand, r[source]), spread(r[wanted], strand.size)
+        agent = Agent(strand.team, strand.actors(Kind.CP_ASYNC))
+        sources, counts = access.lane_addresses(strand, r[source]), spread(r[wanted], strand.size)
         data = np.zeros((strand.size, size), np.uint8)
         for count in set(counts.tolist()) - {0}:  # the rest of each copy is filled with zeros
             if not 0 < count <= size:
                 raise KernelError(f"a cp.async of {size} bytes is told to read {count}", read.line)
             lanes = (counts == count).nonzero()[0]
-            part = memory.agent_of_lanes(agent, lanes)
-            data[lanes, :count] = memory.load_bytes(part, read, sources[lanes], count, size)
-        memory.store_bytes(agent, write, memory.lane_addresses(strand, r[target]), data, size)
+            part = strand.model.agent_of_lanes(agent, lanes)
+            data[lanes, :count] = access.load_bytes(strand, part, read, sources[lanes], count, size)
+        access.store_bytes(strand, agent, write, access.lane_addresses(strand, r[target]), data, size)
 
     return step
 
@@ -39,9 +38,8 @@ def _copy(op: Op) -> Step:
 def _commit(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         groups = strand.block.copy_groups
-        ended = groups[:, strand.columns]
-        now = np.full((1, strand.size), strand.cluster.run.time.tick())
-        groups[:, strand.columns] = np.concatenate([now, ended[:-1]])
+        groups[1:, strand.columns] = groups[:-1, strand.columns]
+        groups[0, strand.columns] = strand.grid.time.tick()
 
     return step
 
@@ -52,10 +50,8 @@ def _wait(op: Op) -> Step:
 
     def step(strand: Strand, r: Registers) -> None:
         groups = strand.block.copy_groups
-        if pending < len(groups):
-            actors = strand.block.actor(Kind.CP_ASYNC, strand.warps)
-            table = strand.cluster.clocks.table
-            np.maximum.at(table, (strand.lane_rows, actors), groups[pending, strand.columns])
+        if pending < len(groups) and strand.grid.actors.has(Kind.CP_ASYNC):
+            strand.model.wait_for_own(strand.actors(Kind.CP_ASYNC), groups[pending, strand.columns])
 
     return step
 
@@ -66,16 +62,17 @@ def _arrive(op: Op) -> Step:
     counts = op.has("noinc") and str(op.attribute("noinc")) not in ("false", "0")
 
     def step(strand: Strand, r: Registers) -> int | None:
-        pointer, lanes = uniform(r[address]), np.arange(strand.size)
+        pointer = uniform(r[address])
         if varies(pointer):
             return strand.split_by(pc, pointer)
-        mbarrier = Mbarrier.at(strand, int(pointer), site)
-        if not mbarrier.is_usable(strand, lanes, site):
+        mbarrier = access.mbarrier_at(strand, int(pointer), site)
+        if not mbarrier.is_usable(strand, strand.team, site):
             return RETRY
-        actors = strand.block.actor(Kind.CP_ASYNC, strand.warps)
-        mbarrier.phase.clock[actors] = strand.cluster.run.time.tick()
-        if counts:
-            mbarrier.arrive(strand, lanes, site)
+        if strand.grid.actors.has(Kind.CP_ASYNC):
+            copies, now = strand.actors(Kind.CP_ASYNC), strand.grid.time.tick()
+            strand.model.complete(mbarrier.phase.released, copies, now)
+        if counts:  # this arrive covers the copies, and nothing else that the thread has written
+            mbarrier.arrive(strand.team, site, Ordering(Scope.BLOCK))
         return None
 
     return step

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from nvdsl.sim.machine.block import unravel
+from nvdsl.core.residency import MULTIPROCESSORS
+from nvdsl.sim.machine.grid import unravel
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.values import uniform
+from nvdsl.sim.values import Value, uniform
 
-Query = Callable[[Any], Any]  # of a strand
+Query = Callable[[Strand], Value]
 _SREG = "nvvm.read.ptx.sreg."
 
 # By the name in the gpu dialect and the name in PTX.
 _BY_AXIS: dict[tuple[str, str], Query] = {
-    ("thread_id", "tid"): lambda s: unravel(s.threads, s.cluster.run.launch.block),
-    ("block_dim", "ntid"): lambda s: s.cluster.run.launch.block,
+    ("thread_id", "tid"): lambda s: unravel(s.threads, s.grid.launch.block),
+    ("block_dim", "ntid"): lambda s: s.grid.launch.block,
     ("block_id", "ctaid"): lambda s: s.block.id,
-    ("grid_dim", "nctaid"): lambda s: s.cluster.run.launch.grid,
-    ("cluster_id", "clusterid"): lambda s: unravel(s.cluster.number, s.cluster.run.cluster_grid),
-    ("cluster_dim", "nclusterid"): lambda s: s.cluster.run.cluster_grid,
+    ("grid_dim", "nctaid"): lambda s: s.grid.launch.grid,
+    ("cluster_id", "clusterid"): lambda s: unravel(s.cluster.number, s.grid.cluster_grid),
+    ("cluster_dim", "nclusterid"): lambda s: s.grid.cluster_grid,
     ("cluster_block_id", "cluster.ctaid"): lambda s: s.block.id_in_cluster,
-    ("cluster_dim_blocks", "cluster.nctaid"): lambda s: s.cluster.run.kernel.cluster,
+    ("cluster_dim_blocks", "cluster.nctaid"): lambda s: s.grid.kernel.cluster,
 }
 _GPU = {f"gpu.{name}": query for (name, _), query in _BY_AXIS.items()}
 _GPU["gpu.global_id"] = lambda s: [
     block * size + thread
     for block, size, thread in zip(
-        s.block.id, s.cluster.run.launch.block, _GPU["gpu.thread_id"](s), strict=True
+        s.block.id, s.grid.launch.block, _GPU["gpu.thread_id"](s), strict=True
     )
 ]
 
@@ -50,14 +50,14 @@ _SCALARS: dict[str, Query] = {
     "warpid": lambda s: s.warps,
     "warpsize": lambda s: 32,
     "cluster.ctarank": lambda s: s.block.rank,
-    "cluster.nctarank": lambda s: s.cluster.run.cluster_size,
-    "smid": lambda s: (s.cluster.number * s.cluster.run.cluster_size + s.block.rank) % 132,
-    "nsmid": lambda s: 132,
-    "dynamic.smem.size": lambda s: s.cluster.run.kernel.shared_bytes,
+    "cluster.nctarank": lambda s: s.grid.cluster_size,
+    "smid": lambda s: (s.cluster.number * s.grid.cluster_size + s.block.rank) % MULTIPROCESSORS,
+    "nsmid": lambda s: MULTIPROCESSORS,
+    "dynamic.smem.size": lambda s: s.grid.kernel.shared_bytes,
     # These only count up: the simulator has no model of speed.
     **dict.fromkeys(
         ("clock", "clock64", "globaltimer", "globaltimer.lo"),
-        lambda s: s.cluster.run.time.tick() >> 35,
+        lambda s: s.grid.time.tick(),
     ),
     **{
         f"{name}.{axis}": _on_axis(query, axis)

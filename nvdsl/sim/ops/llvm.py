@@ -10,9 +10,9 @@ from mlir.dialects import llvm
 
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory import atomics
-from nvdsl.sim.memory import spaces as memory
+from nvdsl.sim import access
 from nvdsl.sim.ops.arith import BINARY, unsigned
+from nvdsl.sim.ops.orderings import llvm_ordering
 from nvdsl.sim.values import uniform
 
 _DYNAMIC_INDEX = -(2**31)
@@ -97,28 +97,27 @@ def _alignment(op: Op, mlir_type: Any) -> int:
 @handles("llvm.load")
 def _load(op: Op) -> Step:
     (pointer,), out, dtype, length = op.operands, op.result, op.dtype(), op.length()
-    site, alignment = op.site("reads"), _alignment(op, op.result_type)
+    alignment = _alignment(op, op.result_type)
+    is_atomic = _is_atomic(op) and length is None
+    site = op.site("atomically reads", llvm_ordering(op)) if is_atomic else op.site("reads")
 
-    def observe(strand: Strand, r: Registers) -> None:
-        r[out] = atomics.observe(strand, site, r[pointer], dtype)
+    def step(strand: Strand, r: Registers) -> None:
+        r[out] = access.load(strand, site, r[pointer], dtype, length, alignment)
 
-    def load(strand: Strand, r: Registers) -> None:
-        r[out] = memory.load(strand, site, r[pointer], dtype, length, alignment)
-
-    return observe if _is_atomic(op) and length is None else load
+    return step
 
 
 @handles("llvm.store")
 def _store(op: Op) -> Step:
     (value, pointer), alignment = op.operands, _alignment(op, op.operand_type(0))
     atomic = _is_atomic(op) and op.length(op.operand_type(0)) is None
-    site = op.site("atomically writes" if atomic else "writes", atomic=atomic)
+    site = op.site("atomically writes", llvm_ordering(op)) if atomic else op.site("writes")
 
     def publish(strand: Strand, r: Registers) -> None:
-        atomics.update(strand, site, r[pointer], lambda old, new: new, r[value], reads=False)
+        access.update(strand, site, r[pointer], lambda old, new: new, r[value])
 
     def store(strand: Strand, r: Registers) -> None:
-        memory.store(strand, site, r[pointer], r[value], alignment)
+        access.store(strand, site, r[pointer], r[value], alignment)
 
     return publish if atomic else store
 
@@ -144,10 +143,10 @@ def _atomic(op: Op) -> Step:
     kind = llvm.AtomicBinOp(op.attribute("bin_op").value).name.strip("_")
     if kind not in _ATOMICS or op.length():
         raise op.unsupported(f"llvm.atomicrmw {kind} on {op.result_type}")
-    site, combine, used = op.site("atomically updates", atomic=True), _ATOMICS[kind], op.is_used
+    site, combine = op.site("atomically updates", llvm_ordering(op)), _ATOMICS[kind]
 
     def step(strand: Strand, r: Registers) -> None:
-        r[out] = atomics.update(strand, site, r[pointer], combine, r[value], acquires=used)
+        r[out] = access.update(strand, site, r[pointer], combine, r[value])
 
     return step
 
@@ -155,13 +154,13 @@ def _atomic(op: Op) -> Step:
 @handles("llvm.cmpxchg")
 def _compare_and_swap(op: Op) -> Step:
     (pointer, expected, value), out = op.operands, op.result
-    site = op.site("atomically updates", atomic=True)
+    site = op.site("atomically updates", llvm_ordering(op, "success_ordering"))
 
     def swap(old: Any, wanted: Any, new: Any) -> Any:
         return np.where(old == wanted, new, old)
 
     def step(strand: Strand, r: Registers) -> None:
-        seen = atomics.update(strand, site, r[pointer], swap, r[expected], r[value])
+        seen = access.update(strand, site, r[pointer], swap, r[expected], r[value])
         r[out] = seen, uniform(seen == r[expected])
 
     return step

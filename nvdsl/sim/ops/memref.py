@@ -13,14 +13,16 @@ from mlir.dialects.arith import AtomicRMWKind
 from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory import atomics
-from nvdsl.sim.memory import spaces as memory
-from nvdsl.sim.memory.clocks import Site
+from nvdsl.sim import access
+from nvdsl.sim.machine.undefined import marks_of, set_marks, using
+from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, JUNK, SHARED_START
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.reports import strand_text
-from nvdsl.sim.values import Local, Ref, spread, uniform
+from nvdsl.sim.values import Local, NDArray, Ref, spread, uniform
 
 _DYNAMIC = -(2**63)
+# MLIR asks for acq_rel, but LLVM's back end drops the order of a read-modify-write.
+_ATOMIC_RMW = Ordering(Scope.GPU)
 
 
 def _wide(value: Any) -> Any:
@@ -55,7 +57,7 @@ def _shared(op: Op) -> Step:
     out = op.result
 
     def step(strand: Strand, r: Registers) -> None:
-        r[out] = Ref(memory.SHARED_START, 0, (strand.cluster.run.kernel.shared_bytes,), (1,))
+        r[out] = Ref(SHARED_START, 0, (strand.grid.kernel.shared_bytes,), (1,))
 
     return step
 
@@ -69,8 +71,10 @@ def _alloca(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         block = strand.block
         if out not in block.locals:
-            junk = np.full((math.prod(shape), block.size * dtype.itemsize), 0xFF, np.uint8)
-            block.locals[out] = Local(junk != 0 if dtype.kind == "b" else junk.view(dtype))
+            junk = np.full((math.prod(shape), block.size * dtype.itemsize), JUNK, np.uint8)
+            data = junk != 0 if dtype.kind == "b" else junk.view(dtype)
+            block.locals[out] = Local(data, np.zeros(data.shape, bool))
+        block.locals[out].written[:, strand.columns] = False
         r[out] = Ref(block.locals[out], 0, shape, _dense(shape))
 
     return step
@@ -139,15 +143,64 @@ def _subview(op: Op) -> Step:
         offset = ref.offset + sum(a * b for a, b in zip(start, ref.strides, strict=True))
         strides = tuple([ref.strides[axis] * step[axis] for axis in kept])
         clipped = _clipped(list(zip(start, shape, step, ref.ranges(), strict=True)), kept)
-        return Ref(ref.base, offset, tuple([shape[axis] for axis in kept]), strides, clipped)
+        kept_shape = tuple([shape[axis] for axis in kept])
+        return Ref(ref.base, offset, kept_shape, strides, clipped, ref.span)
 
     return _derives(op, subview)
+
+
+def _same_axes(source: Ref, view: Ref) -> list[int | None] | None:
+    """The source's axis behind each of a view's, with None for a new one, if it is a transpose."""
+    unused, axes = list(range(len(source.shape))), []
+    for extent, stride in zip(view.shape, view.strides, strict=True):
+        alike = [axis for axis in unused if np.all(source.strides[axis] == stride)]
+        equal = [axis for axis in alike if np.all(source.shape[axis] == extent)]
+        axis = None if not equal and np.all(extent == 1) else next(iter(equal or alike), -1)
+        if axis == -1:
+            return None
+        axes.append(axis)
+        if axis is not None:
+            unused.remove(axis)
+    return axes if all(np.all(source.shape[axis] == 1) for axis in unused) else None
+
+
+def _span(ref: Ref) -> tuple[Any, Any]:
+    """The range of offsets between a view's first and last element inside its array."""
+    low, high, exists = ref.offset, ref.offset + 1, True
+    for (first, stop), stride in zip(ref.ranges(), ref.strides, strict=True):
+        ends = first * stride, (stop - 1) * stride
+        low, high = low + np.minimum(*ends), high + np.maximum(*ends)
+        exists = exists & (first < stop)
+    high = np.where(exists, high, low)[()]
+    if ref.span:
+        low, high = np.maximum(low, ref.span[0]), np.minimum(high, ref.span[1])
+    return _wide(low), _wide(high)
+
+
+def _with_edges(source: Ref, view: Ref) -> Ref:
+    """A view of `source` in another shape, which may touch no more of the array than that."""
+    axes = _same_axes(source, view) if np.all(source.offset == view.offset) else None
+    order = [axis for axis in axes or () if axis is not None]
+    # MLIR folds a slice from the first element into its transpose, which is then the larger.
+    if axes is not None and (source.clipped or order != sorted(order)):
+        ranges = source.ranges()
+        exists = math.prod(low < high for at, (low, high) in enumerate(ranges) if at not in order)
+        kept = [(0, 1) if axis is None else ranges[axis] for axis in axes]
+        clipped = tuple((low, high * exists) for low, high in kept)
+        if not all(np.all((a == 0) & (b >= n)) for (a, b), n in zip(clipped, view.shape, strict=True)):
+            view = view._replace(clipped=clipped)
+        return view._replace(span=source.span)
+    return view._replace(span=_span(source) if source.clipped else source.span)
 
 
 @handles("memref.reinterpret_cast")
 def _reinterpret_cast(op: Op) -> Step:
     offsets, sizes, strides = _slicing(op)
-    return _derives(op, lambda ref, r: Ref(ref.base, offsets(r)[0], sizes(r), strides(r)))
+
+    def cast(ref: Ref, r: Registers) -> Ref:
+        return _with_edges(ref, Ref(ref.base, offsets(r)[0], sizes(r), strides(r)))
+
+    return _derives(op, cast)
 
 
 @handles("memref.transpose")
@@ -158,7 +211,7 @@ def _transpose(op: Op) -> Step:
         shape, strides = (
             tuple(items[axis] for axis in order) for items in (ref.shape, ref.strides)
         )
-        return Ref(ref.base, ref.offset, shape, strides)
+        return _with_edges(ref, Ref(ref.base, ref.offset, shape, strides))
 
     return op.computes(transpose)
 
@@ -176,7 +229,7 @@ def _expand_shape(op: Op) -> Step:
         strides: list[Any] = []
         for group, stride in zip(groups, ref.strides, strict=True):
             strides += _dense([shape[axis] for axis in group], stride)
-        return Ref(ref.base, ref.offset, shape, tuple(strides) or _dense(shape))
+        return _with_edges(ref, Ref(ref.base, ref.offset, shape, tuple(strides) or _dense(shape)))
 
     return _derives(op, expand)
 
@@ -188,7 +241,8 @@ def _collapse_shape(op: Op) -> Step:
 
     def collapse(ref: Ref) -> Ref:
         shape = tuple(math.prod(ref.shape[axis] for axis in group) for group in groups)
-        return Ref(ref.base, ref.offset, shape, tuple(ref.strides[axis] for axis in inner))
+        strides = tuple(ref.strides[axis] for axis in inner)
+        return _with_edges(ref, Ref(ref.base, ref.offset, shape, strides))
 
     return op.computes(collapse)
 
@@ -229,12 +283,16 @@ def _metadata(op: Op) -> Step:
 
 
 def _out_of_bounds(
-    strand: Strand, site: Site, ref: Ref, indices: list[Any], length: int
+    strand: Strand, site: AccessSite, ref: Ref, indices: list[Any], length: int
 ) -> Exception:
     ends = [0] * (len(indices) - 1) + [length - 1]
     outside = np.zeros(strand.size, bool)
     for index, end, (low, high) in zip(indices, ends, ref.ranges(), strict=True):
         outside |= (index < low) | (index + end >= high)
+    is_reshaped = not outside.any()
+    if is_reshaped:
+        offset = ref.offset + sum(_wide(a) * b for a, b in zip(indices, ref.strides, strict=True))
+        outside |= (offset < ref.span[0]) | (offset + length > ref.span[1])
     lane = int(outside.argmax())
 
     def in_lane(values: Sequence[Any]) -> list[int]:
@@ -243,24 +301,26 @@ def _out_of_bounds(
     name = "a per-thread array"
     if type(ref.base) is not Local:
         (base,) = in_lane([ref.base])
-        is_global = base >> memory.ALLOCATION_SHIFT
-        holder = strand.cluster.run.allocation(base, site) if is_global else strand.block.shared
+        is_global = base >> ALLOCATION_SHIFT
+        holder = strand.grid.allocation(base, site) if is_global else strand.block.shared
         name = holder.name_at(base)[0]
     position = list(map(str, in_lane(indices)))
     if length > 1:
         position[-1] += f":{int(position[-1]) + length}"
     shape, ranges = in_lane(ref.shape), [in_lane(pair) for pair in ref.ranges()]
     reason = f"{name}, which has shape {tuple(shape)} here"
-    if ranges != [[0, extent] for extent in shape]:
+    if is_reshaped:
+        reason = f"a view with shape {tuple(shape)}, which there lies outside {name}"
+    elif ranges != [[0, extent] for extent in shape]:
         part = ", ".join(f"{low}:{high}" for low, high in ranges)
         inside = f"only [{part}]" if all(low < high for low, high in ranges) else "nothing"
         reason = f"a view with shape {tuple(shape)}, of which {inside} lies inside {name}"
     return MemoryAccessError(
-        f"{strand_text(strand, lane)} {site.verb} [{', '.join(position)}] of {reason}", site.line
+        f"{strand.who(lane)} {site.verb} [{', '.join(position)}] of {reason}", site.line
     )
 
 
-def _element_offset(strand: Strand, site: Site, ref: Ref, indices: list[Any], length: int) -> Any:
+def _element_offset(strand: Strand, site: AccessSite, ref: Ref, indices: list[Any], length: int) -> Any:
     offset, last = ref.offset, len(indices) - 1
     inside: Any
     for axis, index in enumerate(indices):
@@ -280,6 +340,8 @@ def _element_offset(strand: Strand, site: Site, ref: Ref, indices: list[Any], le
         if not inside:
             raise _out_of_bounds(strand, site, ref, indices, length)
         offset = offset + index * stride
+    if ref.span and np.any((offset < ref.span[0]) | (offset + length > ref.span[1])):
+        raise _out_of_bounds(strand, site, ref, indices, length)
     return offset
 
 
@@ -298,6 +360,15 @@ def _alignment(op: Op, dtype: np.dtype[Any]) -> int:
     return int(op.attribute("alignment").value) if op.has("alignment") else dtype.itemsize
 
 
+def _suspect_unwritten(strand: Strand, site: AccessSite, written: NDArray, offset: Any) -> None:
+    item, lane = np.argwhere(~np.atleast_2d(written))[0].tolist()
+    strand.grid.suspicion = strand.grid.suspicion or MemoryAccessError(
+        f"{strand.who(lane)} reads element {spread(offset, strand.size)[lane] + item} of a "
+        "per-thread array, which it has not written; nv.local does not start at zero",
+        site.line,
+    )
+
+
 @handles("memref.load", "vector.load")
 def _load(op: Op) -> Step:
     (source, *indices), out = op.operands, op.result
@@ -309,10 +380,15 @@ def _load(op: Op) -> Step:
         ref = r[source]
         offset = _element_offset(strand, site, ref, [r[index] for index in indices], length or 1)
         if type(ref.base) is Local:
-            value = ref.base.data[_local_index(strand, ref, offset, length, site.line)].copy()
+            place = _local_index(strand, ref, offset, length, site.line)
+            if not ref.base.written[place].all():
+                _suspect_unwritten(strand, site, ref.base.written[place], offset)
+            value = ref.base.data[place].copy()
             r[out] = uniform(value) if is_integer else value
+            if ref.base.undefined is not None:
+                set_marks(strand, out, np.atleast_2d(ref.base.undefined[place]).max(axis=0))
         else:
-            r[out] = memory.load(strand, site, ref.base + offset * size, dtype, length, alignment)
+            r[out] = access.load(strand, site, ref.base + offset * size, dtype, length, alignment)
 
     return step
 
@@ -325,15 +401,23 @@ def _store(op: Op) -> Step:
         op.dtype(op.operand_type(1)),
         op.length(op.operand_type(0)),
     )
-    size, alignment = dtype.itemsize, _alignment(op, dtype)
+    size, alignment, causes = dtype.itemsize, _alignment(op, dtype), op.decoder.code.causes
+    op.rule = using([target, *indices], causes, op.line)
 
     def step(strand: Strand, r: Registers) -> None:
         ref = r[target]
         offset = _element_offset(strand, site, ref, [r[index] for index in indices], length or 1)
         if type(ref.base) is Local:
-            ref.base.data[_local_index(strand, ref, offset, length, site.line)] = r[value]
+            local, place = ref.base, _local_index(strand, ref, offset, length, site.line)
+            local.data[place], local.written[place] = r[value], True
+            if strand.block.undefined:
+                if local.undefined is None:
+                    local.undefined = np.zeros(local.data.shape, np.int32)
+                local.undefined[place] = marks_of(strand, value)
         else:
-            memory.store(strand, site, ref.base + offset * size, r[value], alignment)
+            if strand.block.undefined:
+                causes.require_defined(strand, marks_of(strand, value), site.line)
+            access.store(strand, site, ref.base + offset * size, r[value], alignment)
 
     return step
 
@@ -359,10 +443,9 @@ def _element_pointer(op: Op) -> Step:
 @handles("memref.atomic_rmw")
 def _atomic(op: Op) -> Step:
     (value, target, *indices), out = op.operands, op.result
-    site, size = op.site("atomically updates", atomic=True), op.dtype().itemsize
+    site, size = op.site("atomically updates", _ATOMIC_RMW), op.dtype().itemsize
     kind = AtomicRMWKind(op.attribute("kind").value).name
     name = kind + "i" if kind in ("maxs", "maxu", "mins", "minu") else kind
-    used = op.is_used
     combine = (lambda old, new: new) if kind == "assign" else BINARY[name]
 
     def step(strand: Strand, r: Registers) -> None:
@@ -371,6 +454,6 @@ def _atomic(op: Op) -> Step:
             raise KernelError("an atomic needs global or shared memory", site.line)
         offset = _element_offset(strand, site, ref, [r[index] for index in indices], 1)
         address = ref.base + offset * size
-        r[out] = atomics.update(strand, site, address, combine, r[value], acquires=used)
+        r[out] = access.update(strand, site, address, combine, r[value])
 
     return step

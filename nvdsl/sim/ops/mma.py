@@ -15,10 +15,9 @@ import numpy as np
 from nvdsl.core.errors import KernelError
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory.spaces import as_bytes
 from nvdsl.sim.ops.warp import collective
 from nvdsl.sim.ops.wgmma import as_floats
-from nvdsl.sim.values import Array, spread
+from nvdsl.sim.values import NDArray, as_bytes, spread
 
 _LANE = np.arange(32)[:, None]
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE % 4
@@ -52,12 +51,12 @@ def _four_products(a_layout: str, b_layout: str, half_sums: bool) -> tuple[Place
     product, high, i, j = _GROUP % 4, _LANE // 16 * 4, np.arange(4), np.arange(8)
     a = (_IN_GROUP + high, i) if a_layout == "row" else (i + high, _IN_GROUP)
     b = (_IN_GROUP, i + high) if b_layout == "row" else (i, _IN_GROUP + high)
-    c: tuple[Array, Array] = ((_LANE & 1) + (j & 2) + high, (j & 4) + (_LANE & 2) + (j & 1))
+    c: tuple[NDArray, NDArray] = ((_LANE & 1) + (j & 2) + high, (j & 4) + (_LANE & 2) + (j & 1))
     c = (_IN_GROUP + high, j) if half_sums else c
     return (product, *a), (product, *b), (product, c[0], c[1])
 
 
-def _numbers(data: Array, name: str) -> Array:
+def _numbers(data: NDArray, name: str) -> NDArray:
     """Each lane's bytes as its elements, in a type that holds their products exactly."""
     if name == "f64":
         return data.view(np.float64)
@@ -69,7 +68,7 @@ def _numbers(data: Array, name: str) -> Array:
     return fields.reshape(len(data), -1)  # type: ignore[no-any-return]
 
 
-def _matrices(numbers: Array, places: Places, shape: tuple[int, int, int]) -> Array:
+def _matrices(numbers: NDArray, places: Places, shape: tuple[int, int, int]) -> NDArray:
     """`[warps, products, rows, columns]` from `[lanes, elements]`."""
     by_warp = numbers.reshape(-1, 32, numbers.shape[1])
     matrices = np.zeros((len(by_warp), *shape), numbers.dtype)
@@ -77,16 +76,16 @@ def _matrices(numbers: Array, places: Places, shape: tuple[int, int, int]) -> Ar
     return matrices
 
 
-def _bytes(r: Registers, registers: list[int], lanes: int) -> Array:
+def _bytes(r: Registers, registers: list[int], lanes: int) -> NDArray:
     return np.hstack([as_bytes(r[register], lanes) for register in registers])
 
 
-def _sparse_rows(op: Op, k: int) -> Callable[[Strand, Registers], Array]:
+def _sparse_rows(op: Op, k: int) -> Callable[[Strand, Registers], NDArray]:
     """Reads, for each kept element of A, the row of B that it meets: `[warps, 16, k / 2]`."""
     metadata, selector = op.operand("sparseMetadata"), op.operand("sparsitySelector")
     ordered, line, suppliers = op.has("orderedMetadata"), op.line, k // 16
 
-    def rows(strand: Strand, r: Registers) -> Array:
+    def rows(strand: Strand, r: Registers) -> NDArray:
         first = int(r[selector]) * suppliers
         words = spread(r[metadata], strand.size).reshape(-1, 8, 4)[..., first : first + suppliers]
         # The low half of a group's word is for its row, and the high half for the row 8 below.

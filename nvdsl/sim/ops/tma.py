@@ -14,25 +14,20 @@ import numpy as np
 from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.core.program import TensorMap
-from nvdsl.sim.machine.block import Block
+from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.mbarrier import Mbarrier
-from nvdsl.sim.machine.strand import RETRY, Strand
+from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory import atomics
-from nvdsl.sim.memory.clocks import Agent, Kind, Site
-from nvdsl.sim.memory.im2col import Column
-from nvdsl.sim.memory.spaces import (
-    PIECE,
-    RANK_SHIFT,
-    Allocation,
-    load_bytes,
-    shared_target,
-    store_bytes,
-)
+from nvdsl.sim.memory.actors import AccessSite, Kind, Ordering, Scope
+from nvdsl.sim.memory.conflicts import Agent
+from nvdsl.sim.memory.spaces import PIECE, RANK_SHIFT
 from nvdsl.sim.memory.swizzle import box_pieces
-from nvdsl.sim.values import RAW, Array
+from nvdsl.sim.ops.im2col import Column
+from nvdsl.sim.values import RAW, NDArray
 
-_REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
+_REDUCTIONS: dict[str, Callable[[NDArray, NDArray], NDArray]] = {
     "add": np.add,  # unlike an atomic sum, it keeps subnormals
     "min": np.fmin,
     "max": np.fmax,
@@ -46,12 +41,12 @@ class Box:
     """The part of a tensor that one copy covers. `corner` goes outermost first."""
 
     def __init__(
-        self, strand: Strand, site: Site, tensor_map: TensorMap, corner: list[int]
+        self, strand: Strand, site: AccessSite, tensor_map: TensorMap, corner: list[int]
     ) -> None:
         view, self.shape = tensor_map.view, tensor_map.box
         self.map, self.item = tensor_map, view.dtype.itemsize
         self.size = math.prod(self.shape) * self.item
-        self.memory: Allocation = strand.cluster.run.allocation(view.address, site)
+        self.memory = strand.grid.allocation(view.address, site)
         low = [max(start, 0) for start in corner]
         high = [min(a + n, end) for a, n, end in zip(corner, self.shape, view.shape, strict=True)]
         self.extents = [max(b - a, 0) for a, b in zip(low, high, strict=True)]
@@ -64,38 +59,39 @@ class Box:
         self.is_empty = 0 in self.extents
         if not self.is_empty:
             span = sum((n - 1) * b for n, b in zip(self.extents, self.strides, strict=True))
-            self.memory.check_range(strand, site, self.address, self.address + span + self.item)
+            self.end = self.address + span + self.item
+            access.check_range(strand, site, self.memory, self.address, self.end)
 
-    def addresses(self, unit: int) -> Array:
+    def addresses(self, unit: int) -> NDArray:
         """Of every `unit` bytes that lie inside the tensor, in row-major order."""
         addresses = self.address + np.arange(0, self.extents[-1] * self.item, unit)
         for extent, stride in zip(self.extents[-2::-1], self.strides[-2::-1], strict=True):
             addresses = (np.arange(extent)[:, None] * stride + addresses).ravel()
         return addresses
 
-    def read(self, agent: Agent, site: Site) -> Array:
+    def read(self, strand: Strand, agent: Agent, site: AccessSite) -> NDArray:
         """The whole box as `[pieces, 16]` bytes, filled in where it passes the tensor's edge."""
         data = np.zeros(self.shape, RAW[self.item])
         if self.map.fill_nan:
             data.view(self.map.view.dtype.numpy)[...] = np.nan
         if not self.is_empty:
             memory = self.memory
-            if memory.shadow:
+            if strand.model.needs_to_see(agent, memory, self.address, self.end):
                 unit = self.item if self.extents[-1] * self.item % PIECE else PIECE
-                memory.note_read(agent, site, self.addresses(unit), unit)
+                access.note(strand, agent, site, memory, self.addresses(unit), unit)
             offset = self.address - memory.start
             data[self.inside] = np.ndarray(
                 self.extents, data.dtype, memory.bytes, offset, self.strides
             )
         return data.view(np.uint8).reshape(-1, PIECE)
 
-    def clip(self, pieces: Array) -> Array:
+    def clip(self, pieces: NDArray) -> NDArray:
         """Those of a whole box's `pieces` that lie inside the tensor."""
         data = pieces.view(RAW[self.item]).reshape(self.shape)[self.inside]
         return np.ascontiguousarray(data).view(np.uint8).reshape(-1, PIECE)
 
 
-def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: Site) -> Array:
+def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: AccessSite) -> NDArray:
     swizzle, row = tensor_map.swizzle, tensor_map.box[-1] * tensor_map.view.dtype.itemsize
     if swizzle and row != swizzle:
         raise KernelError(
@@ -112,19 +108,19 @@ def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: Site) -> 
     return box_pieces(address, size, swizzle)
 
 
-def _plain_pieces(address: int, size: int, site: Site) -> Array:
+def _plain_pieces(address: int, size: int, site: AccessSite) -> NDArray:
     if size <= 0 or (address | size) % PIECE:
         message = f"a bulk copy has {size} bytes at {address:#x}; both must be multiples of {PIECE}"
         raise MemoryAccessError(message, site.line)
     return np.arange(address, address + size, PIECE)
 
 
-def _mbarriers(strand: Strand, site: Site, target: int, pointer: int, mask: int) -> list[Mbarrier]:
+def _mbarriers(strand: Strand, site: AccessSite, target: int, pointer: int, mask: int) -> list[Mbarrier]:
     """The mbarrier in each block that a load writes to. A `mask` of -1 is no multicast."""
     blocks = strand.cluster.blocks
     if mask == -1:
-        mbarrier = Mbarrier.at(strand, pointer, site)
-        if mbarrier.block is not shared_target(strand, target, site)[0]:
+        mbarrier = access.mbarrier_at(strand, pointer, site)
+        if mbarrier.rank != access.shared_target(strand, target, site)[0].rank:
             raise KernelError("a copy's mbarrier must be in the block that it writes to", site.line)
         return [mbarrier]
     if not 0 < mask < 1 << len(blocks):
@@ -132,14 +128,14 @@ def _mbarriers(strand: Strand, site: Site, target: int, pointer: int, mask: int)
         raise KernelError(message, site.line)
     address = pointer % (1 << RANK_SHIFT)
     ranks = [rank for rank in range(len(blocks)) if mask >> rank & 1]
-    return [Mbarrier.at(strand, rank + 1 << RANK_SHIFT | address, site) for rank in ranks]
+    return [access.mbarrier_at(strand, rank + 1 << RANK_SHIFT | address, site) for rank in ranks]
 
 
-Fetch = Callable[[Agent, Registers, int, list[int]], tuple[Array, Array]]
+Fetch = Callable[[Strand, Agent, Registers, int, list[int]], tuple[NDArray, NDArray]]
 
 
 def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
-    """`fetch(agent, registers, shared address, operands)` gives a load's pieces and their bytes."""
+    """`fetch(strand, agent, registers, shared address, operands)` gives the pieces and bytes."""
     fixed = op.operand("dstMem"), op.operand("mbar")
     predicate, multicast = op.operand("predicate", True), op.operand("multicastMask")
     site, signal = op.site("writes"), op.site("signals")
@@ -149,20 +145,20 @@ def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
         copies = []
         for lane, row in strand.each_lane(r[predicate], mask, *[r[x] for x in (*fixed, *operands)]):
             mbarriers = _mbarriers(strand, site, row[1], row[2], row[0])
-            if not all(
-                mbarrier.is_usable(strand, np.array([lane]), signal) for mbarrier in mbarriers
-            ):
+            team = strand.team_of(lane)
+            if not all(mbarrier.is_usable(strand, team, signal) for mbarrier in mbarriers):
                 return RETRY
-            copies.append((lane, mbarriers, row[1] % (1 << RANK_SHIFT), row[3:]))
-        for lane, mbarriers, address, values in copies:
-            agents = [strand.async_agent(mbarrier.actor, lane) for mbarrier in mbarriers]
-            own = [
-                agent for agent, m in zip(agents, mbarriers, strict=True) if m.block is strand.block
-            ]
-            pieces, data = fetch((own or agents)[0], r, address, values)
-            for agent, mbarrier in zip(agents, mbarriers, strict=True):
-                mbarrier.block.shared.write(agent, site, pieces, data)
-                mbarrier.deliver(strand, lane, data.size, site)
+            copies.append((team, mbarriers, row[1] % (1 << RANK_SHIFT), row[3:]))
+        model = strand.model
+        for team, mbarriers, address, values in copies:
+            nearest = min(mbarriers, key=lambda mbarrier: mbarrier.rank != team.rank)
+            pieces, data = fetch(strand, Agent(team, nearest.actor, True), r, address, values)
+            for mbarrier in mbarriers:
+                rank, agent = mbarrier.rank, Agent(team, mbarrier.actor, is_async=True)
+                access.write(strand, agent, site, strand.cluster.blocks[rank].shared, pieces, data)
+                access.check(strand, model.must_outlive(rank, mbarrier.actor, site, address))
+                model.release_by_copy(team, mbarrier.phase.released)
+                mbarrier.deliver(data.size, site)
         return None
 
     return step
@@ -176,7 +172,7 @@ def _mode(op: Op) -> str:
 
 def _covered(
     strand: Strand,
-    site: Site,
+    site: AccessSite,
     tensor_map: TensorMap,
     mode: str,
     corner: list[int],
@@ -206,10 +202,10 @@ def _load_box(op: Op) -> Step:
     descriptor, site, mode = op.operand("tmaDescriptor"), op.site("reads"), _mode(op)
     offsets, coordinates = op.variadic("im2colOffsets")[::-1], op.variadic("coordinates")[::-1]
 
-    def fetch(agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[Array, Array]:
+    def fetch(strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[NDArray, NDArray]:
         rank = len(coordinates)
-        box = _covered(agent.strand, site, r[descriptor], mode, values[:rank], values[rank:])
-        return _tile_pieces(box.map, address, box.size, site), box.read(agent, site)
+        box = _covered(strand, site, r[descriptor], mode, values[:rank], values[rank:])
+        return _tile_pieces(box.map, address, box.size, site), box.read(strand, agent, site)
 
     return _loads(op, coordinates + offsets, fetch)
 
@@ -218,23 +214,22 @@ def _load_box(op: Op) -> Step:
 def _load_bytes(op: Op) -> Step:
     site = op.site("reads")
 
-    def fetch(agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[Array, Array]:
+    def fetch(strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[NDArray, NDArray]:
         source, size = values
-        data = load_bytes(agent, site, _plain_pieces(source, size, site), PIECE, PIECE)
+        data = access.load_bytes(strand, agent, site, _plain_pieces(source, size, site), PIECE, PIECE)
         return _plain_pieces(address, size, site), data
 
     return _loads(op, [op.operand("srcMem"), op.operand("size")], fetch)
 
 
-def _start_store(strand: Strand, lane: int, site: Site, pieces: Array) -> tuple[Agent, Array]:
+def _start_store(strand: Strand, lane: int, site: AccessSite, pieces: NDArray) -> tuple[Agent, NDArray]:
     """Read a store's source. Return the agent that writes its target, and the bytes."""
-    block: Block = strand.block
-    warp = int(strand.warps[lane])
-    reader = strand.async_agent(block.actor(Kind.STORE_READ, warp), lane)
-    block.visit(reader.actors, site.bits, int(pieces[0]))
-    block.store_groups.setdefault(int(strand.threads[lane]), [])
-    data = block.shared.read(reader, site, pieces, PIECE)
-    return strand.async_agent(block.actor(Kind.STORE_WRITE, warp), lane), data
+    block, team, thread = strand.block, strand.team_of(lane), int(strand.threads[lane])
+    reader = Agent(team, block.first_actor(Kind.STORE_READ) + thread, is_async=True)
+    access.check(strand, strand.model.must_outlive(block.rank, reader.actors, site, int(pieces[0])))
+    block.store_groups.setdefault(thread, [])
+    data = access.read(strand, reader, site, block.shared, pieces, PIECE)
+    return Agent(team, block.first_actor(Kind.STORE_WRITE) + thread, is_async=True), data
 
 
 @handles("nvvm.cp.async.bulk.tensor.global.shared.cta", "nvvm.cp.async.bulk.tensor.reduce")
@@ -245,7 +240,7 @@ def _store_box(op: Op) -> Step:
     if kind and kind not in _REDUCTIONS:
         raise op.unsupported(f"TMA's {kind} reduction")
     read = op.site("reads")
-    write = op.site("atomically updates", atomic=True) if kind else op.site("writes")
+    write = op.site("atomically updates", Ordering(Scope.GPU)) if kind else op.site("writes")
 
     def step(strand: Strand, r: Registers) -> None:
         for lane, (address, *corner) in strand.each_lane(r[predicate], *[r[x] for x in operands]):
@@ -262,11 +257,12 @@ def _store_box(op: Op) -> Step:
                     view.name, view.shape, view.strides, box.item, stored_to=True, line=write.line
                 )
             if kind:
-                box.memory.note_read(agent, write, box.addresses(PIECE), PIECE)
+                strand.grid.changes += 1
+                access.note(strand, agent, write, box.memory, box.addresses(PIECE), PIECE)
                 values = box.clip(data).view(view.dtype.numpy).ravel()
                 atomics.apply(box.memory, box.addresses(box.item), _REDUCTIONS[kind], values)
             else:
-                box.memory.write(agent, write, box.addresses(PIECE), box.clip(data))
+                access.write(strand, agent, write, box.memory, box.addresses(PIECE), box.clip(data))
 
     return step
 
@@ -279,7 +275,7 @@ def _store_bytes(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         for lane, (target, source, size) in strand.each_lane(True, *[r[x] for x in operands]):
             agent, data = _start_store(strand, lane, read, _plain_pieces(source, size, read))
-            store_bytes(agent, write, _plain_pieces(target, size, write), data, PIECE)
+            access.store_bytes(strand, agent, write, _plain_pieces(target, size, write), data, PIECE)
 
     return step
 
@@ -293,7 +289,7 @@ def _store_groups(strand: Strand) -> list[tuple[int, list[int]]]:
 def _commit(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         for _, groups in _store_groups(strand):
-            groups.append(strand.cluster.run.time.tick())
+            groups.append(strand.grid.time.tick())
 
     return step
 
@@ -307,7 +303,6 @@ def _wait(op: Op) -> Step:
         block = strand.block
         for thread, groups in _store_groups(strand):
             for kind in kinds if len(groups) > pending else ():
-                row, actor = block.first_row + (thread >> 5), block.actor(kind, thread >> 5)
-                strand.cluster.clocks.learn(row, actor, groups[-1 - pending])
+                strand.model.wait_for_own(block.first_actor(kind) + thread, groups[-1 - pending])
 
     return step

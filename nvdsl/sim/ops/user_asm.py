@@ -13,7 +13,7 @@ from nvdsl.core.errors import KernelError
 from nvdsl.core.simulations import Simulation
 from nvdsl.sim.machine.decode import Op, Registers, Step
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.values import Array, spread
+from nvdsl.sim.values import NDArray, spread
 
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.ALL}
 
@@ -59,8 +59,8 @@ def simulated(op: Op, text: str) -> Step:
 
 
 def _call(
-    function: Simulation, arguments: Sequence[Array], results: Sequence[DType], lanes: int
-) -> list[Array]:
+    function: Simulation, arguments: Sequence[NDArray], results: Sequence[DType], lanes: int
+) -> list[NDArray]:
     """Once for all threads; or once for each, if the function takes only single numbers."""
     if arguments and results and lanes > 1:
         with suppress(Exception):  # a true fault is raised again below
@@ -85,7 +85,7 @@ def _split(returned: object, count: int) -> Sequence[object]:
     return parts
 
 
-def _converted(part: object, dtype: DType) -> Array:
+def _converted(part: object, dtype: DType) -> NDArray:
     """Integers wrap, as in a register."""
     if isinstance(part, int) and dtype.is_integer:
         part = np.uint64(part % 2**64)

@@ -12,14 +12,14 @@ from nvdsl.sim.machine.accumulators import moving
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.values import Array, element, reinterpret, spread, stack
+from nvdsl.sim.values import NDArray, element, reinterpret, spread, stack
 
 
 def _lanes(value: Any) -> int:
     return int(value.shape[-1]) if value.ndim else 1
 
 
-def _with_rows(vector: Array, rows: Any, value: Any) -> Array:
+def _with_rows(vector: NDArray, rows: Any, value: Any) -> NDArray:
     changed = np.repeat(vector, max(_lanes(value) // _lanes(vector), 1), axis=1)
     changed[rows] = value
     return changed
@@ -40,7 +40,7 @@ def _position_mask(op: Op) -> Any:
     """A function from a run-time position to a `[length, lanes]` mask."""
     length, line = op.length(op.operand_type(len(op.operands) - 2)) or 1, op.line
 
-    def mask(position: Any) -> Array:
+    def mask(position: Any) -> NDArray:
         chosen = np.arange(length)[:, None] == position
         if not chosen.any(axis=0).all():
             raise MemoryAccessError(f"an index is outside a vector of {length} elements", line)
@@ -56,7 +56,7 @@ def _extract(op: Op) -> Step:
         return op.moves(lambda vector: element(vector, position))
     mask = _position_mask(op)
 
-    def pick(vector: Array, position: Any) -> Any:
+    def pick(vector: NDArray, position: Any) -> Any:
         lanes = max(_lanes(vector), _lanes(position))
         return element(spread(vector, lanes).T[spread(mask(position), lanes).T][None], 0)
 
@@ -104,7 +104,7 @@ def _insert_slice(op: Op) -> Step:
     return op.moves(lambda part, vector: _with_rows(vector, slice(start, start + len(part)), part))
 
 
-def _concatenate(a: Array, b: Array) -> Array:
+def _concatenate(a: NDArray, b: NDArray) -> NDArray:
     lanes = max(_lanes(a), _lanes(b))
     return np.concatenate([spread(a, lanes), spread(b, lanes)])
 
@@ -132,7 +132,7 @@ def _reduction(op: Op) -> Step:
     kind = op.word("kind")
     combine = BINARY[kind if kind in BINARY else kind + ("i" if op.dtype().kind in "ib" else "f")]
 
-    def total(vector: Array, *start: Any) -> Any:
+    def total(vector: NDArray, *start: Any) -> Any:
         return reduce(combine, [*start, *(element(vector, row) for row in range(len(vector)))])
 
     return op.computes(total)

@@ -11,15 +11,16 @@ import numpy as np
 from nvdsl.core.errors import KernelError
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory import spaces as memory
-from nvdsl.sim.memory.clocks import Agent
+from nvdsl.sim import access
+from nvdsl.sim.machine.undefined import Cause, make_undefined, marks_of, set_marks, using
+from nvdsl.sim.memory.conflicts import Agent
+from nvdsl.sim.memory.spaces import JUNK
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.reports import strand_text
-from nvdsl.sim.values import Array, spread, stack, uniform, varies
+from nvdsl.sim.values import NDArray, spread, stack, uniform, varies
 
 
 def collective(
-    op: Op, what: str, action: Callable[[Strand, Registers], None], mask: int | None = None
+    op: Op, what: str, action: Step, mask: int | None = None
 ) -> Step:
     """Run `action` once the strand holds the lanes in the register `mask`, or whole warps."""
     pc = op.decoder.next_step
@@ -31,28 +32,25 @@ def collective(
             needed = np.unique(((strand.warps << 5)[:, None] + np.arange(32))[named])
             if signal := strand.gather(pc, needed[needed < strand.block.size], what):
                 return signal
-        action(strand, r)
-        return None
+        return action(strand, r)
 
     return step
 
 
-def _converge(strand: Strand, r: Registers) -> None:
-    strand.cluster.clocks.sync_warps(strand)
-
-
 @handles("nvvm.bar.warp.sync")
 def _sync_warp(op: Op) -> Step:
-    return collective(op, "a warp barrier", _converge, op.operands[0])
+    def action(strand: Strand, r: Registers) -> None:
+        strand.model.sync_warps(strand.team)
+
+    return collective(op, "a warp barrier", action, op.operands[0])
 
 
-def _from_lanes(strand: Strand, value: Any, sources: Array) -> Any:
+def _from_lanes(strand: Strand, value: Any, sources: NDArray) -> Any:
     """Each lane's copy of `value` in lane `sources` of its warp. An absent lane gives junk."""
-    _converge(strand, [])
     if not varies(value) or value.shape[-1] != strand.size:
         return value
     by_thread = np.full(
-        (*value.shape[:-1], (strand.block.size + 31 & -32) * value.itemsize), 0xFF, np.uint8
+        (*value.shape[:-1], (strand.block.size + 31 & -32) * value.itemsize), JUNK, np.uint8
     )
     table = by_thread != 0 if value.dtype.kind == "b" else by_thread.view(value.dtype)
     table[..., strand.columns] = value
@@ -60,7 +58,34 @@ def _from_lanes(strand: Strand, value: Any, sources: Array) -> Any:
     return uniform(moved) if value.dtype.kind == "i" else moved
 
 
-def _source_lanes(kind: str, lane: Array, offset: Any, control: Any) -> tuple[Array, Array]:
+def _moves_marks(op: Op, value: int, out: int) -> Callable[[Strand, NDArray], int | None]:
+    """A shuffle moves what is undefined too, and takes that from any lane which is absent."""
+    causes = op.decoder.code.causes
+    cause = causes.add(
+        Cause(
+            KernelError,
+            "use of an undefined value",
+            op.line,
+            "a shuffle takes it from a lane that has exited or does not exist",
+            "Keep every lane until after the shuffle, with a neutral value if need be, or discard "
+            "what such a lane gives with nv.where().",
+        )
+    )
+    op.rule = using([x for x in op.operands if x != value], causes, op.line)
+
+    def move(strand: Strand, sources: NDArray) -> int | None:
+        if strand.block.undefined:
+            moved = _from_lanes(strand, marks_of(strand, value), sources)
+            set_marks(strand, out, np.maximum(spread(moved, strand.size), 0))
+        if strand.has_whole_warps and strand.size % 32 == 0:
+            return None
+        absent = ~np.isin(strand.threads & -32 | sources, strand.threads)
+        return make_undefined(strand, out, absent, cause) if absent.any() else None
+
+    return move
+
+
+def _source_lanes(kind: str, lane: NDArray, offset: Any, control: Any) -> tuple[NDArray, NDArray]:
     """The lane that `shfl.sync` reads, and whether that is in range."""
     offset, segment = offset & 31, control >> 8 & 31
     limit = lane & segment | control & 31 & ~segment
@@ -74,29 +99,16 @@ def _source_lanes(kind: str, lane: Array, offset: Any, control: Any) -> tuple[Ar
     return np.where(valid, source, lane), valid
 
 
-def _require_partners(strand: Strand, sources: Array, line: Any) -> None:
-    """Other shuffles may discard what they read, but a butterfly is a reduction."""
-    absent = ~np.isin(strand.threads & -32 | sources, strand.threads)
-    if absent.any():
-        lane = int(absent.argmax())
-        raise KernelError(
-            f"{strand_text(strand, lane)} shuffles with lane {sources[lane]}, which has exited or "
-            "does not exist; keep every lane in a reduction, with a neutral value if need be",
-            line,
-        )
-
-
 @handles("nvvm.shfl.sync")
 def _shfl(op: Op) -> Step:
     (mask, value, offset, control), out, kind = op.operands, op.result, op.word("kind")
-    with_validity = op.has("return_value_and_is_valid")
+    with_validity, move_marks = op.has("return_value_and_is_valid"), _moves_marks(op, value, out)
 
-    def action(strand: Strand, r: Registers) -> None:
+    def action(strand: Strand, r: Registers) -> int | None:
         sources, valid = _source_lanes(kind, strand.threads & 31, r[offset], r[control])
-        if kind == "bfly" and not strand.has_whole_warps:
-            _require_partners(strand, sources, op.line)
         moved = _from_lanes(strand, r[value], sources)
         r[out] = (moved, valid) if with_validity else moved
+        return move_marks(strand, sources)
 
     return collective(op, "a shuffle", action, mask)
 
@@ -105,20 +117,22 @@ def _shfl(op: Op) -> Step:
 def _shuffle(op: Op) -> Step:
     (value, offset, width), (out, validity) = op.operands, op.results
     kind, mask = op.word("mode").replace("xor", "bfly"), op.decoder.new_register()
+    move_marks = _moves_marks(op, value, out)
 
     def make_mask(strand: Strand, r: Registers) -> None:
         r[mask] = (np.int64(1) << r[width]) - 1
 
-    def action(strand: Strand, r: Registers) -> None:
+    def action(strand: Strand, r: Registers) -> int | None:
         control = 32 - r[width] if kind == "up" else r[width] - 1
         sources, r[validity] = _source_lanes(kind, strand.threads & 31, r[offset], control)
         r[out] = _from_lanes(strand, r[value], sources)
+        return move_marks(strand, sources)
 
     op.decoder.add(make_mask, op.line)
     return collective(op, "a shuffle", action, mask)
 
 
-def _ballot(strand: Strand, predicate: Any, mask: Any) -> Array:
+def _ballot(strand: Strand, predicate: Any, mask: Any) -> NDArray:
     bits = spread(predicate, strand.size).astype(np.int64) << (strand.threads & 31)
     return np.bincount(strand.warps, bits).astype(np.int64)[strand.warps] & mask  # type: ignore[no-any-return]
 
@@ -131,7 +145,6 @@ def _vote(op: Op) -> Step:
         ayes, voters = _ballot(strand, r[predicate], r[mask]), _ballot(strand, True, r[mask])
         answers = {"any": ayes != 0, "all": ayes == voters, "ballot": ayes.astype(np.int32)}
         r[out] = uniform(answers["all"] | ~answers["any"] if kind == "uni" else answers[kind])
-        _converge(strand, r)
 
     return collective(op, "a vote", action, mask)
 
@@ -143,7 +156,6 @@ def _elect(op: Op) -> Step:
     def action(strand: Strand, r: Registers) -> None:
         members = _ballot(strand, True, r[mask])
         r[out] = members & -members == 1 << (strand.threads & 31)
-        _converge(strand, r)
 
     return collective(op, "elect.sync", action, mask)
 
@@ -164,20 +176,19 @@ def _redux(op: Op) -> Step:
         for team in np.unique(teams):
             result[teams == team] = reduce(combine, values[teams == team])
         r[out] = uniform(result)
-        _converge(strand, r)
 
     return collective(op, "redux.sync", action, mask)
 
 
-def _matrix_rows(strand: Strand, pointer: Any, count: int, line: Any) -> tuple[Agent, Array]:
+def _matrix_rows(strand: Strand, pointer: Any, count: int, line: Any) -> tuple[Agent, NDArray]:
     """The lanes that give the address of a row of `count` 8x8 matrices, and the addresses."""
     if strand.size % 32:
         raise KernelError("ldmatrix and stmatrix need all 32 lanes of a warp", line)
-    addresses = memory.lane_addresses(strand, pointer)
+    addresses = access.lane_addresses(strand, pointer)
     if count == 4:
         return strand.agent, addresses
     lanes = (strand.threads & 31 < 8 * count).nonzero()[0]
-    return memory.agent_of_lanes(strand.agent, lanes), addresses[lanes]
+    return strand.model.agent_of_lanes(strand.agent, lanes), addresses[lanes]
 
 
 @handles("nvvm.ldmatrix")
@@ -187,7 +198,7 @@ def _load_matrix(op: Op) -> Step:
 
     def action(strand: Strand, r: Registers) -> None:
         agent, addresses = _matrix_rows(strand, r[pointer], count, site.line)
-        data = memory.load_bytes(agent, site, addresses, 16, 16)
+        data = access.load_bytes(strand, agent, site, addresses, 16, 16)
         matrices = data.view(np.uint16).reshape(-1, count, 8, 8)
         matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
         registers = np.ascontiguousarray(matrices).view(np.int32).reshape(count, -1)
@@ -207,6 +218,6 @@ def _store_matrix(op: Op) -> Step:
         matrices = registers.view(np.uint16).reshape(count, -1, 8, 8)
         matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
         data = np.ascontiguousarray(matrices).view(np.uint8).reshape(-1, 16)
-        memory.store_bytes(agent, site, addresses, data, 16)
+        access.store_bytes(strand, agent, site, addresses, data, 16)
 
     return collective(op, "stmatrix", action)

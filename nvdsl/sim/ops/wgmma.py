@@ -19,12 +19,14 @@ from nvdsl.core.errors import KernelError
 from nvdsl.sim.machine.accumulators import data_of, moving
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory.clocks import Agent, Site
-from nvdsl.sim.memory.spaces import PIECE, as_bytes
+from nvdsl.sim import access
+from nvdsl.sim.memory.actors import AccessSite
+from nvdsl.sim.memory.conflicts import Agent
+from nvdsl.sim.memory.spaces import PIECE
 from nvdsl.sim.memory.swizzle import operand_pieces
 from nvdsl.sim.ops.asm import asm_text, handles_asm
 from nvdsl.sim.ops.sync import whole_warpgroup
-from nvdsl.sim.values import RAW, Array, Pending, stack, uniform, varies
+from nvdsl.sim.values import RAW, NDArray, Pending, as_bytes, stack, uniform, varies
 
 _TYPES: dict[str, Any] = {
     "f16": np.float16,
@@ -42,12 +44,12 @@ _TEXT = re.compile(
 
 
 @cache
-def _values_by_bits(name: str) -> Array:
+def _values_by_bits(name: str) -> NDArray:
     size = np.dtype(_TYPES[name]).itemsize
     return np.arange(256**size).astype(RAW[size]).view(_TYPES[name]).astype(np.float32)
 
 
-def as_floats(data: Array, name: str) -> Array:
+def as_floats(data: NDArray, name: str) -> NDArray:
     """Bytes of the PTX type `name` as f32, which holds each of them exactly."""
     if name == "tf32":  # the tensor cores ignore the low 13 bits
         return (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
@@ -55,13 +57,13 @@ def as_floats(data: Array, name: str) -> Array:
     return table.take(data.view(np.uint16) if len(table) > 256 else data)
 
 
-def _from_fragment(registers: Array) -> Array:
+def _from_fragment(registers: NDArray) -> NDArray:
     """A's `[64, 32]` bytes. Thread `32 warp + 4 row + quad` has registers `2 k_half + row_half`."""
     parts = as_bytes(registers, hopper.WARPGROUP_SIZE).reshape(4, 8, 4, 2, 2, 4)
     return parts.transpose(0, 4, 1, 3, 2, 5).reshape(hopper.WGMMA_M, hopper.WGMMA_K_BYTES)
 
 
-def _to_fragment(transposed: Array) -> Array:
+def _to_fragment(transposed: NDArray) -> NDArray:
     """D from `[N, 64]` to `[N / 2, 128]`.
 
     Row `16 warp + 8 half + row` and column `8 tile + 2 quad + odd` is register
@@ -79,11 +81,11 @@ class Multiply:
     transpose_a: bool
     transpose_b: bool
     sign: int
-    site: Site
+    site: AccessSite
 
     def _operand(
-        self, agent: Agent, descriptor: Any, extent: int, name: str, mn_major: bool
-    ) -> Array:
+        self, strand: Strand, descriptor: Any, extent: int, name: str, mn_major: bool
+    ) -> NDArray:
         """`[extent, K]`"""
         descriptor = uniform(descriptor)
         if varies(descriptor):
@@ -95,22 +97,23 @@ class Multiply:
                 "the simulator does not know a descriptor's base offset", self.site.line
             )
         pieces = operand_pieces(int(descriptor), extent, mn_major=mn_major)
-        values = as_floats(agent.strand.block.shared.read(agent, self.site, pieces, PIECE), name)
+        agent = Agent(strand.team, strand.warpgroup.actor, is_async=True)
+        data = access.read(strand, agent, self.site, strand.block.shared, pieces, PIECE)
+        values = as_floats(data, name)
         return values.reshape(-1, extent).T if mn_major else values.reshape(extent, -1)
 
     def issue(self, strand: Strand, accumulator: Any, a: Any, b: Any, accumulate: Any) -> Pending:
-        group, clocks = strand.warpgroup, strand.cluster.clocks
+        group = strand.warpgroup
         in_registers = a.ndim == 2
         if not group.fenced and (type(accumulator) is not Pending or in_registers):
             what = "its A operand" if in_registers else "its accumulator"
             message = f"a wgmma needs a wgmma.fence after other instructions have written {what}"
             raise KernelError(message, self.site.line)
-        agent = Agent(strand, group.actor, -1, clocks.common(strand), 0)
         if in_registers:
             left = as_floats(_from_fragment(a), self.a_type)
         else:
-            left = self._operand(agent, a, hopper.WGMMA_M, self.a_type, self.transpose_a)
-        right = self._operand(agent, b, self.n, self.b_type, self.transpose_b)
+            left = self._operand(strand, a, hopper.WGMMA_M, self.a_type, self.transpose_a)
+        right = self._operand(strand, b, self.n, self.b_type, self.transpose_b)
         old = data_of(accumulator)
         # A sum of 32 products of 8-bit integers is below 2^24, so f32 holds it exactly.
         result = _to_fragment(right @ (left.T * self.sign)).astype(old.dtype, copy=False)
@@ -125,8 +128,8 @@ class Multiply:
 
 
 def _by_warpgroup(op: Op, what: str, action: Step) -> Step:
-    pc = op.decoder.next_step
-    return lambda strand, r: whole_warpgroup(strand, pc, what) or action(strand, r)
+    pc, line = op.decoder.next_step, op.line
+    return lambda strand, r: whole_warpgroup(strand, pc, what, line) or action(strand, r)
 
 
 @handles_asm("wgmma.mma_async")
@@ -180,15 +183,9 @@ def _fence(op: Op) -> Step:
 @handles("nvvm.wgmma.commit.group.sync.aligned")
 def _commit(op: Op) -> Step:
     def action(strand: Strand, r: Registers) -> None:
-        group, clocks = strand.warpgroup, strand.cluster.clocks
-        clock = clocks.blank()
-        if group.issued > group.committed:
-            # The group cannot finish before all four warps have issued it. That is why one
-            # thread may release a buffer for its whole warpgroup.
-            clocks.release(strand, clock)
-            clock[group.actor] = clocks.time.tick()
+        group = strand.warpgroup
         group.committed = group.issued
-        group.groups.append((group.issued, clock))
+        group.groups.append((group.issued, strand.grid.time.tick()))
 
     return _by_warpgroup(op, "wgmma.commit_group", action)
 
@@ -198,15 +195,15 @@ def _wait(op: Op) -> Step:
     pending, line = op.attribute("group").value, op.line
 
     def action(strand: Strand, r: Registers) -> None:
-        group, clocks = strand.warpgroup, strand.cluster.clocks
+        group = strand.warpgroup
         while len(group.groups) > pending:
-            last, clock = group.groups.popleft()
-            clocks.acquire(strand, clock)
+            # Each thread learns that the whole warpgroup's multiplies are over, and no more.
+            last, time = group.groups.popleft()
+            strand.model.wait_for(strand.team, group.actor, time)
             for number in range(group.retired + 1, last + 1):
                 del group.lines[number]
                 group.fenced = False
             group.retired = last
         group.last_wait = line, pending
-        clocks.sync_warps(strand)
 
     return _by_warpgroup(op, "wgmma.wait_group", action)

@@ -9,13 +9,15 @@ import numpy as np
 from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.core.program import PixelBox, TensorMap
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.memory.clocks import Agent, Site
+from nvdsl.sim import access
+from nvdsl.sim.memory.actors import AccessSite
+from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE
-from nvdsl.sim.values import RAW, Array
+from nvdsl.sim.values import RAW, NDArray
 
 
 @lru_cache(maxsize=256)
-def _walk(box: PixelBox, extents: tuple[int, ...], start: tuple[int, ...], count: int) -> Array:
+def _walk(box: PixelBox, extents: tuple[int, ...], start: tuple[int, ...], count: int) -> NDArray:
     """`[count, axes]` positions, image first. An axis that leaves the box carries into the next."""
     position, visited = list(start), []
     for _ in range(count):
@@ -36,7 +38,7 @@ class Column:
     def __init__(
         self,
         strand: Strand,
-        site: Site,
+        site: AccessSite,
         tensor_map: TensorMap,
         corner: list[int],
         offsets: list[int],
@@ -66,26 +68,26 @@ class Column:
         self.channels = slice(low - channel, high - channel)
         self.extents = [len(self.rows), max(high - low, 0)]
         self.is_empty = 0 in self.extents
-        self.memory = strand.cluster.run.allocation(view.address, site)
+        self.memory = strand.grid.allocation(view.address, site)
         self.starts = view.address + (pixels[self.rows] @ view.strides[:-1] + low) * self.item
         if not self.is_empty:
             end = int(self.starts.max()) + self.extents[1] * self.item
-            self.memory.check_range(strand, site, int(self.starts.min()), end)
+            access.check_range(strand, site, self.memory, int(self.starts.min()), end)
 
-    def addresses(self, unit: int) -> Array:
+    def addresses(self, unit: int) -> NDArray:
         """Of every `unit` bytes that lie inside the tensor, pixel by pixel."""
         return (self.starts[:, None] + np.arange(0, self.extents[1] * self.item, unit)).ravel()
 
-    def read(self, agent: Agent, site: Site) -> Array:
+    def read(self, strand: Strand, agent: Agent, site: AccessSite) -> NDArray:
         """The whole column as `[pieces, 16]` bytes, with zeros for what the tensor lacks."""
         data = np.zeros(self.shape, RAW[self.item])
         if not self.is_empty:
             unit = self.item if self.extents[1] * self.item % PIECE else PIECE
-            found = self.memory.read(agent, site, self.addresses(unit), unit)
+            found = access.read(strand, agent, site, self.memory, self.addresses(unit), unit)
             data[self.rows, self.channels] = found.reshape(len(self.rows), -1).view(data.dtype)
         return data.view(np.uint8).reshape(-1, PIECE)
 
-    def clip(self, pieces: Array) -> Array:
+    def clip(self, pieces: NDArray) -> NDArray:
         """Those of a whole column's `pieces` that lie inside the tensor."""
         data = pieces.view(RAW[self.item]).reshape(self.shape)[self.rows, self.channels]
         return np.ascontiguousarray(data).view(np.uint8).reshape(-1, PIECE)

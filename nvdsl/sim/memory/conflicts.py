@@ -1,0 +1,291 @@
+"""Which earlier accesses a new one conflicts with, and is not ordered after.
+
+Each check is a quick test that passes nearly every access of a correct kernel, and then PTX's
+exact rule for the stamps that are left.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nvdsl.sim.memory.actors import ACTOR, TIME_SHIFT, AccessSite, Scope, Sites
+from nvdsl.sim.memory.clocks import PROXIES, Clocks, Plane, Team
+from nvdsl.sim.memory.history import History
+from nvdsl.sim.memory.shadow import REPEATED_WRITES, Shadow, Use
+from nvdsl.sim.memory.spaces import Memory
+from nvdsl.sim.values import NDArray
+
+_PLAIN_READS = Use(writes=False)
+
+
+@dataclass(slots=True)
+class Agent:
+    """Who makes an access: each lane of a team, or in the async proxy one actor for all of it."""
+
+    team: Team
+    actors: int | NDArray
+    is_async: bool = False
+
+
+@dataclass(slots=True)
+class Access:
+    agent: Agent
+    site: AccessSite
+    memory: Memory
+    addresses: NDArray
+    size: int
+    # Of a plain write: which lanes alter what is there.
+    changes: Callable[[], NDArray] | None = None
+
+    def of_lanes(self, agent: Agent, lanes: NDArray, addresses: NDArray, size: int) -> Access:
+        changes = self.changes
+        own_changes = (lambda: changes()[lanes]) if changes else None
+        return replace(self, agent=agent, addresses=addresses, size=size, changes=own_changes)
+
+
+class Conflicts(NamedTuple):
+    """Earlier accesses, with the cell and the lane of the new access that each meets."""
+
+    stamps: NDArray
+    cells: NDArray
+    lanes: NDArray
+
+    def where(self, chosen: NDArray) -> Conflicts | None:
+        if not np.count_nonzero(chosen):
+            return None
+        return Conflicts(self.stamps[chosen], self.cells[chosen], self.lanes[chosen])
+
+
+def _at(stamps: NDArray, cells: NDArray, chosen: NDArray) -> Conflicts:
+    return Conflicts(stamps[chosen], cells[chosen], chosen.nonzero()[1])
+
+
+class Detector:
+    """Checks and records one cluster's accesses."""
+
+    def __init__(self, clocks: Clocks, sites: Sites, *, has_tma: bool) -> None:
+        self._clocks, self._actors, self._time = clocks, clocks.actors, clocks.time
+        self._sites, self._has_tma = sites, has_tma
+
+    def visit(
+        self, access: Access, shadow: Shadow, cells: NDArray, written: NDArray
+    ) -> Conflicts | None:
+        """Record an access unless it races. `written` holds the last writes to its cells."""
+        site, agent = access.site, access.agent
+        stamps = agent.actors | (self._time.now << TIME_SHIFT | site.bits)
+        use = self._use(access)
+        for other, history in shadow.histories.items():
+            if (use.writes or other.writes) and other is not REPEATED_WRITES:
+                if found := self._against_history(access, use, shadow, other, history, cells):
+                    return found
+        found = self._unordered(access, written, cells)
+        if access.changes is not None:
+            return self._write(access, access.changes, shadow, cells, stamps, found)
+        if found:
+            return found
+        if use.writes and (repeated := self._against_repeated(access, shadow, cells)):
+            return repeated
+        self._record(access, use, shadow, cells, stamps)
+        return None
+
+    def _use(self, access: Access) -> Use:
+        site, agent = access.site, access.agent
+        if site.ordering:
+            return Use(site.writes, agent.is_async, site.ordering.scope, site.observes)
+        if access.changes is not None:
+            return REPEATED_WRITES
+        if agent.is_async and access.memory.rank is not None:
+            return Use(False, True, None, False, int(agent.actors))
+        return _PLAIN_READS
+
+    def _write(
+        self,
+        access: Access,
+        changes: Callable[[], NDArray],
+        shadow: Shadow,
+        cells: NDArray,
+        stamps: NDArray,
+        unordered: Conflicts | None,
+    ) -> Conflicts | None:
+        """Writes of one value need no order among themselves, but a new value follows them all."""
+        for found in (unordered, self._against_repeated(access, shadow, cells)):
+            if found and (found := found.where(changes()[found.lanes])):
+                return found
+        if unordered:
+            self._record(access, REPEATED_WRITES, shadow, unordered.cells[None], unordered.stamps)
+        shadow.writes[cells] = stamps
+        if not access.agent.is_async and (shadow.writes.take(cells) != stamps).any():
+            self._record(access, REPEATED_WRITES, shadow, cells, stamps)
+        if shadow.signals is not None:
+            shadow.signals[cells] = 0
+        return None
+
+    def _record(
+        self, access: Access, use: Use, shadow: Shadow, cells: NDArray, stamps: NDArray
+    ) -> None:
+        history = shadow.histories.get(use)
+        if history is None:
+            history = shadow.histories[use] = History(len(shadow.writes), self._time)
+        if use.actor is not None:
+            history.last[cells] = stamps
+            return
+        if use.scope is not None:
+            history.blocks.add((self._clocks.cluster, access.agent.team.rank))
+        if access.memory.rank is None:
+            history.add(cells, stamps, self._time.slice_start << TIME_SHIFT)
+            if history.is_long:
+                history.sort()
+            return
+        history.add(cells, stamps)
+        if use is _PLAIN_READS:
+            if use not in shadow.latest:
+                shadow.latest[use] = np.zeros(self._actors.count, np.int32)
+            shadow.latest[use][access.agent.actors] = self._time.now
+        if history.is_long:
+            history.sort(self._for_any_access(self._clocks.settled(), access.memory, self._has_tma))
+
+    def _for_any_access(self, clock: NDArray, memory: Memory, is_async: bool) -> NDArray:
+        """The times up to which a clock follows threads' accesses to shared memory."""
+        if not is_async:
+            return clock[Plane.VISIBLE]
+        own, peer, _ = clock[PROXIES]
+        return np.where(self._actors.ranks == memory.rank, own, np.minimum(peer, clock[Plane.VISIBLE]))
+
+    def _against_repeated(self, access: Access, shadow: Shadow, cells: NDArray) -> Conflicts | None:
+        if (history := shadow.histories.get(REPEATED_WRITES)) is None:
+            return None
+        return self._unordered_in(access, shadow, REPEATED_WRITES, history, cells)
+
+    def _against_history(
+        self, access: Access, use: Use, shadow: Shadow, other: Use, history: History, cells: NDArray
+    ) -> Conflicts | None:
+        if use.scope is None or other.scope is None or use.is_async != other.is_async:
+            found = self._unordered_in(access, shadow, other, history, cells)
+        else:
+            found = self._out_of_scope(access, min(use.scope, other.scope), shadow, other, cells)
+        if found and other.writes and not other.is_async and not access.agent.is_async:
+            return found.where(~self._are_observed(access, shadow, found))
+        return found
+
+    def _out_of_scope(
+        self, access: Access, scope: Scope, shadow: Shadow, other: Use, cells: NDArray
+    ) -> Conflicts | None:
+        """Atomics need no order where the scope of each holds the other's thread."""
+        history, cluster, rank = shadow.histories[other], self._clocks.cluster, access.agent.team.rank
+        if scope is Scope.GPU or (len(history.blocks) == 1 and (cluster, rank) in history.blocks):
+            return None
+        if not (found := self._unordered_in(access, shadow, other, history, cells)):
+            return None
+        outside = self._time.clusters_of(found.stamps) != cluster
+        if scope is Scope.BLOCK:
+            outside |= self._actors.ranks[found.stamps & ACTOR] != rank
+        return found.where(outside)
+
+    def _are_observed(self, access: Access, shadow: Shadow, writes: Conflicts) -> NDArray:
+        """An atomic write precedes whatever follows an atomic that has read it, however relaxed."""
+        lanes = len(access.addresses)
+        pairs, places = np.unique(writes.cells * lanes + writes.lanes, return_inverse=True)
+        newest = np.zeros(len(pairs), np.int64)
+        for use, history in shadow.histories.items():
+            if use.observes:
+                at, stamps = history.stamps_of(pairs // lanes)
+                threads = access.agent.team.threads[pairs[at] % lanes]
+                follows = self._clocks.follow(threads, Plane.VISIBLE, stamps)
+                np.maximum.at(newest, at[follows], stamps[follows])
+        return writes.stamps <= newest[places]
+
+    def _unordered_in(
+        self, access: Access, shadow: Shadow, use: Use, history: History, cells: NDArray
+    ) -> Conflicts | None:
+        last = history.last.take(cells)
+        if not np.count_nonzero(last):
+            return None
+        found = self._unordered(access, last, cells)
+        if history.crowded is None or not (crowded := history.crowded.take(cells)).any():
+            return found
+        if use in shadow.latest:
+            if found or self._follows_all(access, shadow.latest[use], int(last.max())):
+                return found
+        logged = self._logged(access, history, cells[crowded], crowded.nonzero()[1])
+        if not (others := logged.where(~self._follows(access, logged))):
+            return found
+        return Conflicts(*map(np.append, found, others)) if found else others
+
+    def _follows_all(self, access: Access, latest: NDArray, newest: int) -> bool:
+        """Whether a write follows all reads of a buffer up to the newest of its own cells."""
+        clock = self._clocks.common(access.agent.team)
+        known = self._for_any_access(clock, access.memory, access.agent.is_async)
+        return not (np.minimum(latest, newest >> TIME_SHIFT) > known).any()
+
+    def _logged(self, access: Access, history: History, cells: NDArray, lanes: NDArray) -> Conflicts:
+        """The log of these cells. Of lanes with one clock and one cell, two stand for all."""
+        team = access.agent.team
+        keys = cells
+        if not access.agent.is_async:
+            keys = cells * len(self._clocks.table) + self._clocks.row_of[team.threads[lanes]]
+        firsts = np.unique(keys, return_index=True)[1]
+        if len(firsts) < len(keys):
+            lasts = len(keys) - 1 - np.unique(keys[::-1], return_index=True)[1]
+            firsts = np.union1d(firsts, lasts)
+        places, stamps = history.logged(cells[firsts])
+        return Conflicts(stamps, cells[firsts[places]], lanes[firsts[places]])
+
+    def _unordered(self, access: Access, stamps: NDArray, cells: NDArray) -> Conflicts | None:
+        clocks, agent = self._clocks, access.agent
+        team, actors, times = agent.team, stamps & ACTOR, stamps >> TIME_SHIFT
+        if agent.is_async:
+            clock = clocks.common(team)
+            late = times > clock.take(actors)
+            is_generic = actors < self._actors.generic
+            if np.count_nonzero(is_generic):
+                planes = self._proxy_planes(access.memory, actors)
+                late |= is_generic & (times > clock[planes, actors])
+        else:
+            clocks.rows(team)
+            late = times > clocks.table.take(actors + team.lane_rows * clocks.table[0].size)
+            if np.count_nonzero(late):
+                late &= actors != team.threads
+        if access.memory.rank is None:
+            late |= (times < self._time.slice_start) & (times != 0)
+        if not np.count_nonzero(late):
+            return None
+        found = _at(stamps, cells, late)
+        return found.where(~self._follows(access, found))
+
+    def _proxy_planes(self, memory: Memory, actors: NDArray) -> int | NDArray:
+        if memory.rank is None:
+            return Plane.PROXY_GLOBAL
+        if self._actors.blocks == 1:
+            return Plane.PROXY_OWN
+        return Plane.PROXY_OWN + (self._actors.ranks.take(actors) != memory.rank)
+
+    def knows(self, agent: Agent, planes: int | NDArray, found: Conflicts) -> NDArray:
+        team, stamps = agent.team, found.stamps
+        if not agent.is_async:
+            return self._clocks.follow(team.threads[found.lanes], planes, stamps)
+        if team.size == 1:
+            return self._clocks.follow(team.threads.repeat(len(stamps)), planes, stamps)
+        return stamps >> TIME_SHIFT <= self._clocks.common(team)[planes, stamps & ACTOR]
+
+    def _follows(self, access: Access, found: Conflicts) -> NDArray:
+        """The exact rule."""
+        agent, memory, actors = access.agent, access.memory, found.stamps & ACTOR
+        follows = self.knows(agent, Plane.VISIBLE, found)
+        is_generic = actors < self._actors.generic
+        if agent.is_async:
+            is_fenced = self.knows(agent, self._proxy_planes(memory, actors), found)
+            if memory.rank is None and not is_fenced.all():
+                # A load is over once its value has gone to shared memory, and that has a fence.
+                is_over = self.knows(agent, Plane.PROXY_OWN, found)
+                is_fenced |= is_over & self._sites.feed_shared(found.stamps)
+            follows &= is_fenced | ~is_generic
+        if memory.rank is not None and not access.site.reads and not follows.all():
+            # A proxy fence waits for a thread's accesses to its own block's memory. That makes
+            # them safe to overwrite, though the arrive that hands the buffer back has no scope.
+            is_own = is_generic & (self._actors.ranks[actors] == memory.rank)
+            follows |= is_own & self.knows(agent, Plane.PROXY_OWN, found)
+        return follows

@@ -1,0 +1,402 @@
+"""The PTX memory model, as one object for each cluster that runs.
+
+Ops tell it of every `access`, `release`, `acquire` and `fence`, and it answers with a finding where
+a rule is broken. It goes beyond the letter of PTX only for idioms that NVIDIA's own libraries rest
+on, which docs/debugging.md lists.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+import numpy as np
+
+from nvdsl.sim.memory.actors import (
+    ACTOR,
+    TIME_SHIFT,
+    AccessSite,
+    Actors,
+    Kind,
+    Ordering,
+    Scope,
+    Sites,
+)
+from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, Plane, Snapshot, Team, Time
+from nvdsl.sim.memory.conflicts import Access, Agent, Detector
+from nvdsl.sim.memory.diagnosis import AtomicsSeen, Diagnosis
+from nvdsl.sim.memory.findings import (
+    EarlyAccess,
+    EarlyEntry,
+    EarlyExit,
+    Finding,
+    OutOfRange,
+    Unwritten,
+)
+from nvdsl.sim.memory.overlap import Overlap
+from nvdsl.sim.memory.shadow import WIDEST_CELL, Shadow
+from nvdsl.sim.memory.signals import Receiver, Signal, Signals, chained, lanes_by_node
+from nvdsl.sim.memory.spaces import Allocation
+from nvdsl.sim.values import NDArray
+
+
+class Space(Enum):
+    """What a proxy fence covers."""
+
+    OWN_SHARED = auto()
+    CLUSTER_SHARED = auto()
+    GLOBAL = auto()
+
+
+@dataclass
+class LaunchOrder:
+    """What the models of a launch's clusters share."""
+
+    actors: Actors
+    sites: Sites
+    has_fences: bool
+    has_tma: bool
+    overlap: Overlap | None  # of an `early_launch` kernel
+    time: Time = field(default_factory=Time)
+    signals: Signals = field(default_factory=Signals)
+    atomics_seen: AtomicsSeen = field(default_factory=AtomicsSeen)
+
+    @cached_property
+    def has_observers(self) -> bool:
+        return self.sites.any_observes
+
+
+@dataclass(slots=True)
+class Arrivals:
+    """What has been released to one phase of a barrier, on which the threads of `rank` wait."""
+
+    rank: int | None  # None for the cluster's barrier
+    near: Clock  # for any wait
+    far: Clock | None = None  # from other blocks, for a wait with the scope of the cluster
+
+
+class MemoryModel:
+    def __init__(self, order: LaunchOrder, cluster: int) -> None:
+        self.actors, self.time, self._order = order.actors, order.time, order
+        planes = Plane.COUNT if order.has_fences else Plane.FENCED
+        self._clocks = Clocks(order.actors, planes, order.time, cluster)
+        self._detector = Detector(self._clocks, order.sites, has_tma=order.has_tma)
+        self._diagnosis = Diagnosis(self._clocks, self._detector, order.sites, order.atomics_seen)
+        self._receiver = Receiver(order.signals, self._clocks)
+        self._has_fenced = False
+        self._snapshot: tuple[Team, int, Snapshot] | None = None
+        # By rank: each actor's last access that the block must outlive, as its stamp and address.
+        self._outlives: dict[int, NDArray] = {}
+        self._exited: set[int] = set()
+        self.team = self._clocks.team
+
+    def subteam(self, team: Team, lanes: NDArray | slice) -> Team:
+        threads = team.threads[lanes]
+        return team if len(threads) == team.size else self.team(threads)
+
+    def agent_of_lanes(self, agent: Agent, lanes: NDArray) -> Agent:
+        if agent.is_async:
+            return agent
+        actors = np.broadcast_to(agent.actors, agent.team.size)[lanes]
+        return Agent(self.subteam(agent.team, lanes), actors)
+
+    # Accesses
+
+    def access(self, access: Access) -> Finding | None:
+        """Check and record an access, before its bytes move."""
+        memory, addresses, size = access.memory, access.addresses, access.size
+        low, high = int(addresses.min()), int(addresses.max()) + size
+        if low < memory.first or high > memory.end:
+            return OutOfRange(memory, low if low < memory.first else high - 1, access.site)
+        finding: Finding | None = None
+        if isinstance(memory, Allocation):
+            if early := self._too_early(access, memory, low, high):
+                return early
+            finding = self._unwritten(access, memory, low, high)
+            if memory.cell is None:
+                if not access.site.writes:
+                    return finding
+                memory.watch()
+        elif memory.rank is not None and memory.rank != access.agent.team.rank:
+            if lifetime := self.reach(access.agent, access.site, memory.rank, low):
+                return lifetime
+        for part, shadow in self._by_shadow(access, low, high):
+            found = self._visit(part, shadow)
+            if found and not isinstance(found, Unwritten):
+                return found
+            finding = finding or found
+        return finding
+
+    def needs_to_see(self, agent: Agent, memory: Allocation, low: int, high: int) -> bool:
+        """False if a read between these addresses can break no rule, and matters to no other."""
+        if memory.cell is not None or not memory.is_all_written(low, high):
+            return True
+        overlap = self._order.overlap
+        if overlap is None or self.follows_previous_kernel(agent.team):
+            return False
+        return overlap.writes_any_of(memory) or not overlap.is_constant(low, high)
+
+    def _by_shadow(self, access: Access, low: int, high: int) -> Iterator[tuple[Access, Shadow]]:
+        memory, number = access.memory, access.memory.shadow_number(low)
+        if number == memory.shadow_number(high - 1):
+            yield access, memory.shadow(number)
+            return
+        unit = min(access.size & -access.size, WIDEST_CELL)  # which lies within one shadow
+        for offset in range(0, access.size, unit):
+            addresses = access.addresses + offset
+            numbers = memory.shadow_numbers(addresses)
+            for number in np.unique(numbers).tolist():
+                lanes = (numbers == number).nonzero()[0]
+                agent = self.agent_of_lanes(access.agent, lanes)
+                yield access.of_lanes(agent, lanes, addresses[lanes], unit), memory.shadow(number)
+
+    def _visit(self, access: Access, shadow: Shadow) -> Finding | None:
+        cells, site = shadow.cells(access.addresses, access.size), access.site
+        written = shadow.writes.take(cells)
+        if conflicts := self._detector.visit(access, shadow, cells, written):
+            return self._diagnosis.race(access, shadow, conflicts)
+        if site.ordering and not access.agent.is_async and self._order.has_observers:
+            self._communicate(access, site.ordering, shadow, cells[0])
+        if access.memory.rank is None or access.changes or np.count_nonzero(written) == written.size:
+            return None
+        if not site.reads:  # an atomic store leaves a mark that is older than everything
+            shadow.writes[cells] = np.maximum(written, 1)
+            return None
+        cell, lane = np.argwhere(written.T == 0)[0][::-1]
+        address = shadow.address(int(cells[cell, lane]))
+        return Unwritten(access.memory, address, self._diagnosis.event_of(access, lane))
+
+    def _unwritten(
+        self, access: Access, memory: Allocation, low: int, high: int
+    ) -> Unwritten | None:
+        if memory.is_all_written(low, high):
+            return None
+        if not access.site.reads:
+            memory.mark(access.addresses, access.size)
+        elif found := memory.unwritten(access.addresses, access.size):
+            return Unwritten(memory, found[1], self._diagnosis.event_of(access, found[0]))
+        return None
+
+    # Atomics
+
+    def _communicate(
+        self, access: Access, ordering: Ordering, shadow: Shadow, cells: NDArray
+    ) -> None:
+        """Pass on what an atomic write releases, and give an atomic read what its value carries."""
+        site, team = access.site, access.agent.team
+        self._order.atomics_seen.note(self._clocks, access)
+        self.time.tick()
+        publishes = site.writes and (ordering.releases or self._has_fenced)
+        if shadow.signals is None:
+            if not publishes:
+                return
+            shadow.signals = np.zeros(len(shadow.writes), np.int64)
+        signals, nodes = self._order.signals, shadow.signals.take(cells)
+        if not site.reads:
+            for lane in nodes.nonzero()[0].tolist():
+                if not signals.is_only_by(nodes[lane], self._clocks.cluster, team.threads[lane]):
+                    nodes[lane] = 0
+            shadow.signals[cells] = nodes
+        if publishes:
+            first, cluster = signals.next_node, self._clocks.cluster
+            nodes = chained(cells, nodes, first) if site.reads else nodes
+            snapshot = self._snapshot_of(team, is_timeless=not ordering.releases)
+            signals.add(
+                Signal(first, nodes, cluster, team.rank, team.threads, site, ordering, snapshot)
+            )
+            shadow.signals[cells] = first + np.arange(team.size)
+        if site.observes and (ordering.acquires or self._order.has_fences):
+            for node, lanes in lanes_by_node(nodes):
+                self._receive(self.subteam(team, lanes), node, ordering)
+
+    def _snapshot_of(self, team: Team, *, is_timeless: bool) -> Snapshot:
+        """A relaxed write publishes only what is fenced, so a run of them can share a snapshot."""
+        state = team, self._clocks.version
+        if not is_timeless or self._snapshot is None or self._snapshot[:2] != state:
+            self._snapshot = *state, Snapshot(self._clocks, team)
+        return self._snapshot[2]
+
+    def _receive(self, team: Team, node: int, ordering: Ordering) -> None:
+        for scope, clock in self._receiver.carried(node, team.rank, ordering.scope):
+            self._clocks.acquire(team, clock if ordering.acquires else clock.observed(scope))
+
+    # Fences
+
+    def fence(self, team: Team, ordering: Ordering) -> None:
+        scopes = range(ordering.scope + 1)
+        for scope in scopes if ordering.acquires else ():
+            self._clocks.promote(team, Plane.OBSERVED + scope, Plane.VISIBLE)
+            self._clocks.promote(team, Plane.OBSERVED + scope, Plane.EXECUTED)
+        for scope in scopes if ordering.releases else ():
+            self._clocks.promote(team, Plane.VISIBLE, Plane.FENCED + scope)
+            self._has_fenced = True
+
+    def fence_proxy(self, team: Team, spaces: Collection[Space]) -> None:
+        promote, has_peers = self._clocks.promote, self.actors.blocks > 1
+        if Space.GLOBAL in spaces:
+            promote(team, Plane.VISIBLE, Plane.PROXY_GLOBAL)
+        if Space.CLUSTER_SHARED in spaces and has_peers:
+            promote(team, Plane.VISIBLE, Plane.PROXY_OWN)
+            promote(team, Plane.VISIBLE, Plane.PROXY_PEER)
+        elif Space.OWN_SHARED in spaces and has_peers:
+            in_block = -(self.actors.ranks == team.rank).astype(np.int32)
+            promote(team, Plane.VISIBLE, Plane.PROXY_OWN, in_block)
+            promote(team, Plane.VISIBLE, Plane.PROXY_PEER, ~in_block)
+        elif Space.OWN_SHARED in spaces:
+            promote(team, Plane.VISIBLE, Plane.PROXY_OWN)
+
+    # Barriers
+
+    @cached_property
+    def _executed(self) -> NDArray:
+        return self._clocks.mask((Plane.EXECUTED, None))
+
+    @cached_property
+    def _handed_back(self) -> NDArray:
+        """What is over in shared memory itself, and so needs no scope to stay over."""
+        kinds = Kind.STORE_READ, Kind.WGMMA, Kind.MBARRIER
+        completed = [(Plane.VISIBLE, kind) for kind in kinds]
+        return self._clocks.mask((Plane.EXECUTED, None), (Plane.PROXY_OWN, None), *completed)
+
+    def arrivals(self, rank: int | None) -> Arrivals:
+        return Arrivals(rank, self._clocks.blank())
+
+    def release(self, team: Team, arrivals: Arrivals, ordering: Ordering) -> None:
+        clocks, is_near = self._clocks, arrivals.rank in (None, team.rank)
+        if is_near and ordering.releases:
+            clocks.release(team, arrivals.near)
+            return
+        clocks.release(team, arrivals.near, self._handed_back if ordering.releases else self._executed)
+        scope = Scope.BLOCK if arrivals.rank == team.rank else Scope.CLUSTER
+        if ordering.releases and ordering.scope >= scope:
+            published = clocks.union(team)
+        elif self._has_fenced:
+            published = clocks.union(team).fenced(scope)
+        else:
+            return
+        if is_near:
+            arrivals.near.join(published)
+        elif arrivals.far is None:
+            arrivals.far = published
+        else:
+            arrivals.far.join(published)
+
+    def release_by_copy(self, team: Team, arrivals: Arrivals) -> None:
+        """A bulk copy's completion publishes its own bytes, and not its thread's writes."""
+        self._clocks.release(team, arrivals.near, self._handed_back)
+
+    def complete(self, arrivals: Arrivals, actors: int | NDArray, time: int) -> None:
+        """A wait for these arrivals also waits for what the `actors` have done up to `time`."""
+        entries = arrivals.near.local
+        entries[COMPLETED, actors] = np.maximum(entries[COMPLETED, actors], time)
+
+    def acquire(self, team: Team, arrivals: Arrivals, ordering: Ordering) -> None:
+        clocks, has_fences = self._clocks, self._order.has_fences
+        if ordering.acquires:
+            clocks.acquire(team, arrivals.near)
+        else:
+            clocks.acquire(team, Clock(arrivals.near.local & self._executed))
+            if has_fences:
+                clocks.acquire(team, arrivals.near.observed(Scope.BLOCK))
+        if arrivals.far and ordering.acquires and ordering.scope >= Scope.CLUSTER:
+            clocks.acquire(team, arrivals.far)
+        elif arrivals.far and has_fences:
+            clocks.acquire(team, arrivals.far.observed(Scope.CLUSTER))
+
+    def synchronise(self, team: Team, arrivals: Arrivals) -> None:
+        """As `acquire`, for threads that have slept since they themselves arrived."""
+        self._clocks.assign(team, arrivals.near)
+
+    def sync_warps(self, team: Team) -> None:
+        self._clocks.sync_warps(team)
+
+    # Waits for asynchronous work
+
+    def wait_for_own(self, actors: int | NDArray, times: int | NDArray) -> None:
+        """Each actor's thread has waited for its copies up to the time."""
+        self._clocks.learn_own(actors, times)
+
+    def wait_for(self, team: Team, actor: int, time: int) -> None:
+        self._clocks.learn(team, actor, time)
+
+    def sees(self, team: Team, actor: int, time: int) -> NDArray:
+        """Which lanes are ordered after what an actor did up to `time`."""
+        return self._clocks.entries(team, Plane.VISIBLE, actor) >= time
+
+    def comes_after(self, team: Team, actor: int, time: int) -> NDArray:
+        """As `sees`, though the effects need not be visible."""
+        return self._clocks.entries(team, Plane.EXECUTED, actor) >= time
+
+    def any_precedes(self, arrivals: Arrivals, actors: slice, time: int) -> bool:
+        """Whether the arrivals come after what one of the `actors` did at `time`."""
+        return bool(arrivals.near.local[Plane.EXECUTED, actors].max() >= time)
+
+    # The lifetimes of blocks and kernels
+
+    def reach(self, agent: Agent, site: AccessSite, rank: int, address: int) -> Finding | None:
+        """Another block uses the shared memory of block `rank`, which must be running."""
+        team = agent.team
+        if ("start", rank) not in team.follows:
+            first = self.actors.first(Kind.THREAD, rank)
+            threads = slice(first, first + self.actors.threads)
+            rows = self._clocks.table[self._clocks.rows(team), Plane.EXECUTED, threads]
+            if not rows.any(axis=1).all():
+                return EarlyEntry(rank, address, site)
+            team.follows.add(("start", rank))
+        return self.must_outlive(rank, agent.actors, site, address)
+
+    def must_outlive(
+        self, rank: int, actors: int | NDArray, site: AccessSite, address: int
+    ) -> EarlyExit | None:
+        """The actors use the shared memory of block `rank`, and are not its threads."""
+        stamps = actors | (self.time.now << TIME_SHIFT | site.bits)
+        if rank in self._exited:
+            return EarlyExit(rank, address, self._diagnosis.event(int(np.min(stamps))))
+        if rank not in self._outlives:
+            self._outlives[rank] = np.zeros((2, self.actors.count), np.int64)
+        uses = self._outlives[rank]
+        uses[0, actors], uses[1, actors] = stamps, address
+        return None
+
+    def exit(self, rank: int) -> EarlyExit | None:
+        """The last thread of a block has ended."""
+        self._exited.add(rank)
+        if rank not in self._outlives:
+            return None
+        stamps, addresses = self._outlives[rank]
+        block = self.team(np.arange(self.actors.threads) + self.actors.first(Kind.THREAD, rank))
+        late = stamps >> TIME_SHIFT > self._clocks.union(block).local[Plane.EXECUTED]
+        if not late.any():
+            return None
+        actor = int(stamps[late].min()) & ACTOR
+        return EarlyExit(rank, int(addresses[actor]), self._diagnosis.event(int(stamps[actor])))
+
+    def wait_for_previous_kernel(self, team: Team) -> None:
+        self.wait_for(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1)
+
+    def follows_previous_kernel(self, team: Team) -> bool:
+        if Kind.PREVIOUS_KERNEL not in team.follows:
+            if not self.comes_after(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1).all():
+                return False
+            team.follows.add(Kind.PREVIOUS_KERNEL)
+        return True
+
+    def _too_early(
+        self, access: Access, memory: Allocation, low: int, high: int
+    ) -> EarlyAccess | None:
+        overlap, team = self._order.overlap, access.agent.team
+        if overlap is None or self.follows_previous_kernel(team):
+            return None
+        early = ~self.comes_after(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1)
+        lanes = np.broadcast_to(early, access.addresses.shape).nonzero()[0]
+        is_constant = overlap.is_constant(low, high) and not access.site.writes
+        writer = overlap.writer(memory, access.addresses[lanes], access.size)
+        if is_constant and writer is None:
+            return None
+        return EarlyAccess(memory, self._diagnosis.event_of(access, lanes[0]), is_constant, writer)
+
+    def dismantle(self) -> None:
+        for part in (self._clocks, self):
+            vars(part).clear()
