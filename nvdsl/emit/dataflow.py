@@ -9,7 +9,7 @@ from mlir import ir
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import defining_op
 
-LOADS = ("memref.load", "vector.load", "vector.maskedload", "llvm.load")
+LOADS = ("memref.load", "vector.load", "llvm.load")
 _STORES = ("memref.store", "vector.store", "llvm.store")
 _SHARED_POINTERS = ("!llvm.ptr<3>", "!llvm.ptr<7>")
 _ONLY_TO_SHARED = ("nvvm.stmatrix", "nvgpu.tma.async.", "nvvm.cp.async.bulk.tensor")

@@ -49,7 +49,7 @@ class SimulatorQueue:
         return self._simulator.read(address, size)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self.write(target, self.read(source, size))
+        self._simulator.copy(target, source, size)
 
     def fill(self, address: int, element: bytes, count: int) -> None:
         self.write(address, np.frombuffer(element * count, np.uint8))

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
-from nvdsl.sim.reports import explain, lanes_collide
 from nvdsl.sim.machine.block import Block
 from nvdsl.sim.machine.mbarrier import Mbarrier
 from nvdsl.sim.machine.strand import Strand
@@ -17,6 +16,7 @@ from nvdsl.sim.memory.actors import AccessSite, Kind
 from nvdsl.sim.memory.conflicts import Access, Agent
 from nvdsl.sim.memory.findings import Finding, OutOfRange, Unwritten
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, RANK_SHIFT, Memory
+from nvdsl.sim.reports import explain, lanes_collide
 from nvdsl.sim.values import DType, NDArray, Value, as_bytes, spread
 
 
@@ -66,7 +66,12 @@ def read(
 
 
 def write(
-    strand: Strand, agent: Agent, site: AccessSite, memory: Memory, addresses: NDArray, data: NDArray
+    strand: Strand,
+    agent: Agent,
+    site: AccessSite,
+    memory: Memory,
+    addresses: NDArray,
+    data: NDArray,
 ) -> None:
     size = data.shape[1]
 
@@ -153,7 +158,12 @@ def load_bytes(
 
 
 def store_bytes(
-    strand: Strand, agent: Agent, site: AccessSite, addresses: NDArray, data: NDArray, alignment: int
+    strand: Strand,
+    agent: Agent,
+    site: AccessSite,
+    addresses: NDArray,
+    data: NDArray,
+    alignment: int,
 ) -> None:
     size = data.shape[1]
     _count_banks(strand, agent, site, addresses, size)

@@ -134,7 +134,9 @@ def _addresses(view: View) -> range:
     return range(view.address + low, view.address + high + size)
 
 
-def _as_register(argument: View | TensorMap | int | float, parameter: Parameter, index_bits: int) -> Value:
+def _as_register(
+    argument: View | TensorMap | int | float, parameter: Parameter, index_bits: int
+) -> Value:
     if isinstance(argument, View):
         return Ref(argument.base, argument.offset, argument.shape, argument.strides)
     if isinstance(argument, TensorMap):

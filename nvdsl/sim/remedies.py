@@ -118,9 +118,13 @@ def _hand_over(cluster: Cluster, race: Race, chain: HandOver) -> str:
     elif not chain.signaller_follows and (completion := _completion(cluster, race)):
         steps.append(f"{completion} That must come before the atomic at {flag}.")
     if not chain.signaller_follows and chain.signal.actor.number != race.earlier.actor.number:
-        steps.append(
+        text = (
             "A flag publishes only what its own thread has done or waited for. Put "
-            f"nv.sync_block() before the atomic at {flag}."
+            f"nv.sync_block() before the atomic at {flag}"
+        )
+        is_one_warp = chain.signal.actor.number >> 5 == race.earlier.actor.number >> 5
+        steps.append(
+            f"{text}, or nv.sync_warp() if only its warp takes part." if is_one_warp else f"{text}."
         )
     if not chain.is_released:
         steps.append(
@@ -139,9 +143,22 @@ def _hand_over(cluster: Cluster, race: Race, chain: HandOver) -> str:
             f"Only the threads that run the atomic at {poll} have waited. Put nv.sync_block() "
             "after it."
         )
-    return " ".join(steps) or (
-        f"The atomic at {poll} has not seen the value from {flag} when the access is made. Wait "
-        "for it in a loop of nv.atomic_load(), and put nv.sync_block() after that."
+    return " ".join(steps) or _through_others(race, chain)
+
+
+def _through_others(race: Race, chain: HandOver) -> str:
+    """Both ends of the chain are sound."""
+    if chain.relaxed_relays:
+        lines = lines_text([site.line for site in chain.relaxed_relays], race.later.site.line)
+        return (
+            f"The order passes through other threads, and the relaxed atomics at {lines} drop it. "
+            'Give each read order="acquire" and each write order="release", or put nv.fence() '
+            "between the two."
+        )
+    return (
+        f"The atomic at {_line(chain.wait.site, race)} has not seen the value from "
+        f"{_line(chain.signal.site, race)} when the access is made. Wait for it in a loop of "
+        "nv.atomic_load(), and put nv.sync_block() after that."
     )
 
 
@@ -193,10 +210,16 @@ def _within_cluster(cluster: Cluster, race: Race) -> str:
             "accesses. Put nv.sync_warp() between the two."
         )
     kind = "a block barrier" if race.scope is Scope.BLOCK else "a cluster barrier"
-    return (
+    text = (
         f"Nothing orders the two. Put {kind}, {_barrier(race)}, or an mbarrier's arrive() and "
         "try_wait() between them."
     )
+    if cluster.grid.uses("nvvm.mbarrier.arrive"):
+        text += (
+            " Each of those counts only for the thread that calls it, so one that arrives for "
+            "others needs nv.sync_warp() or nv.sync_warpgroup() first."
+        )
+    return text
 
 
 def _too_weak(race: Race) -> str:

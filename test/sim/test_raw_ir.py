@@ -35,15 +35,20 @@ def test_lanes_leave_nested_loops_and_branches_at_different_times():
     assert out.tolist() == [0, 1, 7, 2, 5, 8, 16, 3, 19, 6, 14, 9]
 
 
-def test_lanes_that_parted_for_a_barrier_meet_again_for_a_shuffle():
+def test_lanes_that_parted_for_a_wait_meet_again_for_a_shuffle():
     body = """
         %low = arith.cmpi slt, %t, %i16 : i32
-        scf.if %low { gpu.barrier }
-        %high = arith.cmpi sge, %t, %i16 : i32
-        scf.if %high { gpu.barrier }
+        scf.if %low {
+          scf.while : () -> () {
+            %seen = memref.atomic_rmw addi %i0, %flag[%c0] : (i32, memref<1xi32>) -> i32
+            %not_yet = arith.cmpi eq, %seen, %i0 : i32
+            scf.condition(%not_yet)
+          } do { scf.yield }
+        }
+        %old = memref.atomic_rmw addi %i1, %flag[%c0] : (i32, memref<1xi32>) -> i32
         %v, %ok = gpu.shuffle xor %t, %i16, %i32 : i32
         memref.store %v, %out[%tid] : memref<32xi32>"""
-    out = launch(body, block=32, out=np.zeros(32, np.int32))["out"]
+    out = launch(body, block=32, flag=np.zeros(1, np.int32), out=np.zeros(32, np.int32))["out"]
     assert (out == np.arange(32) ^ 16).all()
 
 
@@ -57,10 +62,12 @@ LAST_BLOCK_FIRST = """
         %not_yet = arith.cmpi ne, %seen, %mine : i32
         scf.condition(%not_yet)
       } do { scf.yield }
+      nvvm.memory.barrier <gpu>
       %old = memref.load %out[%c0] : memref<1xi32>
       %shifted = arith.muli %old, %i10 : i32
       %new = arith.addi %shifted, %mine : i32
       memref.store %new, %out[%c0] : memref<1xi32>
+      nvvm.memory.barrier <gpu>
       %x = memref.atomic_rmw addi %i1, %flag[%c0] : (i32, memref<1xi32>) -> i32
     }"""
 

@@ -129,7 +129,9 @@ class Op:
         self.operands = [self._read(position) for position in range(len(self._values))]
         self.results = [decoder.register(value) for value in view.operation.results]
         # What it makes of undefined operands. A handler may replace this.
-        self.rule = default_rule(self.name, self.operands, self.results, decoder.code.causes, self.line)
+        self.rule = default_rule(
+            self.name, self.operands, self.results, decoder.code.causes, self.line
+        )
 
     def _read(self, position: int) -> int:
         decoder, value = self.decoder, self._values[position]

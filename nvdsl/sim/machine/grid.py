@@ -92,7 +92,10 @@ class Grid:
         text = threads_text(threads)
         for role in self.kernel.roles:
             first = role.first_warpgroup * hopper.WARPGROUP_SIZE
-            if first <= threads[0] and threads[-1] < first + role.warpgroups * hopper.WARPGROUP_SIZE:
+            if (
+                first <= threads[0]
+                and threads[-1] < first + role.warpgroups * hopper.WARPGROUP_SIZE
+            ):
                 text = f"{role.name} ({text})"
                 break
         return text if self.launch.grid == (1, 1, 1) else f"{text} of block {block_id}"

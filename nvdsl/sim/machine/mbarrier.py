@@ -80,7 +80,9 @@ class Mbarrier:
             return False
         if (self, self._init.time) not in team.follows:
             if not (sees := self.sees_initialisation(team)).all():
-                lane = int(waiter.team.threads.searchsorted(team.threads[sees.argmin()]))
+                unaware = team.threads[~sees]
+                thread = unaware[(unaware >> 5 != self._init.thread >> 5).argmax()]
+                lane = int(waiter.team.threads.searchsorted(thread))
                 raise self._unseen_initialisation(waiter.who(lane), site)
             team.follows.add((self, self._init.time))
         return True

@@ -99,7 +99,9 @@ class Scheduler:
         """Clusters that all poll in vain share their patience."""
         for strand in (strand for strand in queues.blocked if strand in queues.spinning):
             share = max(strand.patience // stalled, _LEAST_POLLS) if strand.polls else math.inf
-            if strand.seen_changes != self._grid.changes or strand.idle < min(strand.patience, share):
+            if strand.seen_changes != self._grid.changes or strand.idle < min(
+                strand.patience, share
+            ):
                 return True
         return False
 

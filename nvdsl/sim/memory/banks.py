@@ -22,7 +22,9 @@ class BankConflicts:
         self.passes: Counter[SourceLine | None] = Counter()
         self.ideal: Counter[SourceLine | None] = Counter()
 
-    def count(self, line: SourceLine | None, threads: NDArray, addresses: NDArray, size: int) -> None:
+    def count(
+        self, line: SourceLine | None, threads: NDArray, addresses: NDArray, size: int
+    ) -> None:
         width = min(max(size, 4), 16)
         groups = threads // (128 // width)
         words = (addresses >> 2)[:, None] + np.arange(width // 4)

@@ -88,7 +88,9 @@ class Clock:
         local, plane = np.zeros_like(self.local), Plane.FENCED + scope
         np.minimum(self.local[: Plane.FENCED], self.local[plane], out=local[: Plane.FENCED])
         proxy = self.remote[Plane.PROXY_GLOBAL]
-        return Clock(local, in_planes({Plane.VISIBLE: self.remote[plane], Plane.PROXY_GLOBAL: proxy}))
+        return Clock(
+            local, in_planes({Plane.VISIBLE: self.remote[plane], Plane.PROXY_GLOBAL: proxy})
+        )
 
     def observed(self, scope: Scope) -> Clock:
         """What a relaxed read learns of it, until a fence of `scope` follows."""
@@ -321,7 +323,9 @@ class Clocks:
                 self._remotes[row] = joined(remote, in_planes({target: remote[source]}))
         if source == Plane.VISIBLE and (mask is None or mask[team.threads[0]]):
             own = self._own_by_thread
-            own[target][:, team.columns] = np.minimum(own[source][:, team.columns], self.time.tick())
+            own[target][:, team.columns] = np.minimum(
+                own[source][:, team.columns], self.time.tick()
+            )
 
     def common(self, team: Team) -> NDArray:
         """What every thread of the team is ordered after."""

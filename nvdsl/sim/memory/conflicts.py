@@ -153,7 +153,9 @@ class Detector:
         if not is_async:
             return clock[Plane.VISIBLE]
         own, peer, _ = clock[PROXIES]
-        return np.where(self._actors.ranks == memory.rank, own, np.minimum(peer, clock[Plane.VISIBLE]))
+        return np.where(
+            self._actors.ranks == memory.rank, own, np.minimum(peer, clock[Plane.VISIBLE])
+        )
 
     def _against_repeated(self, access: Access, shadow: Shadow, cells: NDArray) -> Conflicts | None:
         if (history := shadow.histories.get(REPEATED_WRITES)) is None:
@@ -175,7 +177,11 @@ class Detector:
         self, access: Access, scope: Scope, shadow: Shadow, other: Use, cells: NDArray
     ) -> Conflicts | None:
         """Atomics need no order where the scope of each holds the other's thread."""
-        history, cluster, rank = shadow.histories[other], self._clocks.cluster, access.agent.team.rank
+        history, cluster, rank = (
+            shadow.histories[other],
+            self._clocks.cluster,
+            access.agent.team.rank,
+        )
         if scope is Scope.GPU or (len(history.blocks) == 1 and (cluster, rank) in history.blocks):
             return None
         if not (found := self._unordered_in(access, shadow, other, history, cells)):
@@ -221,7 +227,9 @@ class Detector:
         known = self._for_any_access(clock, access.memory, access.agent.is_async)
         return not (np.minimum(latest, newest >> TIME_SHIFT) > known).any()
 
-    def _logged(self, access: Access, history: History, cells: NDArray, lanes: NDArray) -> Conflicts:
+    def _logged(
+        self, access: Access, history: History, cells: NDArray, lanes: NDArray
+    ) -> Conflicts:
         """The log of these cells. Of lanes with one clock and one cell, two stand for all."""
         team = access.agent.team
         keys = cells

@@ -55,7 +55,8 @@ class Diagnosis:
         return Event(self._clocks.cluster, self._actors.identify(actor), access.site)
 
     def race(self, access: Access, shadow: Shadow, found: Conflicts) -> Race:
-        agent, stamp, lane = access.agent, int(found.stamps[0]), int(found.lanes[0])
+        agent, chosen = access.agent, self._farthest(access, found)
+        stamp, lane = int(found.stamps[chosen]), int(found.lanes[chosen])
         earlier = self.event(stamp)
         alike = found.stamps[found.stamps | ACTOR == stamp | ACTOR] & ACTOR
         threads = {self._actors.identify(actor).number for actor in np.unique(alike).tolist()}
@@ -72,10 +73,24 @@ class Diagnosis:
             self.event_of(access, lane),
             issuer,
             agent.is_async,
-            self._gap(access, earlier, Conflicts(*(column[:1] for column in found))),
+            self._gap(
+                access, earlier, Conflicts(*(column[chosen : chosen + 1] for column in found))
+            ),
             self._any_follows(warp + issuer.rank * self._actors.threads, stamp),
             self._hand_over(stamp, earlier, agent.team.rank),
         )
+
+    def _farthest(self, access: Access, found: Conflicts) -> int:
+        """The conflict between the most distant threads, as what orders it orders the others."""
+        actors, team = self._actors, access.agent.team
+        theirs = actors.owners[found.stamps & ACTOR]
+        ours = team.threads[0 if access.agent.is_async else found.lanes]
+        distances = [
+            self._clocks.time.clusters_of(found.stamps) != self._clocks.cluster,
+            actors.ranks[found.stamps & ACTOR] != team.rank,
+            (theirs < 0) | (theirs % actors.threads >> 5 != ours % actors.threads >> 5),
+        ]
+        return next((int(is_far.argmax()) for is_far in distances if is_far.any()), 0)
 
     def _any_follows(self, threads: NDArray, stamp: int) -> bool:
         return bool(self._clocks.follow(threads, Plane.VISIBLE, np.full(len(threads), stamp)).any())
@@ -109,6 +124,13 @@ class Diagnosis:
         scope = Scope.BLOCK if earlier.actor.rank == rank else Scope.CLUSTER
         scope = scope if earlier.cluster == cluster else Scope.GPU
         follows, *fenced = (signal.known[:, stamp & ACTOR] >= time).tolist()
+        others = {site for runs in self._seen.runs.values() for site in runs} - {
+            signal_site,
+            wait_site,
+        }
+        relaxed = [
+            s for s in others if s.ordering and not (s.ordering.acquires or s.ordering.releases)
+        ]
         return HandOver(
             Event(earlier.cluster, self._actors.identify(signal.thread), signal_site),
             Event(cluster, self._actors.identify(wait.thread), wait_site),
@@ -116,4 +138,5 @@ class Diagnosis:
             signaller_follows=follows,
             is_released=signal_site.ordering.releases or bool(fenced and fenced[scope]),
             is_acquired=self._any_follows(np.array([wait.thread]), stamp),
+            relaxed_relays=tuple(relaxed),
         )

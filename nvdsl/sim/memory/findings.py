@@ -38,6 +38,7 @@ class HandOver:
     signaller_follows: bool  # the first access
     is_released: bool
     is_acquired: bool  # by the thread that waits
+    relaxed_relays: tuple[AccessSite, ...]  # other atomics, through which the chain may run
 
 
 @dataclass(frozen=True)

@@ -159,13 +159,17 @@ class MemoryModel:
             return self._diagnosis.race(access, shadow, conflicts)
         if site.ordering and not access.agent.is_async and self._order.has_observers:
             self._communicate(access, site.ordering, shadow, cells[0])
-        if access.memory.rank is None or access.changes or np.count_nonzero(written) == written.size:
+        if (
+            access.memory.rank is None
+            or access.changes
+            or np.count_nonzero(written) == written.size
+        ):
             return None
         if not site.reads:  # an atomic store leaves a mark that is older than everything
             shadow.writes[cells] = np.maximum(written, 1)
             return None
-        cell, lane = np.argwhere(written.T == 0)[0][::-1]
-        address = shadow.address(int(cells[cell, lane]))
+        cell = int(cells[written == 0].min())
+        address, lane = shadow.address(cell), int((cells == cell).any(axis=0).argmax())
         return Unwritten(access.memory, address, self._diagnosis.event_of(access, lane))
 
     def _unwritten(
@@ -268,7 +272,9 @@ class MemoryModel:
         if is_near and ordering.releases:
             clocks.release(team, arrivals.near)
             return
-        clocks.release(team, arrivals.near, self._handed_back if ordering.releases else self._executed)
+        clocks.release(
+            team, arrivals.near, self._handed_back if ordering.releases else self._executed
+        )
         scope = Scope.BLOCK if arrivals.rank == team.rank else Scope.CLUSTER
         if ordering.releases and ordering.scope >= scope:
             published = clocks.union(team)

@@ -15,7 +15,15 @@ from typing import TypeVar
 import numpy as np
 
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
-from nvdsl.sim.memory.clocks import Clock, Clocks, Plane, Snapshot, Vectors, in_planes, joined_vectors
+from nvdsl.sim.memory.clocks import (
+    Clock,
+    Clocks,
+    Plane,
+    Snapshot,
+    Vectors,
+    in_planes,
+    joined_vectors,
+)
 from nvdsl.sim.values import NDArray
 
 _REMEMBERED = 128
@@ -72,9 +80,7 @@ class Signals:
         is_own = (signal.cluster, signal.threads[lane]) == (cluster, thread)
         return is_own and not (signal.site.reads and signal.previous[lane])
 
-    def walk(
-        self, node: int, stops: Callable[[int], bool]
-    ) -> tuple[int, dict[Signal, list[int]]]:
+    def walk(self, node: int, stops: Callable[[int], bool]) -> tuple[int, dict[Signal, list[int]]]:
         """The node at which a chain `stops`, and the lanes of each signal after that."""
         lanes = defaultdict(list)
         while node and not stops(node):
@@ -112,7 +118,7 @@ class Receiver:
         self._memo: dict[tuple[int, int | None], Clock | None] = {}
 
     def carried(self, node: int, rank: int, widest: Scope) -> Iterator[tuple[Scope, Clock]]:
-        """What a thread of block `rank` can get from a chain, and the scope that each part takes."""
+        """What block `rank` can get from a chain, with the scope that each part takes."""
         if clock := self._from_own(node, rank):
             yield Scope.BLOCK, clock
         if widest >= Scope.CLUSTER and self._clocks.actors.blocks > 1:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from nvdsl.core.errors import KernelError
-from nvdsl.emit.context import nested_ops
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.core.errors import KernelError, MemoryAccessError
+from nvdsl.emit.context import SIMULATED, nested_ops
 from nvdsl.sim import access
+from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Region, Strand
 from nvdsl.sim.machine.undefined import Rule, copying, using
 from nvdsl.sim.machine.waiting import GONE, PAUSE
@@ -210,9 +210,12 @@ def _exit(op: Op) -> Step:
 @handles("cf.assert")
 def _assert(op: Op) -> Step:
     (condition,), message, line = op.operands, op.attribute("msg").value, op.line
+    is_bounds_check = op.has(SIMULATED)
 
     def step(strand: Strand, r: Registers) -> None:
         for lane in strand.lanes_where(~r[condition]):
+            if is_bounds_check:
+                raise MemoryAccessError(f"in {strand.who(lane)}, {message}", line)
             raise KernelError(f"assertion failed in {strand.who(lane)}: {message}", line)
 
     return step

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl.core.residency import MULTIPROCESSORS
-from nvdsl.sim.machine.grid import unravel
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.grid import unravel
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.values import Value, uniform
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.core.program import PixelBox, TensorMap
-from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim import access
+from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE

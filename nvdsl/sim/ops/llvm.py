@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from mlir.dialects import llvm
 
+from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim import access
 from nvdsl.sim.ops.arith import BINARY, unsigned
 from nvdsl.sim.ops.orderings import llvm_ordering
 from nvdsl.sim.values import uniform

@@ -11,9 +11,9 @@ from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
 from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
+from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim import access
 from nvdsl.sim.machine.undefined import marks_of, set_marks, using
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, JUNK, SHARED_START
@@ -187,7 +187,9 @@ def _with_edges(source: Ref, view: Ref) -> Ref:
         exists = math.prod(low < high for at, (low, high) in enumerate(ranges) if at not in order)
         kept = [(0, 1) if axis is None else ranges[axis] for axis in axes]
         clipped = tuple((low, high * exists) for low, high in kept)
-        if not all(np.all((a == 0) & (b >= n)) for (a, b), n in zip(clipped, view.shape, strict=True)):
+        if not all(
+            np.all((a == 0) & (b >= n)) for (a, b), n in zip(clipped, view.shape, strict=True)
+        ):
             view = view._replace(clipped=clipped)
         return view._replace(span=source.span)
     return view._replace(span=_span(source) if source.clipped else source.span)
@@ -320,7 +322,9 @@ def _out_of_bounds(
     )
 
 
-def _element_offset(strand: Strand, site: AccessSite, ref: Ref, indices: list[Any], length: int) -> Any:
+def _element_offset(
+    strand: Strand, site: AccessSite, ref: Ref, indices: list[Any], length: int
+) -> Any:
     offset, last = ref.offset, len(indices) - 1
     inside: Any
     for axis, index in enumerate(indices):

@@ -216,7 +216,9 @@ def _arrive(op: Op) -> Step:
         uses = _uses(strand, site, r[predicate], r[address], r[count], r[size])
         for mbarrier, team, (arrivals, expected) in uses or ():
             if (rank := mbarrier.rank) != team.rank:
-                access.check(strand, strand.model.must_outlive(rank, team.threads, site, mbarrier.address))
+                access.check(
+                    strand, strand.model.must_outlive(rank, team.threads, site, mbarrier.address)
+                )
             if arrives:
                 mbarrier.arrive(team, site, ordering, arrivals, expected)
             else:

@@ -115,7 +115,9 @@ def _plain_pieces(address: int, size: int, site: AccessSite) -> NDArray:
     return np.arange(address, address + size, PIECE)
 
 
-def _mbarriers(strand: Strand, site: AccessSite, target: int, pointer: int, mask: int) -> list[Mbarrier]:
+def _mbarriers(
+    strand: Strand, site: AccessSite, target: int, pointer: int, mask: int
+) -> list[Mbarrier]:
     """The mbarrier in each block that a load writes to. A `mask` of -1 is no multicast."""
     blocks = strand.cluster.blocks
     if mask == -1:
@@ -202,7 +204,9 @@ def _load_box(op: Op) -> Step:
     descriptor, site, mode = op.operand("tmaDescriptor"), op.site("reads"), _mode(op)
     offsets, coordinates = op.variadic("im2colOffsets")[::-1], op.variadic("coordinates")[::-1]
 
-    def fetch(strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[NDArray, NDArray]:
+    def fetch(
+        strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]
+    ) -> tuple[NDArray, NDArray]:
         rank = len(coordinates)
         box = _covered(strand, site, r[descriptor], mode, values[:rank], values[rank:])
         return _tile_pieces(box.map, address, box.size, site), box.read(strand, agent, site)
@@ -214,15 +218,21 @@ def _load_box(op: Op) -> Step:
 def _load_bytes(op: Op) -> Step:
     site = op.site("reads")
 
-    def fetch(strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]) -> tuple[NDArray, NDArray]:
+    def fetch(
+        strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]
+    ) -> tuple[NDArray, NDArray]:
         source, size = values
-        data = access.load_bytes(strand, agent, site, _plain_pieces(source, size, site), PIECE, PIECE)
+        data = access.load_bytes(
+            strand, agent, site, _plain_pieces(source, size, site), PIECE, PIECE
+        )
         return _plain_pieces(address, size, site), data
 
     return _loads(op, [op.operand("srcMem"), op.operand("size")], fetch)
 
 
-def _start_store(strand: Strand, lane: int, site: AccessSite, pieces: NDArray) -> tuple[Agent, NDArray]:
+def _start_store(
+    strand: Strand, lane: int, site: AccessSite, pieces: NDArray
+) -> tuple[Agent, NDArray]:
     """Read a store's source. Return the agent that writes its target, and the bytes."""
     block, team, thread = strand.block, strand.team_of(lane), int(strand.threads[lane])
     reader = Agent(team, block.first_actor(Kind.STORE_READ) + thread, is_async=True)
@@ -275,7 +285,9 @@ def _store_bytes(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         for lane, (target, source, size) in strand.each_lane(True, *[r[x] for x in operands]):
             agent, data = _start_store(strand, lane, read, _plain_pieces(source, size, read))
-            access.store_bytes(strand, agent, write, _plain_pieces(target, size, write), data, PIECE)
+            access.store_bytes(
+                strand, agent, write, _plain_pieces(target, size, write), data, PIECE
+            )
 
     return step
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nvdsl.core.errors import KernelError
+from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim import access
 from nvdsl.sim.machine.undefined import Cause, make_undefined, marks_of, set_marks, using
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import JUNK
@@ -19,9 +19,7 @@ from nvdsl.sim.ops.arith import BINARY
 from nvdsl.sim.values import NDArray, spread, stack, uniform, varies
 
 
-def collective(
-    op: Op, what: str, action: Step, mask: int | None = None
-) -> Step:
+def collective(op: Op, what: str, action: Step, mask: int | None = None) -> Step:
     """Run `action` once the strand holds the lanes in the register `mask`, or whole warps."""
     pc = op.decoder.next_step
 

@@ -16,10 +16,10 @@ import numpy as np
 
 from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError
+from nvdsl.sim import access
 from nvdsl.sim.machine.accumulators import data_of, moving
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim import access
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE
