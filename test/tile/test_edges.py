@@ -198,5 +198,5 @@ def test_the_simulator_reports_a_stray_index_that_tma_would_pad(index):
     x = np.zeros((2, 64, 8), np.float32)
     assert "(TMA)" in launch.compile(x, index).tree()
     assert "assert" not in launch.compile(x, index).ptx
-    with pytest.raises(nv.KernelError, match="out of bounds for axis 0"):
+    with pytest.raises(nv.MemoryAccessError, match="out of bounds for axis 0"):
         launch(x, index)
