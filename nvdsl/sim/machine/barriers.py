@@ -61,7 +61,7 @@ class Barrier:
         if self._count is not None:
             return self._count
         live_warps = np.logical_or.reduceat(self._running, self._warp_starts)
-        return np.count_nonzero(live_warps) * WARP_SIZE
+        return int(np.count_nonzero(live_warps)) * WARP_SIZE
 
     def complete_if_full(self) -> None:
         if not self.arrived or self.arrived < self._expected:

@@ -76,7 +76,7 @@ class Detector:
     ) -> Conflicts | None:
         """Record an access unless it races. `written` holds the last writes to its cells."""
         site, agent = access.site, access.agent
-        stamps = agent.actors | (self._time.now << TIME_SHIFT | site.bits)
+        stamps = np.bitwise_or(agent.actors, self._time.now << TIME_SHIFT | site.bits)
         use = self._use(access)
         for other, history in shadow.histories.items():
             if (use.writes or other.writes) and other is not REPEATED_WRITES:
