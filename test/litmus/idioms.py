@@ -32,7 +32,7 @@ def release_for_warpgroup(trial, broken):
             zeros.load(tile, full, at=(me.team, 0, 0))
             full.try_wait(0)
 
-    trial.launch(body, threads=160)
+    trial.launch(body, threads=256)
 
 
 @litmus()
