@@ -16,6 +16,7 @@ from nvdsl.core.errors import TraceError
 from nvdsl.core.simulations import Simulation
 from nvdsl.emit.ops import elements, emit, from_elements, value
 from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.syntax.source import as_written
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.number import LITERALS, Number, Numeric, Operand, cast, dtype_of, elementwise
 
@@ -110,7 +111,7 @@ def asm(
         _result_types(dtype, outputs),
         outputs,
         inputs,
-        "" if simulate is None else simulations.name_of(simulate),
+        "" if simulate is None else simulations.name_of(as_written(simulate)),
     )
     results = _apply(statement, operands)
     if isinstance(dtype, tuple | list) or len(results) > 1:

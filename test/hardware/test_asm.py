@@ -56,6 +56,26 @@ def test_a_function_of_single_numbers_is_called_for_each_thread(device):
     assert each_element(leading_zeros, x).tolist() == [32 - n.bit_length() for n in x.tolist()]
 
 
+def test_functions_of_traced_code_run_as_plain_python(device):
+    def ones_plus_zeros(x):
+        def ones(x):
+            return sum(int(x) >> bit & 1 for bit in range(300))
+
+        def zeros(x):
+            total = 32
+            for _ in range(ones(x)):
+                total -= 1
+            return total
+
+        pair = (lambda x: max(ones(x), 0), lambda x: max(zeros(x), 0))
+        set_bits = nv.asm("popc.b32 $0, $1;", "=r,r", x, simulate=pair[0])
+        text = "not.b32 $0, $1; popc.b32 $0, $0;"
+        return 100 * set_bits + nv.asm(text, "=r,r", x, simulate=pair[1])
+
+    wanted = [99 * n.bit_count() + 32 for n in BITS.tolist()]
+    assert each_element(ones_plus_zeros, BITS).tolist() == wanted
+
+
 def test_each_use_keeps_the_values_that_its_function_saw(device):
     def add_up(x):
         for step in (1, 20, 300):

@@ -35,10 +35,10 @@ def release_for_warpgroup(trial, broken):
     trial.launch(body, threads=256)
 
 
-@litmus()
+@litmus(advice=r'scope="cluster"|nv\.fence_proxy\(')
 @one_kernel(blocks=2, threads=BOX, cluster=2)
 def hand_back_to_peer(me, broken):
-    """A peer overwrites a buffer without waiting for its readers' block-scoped arrives"""
+    """Threads hand what they read back to a peer by a block-scoped arrive, with no proxy fence"""
     cells, empty = nv.shared((32, 32), nv.i32), me.mbarrier(BOX)
     for row in range(4):
         cells[8 * row + me.id // 32, me.id % 32] = me.tick
@@ -47,11 +47,12 @@ def hand_back_to_peer(me, broken):
         me.dawdle()
         # All in one bank, so that the loads are still queued at the arrive.
         values = [cells[(me.id + i) % 32, me.id // 32] for i in range(32)]
+        if not broken:
+            nv.fence_proxy("shared")
         empty.arrive(peer=1)
         me.expect(sum(values) == 32 * me.tick)
     else:
-        if not broken:
-            empty.try_wait(0)
+        empty.try_wait(0)
         nv.PeerArray(cells, 0)[me.id % 32, me.id // 32] = 0
     nv.sync_cluster()
 

@@ -12,11 +12,13 @@ import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple, cast
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, TypeVar, cast
 
 from nvdsl.core.errors import is_user_file
+from nvdsl.lang.syntax.nodes import DISPATCH
 
+T = TypeVar("T")
 Definition = ast.FunctionDef | ast.Lambda
 # Kernels call these at trace time, and their code never sees a run-time value.
 _LIBRARIES = frozenset("mlir numpy ml_dtypes torch cupy jax hypothesis _pytest".split())
@@ -218,3 +220,38 @@ def source_of(function: FunctionType) -> Source:
         f"the source of `{code.co_name}` in {file} does not match the code that is running; "
         "if the file was edited, import it again"
     )
+
+
+def _encloses(node: Definition, code: CodeType) -> bool:
+    """Whether all of a lambda's instructions come from within `node`."""
+    first, last = (node.lineno, node.col_offset), (node.end_lineno or 0, node.end_col_offset or 0)
+    starts = [(line, column) for line, _, column, end in code.co_positions() if line and end]
+    return all(first <= (line, column or 0) <= last for line, column in starts)
+
+
+def as_written(function: T, seen: dict[int, FunctionType] | None = None) -> T | FunctionType:
+    """A function that was defined in traced code, without the rewrite, to run after the trace."""
+    if not isinstance(function, FunctionType) or DISPATCH not in function.__code__.co_freevars:
+        return function
+    seen = {} if seen is None else seen
+    if id(function) in seen:
+        return seen[id(function)]
+    code, is_lambda = function.__code__, function.__code__.co_name == "<lambda>"
+    text = "".join(linecache.getlines(code.co_filename, function.__globals__) or _typed_lines(code))
+    candidates = _definitions(text, is_lambda).get(code.co_firstlineno, [])
+    named = [x for x in candidates if getattr(x.node, "name", "<lambda>") == code.co_name]
+    if not (found := [x for x in named if not is_lambda or _encloses(x.node, code)]):
+        return function
+    node, owner = found[-1]  # the innermost
+    plain = compile_in_scope(Source(_bare(node), owner), code).replace(co_qualname=code.co_qualname)
+    cells = {name: CellType() for name in plain.co_freevars}
+    copy = FunctionType(
+        plain, function.__globals__, None, function.__defaults__, (*cells.values(),)
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    seen[id(function)] = copy
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        if name in cells:
+            with contextlib.suppress(ValueError):  # it has no value yet
+                cells[name].cell_contents = as_written(cell.cell_contents, seen)
+    return copy
