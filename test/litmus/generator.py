@@ -35,14 +35,14 @@ class Program:
         return Litmus("generated", "", "", host, nv.RaceError, "", OnCard.STRESSED, False)
 
 
-def generate(seed):
-    """A program on which the manual and common practice agree."""
+def generate(seed, *, disputed=False):
+    """A program on which the manual and common practice agree; or if `disputed`, differ."""
     rng = random.Random(seed)
     while True:
         space = rng.choice(["global", "shared"])
         steps = _draw(rng, space)
         strictly, leniently = (is_ordered(steps, space, lenient=x) for x in (False, True))
-        if strictly == leniently:
+        if (strictly != leniently) == disputed:
             return Program(space, steps, not strictly)
 
 

@@ -97,3 +97,82 @@ def barrier_after_exits(me, broken):
     if not broken:
         nv.sync_block()
     me.expect(box[0, 63 - me.id] == me.tick)
+
+
+@litmus(advice=r"nv\.fence\(|order=")
+@one_kernel(blocks=2, threads=128)
+def fences_outside_barriers(me, broken):
+    """One thread's relaxed flag stands between two barriers, and no thread fences outside them"""
+    mine = 32 * me.id
+    if me.block == 0:
+        me.dawdle()
+        me.data[mine] = me.tick
+        if not broken:
+            nv.fence()
+        nv.sync_block()
+        if me.id == 0:
+            nv.atomic_store(me.flags, 0, 1, order="relaxed")
+    else:
+        me.expect(me.data[mine + 1] == 0)
+        if me.id == 0:
+            me.wait_for(0, order="relaxed")
+        nv.sync_block()
+        if not broken:
+            nv.fence()
+        me.expect(me.data[mine] == me.tick)
+
+
+@litmus(advice=r'scope="cluster"')
+@one_kernel(blocks=2, cluster=2)
+def fences_round_mbarrier(me, broken):
+    """A block-scoped arrive and wait hand writes to a peer, with no cluster fences round them"""
+    barrier = me.mbarrier()
+    if me.block == 0:
+        me.write_message()
+        nv.fence("block" if broken else "cluster")
+        barrier.arrive(peer=1)
+    else:
+        me.cache_message()
+        barrier.try_wait(0)
+        nv.fence("block" if broken else "cluster")
+        me.check_message()
+    nv.sync_cluster()
+
+
+@litmus(advice="written=True")
+@one_kernel(blocks=2, threads=BOX)
+def tma_to_tma(me, broken):
+    """A flag hands an unfinished TMA store to a TMA load; a finished one needs no proxy fence"""
+    box, barrier = shared_box(), me.mbarrier()
+    if me.block == 0:
+        box[0, me.id] = me.tick
+        nv.fence_proxy("shared")
+        nv.sync_block()
+        if me.id == 0:
+            for part in range(16):
+                me.store_box(box, BOX * part)
+            nv.wait_stores(written=not broken)
+            nv.atomic_store(me.flags, 0, 1)
+    else:
+        if me.id == 0:
+            me.wait_for(0)
+            me.load_box(box, barrier, 15 * BOX)
+        barrier.try_wait(0)
+        me.expect(box[0, me.id] == me.tick)
+
+
+@litmus(advice=r"nv\.fence_proxy\(")
+@one_kernel(threads=BOX)
+def update_in_place(me, broken):
+    """TMA stores over what threads loaded into its source, without even the fence for shared"""
+    box = shared_box()
+    me.clog()
+    box[0, me.id] = me.data[me.id] + me.tick
+    if not broken:
+        nv.fence_proxy("shared")
+    nv.sync_block()
+    if me.id == 0:
+        me.store_box(box)
+        nv.wait_stores(written=True)
+    nv.sync_block()
+    me.expect(me.data[me.id] == me.tick)
