@@ -346,7 +346,7 @@ class TMA:
         """
         origin, condition = self._origin(coords, at, storing=True), predicate_of(predicate)
         _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
-        _setting(reduce, (None, *_reductions(self.dtype)), f"reduce for {self.dtype}")
+        _setting(reduce, (None, *reductions_of(self.dtype)), f"reduce for {self.dtype}")
         self.descriptor()
         array = self._array
         assert array is not None  # it has a descriptor
@@ -378,7 +378,7 @@ def _as_i32(coordinates: list[Integer]) -> list[Number]:
     return [integer(x, dtypes.i32, "a TMA coordinate") for x in coordinates]
 
 
-def _reductions(dtype: dtypes.DType) -> tuple[str, ...]:
+def reductions_of(dtype: dtypes.DType) -> tuple[str, ...]:
     """Tensor maps of integers are encoded as signed, so the unsigned ones have no order."""
     by_type = {
         dtypes.f16: ("add", "min", "max"),

@@ -127,15 +127,15 @@ def build_side_by_side(kernels: Sequence[CompiledKernel]) -> list[CompileError |
 
 def warn_if_slow(compiled: CompiledKernel) -> None:
     """Build the kernel, and pass on what ptxas says about its speed."""
-    notes = ptxas.performance_notes(compiled.log)
+    kernel = compiled._kernel
+    notes = dict.fromkeys(ptxas.performance_notes(compiled.log), kernel.line)
     if compiled.spill_bytes:
-        notes.append(
-            f"it spills {compiled.spill_bytes:,} bytes to local memory, "
-            f"with {compiled.registers} registers for each thread"
-        )
-    line = compiled._kernel.line or user_line()
-    place = (line.file, line.number) if line else (compiled.name, 0)
-    for note in notes:
+        cause, line = kernel.fullest or (f"each thread has {compiled.registers} registers", None)
+        spill = f"it spills {compiled.spill_bytes:,} bytes to local memory; {cause}"
+        notes[spill] = line or kernel.line
+    for note, line in notes.items():
+        line = line or user_line()
+        place = (line.file, line.number) if line else (compiled.name, 0)
         warnings.warn_explicit(f"{compiled.name}: {note}", PerformanceWarning, *place)
 
 

@@ -12,7 +12,7 @@ from mlir.dialects.llvm import AtomicBinOp, AtomicOrdering
 from nvdsl.core.ptx import Asm
 from nvdsl.emit.context import attribute_of
 from nvdsl.emit.nvvm import inline_asm
-from nvdsl.emit.ops import constant, value
+from nvdsl.emit.ops import constant, elements, value, vector_of
 
 _ORDERS = {"monotonic": "relaxed", "seq_cst": "acq_rel"}
 _SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu"}
@@ -32,6 +32,7 @@ _OPERATIONS = {
     "umax": "max.u",
     "umin": "min.u",
 }
+_VECTOR_KINDS = ("fadd", "fmax", "fmin")
 _REGISTERS = {16: "h", 32: "r", 64: "l"}
 
 
@@ -42,10 +43,26 @@ def _operation(kind: str, element: ir.Type) -> str | None:
     return f"{_OPERATIONS[kind]}{element.width}" if has_instruction else None
 
 
+def _vector_reduction(op: ir.Operation, kind: str) -> ir.Value:
+    """LLVM has no vector `red`. Nothing reads the old values of one that `reduce_into` emits."""
+    pointer, operand = op.operands
+    element, length = operand.type.element_type, operand.type.shape[0]
+    bits = elements(value("arith.bitcast", vector_of(length, f"i{element.width}"), operand))
+    subnormals = ".noftz" if element.width == 16 else ""
+    registers = ", ".join(f"${i + 1}" for i in range(length))
+    text = f"red.global.{kind[1:]}{subnormals}.v{length}.{element} [$0], {{{registers}}};"
+    constraints = ",".join(["l", *[_REGISTERS[element.width]] * length, "~{memory}"])
+    inline_asm(Asm(text, constraints), None, value("llvm.ptrtoint", "i64", pointer), *bits)
+    return operand
+
+
 def ordered_atomic(op: ir.Operation) -> ir.Value | None:
     """The result of the instruction that `op` asks for; None if LLVM gets it right."""
     pointer, operand = op.operands
     kind = AtomicBinOp(op.attributes["bin_op"].value).name
+    if isinstance(operand.type, ir.VectorType):
+        is_reduction = str(pointer.type) == "!llvm.ptr<1>" and not list(op.result.uses)
+        return _vector_reduction(op, kind) if is_reduction and kind in _VECTOR_KINDS else None
     ordering = AtomicOrdering(op.attributes["ordering"].value).name
     named = attribute_of(op, "syncscope")
     scope = _SCOPES.get(named.value, "sys") if named is not None else "sys"

@@ -179,6 +179,8 @@ def _lower_kernel(
         early_launch=options["early_launch"] is not None,
         cooperative=options["cooperative"] is not None,
         waits=waits,
+        fullest=options["fullest"]
+        and (options["fullest"].value, source_line(options["fullest_at"])),
         line=source_line(launch.location),
     )
 
@@ -195,7 +197,7 @@ def _pass_tensor_maps_as_pointers(launch: ir.Operation) -> None:
 def build_program(traced: bytes, index_bits: int, *, bounded_waits: bool = False) -> Program:
     with fresh_context():
         module = ir.Module.parse(traced)
-        keys = ("cluster", "blocks_per_sm", "early_launch", "cooperative")
+        keys = ("cluster", "blocks_per_sm", "early_launch", "cooperative", "fullest", "fullest_at")
         options = [
             {key: attribute_of(op, f"nvdsl.{key}") for key in keys}
             for op in nested_ops(module, "gpu.launch")

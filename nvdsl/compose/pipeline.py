@@ -65,6 +65,7 @@ class Pipeline:
 
     With `cp_async`, producers may also fill a stage by `nv.copy_async`, `nv.copy_tile_async` and
     plain stores. Each thread that does so acquires and commits, and counts among `producers`.
+    Without `fences`, a release adds no barrier or proxy fence, and those are the caller's to place.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Pipeline:
         multicast: bool = False,
         release_by: str = "warpgroup",
         cp_async: bool = False,
+        fences: bool = True,
         name: str | None = None,
     ) -> None:
         kernel = current_kernel("a pipeline")
@@ -86,7 +88,7 @@ class Pipeline:
         if release_by not in _RELEASING_THREADS:
             raise TraceError(f'release_by is {release_by!r}; it must be "warpgroup" or "warp"')
         self.stages = static_int(stages, "the number of stages")
-        self._cp_async = cp_async
+        self._cp_async, self._fences = cp_async, fences
         self._group = _RELEASING_THREADS[release_by]
         self._blocks = kernel.cluster_size if multicast else 1
         self.full, self.empty = Mbarriers(self.stages), Mbarriers(self.stages)
@@ -145,7 +147,8 @@ class Pipeline:
         with a proxy fence where TMA refills. Stages that only wgmma reads pay nothing.
         """
         index, _ = self._released.advance()
-        mark("release", self.full.mbar_group_op, self._group)
+        if self._fences:
+            mark("release", self.full.mbar_group_op, self._group)
         if self._group == hopper.WARP_SIZE:
             sync_warp()
         member = thread_rank() % self._group

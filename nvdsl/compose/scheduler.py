@@ -14,7 +14,7 @@ from nvdsl.hw.atomics import atomic_add
 from nvdsl.hw.threads import Peers
 from nvdsl.lang.entry import inline
 from nvdsl.lang.flow.loops import Body, Range, Stopped
-from nvdsl.lang.trace import current
+from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import cdiv, maximum, minimum
 from nvdsl.lang.values.ids import block_id, grid_dim, thread_rank
@@ -25,7 +25,7 @@ from nvdsl.mbarrier import Mbarriers
 __rewritten__ = True
 
 
-class _Queue:
+class JobQueue:
     """One thread draws a block's jobs from a counter, and posts each in shared memory."""
 
     def __init__(self, counter: Array, followers: int) -> None:
@@ -58,7 +58,7 @@ class Scheduler:
 
     Make it in the host function, and launch with its `grid`, of at most `blocks`, and its
     `cluster_size`. The blocks of a cluster get the same jobs. Clusters take jobs in turn or, if
-    `dynamic`, whenever they are ready for one: see `open`.
+    `dynamic`, whenever they are ready for one: see `open`, which a tile kernel does not need.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Scheduler:
         self.jobs, self.cluster_size = jobs, cluster_size
         self.grid = minimum(jobs, max(blocks // cluster_size, 1)) * cluster_size
         self._counter = scratch((1,), dtypes.i32, zeroed=True) if dynamic else None
-        self._queue: _Queue | None = None
+        self._queue: JobQueue | None = None
         self._leads = False
         self._share: tuple[Integer, int] = (0, 1)
 
@@ -87,7 +87,7 @@ class Scheduler:
         """
         leader, follower = copy.copy(self), copy.copy(self)
         if self._counter is not None:
-            leader._queue = follower._queue = _Queue(self._counter, followers)
+            leader._queue = follower._queue = JobQueue(self._counter, followers)
         leader._leads = True
         return leader, follower
 
@@ -109,16 +109,24 @@ class Scheduler:
         """How many jobs this block has, if they are static and not ragged."""
         return self._range().count()
 
+    def _advance(self) -> Integer:
+        """How far this block's next job lies from its last."""
+        if self._counter is None:
+            return self._range().step
+        if self._queue is not None:
+            return self._queue.advance(self._leads)
+        if (draw := current_kernel("a scheduler").draw_job) is None:
+            raise TraceError("loop over what a dynamic scheduler's `open` returns")
+        return draw(self._counter)
+
     def visit(self, job: Integer, part: Scheduler, body: Body, stopped: Stopped = None) -> Integer:
         """Give `body` this block's work of `part`, from its `job` on.
 
         The result is the block's first job in a part that follows, so that they are dealt as one.
         """
-        if self._counter is not None and self._queue is None:
-            raise TraceError("loop over what a dynamic scheduler's `open` returns")
         while job < part.jobs and not (stopped and stopped()):
             body(part.work(job))
-            job += self._queue.advance(self._leads) if self._queue else self._range().step
+            job += self._advance()
         return job - part.jobs
 
     def _loop(self, body: Body, stopped: Stopped) -> None:

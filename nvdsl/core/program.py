@@ -92,6 +92,8 @@ class Kernel:
     cooperative: bool = False  # all its blocks run at once, or the launch is refused
     # With bounded waits: the line of each, and the cubin takes a pointer to a fault record last.
     waits: tuple[SourceLine | None, ...] = ()
+    # Of a tile kernel: the fragments that a spill would be due to, and the largest one's line.
+    fullest: tuple[str, SourceLine | None] | None = None
     line: SourceLine | None = None
 
 

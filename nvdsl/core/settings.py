@@ -42,6 +42,11 @@ def print_tree() -> bool:
     return os.environ.get("MLIR_NVDSL_PRINT_IR") == "tree"
 
 
+def tile_passes_shown() -> set[str]:
+    """The passes of the tile compiler after which it prints a kernel's IR, or "all"."""
+    return set(filter(None, os.environ.get("NVDSL_PRINT_AFTER", "").split(",")))
+
+
 def allows_colour() -> bool:
     return not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 

@@ -10,7 +10,7 @@ By default that is the GPU for a global array, and the block for a shared one.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -20,7 +20,7 @@ from mlir.dialects.llvm import AtomicBinOp
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
-from nvdsl.emit.ops import emit, value
+from nvdsl.emit.ops import elements, emit, value
 from nvdsl.hw.orders import PTX_SCOPES, Order, Scope, ordering, require_choice, sync_scope
 from nvdsl.lang.values.array import Array, ArrayArgument
 from nvdsl.lang.values.indexing import Key
@@ -236,3 +236,27 @@ def atomic_store(
         ordering=ordering(order),
         **element.attributes,
     )
+
+
+def reduce_into(array: Array, index: Sequence[Number], values: Number, kind: str) -> None:
+    """`red`: "add", "max" or "min" of a vector, from an element on that is aligned to its size.
+
+    Floats go as one instruction where there is one. A NaN loses to any number.
+    """
+    dtype, length = array.dtype, values.length or 1
+    operation = f"f{kind}" if dtype.is_float else kind
+    if not dtype.is_signed and kind != "add":
+        operation = f"u{kind}"
+    has_vectors = dtype.bits == 16 or (dtype, kind) == (dtypes.f32, "add")
+    is_whole = has_vectors and length > 1 and not array.is_shared
+    for step, part in enumerate([values] if is_whole else elements(values)):
+        value(
+            "llvm.atomicrmw",
+            part.type,
+            array.pointer_to((*index[:-1], index[-1] + step)),
+            part,
+            bin_op=f"{int(AtomicBinOp[operation])} : i64",
+            ordering=ordering("relaxed"),
+            alignment=f"{dtype.itemsize * (length if is_whole else 1)} : i64",
+            syncscope=sync_scope("block" if array.is_shared else "gpu"),
+        )

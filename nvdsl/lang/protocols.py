@@ -41,6 +41,14 @@ class Elementwise(Protocol[Result], metaclass=ByClass):
 
 
 @runtime_checkable
+class Indexer(Protocol, metaclass=ByClass):
+    """Many indices, which gather from an array or scatter to it when they are among its keys."""
+
+    def gather_from(self, array: Any, keys: Sequence[Any]) -> object: ...
+    def scatter_to(self, array: Any, keys: Sequence[Any], item: Any) -> None: ...
+
+
+@runtime_checkable
 class Handle(Protocol, metaclass=ByClass):
     """An object that branches and loops can carry. Only the named attributes may differ.
 

@@ -37,6 +37,8 @@ class KernelScope:
     warpgroups: range | None = None  # those of the role being traced
     initialisations: list[ir.Operation] = field(default_factory=list)  # the wrappers' mbarrier.init
     uniform_ids: dict[int, ir.Value] = field(default_factory=dict)  # by the size of the group
+    # A tile kernel's way to take a dynamic scheduler's next job from its counter.
+    draw_job: Callable[[ir.Value], ir.Value] | None = None
 
     def at_entry(self) -> ir.InsertionPoint:
         """An insertion point that every thread passes first."""

@@ -82,6 +82,18 @@ class Flat:
         return [i for i, (a, b) in pairs if not same(a, b)]
 
 
+class Promotable(ir.Value):
+    """A value other than a number that two paths may give in different types."""
+
+    @staticmethod
+    def common_type(first: ir.Type, second: ir.Type) -> ir.Type | None:
+        """The type that holds both, if there is one."""
+        raise NotImplementedError
+
+    def as_type(self, kind: ir.Type) -> ir.Value:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class Carrier:
     """The type of a result of an `scf` op, with what MLIR's type does not say."""
@@ -91,6 +103,7 @@ class Carrier:
     length: int | None = None
     alignment: int = 0  # of an array
     array_class: builtins.type[Memref] = Memref
+    promotes: builtins.type[Promotable] | None = None
 
     @staticmethod
     def of_numbers(dtype: DType, length: int | None) -> Carrier:
@@ -104,6 +117,10 @@ class Carrier:
             dtype = common_dtype(*leaves)
             length = next((x.length for x in leaves if isinstance(x, Number) and x.length), None)
             return Carrier.of_numbers(dtype, length)
+        if all(isinstance(x, Promotable) for x in leaves):
+            common = leaves[0].common_type(leaves[0].type, leaves[-1].type)
+            if common is not None:
+                return Carrier(common, promotes=type(leaves[0]))
         kinds = {(str(getattr(x, "type", "a number")), getattr(x, "dtype", None)) for x in leaves}
         if len(kinds) > 1:
             raise Unmergeable(f"it has the types {' and '.join(sorted(k for k, _ in kinds))}")
@@ -115,6 +132,8 @@ class Carrier:
 
     def widened(self, other: Carrier) -> Carrier:
         """The carrier that can hold the values of both."""
+        if self.promotes is not None:
+            return replace(self, type=self.promotes.common_type(self.type, other.type))
         if self.alignment or self.dtype is None or other.dtype is None:
             return replace(self, alignment=math.gcd(self.alignment, other.alignment))
         return Carrier.of_numbers(promote(self.dtype, other.dtype), self.length or other.length)
@@ -122,7 +141,9 @@ class Carrier:
     def operand(self, leaf: Any) -> Any:
         if self.dtype is not None and not self.alignment:
             return cast(0 if leaf is NOTHING else leaf, self.dtype, self.length)
-        return value("ub.poison", self.type) if leaf is NOTHING else leaf
+        if leaf is NOTHING:
+            return value("ub.poison", self.type)
+        return leaf if self.promotes is None else leaf.as_type(self.type)
 
     def wrap(self, raw: Any) -> Any:
         if self.dtype is None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NoReturn, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar, overload
 
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import emit
 from nvdsl.lang.fragment import Fragment, FragmentLike, load_privately, private_layout
-from nvdsl.lang.protocols import Elementwise
-from nvdsl.lang.values.indexing import Key, Window, full_key, window
+from nvdsl.lang.protocols import Elementwise, Indexer
+from nvdsl.lang.values.indexing import Index, Key, Window, full_key, window
 from nvdsl.lang.values.memref import Cut, Memref, Static, as_index, as_shape, memref_type, mixed
 from nvdsl.lang.values.number import (
     Integer,
@@ -53,6 +53,11 @@ def _in_place(combine: Callable[[Array, Operand], Operand]) -> Callable[[A, Oper
         return array
 
     return update
+
+
+def _indexer_in(key: object) -> Indexer | None:
+    keys = key if isinstance(key, tuple) else (key,)
+    return next((each for each in keys if isinstance(each, Indexer)), None)
 
 
 class Array(Memref[Fragment]):
@@ -106,13 +111,23 @@ class Array(Memref[Fragment]):
     def __getitem__(self, key: Integer | tuple[Integer, ...]) -> Indexed: ...  # type: ignore[overload-overlap]
     @overload
     def __getitem__(self, key: Key) -> Array: ...
-    def __getitem__(self, key: Key) -> Array | Number:
+    @overload
+    def __getitem__(self, key: Indexer | tuple[Index | Indexer, ...]) -> Array: ...
+    def __getitem__(self, key: Any) -> object:
+        if (indexer := _indexer_in(key)) is not None:
+            return indexer.gather_from(self, full_key(key, self.ndim))
         return self._select(key)
 
     def _is_taken(self, parent: Array, key: Key) -> bool:
         return self.cut is not None and self.cut.parent is parent and self._key is key
 
-    def __setitem__(self, key: Key, item: Operand) -> None:
+    def __setitem__(self, key: Key | Indexer | tuple[Index | Indexer, ...], item: Operand) -> None:
+        if (indexer := _indexer_in(key)) is not None:
+            indexer.scatter_to(self, full_key(key, self.ndim), item)  # type: ignore[arg-type]
+        else:
+            self._write(key, item)  # type: ignore[arg-type]
+
+    def _write(self, key: Key, item: Operand) -> None:
         keys = full_key(key, self.ndim)
         if any(k is None or isinstance(k, slice) for k in keys):
             # `x[key] += y` ends by assigning the view, which it has updated, to itself.
@@ -139,7 +154,7 @@ class Array(Memref[Fragment]):
             item = Fragment.full(private_layout(self.shape), item, self.dtype)
         if not isinstance(item, FragmentLike):
             raise TraceError(f"a slice takes a fragment, an array or a number, not {item!r}")
-        item.as_fragment().store(self)
+        (item if isinstance(item, Fragment) else item.as_fragment()).store(self)
 
     def load(
         self, shape: Shape | None = None, at: Shape | None = None, fill: Numeric = 0

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from mlir.dialects import llvm
 
+from nvdsl.core.errors import MemoryAccessError
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.ops.arith import BINARY, unsigned
 from nvdsl.sim.ops.orderings import llvm_ordering
-from nvdsl.sim.values import uniform
+from nvdsl.sim.values import element, uniform
 
 _DYNAMIC_INDEX = -(2**31)
 
@@ -139,16 +140,29 @@ _ATOMICS = {
 
 @handles("llvm.atomicrmw")
 def _atomic(op: Op) -> Step:
-    (pointer, value), out = op.operands, op.result
+    (pointer, value), out, line = op.operands, op.result, op.line
     kind = llvm.AtomicBinOp(op.attribute("bin_op").value).name.strip("_")
-    if kind not in _ATOMICS or op.length():
+    if kind not in _ATOMICS:
         raise op.unsupported(f"llvm.atomicrmw {kind} on {op.result_type}")
     site, combine = op.site("atomically updates", llvm_ordering(op)), _ATOMICS[kind]
 
     def step(strand: Strand, r: Registers) -> None:
         r[out] = access.update(strand, site, r[pointer], combine, r[value])
 
-    return step
+    def each_element(strand: Strand, r: Registers) -> None:
+        vector, first = r[value], r[pointer]
+        if np.any(first % (len(vector) * vector.itemsize)):
+            raise MemoryAccessError("a vector atomic is not aligned to its size", line)
+        r[out] = np.stack(
+            [
+                access.update(
+                    strand, site, first + i * vector.itemsize, combine, element(vector, i)
+                )
+                for i in range(len(vector))
+            ]
+        )
+
+    return each_element if op.length() else step
 
 
 @handles("llvm.cmpxchg")
