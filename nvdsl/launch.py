@@ -20,8 +20,9 @@ from nvdsl.hw.threads import sync_warpgroup, warpgroup_id
 from nvdsl.lang.entry import inline, symbol_name
 from nvdsl.lang.flow.control import branch, unmerged_region
 from nvdsl.lang.trace import KernelScope, current, current_kernel, require_host
-from nvdsl.lang.values.array import Array, ArrayArgument, as_index, as_shape
+from nvdsl.lang.values.array import Array, ArrayArgument
 from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.memref import as_index, as_shape
 from nvdsl.lang.values.number import Integer, Number, Shape, cast, known_value, static_int
 from nvdsl.mbarrier import publish_initialisations
 from nvdsl.tma import TMA

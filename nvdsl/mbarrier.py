@@ -15,7 +15,7 @@ from nvdsl.emit.ops import SHARED_SPACE, MlirValue, defining_op, emit, only_if, 
 from nvdsl.hw.orders import memory_scope, require_choice
 from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.trace import KernelScope, current_kernel
-from nvdsl.lang.values.array import as_index
+from nvdsl.lang.values.memref import as_index
 from nvdsl.lang.values.number import (
     Integer,
     Number,

@@ -17,8 +17,9 @@ from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.hw.threads import Peers
 from nvdsl.hw.tiles import Tile, shared_tile, widest_swizzle
 from nvdsl.lang.trace import current_kernel, require_host
-from nvdsl.lang.values.array import Array, as_index, memref_type
-from nvdsl.lang.values.memory import shared_view, static_shape
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.memory import shared_view
+from nvdsl.lang.values.memref import as_index, memref_type, static_shape
 from nvdsl.lang.values.number import (
     Integer,
     Number,

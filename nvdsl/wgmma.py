@@ -19,8 +19,8 @@ from nvdsl.hw.accumulator import Accumulator, accumulates_in, check_operands, re
 from nvdsl.hw.tiles import LeftMatrix, Product, SharedMatrix
 from nvdsl.lang.fragment import Fragment, FragmentSink
 from nvdsl.lang.trace import current_kernel
-from nvdsl.lang.values.array import Array, memref_type
-from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.memref import memref_type, static_shape
 from nvdsl.lang.values.number import Integer, Number, check_pending
 from nvdsl.tma import TMA, check_shared_alignment
 

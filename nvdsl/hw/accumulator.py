@@ -20,7 +20,7 @@ from nvdsl.lang.fragment import Combine, Fragment, FragmentSink
 from nvdsl.lang.trace import current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.indexing import Key
-from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.memref import static_shape
 from nvdsl.lang.values.number import (
     Integer,
     Number,

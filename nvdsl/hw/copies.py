@@ -16,9 +16,10 @@ from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.trace import current_kernel
-from nvdsl.lang.values.array import Array, as_index
+from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.memref import as_index
 from nvdsl.lang.values.number import (
     Boolean,
     Integer,

@@ -16,9 +16,10 @@ from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.hw.threads import Peers
 from nvdsl.hw.tiles import Tile, check_swizzle, shared_tile, widest_swizzle
 from nvdsl.lang.trace import current_kernel, require_host
-from nvdsl.lang.values.array import Array, as_index
+from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum
-from nvdsl.lang.values.memory import shared_view, static_shape
+from nvdsl.lang.values.memory import shared_view
+from nvdsl.lang.values.memref import as_index, static_shape
 from nvdsl.lang.values.number import Integer, Number, Shape, cast, integer, known_value
 from nvdsl.mbarrier import Mbarrier, Receiver
 from nvdsl.tma import descriptor_type

@@ -23,7 +23,7 @@ from nvdsl.hw.matrices import load_matrix, moves_as_matrices, require_whole_warp
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.fragment import Fragment, FragmentSource
 from nvdsl.lang.values.array import Array
-from nvdsl.lang.values.memory import static_shape
+from nvdsl.lang.values.memref import static_shape
 from nvdsl.lang.values.number import Number
 
 Element = TypeVar("Element", bound=np.generic)

@@ -21,10 +21,10 @@ from nvdsl.hw.matrices import moves_as_matrices, store_matrix
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.protocols import ByClass
-from nvdsl.lang.values.array import Window, full_key, window
 from nvdsl.lang.values.ids import first_position, holds_original
-from nvdsl.lang.values.indexing import Key
-from nvdsl.lang.values.memory import reserve_shared, static_shape
+from nvdsl.lang.values.indexing import Key, Window, full_key, window
+from nvdsl.lang.values.memory import reserve_shared
+from nvdsl.lang.values.memref import static_shape
 from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, integer, known_value
 
 _CHUNK_BYTES = 16  # what a swizzle moves as one piece

@@ -24,7 +24,8 @@ from nvdsl.lang.flow.dispatch import callee
 from nvdsl.lang.flow.exceptions import explain, raised_at
 from nvdsl.lang.trace import Trace, activated, active_trace
 from nvdsl.lang.values import widening
-from nvdsl.lang.values.array import Array, memref_type
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.memref import memref_type
 from nvdsl.lang.values.number import Number
 
 T = TypeVar("T")

@@ -11,9 +11,10 @@ from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.core.program import Alignment
 from nvdsl.emit.ops import defining_op
-from nvdsl.lang.values.array import Array, Cut
+from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.indexing import Window
+from nvdsl.lang.values.memref import Cut
 from nvdsl.lang.values.number import form_of, known_value
 from nvdsl.tile import checks, slices
 from nvdsl.tile.dependence import is_in_kernel

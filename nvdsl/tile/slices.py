@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nvdsl.emit.ops import defining_op
-from nvdsl.lang.values.array import Array, Cut
+from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum
 from nvdsl.lang.values.indexing import Window, window
+from nvdsl.lang.values.memref import Cut
 from nvdsl.lang.values.number import Number, form_of, known_value
 from nvdsl.tile.dependence import is_in_kernel
 

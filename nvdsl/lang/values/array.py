@@ -10,8 +10,8 @@ from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import emit
 from nvdsl.lang.fragment import Fragment, FragmentLike, load_privately, private_layout
 from nvdsl.lang.protocols import Elementwise, Indexer
-from nvdsl.lang.values.indexing import Index, Key, Window, full_key, window
-from nvdsl.lang.values.memref import Cut, Memref, Static, as_index, as_shape, memref_type, mixed
+from nvdsl.lang.values.indexing import Index, Key, full_key
+from nvdsl.lang.values.memref import Memref
 from nvdsl.lang.values.number import (
     Integer,
     Number,
@@ -24,20 +24,6 @@ from nvdsl.lang.values.number import (
     is_number,
     require_fit,
 )
-
-__all__ = [
-    "Array",
-    "ArrayArgument",
-    "Cut",
-    "Static",
-    "Window",
-    "as_index",
-    "as_shape",
-    "full_key",
-    "memref_type",
-    "mixed",
-    "window",
-]
 
 A = TypeVar("A", bound="Array")
 _MOST_FILLED = 256

@@ -12,8 +12,8 @@ from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import SHARED_SPACE, constant, emit, value
 from nvdsl.lang.trace import current_kernel, require_host
-from nvdsl.lang.values.array import Array, as_index, as_shape, memref_type, mixed
-from nvdsl.lang.values.memref import static_shape
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.memref import as_index, as_shape, memref_type, mixed, static_shape
 from nvdsl.lang.values.number import Integer, Shape, form_of, known_value
 
 _LOCAL_BYTES = 512 * 1024
