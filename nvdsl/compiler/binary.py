@@ -11,7 +11,7 @@ from functools import cached_property
 
 from nvdsl.compiler import cache, ptxas, tree
 from nvdsl.compiler.isolation import in_child
-from nvdsl.core.errors import CompileError, PerformanceWarning, user_line
+from nvdsl.core.errors import CompileError, PerformanceWarning, SourceLine, user_line
 from nvdsl.core.program import Kernel
 from nvdsl.emit.context import readable
 
@@ -128,7 +128,9 @@ def build_side_by_side(kernels: Sequence[CompiledKernel]) -> list[CompileError |
 def warn_if_slow(compiled: CompiledKernel) -> None:
     """Build the kernel, and pass on what ptxas says about its speed."""
     kernel = compiled._kernel
-    notes = dict.fromkeys(ptxas.performance_notes(compiled.log), kernel.line)
+    notes: dict[str, SourceLine | None] = dict.fromkeys(
+        ptxas.performance_notes(compiled.log), kernel.line
+    )
     if compiled.spill_bytes:
         cause, line = kernel.fullest or (f"each thread has {compiled.registers} registers", None)
         spill = f"it spills {compiled.spill_bytes:,} bytes to local memory; {cause}"

@@ -46,7 +46,7 @@ class _Statement:
 
 
 @overload
-def asm(
+def asm(  # type: ignore[overload-overlap]
     text: str,
     constraints: str,
     *operands: Numeric,
@@ -54,7 +54,7 @@ def asm(
     simulate: Simulation | None = None,
 ) -> tuple[Number, ...]: ...
 @overload
-def asm(
+def asm(  # type: ignore[overload-overlap]
     text: str,
     constraints: str,
     *operands: Numeric,

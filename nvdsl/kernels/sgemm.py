@@ -121,9 +121,9 @@ def _sgemm(
                 for _ in nv.range(0, length, depth):
                     index = ring.wait()
                     for first in nv.range(0, depth, tiling.unroll, unroll=1):
-                        for k in range(tiling.unroll):
-                            left = _row(outputs.transposed(), a_stages[index], first + k)
-                            right = _row(outputs, b_stages[index], first + k)
+                        for step in range(tiling.unroll):
+                            left = _row(outputs.transposed(), a_stages[index], first + step)
+                            right = _row(outputs, b_stages[index], first + step)
                             sums = nv.fma(left[i], right[j], sums)
                     ring.release()
                 # A vector store needs neighbouring registers. Adding 0 gives it copies, which

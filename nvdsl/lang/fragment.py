@@ -286,10 +286,10 @@ class Fragment(Operators[Operand, "Fragment"]):
     @overload
     def __getitem__(self, key: Integer | tuple[Integer, ...]) -> Number: ...  # type: ignore[overload-overlap]
     @overload
-    def __getitem__(self, key: Key) -> Fragment: ...
-    def __getitem__(self, key: Key) -> Fragment | Number:
+    def __getitem__(self, key: Key | np.ndarray) -> Fragment: ...
+    def __getitem__(self, key: Key | np.ndarray) -> Fragment | Number:
         """A slice with constant bounds. One thread's fragment takes any constant index."""
-        keys = full_key(key, len(self.shape))
+        keys = full_key(key, len(self.shape))  # type: ignore[arg-type]
         if not self.layout.threads:
             constants = tuple(known_value(k) if isinstance(k, Number) else k for k in keys)
             if any(a is None and b is not None for a, b in zip(constants, keys, strict=True)):

@@ -90,8 +90,8 @@ def public_names_with_any(checked):
 
 
 def is_internal(cls):
-    """The state of a trace, which values refer to but users never touch."""
-    return cls.module_name in ("nvdsl.lang.trace",)
+    """What values refer to, but only nvdsl calls."""
+    return cls.module_name == "nvdsl.lang.trace" or cls.fullname == "nvdsl.lang.protocols.Indexer"
 
 
 def test_what_mypy_sees(checked):
