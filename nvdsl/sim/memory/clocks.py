@@ -18,6 +18,7 @@ from functools import cached_property
 import numpy as np
 
 from nvdsl.sim.memory.actors import ACTOR, TIME_SHIFT, Actors, Kind, Scope
+from nvdsl.sim.memory.vectors import Vectors, joined_vectors, vector_of
 from nvdsl.sim.values import NDArray
 
 _ALWAYS = np.iinfo(np.int32).max
@@ -42,24 +43,8 @@ class Plane:
 COMPLETED = slice(Plane.VISIBLE, Plane.EXECUTED + 1)
 PROXIES = slice(Plane.PROXY_OWN, Plane.FENCED)
 
-Vectors = Mapping[int, NDArray]  # by cluster; never changed in place
 Remote = tuple[Vectors, ...]  # by plane
 NOTHING: Remote = ({},) * Plane.COUNT
-
-
-def joined_vectors(a: Vectors, b: Vectors) -> Vectors:
-    if a is b or not b:
-        return a
-    if len(a) < len(b):
-        return joined_vectors(b, a)
-    newer = {}
-    for cluster, theirs in b.items():
-        ours = a.get(cluster)
-        if ours is None:
-            newer[cluster] = theirs
-        elif ours is not theirs and (theirs > ours).any():
-            newer[cluster] = np.maximum(ours, theirs) if (ours > theirs).any() else theirs
-    return {**a, **newer} if newer else a
 
 
 def joined(a: Remote, b: Remote) -> Remote:
@@ -360,7 +345,7 @@ class Clocks:
             for places in _groups(foreign, keys[foreign]):
                 rest, plane = divmod(int(keys[places[0]]), Plane.COUNT)
                 cluster, row = divmod(rest, len(self.table))
-                vector = self._remotes[row][plane].get(cluster)
+                vector = vector_of(self._remotes[row][plane], cluster)
                 known[places] = 0 if vector is None else vector[actors[places]]
         return times <= known
 

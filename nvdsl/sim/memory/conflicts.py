@@ -41,10 +41,13 @@ class Access:
     # Of a plain write: which lanes alter what is there.
     changes: Callable[[], NDArray] | None = None
 
+    def changed(self, lanes: NDArray) -> NDArray:
+        assert self.changes is not None
+        return self.changes()[lanes]
+
     def of_lanes(self, agent: Agent, lanes: NDArray, addresses: NDArray, size: int) -> Access:
-        changes = self.changes
-        own_changes = (lambda: changes()[lanes]) if changes else None
-        return replace(self, agent=agent, addresses=addresses, size=size, changes=own_changes)
+        changes = self.changes and (lambda: self.changed(lanes))
+        return replace(self, agent=agent, addresses=addresses, size=size, changes=changes)
 
 
 class Conflicts(NamedTuple):
@@ -75,20 +78,30 @@ class Detector:
         self, access: Access, shadow: Shadow, cells: NDArray, written: NDArray
     ) -> Conflicts | None:
         """Record an access unless it races. `written` holds the last writes to its cells."""
-        site, agent = access.site, access.agent
-        stamps = np.bitwise_or(agent.actors, self._time.now << TIME_SHIFT | site.bits)
-        use = self._use(access)
+        is_write = access.changes is not None
+        if is_write:
+            self._time.tick()  # so that stamps tell which reads came before it
+        stamps = np.bitwise_or(access.agent.actors, self._time.now << TIME_SHIFT | access.site.bits)
+        use, unordered = self._use(access), self._unordered(access, written, cells)
         for other, history in shadow.histories.items():
             if (use.writes or other.writes) and other is not REPEATED_WRITES:
-                if found := self._against_history(access, use, shadow, other, history, cells):
+                found = self._against_history(access, use, shadow, other, history, cells)
+                if found and is_write and unordered and other is _PLAIN_READS:
+                    found = found.where(~self._repeat_a_value(access, unordered, found))
+                if found:
                     return found
-        found = self._unordered(access, written, cells)
-        if access.changes is not None:
-            return self._write(access, access.changes, shadow, cells, stamps, found)
-        if found:
-            return found
-        if use.writes and (repeated := self._against_repeated(access, shadow, cells)):
-            return repeated
+        if is_write:
+            return self._write(access, shadow, cells, stamps, unordered)
+        if unordered and not use.writes and shadow.value_since is not None:
+            unordered = unordered.where(~self._follow_a_repeat(access, shadow, unordered))
+        if not unordered and use.writes:
+            unordered = self._against_repeated(access, shadow, cells)
+        if unordered:
+            return unordered
+        if use is _PLAIN_READS and access.memory.rank is None and use in shadow.histories:
+            # Reads from before the last write precede this one, which now stands for them.
+            if np.count_nonzero(written):
+                shadow.histories[use].forget_before(cells, written)
         self._record(access, use, shadow, cells, stamps)
         return None
 
@@ -105,7 +118,6 @@ class Detector:
     def _write(
         self,
         access: Access,
-        changes: Callable[[], NDArray],
         shadow: Shadow,
         cells: NDArray,
         stamps: NDArray,
@@ -113,16 +125,40 @@ class Detector:
     ) -> Conflicts | None:
         """Writes of one value need no order among themselves, but a new value follows them all."""
         for found in (unordered, self._against_repeated(access, shadow, cells)):
-            if found and (found := found.where(changes()[found.lanes])):
+            if found and (found := found.where(access.changed(found.lanes))):
                 return found
-        if unordered:
-            self._record(access, REPEATED_WRITES, shadow, unordered.cells[None], unordered.stamps)
         shadow.writes[cells] = stamps
-        if not access.agent.is_async and (shadow.writes.take(cells) != stamps).any():
+        lanes_repeat = not access.agent.is_async and (shadow.writes.take(cells) != stamps).any()
+        if shadow.value_since is None and (unordered or lanes_repeat):
+            shadow.value_since = shadow.writes >> TIME_SHIFT
+        if (since := shadow.value_since) is not None:
+            earlier = since[unordered.cells] if unordered else None
+            since[cells] = self._time.now
+            if unordered and earlier is not None:
+                since[unordered.cells] = np.minimum(earlier, unordered.stamps >> TIME_SHIFT)
+                self._record(access, REPEATED_WRITES, shadow, unordered.cells[None], unordered.stamps)
+        if lanes_repeat:
             self._record(access, REPEATED_WRITES, shadow, cells, stamps)
         if shadow.signals is not None:
             shadow.signals[cells] = 0
+        self._time.tick()
         return None
+
+    def _repeat_a_value(self, access: Access, writes: Conflicts, reads: Conflicts) -> NDArray:
+        """Which reads are of a cell that one line sets to one value from several threads."""
+        is_same_site = (writes.stamps % (1 << TIME_SHIFT) | ACTOR) == access.site.bits | ACTOR
+        is_repeat = is_same_site & ~access.changed(writes.lanes) & (not access.agent.is_async)
+        return np.isin(reads.cells, writes.cells[is_repeat])
+
+    def _follow_a_repeat(self, access: Access, shadow: Shadow, writes: Conflicts) -> NDArray:
+        """Which reads follow another write of the value that the last one left."""
+        follows, history = np.zeros(len(writes.cells), bool), shadow.histories[REPEATED_WRITES]
+        assert shadow.value_since is not None
+        places, stamps = history.stamps_of(writes.cells)
+        repeats = Conflicts(stamps, writes.cells[places], writes.lanes[places])
+        is_current = stamps >> TIME_SHIFT >= shadow.value_since[repeats.cells]
+        follows[places[is_current & self._follows(access, repeats)]] = True
+        return follows
 
     def _record(
         self, access: Access, use: Use, shadow: Shadow, cells: NDArray, stamps: NDArray
@@ -213,9 +249,8 @@ class Detector:
         found = self._unordered(access, last, cells)
         if history.crowded is None or not (crowded := history.crowded.take(cells)).any():
             return found
-        if use in shadow.latest:
-            if found or self._follows_all(access, shadow.latest[use], int(last.max())):
-                return found
+        if use in shadow.latest and self._follows_all(access, shadow.latest[use], int(last.max())):
+            return found
         logged = self._logged(access, history, cells[crowded], crowded.nonzero()[1])
         if not (others := logged.where(~self._follows(access, logged))):
             return found

@@ -23,32 +23,41 @@ class History:
         self.crowded: NDArray | None = None  # the cells whose stamps are all in the log
         self.blocks: set[tuple[int, int]] = set()  # the cluster and rank of all who came
         self._time = time
+        self._floors: NDArray | None = None  # by cell: the log's stamps before this are dropped
         self._batches: list[Entries] = []
         self._unsorted = 0
         self._runs: list[Entries] = []
 
-    def add(self, cells: NDArray, stamps: NDArray, since: int = 0) -> bool:
-        """Record `[cells, lanes]`, and tell whether they went to the log.
+    def forget_before(self, cells: NDArray, stamps: NDArray) -> None:
+        """Drop the stamps of each cell that are older than the given one."""
+        stale = cells[self.last.take(cells) < stamps]
+        self.last[stale] = 0
+        if self.crowded is not None:
+            if self._floors is None:
+                self._floors = np.zeros_like(self.last)
+            self.crowded[stale], self._floors[cells] = False, stamps
+
+    def add(self, cells: NDArray, stamps: NDArray, since: int = 0) -> None:
+        """Record `[cells, lanes]`.
 
         Stamps before `since` may be another cluster's, whose actors have the same numbers.
         """
         crowded = None if self.crowded is None else self.crowded.take(cells)
-        if crowded is None or not crowded.all():
+        if crowded is not None and crowded.all():
+            self.last[cells] = stamps
+        else:
             old = self.last.take(cells)
             self.last[cells] = stamps
-            if not self._is_shared(old, cells, stamps, since):
-                if crowded is None or not crowded.any():
-                    return False
+            is_crowded = crowded is not None and crowded.any()
+            if not (is_crowded or self._is_shared(old, cells, stamps, since)):
+                return
             if self.crowded is None:
                 self.crowded = np.zeros(len(self.last), bool)
             unlogged = (old != 0) & ~self.crowded.take(cells)
             self._batches.append((cells[unlogged], old[unlogged]))
             self.crowded[cells] = True
-        else:
-            self.last[cells] = stamps
         self._batches.append((cells, stamps))
         self._unsorted += cells.size
-        return True
 
     def _is_shared(self, old: NDArray, cells: NDArray, stamps: NDArray, since: int) -> bool:
         if np.count_nonzero(old):
@@ -74,11 +83,15 @@ class History:
             run.insert(0, self._runs.pop())
             size += len(run[0][0])
         cells, stamps = map(np.concatenate, zip(*run, strict=True))
+        if self._floors is not None:
+            is_kept = stamps >= self._floors.take(cells)
+            cells, stamps = cells[is_kept], stamps[is_kept]
         keys = cells * (ACTOR + 1) + (stamps & ACTOR)
         order = keys.argsort(kind="stable")
         keys, stamps = keys[order], stamps[order]
         clusters = self._time.clusters_of(stamps)
-        is_last = np.append((keys[1:] != keys[:-1]) | (clusters[1:] != clusters[:-1]), True)
+        is_last = np.ones(len(keys), bool)
+        is_last[:-1] = (keys[1:] != keys[:-1]) | (clusters[1:] != clusters[:-1])
         self._runs.append((cells[order[is_last]], stamps[is_last]))
 
     def logged(self, cells: NDArray) -> Entries:
@@ -106,6 +119,8 @@ class History:
         self.last = self.last.repeat(factor)
         if self.crowded is not None:
             self.crowded = self.crowded.repeat(factor)
+        if self._floors is not None:
+            self._floors = self._floors.repeat(factor)
         for number, (cells, stamps) in enumerate(self._runs):
             cells = (cells * factor + np.arange(factor)[:, None]).ravel()
             order = cells.argsort(kind="stable")

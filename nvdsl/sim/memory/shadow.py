@@ -38,6 +38,7 @@ class Shadow:
         self.writes = np.zeros(-(-size // cell), np.int64)  # the last plain one
         self.histories: dict[Use, History] = {}
         self.latest: dict[Use, NDArray] = {}  # in shared memory: each actor's last logged time
+        self.value_since: NDArray | None = None  # with repeated writes: the first one's time
         self.signals: NDArray | None = None  # the last release that each cell's value carries
 
     def cells(self, addresses: NDArray, size: int) -> NDArray:
@@ -52,6 +53,8 @@ class Shadow:
         self.writes = self.writes.repeat(factor)
         for history in self.histories.values():
             history.split_cells(factor)
+        if self.value_since is not None:
+            self.value_since = self.value_since.repeat(factor)
         if self.signals is not None:
             self.signals = self.signals.repeat(factor)
 

@@ -15,15 +15,8 @@ from typing import TypeVar
 import numpy as np
 
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
-from nvdsl.sim.memory.clocks import (
-    Clock,
-    Clocks,
-    Plane,
-    Snapshot,
-    Vectors,
-    in_planes,
-    joined_vectors,
-)
+from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, Plane, Snapshot, in_planes
+from nvdsl.sim.memory.vectors import Vectors, joined_vectors, single, vector_of
 from nvdsl.sim.values import NDArray
 
 _REMEMBERED = 128
@@ -106,7 +99,7 @@ class Signals:
 def _with_plane(vectors: Vectors, clock: Clock, plane: int, cluster: int) -> Vectors:
     vectors = joined_vectors(vectors, clock.remote[plane])
     local = clock.local[plane]
-    return joined_vectors(vectors, {cluster: local.copy()}) if local.any() else vectors
+    return joined_vectors(vectors, single(cluster, local.copy())) if local.any() else vectors
 
 
 class Receiver:
@@ -147,8 +140,9 @@ class Receiver:
         clock, own = self._clocks.blank(), self._clocks.cluster
         clock.remote = in_planes({Plane.VISIBLE: visible, Plane.PROXY_GLOBAL: proxy})
         # What went out to another cluster may have come back.
-        clock.local[[Plane.VISIBLE, Plane.EXECUTED]] = visible.get(own, 0)
-        clock.local[Plane.PROXY_GLOBAL] = proxy.get(own, 0)
+        for planes, vectors in ((COMPLETED, visible), (Plane.PROXY_GLOBAL, proxy)):
+            if (vector := vector_of(vectors, own)) is not None:
+                clock.local[planes] = vector
         return clock
 
 
