@@ -13,6 +13,7 @@ from nvdsl.compiler.assembly import expand_to_assembly
 from nvdsl.core import dtypes
 from nvdsl.core.errors import CompileError
 from nvdsl.core.program import Kernel
+from nvdsl.emit.bounds import drop_bounds
 from nvdsl.emit.context import (
     SIMULATED,
     as_text,
@@ -64,10 +65,11 @@ def _allow_contraction(module: ir.Module) -> None:
             op.attributes["fastmath"] = contract
 
 
-def _drop_simulated_assertions(module: ir.Module) -> None:
+def _drop_simulated_checks(module: ir.Module) -> None:
     for op in nested_ops(module, "cf.assert"):
         if SIMULATED in op.attributes:
             op.erase()
+    drop_bounds(module)
 
 
 def _access_bools_as_bytes(module: ir.Module) -> None:
@@ -175,7 +177,7 @@ def _attach_target(module: ir.Module, libdevice: str | None) -> None:
 
 
 def _lower(module: ir.Module, kernel: Kernel) -> ir.Module:
-    _drop_simulated_assertions(module)
+    _drop_simulated_checks(module)
     _keep_pipelines_rolled(module)
     _allow_contraction(module)
     runs_backwards = _has_signed_strides(module)

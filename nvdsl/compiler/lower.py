@@ -18,10 +18,12 @@ from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import CompileError
 from nvdsl.core.layouts import Layout
 from nvdsl.emit import nvvm, wgmma
+from nvdsl.emit.bounds import below
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import combine, constant, elements, emit, only_if, value, vector_of
 
 _MATRIX = re.compile(r"<(\d+)x(\d+)x(\w+)")
+_GROUP_SIZE = re.compile(r"num_barriers = (\d+)")
 _DIALECT_SWIZZLE = 128  # the only one that nvgpu's matrix descriptors have
 _PLAIN_TYPES = {
     "!nvgpu.mbarrier.group": "i32",
@@ -71,6 +73,18 @@ def _barrier(group: ir.Value, index: ir.Value) -> ir.Value:
 
 def _barrier_pointer(group: ir.Value, index: ir.Value) -> ir.Value:
     return nvvm.shared_pointer(_barrier(group, index))
+
+
+def _bound_barrier_indices(ops: list[ir.Operation]) -> None:
+    """The size of a group of mbarriers is lost with its type."""
+    for op in ops:
+        if op.name.startswith("nvgpu.") and (index := getattr(op.opview, "mbarId", None)):
+            place = [ir.Value(x) for x in op.operands][::-1].index(ir.Value(index))
+            size = _GROUP_SIZE.findall(str(op.opview.barriers.type))
+            with ir.InsertionPoint(op), op.location:
+                op.operands[len(op.operands) - 1 - place] = below(
+                    index, int(size[0]) if size else 1
+                )
 
 
 def _create(old: NvgpuOp) -> ir.Value:
@@ -199,6 +213,7 @@ def lower_nvgpu(
     """`barrier_offsets` places each group of mbarriers in shared memory."""
     lower_warp_ops(function)
     ops = nested_ops(function)
+    _bound_barrier_indices(ops)
     sites = [
         NvgpuOp(op, [str(operand.type) for operand in op.operands], barrier_offsets, flat_block)
         for op in ops

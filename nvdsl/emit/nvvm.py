@@ -8,6 +8,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl.core import dtypes, ptx
+from nvdsl.emit.bounds import in_view
 from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, value
 
 # The 64-bit L2 policies that `createpolicy.fractional` yields for a fraction of 1.
@@ -81,7 +82,8 @@ def low_address(array: ir.Value) -> ir.Value:
         return base
     item_bytes = dtypes.as_dtype(array.type.element_type).itemsize
     offset = combine("arith.muli", to_i32(strided_metadata(array)[0]), item_bytes)
-    return combine("arith.addi", base, offset)
+    address = combine("arith.addi", base, offset)
+    return address if array.type.memory_space is None else in_view(address, array)
 
 
 def shared_pointer(address: ir.Value, step: int = 0) -> ir.Value:

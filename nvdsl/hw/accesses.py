@@ -159,6 +159,16 @@ def _is_global(operand: ir.Value) -> bool:
     return True
 
 
+def is_global_load(op: ir.Operation) -> bool:
+    return op.name in _LOADS and any(op.results[0].uses) and any(map(_is_global, op.operands))
+
+
+def may_reach_peers(ops: list[ir.Operation]) -> bool:
+    """Whether a thread loads or stores in another block's shared memory."""
+    accesses = (op for op in ops if op.name in ("llvm.load", "llvm.store"))
+    return any(str(op.operands[-1].type) == "!llvm.ptr<7>" for op in accesses)
+
+
 def may_publish_globally(op: ir.Operation) -> bool:
     """Whether a thread writes global memory here, or may learn that another has."""
     name = op.name

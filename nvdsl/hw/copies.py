@@ -11,6 +11,7 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm, warp
+from nvdsl.emit.bounds import in_view
 from nvdsl.hw.matrices import is_column_major, pointers_from, row_alignment, shared_shape
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.control import choose, nothing
@@ -19,6 +20,7 @@ from nvdsl.lang.trace import current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.indexing import bounded
 from nvdsl.lang.values.memref import as_index
 from nvdsl.lang.values.number import (
     Boolean,
@@ -65,6 +67,7 @@ def _piece_pointer(dest: Tile | Array, to: Sequence[Integer] | None, count: int)
         for index, size, extent in zip((row, column), (1, count), dest.shape[-2:], strict=True):
             if not 0 <= (known_value(index) or 0) <= extent - size:
                 raise TraceError(f"a piece of {count} at {tuple(to)} is not inside {dest!r}")
+        row, column = bounded(row, dest.shape[-2]), bounded(column, dest.shape[-1] + 1 - count)
         return nvvm.shared_pointer(dest[(*stack, ...)].address(row, column))
     piece = dest if to is None else dest[(*to[:-1], slice(to[-1], to[-1] + count))]
     if piece.static_shape != (count,) or not piece.is_contiguous:
@@ -95,7 +98,8 @@ def copy_async(
     elif valid is not None:
         read = _bytes_inside(integer(valid, dtypes.i64, "valid"), count, source.dtype.itemsize)
     target = _piece_pointer(dest, to, count)
-    warp.copy_async(target, warp.global_pointer(source), size, read, keep_in_l1=keep_in_l1)
+    start = in_view(warp.global_pointer(source), source)
+    warp.copy_async(target, start, size, read, keep_in_l1=keep_in_l1)
 
 
 def _bytes_inside(remaining: Integer, count: int, item_bytes: int) -> Number:

@@ -3,7 +3,7 @@
 A pipeline leaves a mark at each acquire, commit and release. Where threads themselves touch what
 it fills, each release then gets a barrier, and a proxy fence if TMA refills the stage: an arrive
 does not wait for the loads before it. And `fence_proxy()` shrinks to its much cheaper form for
-shared memory where no write to global memory can come before it.
+shared memory where no access that needs more can come before it.
 """
 
 from __future__ import annotations
@@ -15,8 +15,18 @@ from mlir import ir
 from nvdsl.core import hopper
 from nvdsl.emit import nvvm
 from nvdsl.emit.context import nested_ops
+from nvdsl.emit.dataflow import loads_that_feed_shared
 from nvdsl.emit.ops import defining_op, emit
-from nvdsl.hw.accesses import Access, Way, may_be_tma, may_publish_globally, shared_accesses
+from nvdsl.hw.accesses import (
+    Access,
+    Way,
+    is_global_load,
+    is_tma_load,
+    may_be_tma,
+    may_publish_globally,
+    may_reach_peers,
+    shared_accesses,
+)
 from nvdsl.hw.threads import sync_warpgroup
 from nvdsl.lang.trace import KernelScope
 
@@ -38,7 +48,7 @@ def settle_fences(kernel: KernelScope) -> None:
     """Finish the kernel's releases and proxy fences, and take the marks away."""
     ops = nested_ops(kernel.body.owner)[1:]
     marks = [op for op in ops if op.name == _MARK and _EVENT in op.attributes]
-    _narrow_proxy_fences(ops)
+    _narrow_proxy_fences(kernel.body.owner, ops)
     rings: dict[ir.Operation, list[ir.Operation]] = {}
     for op in marks:
         rings.setdefault(defining_op(op.operands[0]), []).append(op)
@@ -133,7 +143,7 @@ def _guard_releases(
             op.location = release.location
 
 
-def _narrow_proxy_fences(ops: list[ir.Operation]) -> None:
+def _narrow_proxy_fences(kernel: ir.Operation, ops: list[ir.Operation]) -> None:
     fences = [op for op in ops if op.name == "nvvm.fence.proxy" and nvvm.NARROWS in op.attributes]
     if not fences:
         return
@@ -142,11 +152,20 @@ def _narrow_proxy_fences(ops: list[ir.Operation]) -> None:
     loops = [op for op in _ancestors(last) if op.name in _LOOPS]
     end = ops.index(nested_ops(loops[-1])[-1] if loops else last)
     is_needed = any(map(may_be_tma, ops)) and any(map(may_publish_globally, ops[: end + 1]))
+    is_needed = is_needed or may_reach_peers(ops) or _may_overwrite_a_load(kernel, ops[: end + 1])
     for op in fences:
         del op.attributes[nvvm.NARROWS]
         if not is_needed:
             for name, attribute in nvvm.PROXY_FENCES["shared"].items():
                 op.attributes[name] = ir.Attribute.parse(attribute)
+
+
+def _may_overwrite_a_load(kernel: ir.Operation, ops: list[ir.Operation]) -> bool:
+    """A load is over by the shared fence only if its value has gone to shared memory."""
+    if not any(may_be_tma(op) and not is_tma_load(op) for op in ops):
+        return False
+    loads = set(filter(is_global_load, ops))
+    return bool(loads and loads - loads_that_feed_shared(kernel))
 
 
 def _ancestors(op: ir.Operation) -> Iterator[ir.Operation]:

@@ -18,7 +18,7 @@ from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.trace import current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.ids import first_position, holds_original
-from nvdsl.lang.values.indexing import Key, full_key, window
+from nvdsl.lang.values.indexing import Key, bounded_window, full_key
 from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, integer, known_value
 from nvdsl.mbarrier import Mbarrier
 
@@ -67,7 +67,8 @@ class PeerArray:
         keys = full_key(key, self.array.ndim)
         if any(k is None or isinstance(k, slice) for k in keys):
             return None
-        return self._address([window(k, self.shape[i], i).start for i, k in enumerate(keys)])
+        windows = (bounded_window(k, self.shape[i], i) for i, k in enumerate(keys))
+        return self._address([chosen.start for chosen in windows])
 
     @overload
     def __getitem__(self, key: Integer | tuple[Integer, ...]) -> _Indexed: ...

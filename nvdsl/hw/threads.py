@@ -16,6 +16,7 @@ from nvdsl.hw.orders import PTX_SCOPES, Scope, memory_scope, ordering, require_c
 from nvdsl.lang.trace import KernelScope, current_kernel
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.ids import thread_rank
+from nvdsl.lang.values.indexing import bounded
 from nvdsl.lang.values.number import Integer, Number, integer, known_value, static_int
 
 _MOST_WARPGROUPS = 8
@@ -124,7 +125,7 @@ def fence_proxy(space: str | None = None) -> None:
 
     Each thread that touched the memory calls it, before the barrier that hands that over. It
     covers shared and global memory, or only the `space` "shared" or "global". The shared form is
-    the cheapest, and nvdsl picks it where no write to global memory can come before the fence.
+    the cheapest, and nvdsl picks it where nothing before the fence can need more.
     """
     current_kernel("nv.fence_proxy")
     if space not in (None, "shared", "global"):
@@ -174,7 +175,7 @@ class NamedBarrier:
         if not 0 <= (known_value(index) or 0) < self.count:
             raise TraceError(f"named barrier {index} of {self.count} does not exist")
         one = copy.copy(self)
-        one._id, one.count = self._id + index, 1
+        one._id, one.count = self._id + bounded(index, self.count), 1
         return one
 
     def _operands(self) -> tuple[Number, ir.Value]:

@@ -22,7 +22,7 @@ from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.protocols import ByClass
 from nvdsl.lang.values.ids import first_position, holds_original
-from nvdsl.lang.values.indexing import Key, Window, full_key, window
+from nvdsl.lang.values.indexing import Key, Window, bounded_window, full_key
 from nvdsl.lang.values.memory import reserve_shared
 from nvdsl.lang.values.memref import static_shape
 from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, integer, known_value
@@ -128,7 +128,7 @@ class Tile:
         keys = full_key(key, len(self.shape))
         if any(k is None for k in keys):
             raise TraceError(f"{self!r} cannot gain an axis")
-        *outer, rows, columns = (window(k, self.shape[i], i) for i, k in enumerate(keys))
+        *outer, rows, columns = (bounded_window(k, self.shape[i], i) for i, k in enumerate(keys))
         offset, stack = self.offset, []
         for chosen, (_, stride) in zip(outer, self.stack, strict=True):
             offset += chosen.start * stride

@@ -9,6 +9,7 @@ import numpy as np
 
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
+from nvdsl.emit.bounds import below
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.namesakes import to_int
 from nvdsl.lang.values.number import Integer, Number, form_of, known_value, where, whole
@@ -68,6 +69,24 @@ def window(key: Index, extent: Integer, axis: int) -> Window:
     if key.start is None and key.stop is None and step == 1:
         return Window(0, extent)
     return Window(start, maximum(-((start - stop) // step), 0), step)
+
+
+def bounded(index: Integer, extent: int) -> Integer:
+    """`index`, for what is reached by address. The simulator checks it against `extent`."""
+    if (
+        not isinstance(index, Number)
+        or not index.dtype.is_integer
+        or known_value(index) is not None
+    ):
+        return index
+    return Number(below(index, extent), index.dtype, index.form)
+
+
+def bounded_window(key: Index, extent: int, axis: int) -> Window:
+    chosen = window(key, extent, axis)
+    return chosen._replace(
+        start=bounded(chosen.start, extent + 1 - (known_value(chosen.size) or 1))
+    )
 
 
 def _constant_index(key: object, extent: Integer, axis: int) -> Integer:

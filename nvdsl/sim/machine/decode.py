@@ -28,7 +28,15 @@ from nvdsl.emit.dataflow import loads_that_feed_shared
 from nvdsl.sim.machine import accumulators
 from nvdsl.sim.machine.grid import BULK_STORES
 from nvdsl.sim.machine.strand import Step, Strand
-from nvdsl.sim.machine.undefined import Causes, Rule, copying, default_rule, tracked
+from nvdsl.sim.machine.undefined import (
+    Causes,
+    Rule,
+    computing,
+    copying,
+    only_computes,
+    tracked,
+    using,
+)
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Sites
 from nvdsl.sim.values import Registers
 
@@ -129,9 +137,16 @@ class Op:
         self.operands = [self._read(position) for position in range(len(self._values))]
         self.results = [decoder.register(value) for value in view.operation.results]
         # What it makes of undefined operands. A handler may replace this.
-        self.rule = default_rule(
-            self.name, self.operands, self.results, decoder.code.causes, self.line
-        )
+        self.rule = self._default_rule()
+
+    def _default_rule(self) -> Rule | None:
+        if not self.operands:
+            return None
+        if self.results and only_computes(self.name):
+            return computing(self.results, self.operands)
+        is_predicated = isinstance(getattr(self.view, "predicate", None), ir.Value)
+        predicate = self.operand("predicate") if is_predicated else None
+        return using(self.operands, self.decoder.code.causes, self.line, predicate)
 
     def _read(self, position: int) -> int:
         decoder, value = self.decoder, self._values[position]
@@ -206,7 +221,10 @@ class Op:
     def site(self, verb: str, ordering: Ordering | None = None) -> AccessSite:
         """Names this op in reports, as in "thread 3 <verb> tile". An atomic has an `ordering`."""
         observes = ordering is not None and self.is_used
-        feeds_shared = verb == "reads" and self.view.operation in self.decoder.feeding_shared
+        feeds_shared = verb == "reads" and (
+            self.name == "nvvm.cp.async.shared.global"
+            or self.view.operation in self.decoder.feeding_shared
+        )
         site = AccessSite(self.line, verb, ordering, observes, feeds_shared)
         return self.decoder.code.sites.add(site)
 

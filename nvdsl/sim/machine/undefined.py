@@ -104,8 +104,16 @@ def copying(targets: Sequence[int], sources: Sequence[int]) -> Rule:
     return rule
 
 
-def using(operands: Sequence[int], causes: Causes, line: SourceLine | None) -> Rule:
-    return lambda strand, r: causes.require_defined(strand, marks_of(strand, *operands), line)
+def using(
+    operands: Sequence[int], causes: Causes, line: SourceLine | None, predicate: int | None = None
+) -> Rule:
+    def rule(strand: Strand, r: Registers) -> None:
+        marks = marks_of(strand, *operands)
+        if predicate is not None:
+            marks = np.maximum(marks * r[predicate], marks_of(strand, predicate))
+        causes.require_defined(strand, marks, line)
+
+    return rule
 
 
 def selecting(result: int, condition: int, if_true: int, if_false: int) -> Rule:
@@ -130,11 +138,5 @@ def absorbing(result: int, a: int, b: int, absorber: int) -> Rule:
     return rule
 
 
-def default_rule(
-    name: str, operands: list[int], results: list[int], causes: Causes, line: SourceLine | None
-) -> Rule | None:
-    if not operands:
-        return None
-    if results and name.startswith(_COMPUTING) and not name.endswith(_ACCESSING):
-        return computing(results, operands)
-    return using(operands, causes, line)
+def only_computes(name: str) -> bool:
+    return name.startswith(_COMPUTING) and not name.endswith(_ACCESSING)

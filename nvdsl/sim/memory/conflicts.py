@@ -136,7 +136,9 @@ class Detector:
             since[cells] = self._time.now
             if unordered and earlier is not None:
                 since[unordered.cells] = np.minimum(earlier, unordered.stamps >> TIME_SHIFT)
-                self._record(access, REPEATED_WRITES, shadow, unordered.cells[None], unordered.stamps)
+                self._record(
+                    access, REPEATED_WRITES, shadow, unordered.cells[None], unordered.stamps
+                )
         if lanes_repeat:
             self._record(access, REPEATED_WRITES, shadow, cells, stamps)
         if shadow.signals is not None:

@@ -10,11 +10,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nvdsl.core.errors import KernelError, MemoryAccessError
+from nvdsl.core.errors import KernelError
 from nvdsl.sim.machine.accumulators import data_of, moving
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.machine.undefined import Cause, absorbing, make_undefined, selecting
+from nvdsl.sim.machine.decode import Op, Step, handles
+from nvdsl.sim.machine.undefined import absorbing, selecting
+from nvdsl.sim.ops.bounds import gives_position, narrowed_position
 from nvdsl.sim.values import RAW, Pending, Ref, alike, reinterpret, uniform, varies
 
 Function = Callable[..., Any]
@@ -251,33 +251,6 @@ def _cast(op: Op) -> Step:
     cast, dtype = _CASTS[op.name.removeprefix("arith.")], op.dtype()
     if dtype == op.dtype(op.operand_type(0)):
         return op.computes(lambda value: value)
-    if dtype.itemsize < op.dtype(op.operand_type(0)).itemsize and _gives_position(op):
-        return _narrow_position(op)
+    if dtype.itemsize < op.dtype(op.operand_type(0)).itemsize and gives_position(op):
+        return narrowed_position(op)
     return op.computes(lambda value: cast(value, dtype))
-
-
-def _gives_position(op: Op) -> bool:
-    """Whether a cast gives an index, or a coordinate for TMA."""
-    users = (use.owner.operation.name for use in op.view.operation.results[0].uses)
-    is_coordinate = any(name.startswith("nvvm.cp.async.bulk.tensor") for name in users)
-    return op.dtype() == np.int32 and (is_coordinate or str(op.result_type) == "index")
-
-
-def _narrow_position(op: Op) -> Step:
-    (source,), out = op.operands, op.result
-    cause = op.decoder.code.causes.add(
-        Cause(
-            MemoryAccessError,
-            "an index is out of bounds",
-            op.line,
-            "a 64-bit index or coordinate does not fit in 32 bits, and is cut to them",
-            "Test it against the array's shape first.",
-        )
-    )
-
-    def step(strand: Strand, r: Registers) -> int | None:
-        r[out] = r[source].astype(np.int32)
-        is_cut = r[out] != r[source]
-        return make_undefined(strand, out, is_cut, cause) if np.count_nonzero(is_cut) else None
-
-    return step

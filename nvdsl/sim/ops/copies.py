@@ -8,6 +8,7 @@ from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.undefined import marks_of
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory.actors import Kind, Ordering, Scope
 from nvdsl.sim.memory.conflicts import Agent
@@ -18,6 +19,16 @@ from nvdsl.sim.values import spread, uniform, varies
 def _copy(op: Op) -> Step:
     target, source, size = op.operand("dst"), op.operand("src"), op.attribute("size").value
     wanted, read, write = op.operand("cpSize", size), op.site("reads"), op.site("writes")
+    causes = op.decoder.code.causes
+
+    def require_defined(strand: Strand, r: Registers) -> None:
+        """A copy that reads nothing may have any source."""
+        of_source = marks_of(strand, source) * (r[wanted] != 0)
+        causes.require_defined(
+            strand, np.maximum(marks_of(strand, target, wanted), of_source), read.line
+        )
+
+    op.rule = require_defined
 
     def step(strand: Strand, r: Registers) -> None:
         agent = Agent(strand.team, strand.actors(Kind.CP_ASYNC))

@@ -11,6 +11,7 @@ from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
 from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
+from nvdsl.emit.bounds import is_bound
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
@@ -18,6 +19,7 @@ from nvdsl.sim.machine.undefined import marks_of, set_marks, using
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, JUNK, SHARED_START
 from nvdsl.sim.ops.arith import BINARY
+from nvdsl.sim.ops.bounds import bound
 from nvdsl.sim.values import Local, NDArray, Ref, spread, uniform
 
 _DYNAMIC = -(2**63)
@@ -429,6 +431,8 @@ def _store(op: Op) -> Step:
 @handles("builtin.unrealized_conversion_cast")
 def _element_pointer(op: Op) -> Step:
     """A cast of a memref and indices gives the address of that element."""
+    if is_bound(op.view.operation):
+        return bound(op)
     (source, *indices), out = op.operands, op.result
     if not isinstance(op.operand_type(0), ir.MemRefType):
         raise op.unsupported(f"a cast from {op.operand_type(0)}")

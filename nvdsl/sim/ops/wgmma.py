@@ -20,6 +20,7 @@ from nvdsl.sim import access
 from nvdsl.sim.machine.accumulators import data_of, moving
 from nvdsl.sim.machine.decode import Op, Registers, Step, handles
 from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.undefined import using
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE
@@ -142,6 +143,7 @@ def _inline(op: Op) -> Step:
     n, sign = int(match[1]), scale_a * scale_b
     multiply = Multiply(n, match[2], match[3], *map(bool, transposes), sign, op.site("reads"))  # type: ignore[call-arg, arg-type]
     operands, out = op.operands, op.result
+    op.rule = using(operands, op.decoder.code.causes, op.line)
 
     def action(strand: Strand, r: Registers) -> None:
         r[out] = multiply.issue(strand, *[r[operand] for operand in operands])
