@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nvdsl import arrays, tile
-from nvdsl.call.jit import Jit, jit, multiprocessors, replay
+from nvdsl.call.jit import Jit, jit, multiprocessors
 from nvdsl.call.jit import mlir_func as _mlir_func
+from nvdsl.call.replay import replay
 from nvdsl.compiler.binary import Compiled
 from nvdsl.compose.epilogue import Epilogue
 from nvdsl.compose.exchange import ClusterExchange

@@ -12,7 +12,7 @@ import numpy as np
 
 from nvdsl.core.dtypes import as_dtype
 from nvdsl.core.errors import DeviceError
-from nvdsl.runtime.host.overlaps import share_memory
+from nvdsl.runtime.host.overlaps import share_bytes
 from nvdsl.runtime.libraries.adapters import Array, describe, library_of
 
 __all__ = ["Array", "describe", "empty_like", "overlap"]
@@ -50,4 +50,11 @@ def overlap(a: Any, b: Any) -> bool:
     Interleaved views, such as two column ranges of one matrix, do not. Strides too tangled to
     decide quickly count as overlapping.
     """
-    return share_memory(*(each if isinstance(each, Array) else describe(each) for each in (a, b)))
+    first = a if isinstance(a, Array) else describe(a)
+    second = b if isinstance(b, Array) else describe(b)
+    (a_low, a_high), (b_low, b_high) = first.span, second.span
+    if a_high <= b_low or b_high <= a_low or first.device != second.device:
+        return False
+    return share_bytes(
+        *((x.address, x.dtype.itemsize, x.shape, x.strides) for x in (first, second))
+    )

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-from nvdsl.runtime.build import Build
-from nvdsl.runtime.host.plan import Plan
-from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.libraries.adapters import Array
 
 # Takes the `jit` function, its arguments and its keywords. The call runs only if this repeats it.
@@ -30,23 +27,6 @@ def original(array: Array) -> Array:
         if low <= array.address < high:
             return array._replace(address=array.address - stand_in.address + real.address)
     return array
-
-
-class PlannedCall(NamedTuple):
-    """A call that has been traced and checked, but not run."""
-
-    arguments: list[Argument]
-    build: Build
-    plan: Plan
-    reads_alignment: bool  # whether the trace may depend on how the arrays are aligned
-
-    @property
-    def arrays(self) -> list[Argument]:
-        return [each for each in self.arguments if isinstance(each.value, Array)]
-
-    @property
-    def written(self) -> list[Argument]:
-        return [each for number, each in enumerate(self.arrays) if number in self.plan.written]
 
 
 @contextmanager

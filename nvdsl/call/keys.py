@@ -1,4 +1,4 @@
-"""Dictionary keys for calls: equal only if the calls would do the same."""
+"""Dictionary keys for compile-time values, and for the calls that `replay` remembers."""
 
 from __future__ import annotations
 
@@ -19,10 +19,9 @@ from nvdsl.call import objects
 from nvdsl.core import settings
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
-from nvdsl.runtime.libraries import torch_layouts
 from nvdsl.runtime.libraries.adapters import library_of, library_of_class
 
-_EXACT = frozenset({int, bool, str, bytes, type(None), DType})
+EXACT = frozenset({int, bool, str, bytes, type(None), DType})
 _OTHER_ATOMS = (float, complex, range, Decimal, re.Pattern, type(...), type(NotImplemented))
 _DEEPEST = 32  # below this, objects are keyed by identity
 
@@ -48,12 +47,29 @@ def is_atom(value: object) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_atomic(kind: type) -> bool:
-    if kind in _EXACT or kind in _OTHER_ATOMS:
+    if kind in EXACT or kind in _OTHER_ATOMS:
         return True
     if kind.__module__ == "torch":
         return kind.__name__ in ("dtype", "device", "Size")
     is_numpys = issubclass(kind, (np.generic, np.dtype)) and not issubclass(kind, np.void)
     return is_numpys and objects.is_native(kind)
+
+
+@lru_cache(maxsize=1024)
+def is_own_record(kind: type) -> bool:
+    """Whether it is a frozen dataclass of nvdsl's, which its fields settle."""
+    options = getattr(kind, "__dataclass_params__", None)
+    return bool(options and options.frozen and options.eq and kind.__module__.startswith("nvdsl."))
+
+
+def keyword_outline(value: object) -> object:
+    """As `Signature.outline`, for a keyword."""
+    if isinstance(value, FunctionType):
+        return value.__code__
+    try:
+        return hash(value) if is_own_record(type(value)) or is_atom(value) else None
+    except TypeError:
+        return None
 
 
 def is_keyed_by_contents(value: object) -> bool:
@@ -80,7 +96,7 @@ def constant_key(value: Any, name: str = "", _inside: tuple[int, ...] = ()) -> H
     are equal if their code and captures are, so a lambda that is written in a call is traced once.
     """
     kind: Any = type(value)
-    if kind in _EXACT or kind is type:
+    if kind in EXACT or kind is type:
         return kind, value
     if _is_atomic(kind):
         return kind, _atom_key(value)
@@ -150,9 +166,9 @@ def _captured(cell: Any) -> Any:
         return ...
 
 
-# The source of an array's address, and of its layout, for the argument `{0}`.
+# The source of the key of the array `{0}`. The rest of a tensor's layout is tested apart.
 _ARRAY_SOURCE = {
-    "torch": ("{0}.data_ptr()", "layout_of({0})"),
+    "torch": ("{0}.data_ptr()", "{0}.numel()"),
     "cupy": (
         "(m{0} := {0}.data).ptr",
         "m{0}.device_id, {0}.dtype, (s := {0}.shape), "
@@ -162,9 +178,6 @@ _ARRAY_SOURCE = {
 
 
 def _key_source(kind: Any, name: str) -> list[str]:
-    """The argument's head, which is its address or value, and then its layout if it has one."""
-    if torch_layouts.is_recognisable(kind):
-        return [f"at_{name}"]
     if (library := library_of_class(kind)) is not None:
         return [part.format(name) for part in _ARRAY_SOURCE.get(library, ["_no_key()"])]
     if issubclass(kind, (tuple, list)):
@@ -172,7 +185,7 @@ def _key_source(kind: Any, name: str) -> list[str]:
         return [f"_items_key({name})", *attributes]
     if kind is float:  # `hex` is quick, but spells every NaN alike
         return [f"({name}.hex() if {name} == {name} else constant_key({name}))"]
-    return [name if kind in _EXACT else f"constant_key({name})"]
+    return [name if kind in EXACT else f"_no_key() if library_of({name}) else constant_key({name})"]
 
 
 def _no_key() -> Hashable:
@@ -190,17 +203,12 @@ def make_key(args, keywords):
     if len(args) == {count} and {same_keywords}:
         [{positional}] = args
         if {same_classes}:
-            try:{recognise}
+            try:
                 return {parts}
             except (LookupError, RuntimeError):  # the full path explains a tensor with no storage
                 return None
     return OTHER_CLASSES
 """
-_RECOGNISE = """
-                {addresses}, = addresses = {pointers},
-                matches, token = guess(addresses, recogniser.latest)
-                if not matches({tensors}):
-                    token = recogniser.learn(addresses, {tensors}).token"""
 
 
 def key_maker(args: Sequence[Any], keywords: Mapping[str, Any]) -> KeyMaker:
@@ -218,34 +226,21 @@ def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
     values = names[:count] + [f"(x{i} := keywords[{k!r}])" for i, k in enumerate(keywords, count)]
     checks = [f"type({value}) is class{position}" for position, value in enumerate(values)]
     environment = [f"get({name!r})" for name in settings.CALL_SETTINGS]
-    parts = list(map(_key_source, kinds, names))
-    heads, layouts = [part[0] for part in parts], [rest for part in parts for rest in part[1:]]
-    tensors = [
-        x for x, kind in zip(names, kinds, strict=True) if torch_layouts.is_recognisable(kind)
-    ]
-    recognise = _RECOGNISE.format(
-        tensors=", ".join(tensors),
-        addresses=", ".join(f"at_{x}" for x in tensors),
-        pointers=", ".join(f"{x}.data_ptr()" for x in tensors),
-    )
+    parts = [part for each in map(_key_source, kinds, names) for part in each]
     source = _KEY_MAKER.format(
         count=count,
         positional=", ".join(names[:count]),
         same_keywords=f"(*keywords,) == {keywords!r}" if keywords else "not keywords",
         same_classes=" and ".join(checks) or True,
-        recognise=recognise if tensors else "",
-        parts=", ".join([*heads, *layouts, "token" if tensors else "make_key", *environment]),
+        parts=", ".join([*parts, "make_key", *environment]),
     )
     scope: dict[str, Any] = {f"class{position}": kind for position, kind in enumerate(kinds)}
-    helpers = _no_key, _items_key, constant_key, torch_layouts.layout_of
-    recogniser = torch_layouts.Recogniser()
-    scope |= {each.__name__: each for each in helpers}
-    scope |= {"recogniser": recogniser, "guess": recogniser.at.get}
+    scope |= {each.__name__: each for each in (_no_key, _items_key, constant_key, library_of)}
     scope |= {"get": settings.ENVIRONMENT.get, "OTHER_CLASSES": OTHER_CLASSES}
     exec(source, scope)
     return scope["make_key"]
 
 
 def call_key(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
-    """A tuple that begins with each argument's address or value; None if there is no cheap key."""
+    """What tells calls apart, but for tensors' layouts; None if there is no cheap key."""
     return key_maker(args, keywords)(args, keywords)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nvdsl.core.errors import LimitError, SourceLine
+from nvdsl.core.terms import MARK, Int, Term, between, equal, every
 
 WARP_SIZE = 32
 WARPGROUP_SIZE = 128
@@ -32,6 +33,19 @@ def require(holds: object, message: str, line: SourceLine | None = None) -> None
         raise LimitError(message, line)
 
 
+# The checks that take a `demand` are also lowered into each launcher, which passes its own.
+Demand = Callable[[Int, str, SourceLine | None], None]
+
+
+def _if_known(holds: Int, message: str, line: SourceLine | None) -> None:
+    if not isinstance(holds, Term):
+        require(holds, message.replace(MARK, ""), line)
+
+
+def _terms(numbers: Sequence[Int | None]) -> tuple[Int, ...]:
+    return tuple(Term("variable", ("None",)) if n is None else n for n in numbers)
+
+
 def shared_alignment(swizzle: int) -> int:
     """The boundary on which a tile must start: its swizzle repeats every 8 rows."""
     return max(128, 8 * swizzle)
@@ -45,21 +59,27 @@ def check_shared_bytes(size: int, line: SourceLine | None = None) -> None:
     )
 
 
-def check_block(block: Sequence[int], line: SourceLine | None = None) -> None:
-    shape = tuple(block)
-    require(min(shape) >= 1, f"block {shape}: every extent must be at least 1", line)
-    threads = math.prod(shape)
-    require(threads <= 1024, f"block {shape} has {threads} threads; the limit is 1024", line)
-    require(shape[2] <= 64, f"block {shape} has {shape[2]} threads in z; the limit is 64", line)
+def check_block(
+    block: Sequence[Int], line: SourceLine | None = None, demand: Demand = _if_known
+) -> None:
+    x, y, z = shape = tuple(block)
+    demand(every(n >= 1 for n in shape), f"block {shape}: every extent must be at least 1", line)
+    demand(x * y * z <= 1024, f"block {shape} has {x * y * z} threads; the limit is 1024", line)
+    demand(z <= 64, f"block {shape} has {z} threads in z; the limit is 64", line)
 
 
-def check_grid(grid: Sequence[int], cluster: Sequence[int], line: SourceLine | None = None) -> None:
+def check_grid(
+    grid: Sequence[Int],
+    cluster: Sequence[int],
+    line: SourceLine | None = None,
+    demand: Demand = _if_known,
+) -> None:
     """An extent of 0 is allowed: such a launch runs nothing."""
     shape = tuple(grid)
     for axis, extent, limit, size in zip("xyz", shape, MAX_GRID, cluster, strict=True):
-        require(0 <= extent <= limit, f"grid {shape}: {axis} must be 0 to {limit:,}", line)
-        require(
-            extent % size == 0,
+        demand(between(0, extent, limit), f"grid {shape}: {axis} must be 0 to {limit:,}", line)
+        demand(
+            equal(extent % size, 0),
             f"grid {shape}: the cluster {tuple(cluster)} must divide it, "
             f"but {axis} = {extent} is no multiple of {size}",
             line,
@@ -165,7 +185,7 @@ def check_tma_box(
 
 
 def check_im2col_rank(
-    name: str, shape: Sequence[int | None], line: SourceLine | None = None
+    name: str, shape: Sequence[Int | None], line: SourceLine | None = None
 ) -> None:
     require(
         3 <= len(shape) <= 5,
@@ -177,36 +197,38 @@ def check_im2col_rank(
 
 def check_im2col(
     name: str,
-    shape: Sequence[int | None],
+    shape: Sequence[Int | None],
     pixels: int,
-    lower: Sequence[int | None],
-    upper: Sequence[int | None],
-    steps: Sequence[int | None],
-    reach: Sequence[int | None],
+    lower: Sequence[Int | None],
+    upper: Sequence[Int | None],
+    steps: Sequence[Int | None],
+    reach: Sequence[Int | None],
     line: SourceLine | None = None,
+    demand: Demand = _if_known,
 ) -> None:
     """Check an im2col map's geometry. `reach` is the last tap's offset; `None` is not yet known."""
     check_im2col_rank(name, shape, line)
-    what = f"im2col over {name} of shape {tuple(shape)}"
-    require(1 <= pixels <= 1024, f"{what}: a tile has {pixels} places; it takes 1 to 1024", line)
-    require(all((n or 0) <= 2**31 for n in shape), f"{what}: an extent is above 2^31", line)
+    extents = _terms(shape)
+    what = f"im2col over {name} of shape {extents}"
+    demand(1 <= pixels <= 1024, f"{what}: a tile has {pixels} places; it takes 1 to 1024", line)
+    demand(every(n <= 2**31 for n in extents), f"{what}: an extent is above 2^31", line)
     half = 1 << 16 // len(steps) - 1  # the axes share fields of 16 bits
-    axes = zip(shape[1:-1], lower, upper, steps, reach, strict=True)
+    axes = zip(extents[1:-1], *map(_terms, (lower, upper, steps, reach)), strict=True)
     for axis, (extent, low, high, step, far) in enumerate(axes, 1):
         ranges = {
             "the stride": (step, 1, 8),
             "the dilated window, less one pixel,": (far, 0, 2 * half - 1),
-            "the leading padding": (low and -low, 1 - half, half),
+            "the leading padding": (-low, 1 - half, half),
             "the trailing padding, less the dilated window's reach,": (high, -half, half - 1),
         }
         for quantity, (number, least, most) in ranges.items():
-            require(
-                number is None or least <= number <= most,
+            demand(
+                between(least, number, most),
                 f"{what}: on axis {axis}, {quantity} is {number}; it must be {least} to {most}",
                 line,
             )
-        require(
-            extent is None or low is None or high is None or extent + high > low,
+        demand(
+            extent + high > low,
             f"{what}: on axis {axis}, the window does not fit in the padded image",
             line,
         )
@@ -214,50 +236,43 @@ def check_im2col(
 
 def check_tensor_map(
     name: str,
-    shape: Sequence[int | None],
-    strides: Sequence[int | None],
+    shape: Sequence[Int | None],
+    strides: Sequence[Int | None],
     item_bytes: int,
     *,
-    address: int | None = None,
     stored_to: bool = False,
     line: SourceLine | None = None,
+    demand: Demand = _if_known,
 ) -> None:
     """Check the array behind a tensor map. Strides are in elements; `None` is not yet known.
 
     The stride of an axis with one element is never used, so it may be anything.
     """
-    what = f"TMA over {name} of shape {tuple(shape)}"
-    require(1 <= len(shape) <= 5, f"{what}: the rank must be 1 to 5", line)
-    require(
-        all(extent is None or 1 <= extent <= 2**31 for extent in shape),
+    extents, steps = _terms(shape), _terms(strides)
+    what = f"TMA over {name} of shape {extents}"
+    demand(1 <= len(shape) <= 5, f"{what}: the rank must be 1 to 5", line)
+    demand(
+        every(between(1, extent, 2**31) for extent in extents),
         f"{what}: every extent must be 1 to 2^31, which a signed 32-bit coordinate can reach",
         line,
     )
-    require(
-        strides[-1] in (1, None) or shape[-1] == 1,
-        f"{what}: the last axis has a stride of {strides[-1]} elements; it must be contiguous",
+    demand(
+        equal(steps[-1], 1) | equal(extents[-1], 1),
+        f"{what}: the last axis has a stride of {steps[-1]} elements; it must be contiguous",
         line,
     )
-    for axis, (extent, stride) in enumerate(zip(shape[:-1], strides[:-1], strict=True)):
-        if stride is not None and extent not in (1, None):
-            size = stride * item_bytes
-            require(
-                0 <= size < 2**40 and size % TMA_ALIGNMENT == 0,
-                f"{what}: axis {axis} has a {size}-byte stride; "
-                f"it must be a multiple of {TMA_ALIGNMENT} bytes, from 0 to below 2^40",
-                line,
-            )
-    if address is not None:
-        require(
-            address % TMA_ALIGNMENT == 0,
-            f"{what}: it starts {address % TMA_ALIGNMENT} bytes past a {TMA_ALIGNMENT}-byte "
-            "boundary; it must start on one",
+    for axis, (extent, stride) in enumerate(zip(extents[:-1], steps[:-1], strict=True)):
+        size = stride * item_bytes
+        demand(
+            between(0, size, 2**40 - 1) & equal(size % TMA_ALIGNMENT, 0) | equal(extent, 1),
+            f"{what}: axis {axis} has a {size}-byte stride; "
+            f"it must be a multiple of {TMA_ALIGNMENT} bytes, from 0 to below 2^40",
             line,
         )
-    if stored_to and shape[-1] is not None:
-        row = shape[-1] * item_bytes
-        require(
-            row % TMA_ALIGNMENT == 0,
+    if stored_to:
+        row = extents[-1] * item_bytes
+        demand(
+            equal(row % TMA_ALIGNMENT, 0),
             f"{what}: its rows have {row} bytes, but a TMA store writes whole "
             f"{TMA_ALIGNMENT}-byte pieces and would pass their end; store from registers instead",
             line,

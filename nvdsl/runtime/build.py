@@ -1,42 +1,56 @@
-"""One traced function, and everything that is made from it on demand."""
+"""One traced function, everything that is made from it on demand, and a call of it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from nvdsl.compiler import cache
 from nvdsl.compiler.binary import Compiled, CompiledKernel, warn_if_slow
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import Program
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
+from nvdsl.runtime.executor import execute
+from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host import steps as host
-from nvdsl.runtime.host.plan import Plan
-from nvdsl.runtime.host.planner import make_plan
+from nvdsl.runtime.host.lowering import Lowering
+from nvdsl.runtime.host.routine import Numbers, Routine
 from nvdsl.runtime.host.signature import Argument
+from nvdsl.runtime.launcher import Launch, launcher
+from nvdsl.runtime.libraries import autograd
 from nvdsl.runtime.libraries.adapters import Array
-from nvdsl.runtime.memo import Memo
+from nvdsl.runtime.queues import SimulatorQueue
 
 
 class Build:
-    def __init__(self, traced: bytes, index_bits: int, bounded_waits: bool) -> None:
-        self.traced = traced
-        self._options = index_bits, bounded_waits
-        self._plans: Memo[Plan] = Memo(1024)
-        self._functions: dict[Gpu, dict[str, Any]] = {}
+    """`names` are those of the arguments that are not None."""
+
+    def __init__(
+        self, traced: bytes, index_bits: int, bounded_waits: bool, names: Sequence[str]
+    ) -> None:
+        self.traced, self.index_bits, self.bounded_waits = traced, index_bits, bounded_waits
+        self._names = names
+        self._functions: dict[Gpu, dict[str, object]] = {}
+        self._launchers: dict[Gpu, Launch] = {}
 
     @cached_property
     def lowered(self) -> tuple[Program, host.HostFunction]:
         def lower() -> tuple[Program, host.HostFunction]:
             from nvdsl.compiler.outline import build_program  # a warm cache needs no compiler
 
-            index_bits, bounded_waits = self._options
-            program = build_program(self.traced, index_bits, bounded_waits=bounded_waits)
+            program = build_program(self.traced, self.index_bits, bounded_waits=self.bounded_waits)
             return program, host.read_host(program.host)
 
         classes = host.HostFunction, host.Block, host.Op, host.MemrefType
-        return cache.cached((self.traced, *self._options), lower, classes)
+        return cache.cached((self.traced, self.index_bits, self.bounded_waits), lower, classes)
+
+    @cached_property
+    def routine(self) -> Routine:
+        return Routine(Lowering(*self.lowered, self._names))
 
     @cached_property
     def kernels(self) -> dict[str, CompiledKernel]:
@@ -46,12 +60,7 @@ class Build:
     def compiled(self) -> Compiled:
         return Compiled(self.traced, list(self.kernels.values()))
 
-    def plan(self, arguments: Sequence[Argument]) -> Plan:
-        values = [argument.value for argument in arguments]
-        key = tuple([value[:3] if isinstance(value, Array) else repr(value) for value in values])
-        return self._plans.get(key) or self._plans.keep(key, make_plan(*self.lowered, arguments))
-
-    def functions(self, device: Gpu) -> dict[str, Any]:
+    def functions(self, device: Gpu) -> dict[str, object]:
         """The kernels, loaded on `device`, by their source."""
         if device not in self._functions:
             for compiled in self.kernels.values():
@@ -62,3 +71,72 @@ class Build:
                     for name, kernel in self.lowered[0].kernels.items()
                 }
         return self._functions[device]
+
+    def launcher(self, device: Gpu, *, private: bool = False) -> Launch:
+        """A private one has buffers that no other call fills, so its repeats fill nothing."""
+        if private:
+            return launcher(device, self.routine, self.functions(device))
+        if device not in self._launchers:
+            self._launchers[device] = self.launcher(device, private=True)
+        return self._launchers[device]
+
+
+def _bits_of(mask: int, count: int) -> set[int]:
+    return {number for number in range(count) if mask >> number & 1}
+
+
+@dataclass
+class PlannedCall:
+    """A call that has been traced and checked against every limit, but not run."""
+
+    arguments: list[Argument]
+    build: Build
+    reads_alignment: bool = False  # whether the trace may depend on how the arrays are aligned
+
+    def __post_init__(self) -> None:
+        routine = self.build.routine
+        types = iter(routine.lowered.types)
+        # A Python float that reaches f64 arithmetic is compiled as one.
+        self.arguments = [
+            each._replace(type=dtypes.f64) if each.type and next(types) == "f64" else each
+            for each in self.arguments
+        ]
+        self.arrays = [each for each in self.arguments if isinstance(each.value, Array)]
+        self.effects = effects = routine.plan(self.numbers())
+        self.used_buffers = _bits_of(effects.used, len(self.arrays))
+        self.written_buffers = _bits_of(effects.written, len(self.arrays))
+        watched = routine.lowered.watched
+        self.overlaps = (*sorted(watched[i] for i in _bits_of(effects.overlapping, len(watched))),)
+
+    @property
+    def written(self) -> list[Argument]:
+        return [self.arrays[number] for number in sorted(self.written_buffers)]
+
+    def numbers(self, addresses: Sequence[int] = ()) -> Numbers:
+        """With the arrays at these addresses, or else where they are."""
+        found: list[object] = []
+        moved = iter(addresses)
+        for _, kind, value, _ in self.arguments:
+            if isinstance(kind, DType):
+                found.append(scalars.passed(value, kind))
+            elif kind is not None:
+                found += next(moved, value.address), value.shape, value.strides
+        return tuple(found)
+
+    def check_arrays(self) -> None:
+        """Check what planning leaves open: whether outputs are writable, and where arrays lie."""
+        for each in self.written:
+            if not each.value.writable:
+                raise ArgumentError(f"{each.name} is read-only, but the function may write to it")
+        if self.effects.misplaced:
+            raise self.effects.misplaced
+
+    def admit(self, name: str) -> None:
+        """The last step before the function `name` runs."""
+        self.check_arrays()
+        used = [self.arrays[number].given for number in sorted(self.used_buffers)]
+        autograd.announce(name, used, [each.given for each in self.written])
+
+    def simulate(self) -> None:
+        queue = SimulatorQueue()
+        execute(self, queue, lambda numbers: queue.run(self.build.routine, numbers))

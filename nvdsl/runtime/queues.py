@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from nvdsl.compiler.binary import count_registers
-from nvdsl.core.errors import DeviceError
-from nvdsl.core.program import Launch
-from nvdsl.runtime.cuda import waits
+from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.driver import checked
-from nvdsl.runtime.cuda.gpu import Gpu, ReadyLaunch
-from nvdsl.runtime.host import parameters
-from nvdsl.runtime.host.plan import placed
+from nvdsl.runtime.cuda.gpu import Gpu
+from nvdsl.runtime.executor import Queue, store
+from nvdsl.runtime.host.routine import Numbers, Routine, as_launch
 from nvdsl.runtime.libraries.adapters import Array
-from nvdsl.runtime.memo import Memo
 
 
-def new_simulator() -> Any:
-    from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
-
-    return Simulator(count_registers)
-
-
-class SimulatorQueue:
+class SimulatorQueue(Queue):
     """A new simulator, which lives for one call."""
 
     launches = 0  # in this process, so that `nvdsl check` can tell if it checked anything
 
     def __init__(self) -> None:
-        self._simulator = new_simulator()
+        from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
+
+        self._simulator = Simulator(count_registers)
 
     def reaches(self, array: Array) -> bool:
         return False
@@ -54,22 +44,21 @@ class SimulatorQueue:
     def fill(self, address: int, element: bytes, count: int) -> None:
         self.write(address, np.frombuffer(element * count, np.uint8))
 
-    def launch(self, launch: Launch, addresses: tuple[int, ...]) -> None:
-        SimulatorQueue.launches += 1
-        self._simulator.launch(placed(launch, addresses))
+    def run(self, routine: Routine, numbers: Numbers) -> None:
+        steps, _ = routine.evaluate(self.borrow, [*routine.lowered.sites, None], *numbers)
+        for site, values in steps:
+            if site is None:
+                store(self, values)
+            else:
+                SimulatorQueue.launches += 1
+                self._simulator.launch(as_launch(site, values))
 
 
-class StreamQueue:
-    """A CUDA stream. Only `read`, `wait` and a launch with bounded waits block the host.
+class StreamQueue(Queue):
+    """A CUDA stream. Only `read` and `wait` block the host."""
 
-    `functions` holds the loaded kernels by their source. `ready` may keep one plan's launches.
-    """
-
-    def __init__(
-        self, device: Gpu, stream: int, functions: Mapping[str, Any], ready: Memo[ReadyLaunch]
-    ) -> None:
-        self._device, self._cuda, self._functions = device, device.cuda, functions
-        self._stream, self._ready = stream, ready
+    def __init__(self, device: Gpu, stream: int) -> None:
+        self._device, self._cuda, self.stream = device, device.cuda, stream
         self._handle = device.cuda.CUstream(stream)
 
     def reaches(self, array: Array) -> bool:
@@ -80,10 +69,10 @@ class StreamQueue:
         return bool(checked(self._cuda.cuStreamIsCapturing(self._handle), "querying the stream"))
 
     def allocate(self, size: int, name: str) -> int:
-        if size >= 1 << 62:
-            raise DeviceError(f"{name} needs {size:,} bytes, which no GPU has")
-        result = self._cuda.cuMemAllocFromPoolAsync(size, self._device.pool, self._handle)
-        return int(checked(result, f"allocating {size:,} bytes for {name}"))
+        status, address = self._cuda.cuMemAllocFromPoolAsync(size, self._device.pool, self._handle)
+        if status:
+            raise driver.failure(status, f"allocating {size:,} bytes for {name}")
+        return int(address)
 
     def free(self, address: int) -> None:
         # This fails only after a fault, whose own exception must not be hidden.
@@ -120,26 +109,3 @@ class StreamQueue:
             ]
         for result in results:
             checked(result, "gpu.memset")
-
-    def prepare(self, launch: Launch, addresses: tuple[int, ...], *extra: bytes) -> ReadyLaunch:
-        function = self._functions[launch.kernel.source]
-        return ReadyLaunch(self._device, function, placed(launch, addresses), *extra)
-
-    def launch(self, launch: Launch, addresses: tuple[int, ...]) -> None:
-        if not launch.kernel.waits:
-            key = id(launch), addresses
-            ready = self._ready.get(key) or self._ready.keep(key, self.prepare(launch, addresses))
-            self._start(ready)
-            return
-        record = self.allocate(waits.RECORD_BYTES, "the record of bounded waits")
-        try:
-            self.fill(record, b"\0", waits.RECORD_BYTES)
-            pointer = record.to_bytes(parameters.POINTER_BYTES, "little")
-            self._start(self.prepare(launch, addresses, pointer))
-            waits.check_record(launch.kernel, self.read(record, waits.RECORD_BYTES))
-        finally:
-            self.free(record)
-
-    def _start(self, ready: ReadyLaunch) -> None:
-        start = ready.on(self._stream)
-        start.check(start.call())

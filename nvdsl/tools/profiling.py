@@ -20,10 +20,8 @@ from nvdsl.core import dtypes, settings
 from nvdsl.core.errors import ArgumentError, SourceLine
 from nvdsl.emit.ops import constant, emit
 from nvdsl.lang import entry
-from nvdsl.runtime.executor import admit, execute
 from nvdsl.runtime.libraries import mirrors
 from nvdsl.runtime.libraries.adapters import library_of
-from nvdsl.runtime.queues import SimulatorQueue
 
 if TYPE_CHECKING:
     from nvdsl.sim.memory.banks import BankConflicts
@@ -251,9 +249,8 @@ def count_bank_conflicts() -> Iterator[BankConflicts]:
 
     def simulate(function: Jit, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         call = function._plan_call(args, keywords, device=None, bounded_waits=False)
-        passed = [each.value for each in call.arrays], [each.name for each in call.arrays]
-        admit(getattr(function, "__name__", "a jit function"), call.plan, call.arrays)
-        execute(call.plan, *passed, SimulatorQueue())
+        call.admit(getattr(function, "__name__", "a jit function"))
+        call.simulate()
 
     with sim.count_bank_conflicts() as conflicts, intercepted(simulate):
         yield conflicts

@@ -79,10 +79,10 @@ def api() -> Any:
 
 
 @cache
-def launch_function() -> Callable[..., int]:
-    """`cuLaunchKernelEx` itself. The bindings' conversions would add a tenth to every launch."""
+def entry_point(name: str) -> Callable[..., int]:
+    """The driver's own function. The bindings' conversions would add a tenth to every launch."""
     api()  # loads the library, wherever it is
-    return ctypes.CDLL("libcuda.so.1").cuLaunchKernelEx
+    return getattr(ctypes.CDLL("libcuda.so.1"), name)
 
 
 def failure(status: Any, doing: str) -> DeviceError:
@@ -106,6 +106,14 @@ def current_ordinal() -> int:
     return 0 if status else int(device)
 
 
+def ordinal_at(address: int, name: str) -> int:
+    """The device that holds the array `name`. An empty array has no address to ask about."""
+    if not address:
+        return current_ordinal()
+    which = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return checked(api().cuPointerGetAttribute(which, address), f"finding the GPU of {name}")
+
+
 def device_handle(ordinal: int) -> Any:
     return checked(api().cuDeviceGet(ordinal), f"finding GPU {ordinal}")
 
@@ -116,15 +124,17 @@ def _primary_context(ordinal: int) -> Any:
     return checked(api().cuDevicePrimaryCtxRetain(handle), f"opening GPU {ordinal}")
 
 
-@contextmanager
-def active(ordinal: int) -> Iterator[None]:
+class active:
     """Make current the device's primary context, which torch, CuPy and JAX share."""
-    cuda = api()
-    checked(cuda.cuCtxPushCurrent(_primary_context(ordinal)), f"selecting GPU {ordinal}")
-    try:
-        yield
-    finally:
-        cuda.cuCtxPopCurrent()
+
+    def __init__(self, ordinal: int) -> None:
+        self._cuda, self._context = api(), _primary_context(ordinal)
+
+    def __enter__(self) -> None:
+        checked(self._cuda.cuCtxPushCurrent(self._context), "selecting the GPU")
+
+    def __exit__(self, *_: object) -> None:
+        self._cuda.cuCtxPopCurrent()
 
 
 @contextmanager

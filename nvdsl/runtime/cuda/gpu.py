@@ -1,27 +1,22 @@
-"""One Hopper GPU: its loaded kernels, its tensor maps, and launches made ready ahead of time."""
+"""One Hopper GPU, and its loaded kernels."""
 
 from __future__ import annotations
 
-import ctypes
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any
+import math
+from collections.abc import Sequence
+from functools import cache, cached_property
+from typing import Any, Protocol
 
 from nvdsl.compiler import ptxas
 from nvdsl.core import dtypes, hopper
-from nvdsl.core.program import Kernel, Launch, TensorMap, View
+from nvdsl.core.program import Kernel, TensorMap
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.driver import checked
-from nvdsl.runtime.host import parameters
-from nvdsl.runtime.memo import Memo
 
 HOPPER = (9, 0)
 # Scratch memory up to this size stays in the pool between calls.
 POOL_KEEPS_BYTES = 256 << 20
 _EMPTY_KERNEL = ".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry empty() { ret; }"
-_LARGE_ARRAY_BIT = 85  # of an encoded tensor map
 
 _ELEMENTS = {
     dtypes.f16: "FLOAT16",
@@ -33,15 +28,21 @@ _ELEMENTS = {
 }
 
 
-def mode_names(dtype: dtypes.DType, swizzle: int, promotion: int, fill_nan: bool) -> list[str]:
-    """The driver's names for a tensor map's element type, swizzle, L2 promotion and fill."""
+def mode_names(fixed: TensorMap) -> dict[str, str]:
+    """The driver's types and names for a tensor map's modes, in the order of its encoders."""
+    dtype, swizzle, promotion = fixed.view.dtype, fixed.swizzle, fixed.l2_promotion
     modes = {
-        "DATA_TYPE": _ELEMENTS.get(dtype, f"UINT{8 * dtype.itemsize}"),
-        "SWIZZLE": f"{swizzle}B" if swizzle else "NONE",
-        "L2_PROMOTION": f"L2_{promotion}B" if promotion else "NONE",
-        "FLOAT_OOB_FILL": "NAN_REQUEST_ZERO_FMA" if fill_nan else "NONE",
+        "DataType": "DATA_TYPE_" + _ELEMENTS.get(dtype, f"UINT{8 * dtype.itemsize}"),
+        "Interleave": "INTERLEAVE_NONE",
+        "Swizzle": f"SWIZZLE_{swizzle}B" if swizzle else "SWIZZLE_NONE",
+        "L2promotion": f"L2_PROMOTION_L2_{promotion}B" if promotion else "L2_PROMOTION_NONE",
+        "FloatOOBfill": "FLOAT_OOB_FILL_" + ("NAN_REQUEST_ZERO_FMA" if fixed.fill_nan else "NONE"),
     }
-    return [f"CU_TENSOR_MAP_{kind}_{mode}" for kind, mode in modes.items()]
+    return {f"CUtensorMap{kind}": f"CU_TENSOR_MAP_{mode}" for kind, mode in modes.items()}
+
+
+class LaunchConfig(Protocol):
+    def getPtr(self) -> int: ...
 
 
 class Gpu:
@@ -61,7 +62,7 @@ class Gpu:
         self.uuid: bytes = checked(cuda.cuDeviceGetUuid(handle), "querying the GPU").bytes
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        self._driver_version = checked(cuda.cuDriverGetVersion(), "querying the driver")
+        self.driver_version: int = checked(cuda.cuDriverGetVersion(), "querying the driver")
         self.why_unusable = None
         if capability != HOPPER:
             self.why_unusable = (
@@ -70,7 +71,6 @@ class Gpu:
             )
         # Modules are never unloaded, because a captured graph may still launch them.
         self._functions: dict[tuple[bytes, int], Any] = {}
-        self._tensor_maps: Memo[bytes] = Memo(4096)
         self._resident_clusters: dict[int, int] = {}
 
     @cached_property
@@ -103,18 +103,32 @@ class Gpu:
         A cluster stays within one group of multiprocessors, and cards differ in their groups.
         """
         if size not in self._resident_clusters:
-            cuda = self.cuda
-            shape = cuda.CUlaunchAttribute()
-            shape.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            extents = shape.value.clusterDim
-            extents.x, extents.y, extents.z = size, 1, 1
-            config = cuda.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = size * self.multiprocessors, 1, 1
-            config.blockDimX, config.blockDimY, config.blockDimZ = hopper.WARPGROUP_SIZE, 1, 1
-            config.sharedMemBytes, config.attrs, config.numAttrs = hopper.SHARED_BYTES, [shape], 1
-            found = cuda.cuOccupancyMaxActiveClusters(self._empty_kernel, config)
-            self._resident_clusters[size] = checked(found, "querying the GPU")
+            launch = (size, 1, 1), (hopper.WARPGROUP_SIZE, 1, 1), hopper.SHARED_BYTES
+            self._resident_clusters[size] = self._active_clusters(self._empty_kernel, *launch)
         return self._resident_clusters[size]
+
+    def resident_blocks(self, kernel: Kernel, function: object, block: Sequence[int]) -> int:
+        if (size := math.prod(kernel.cluster)) > 1:
+            return (
+                self._active_clusters(function, kernel.cluster, block, kernel.shared_bytes) * size
+            )
+        query = self.cuda.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        found = query(function, math.prod(block), kernel.shared_bytes)
+        return checked(found, "querying the GPU") * self.multiprocessors
+
+    def _active_clusters(
+        self, function: object, cluster: hopper.Dim3, block: Sequence[int], shared_bytes: int
+    ) -> int:
+        cuda, (x, y, z) = self.cuda, cluster
+        shape = cuda.CUlaunchAttribute()
+        shape.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        extents = shape.value.clusterDim
+        extents.x, extents.y, extents.z = cluster
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = x * self.multiprocessors, y, z
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [shape], 1
+        return checked(cuda.cuOccupancyMaxActiveClusters(function, config), "querying the GPU")
 
     def function(self, kernel: Kernel, cubin: bytes) -> Any:
         key = cubin, kernel.shared_bytes
@@ -139,100 +153,28 @@ class Gpu:
             which = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
             checked(cuda.cuFuncSetAttribute(function, which, value), doing)
 
-    def encode(self, tensor_map: TensorMap) -> bytes:
-        found = self._tensor_maps.get(tensor_map)
-        return found or self._tensor_maps.keep(tensor_map, self._encode(tensor_map))
-
-    def _encode(self, tensor_map: TensorMap) -> bytes:
-        cuda, view = self.cuda, tensor_map.view
-        size = view.dtype.itemsize
-        # The driver checks the stride of an axis with one element too, and wants a list at rank 1.
-        unused = -(-view.shape[-1] * size // hopper.TMA_ALIGNMENT) * hopper.TMA_ALIGNMENT
-        outer = zip(view.shape[:-1], view.strides, strict=False)
-        strides = [unused if extent == 1 else stride * size for extent, stride in outer] or [unused]
-        element, swizzle, promotion, fill = mode_names(
-            view.dtype, tensor_map.swizzle, tensor_map.l2_promotion, tensor_map.fill_nan
-        )
-        array = (
-            getattr(cuda.CUtensorMapDataType, element),
-            len(view.shape),
-            view.address,
-            [cuda.cuuint64_t(extent) for extent in reversed(view.shape)],
-            [cuda.cuuint64_t(stride) for stride in reversed(strides)],
-        )
-        modes = (
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, swizzle),
-            getattr(cuda.CUtensorMapL2promotion, promotion),
-            getattr(cuda.CUtensorMapFloatOOBfill, fill),
-        )
-        if (pixels := tensor_map.im2col) is None:
-            box = [cuda.cuuint32_t(extent) for extent in reversed(tensor_map.box)]
-            steps = [cuda.cuuint32_t(1)] * len(view.shape)
-            result = cuda.cuTensorMapEncodeTiled(*array, box, steps, *modes)
-        else:
-            corners = list(pixels.lower[::-1]), list(pixels.upper[::-1])
-            steps = [cuda.cuuint32_t(step) for step in (1, *pixels.steps[::-1], 1)]
-            sizes = tensor_map.box[::-1]
-            result = cuda.cuTensorMapEncodeIm2col(*array, *corners, *sizes, steps, *modes)
-        encoded = checked(result, f"encoding the tensor map of {view.name}")
-        return self._mended(ctypes.string_at(encoded.getPtr(), parameters.TENSOR_MAP_BYTES), view)
-
-    def _mended(self, encoded: bytes, view: View) -> bytes:
-        """Drivers up to CUDA 13.1 set a bit that is right only for arrays of 128 KiB or more."""
-        span = 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
-        if self._driver_version > 13_010 or span * view.dtype.itemsize >= 128 << 10:
-            return encoded
-        bits = int.from_bytes(encoded, "little") & ~(1 << _LARGE_ARRAY_BIT)
-        return bits.to_bytes(len(encoded), "little")
+    def launch_config(self, kernel: Kernel) -> LaunchConfig:
+        """With no grid, block or stream yet."""
+        cuda, attributes = self.cuda, []
+        for name, field, wanted in (
+            (
+                "PROGRAMMATIC_STREAM_SERIALIZATION",
+                "programmaticStreamSerializationAllowed",
+                kernel.early_launch,
+            ),
+            ("COOPERATIVE", "cooperative", kernel.cooperative),
+        ):
+            if wanted:
+                attributes.append(attribute := cuda.CUlaunchAttribute())
+                attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
+                setattr(attribute.value, field, 1)
+        config = cuda.CUlaunchConfig()
+        config.sharedMemBytes = kernel.shared_bytes
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return config
 
 
 @cache
 def gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
-
-
-class ReadyLaunch:
-    """A launch whose argument buffer is filled in."""
-
-    def __init__(self, device: Gpu, function: Any, launch: Launch, *extra: bytes) -> None:
-        self._cuda, self._function = device.cuda, function
-        self.kernel, self._grid, self._block = launch.kernel, launch.grid, launch.block
-        values = [*parameters.pack(launch, device.encode), *extra]
-        self.values = ctypes.create_string_buffer(b"".join(values))
-        starts = itertools.accumulate(map(len, values), initial=ctypes.addressof(self.values))
-        self._pointers = (ctypes.c_uint64 * (len(values) + 1))(*starts)
-
-    def on(self, stream: int) -> Start:
-        cuda, config = self._cuda, self._cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = self._grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = self._block
-        config.sharedMemBytes, config.hStream = self.kernel.shared_bytes, cuda.CUstream(stream)
-        if self.kernel.early_launch:
-            early, kinds = cuda.CUlaunchAttribute(), cuda.CUlaunchAttributeID
-            early.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
-        if self.kernel.cooperative:
-            together = cuda.CUlaunchAttribute()
-            together.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            together.value.cooperative = 1
-            attributes = [early, together] if self.kernel.early_launch else [together]
-            config.attrs, config.numAttrs = attributes, len(attributes)
-        pointers = config.getPtr(), int(self._function), ctypes.addressof(self._pointers), None
-        call = partial(driver.launch_function(), *map(ctypes.c_void_p.from_param, pointers))
-        return Start(call, self, config)
-
-
-@dataclass(frozen=True, slots=True)
-class Start:
-    """The driver call that launches on one stream, and the owners of what it points to."""
-
-    call: Callable[[], int]
-    launch: ReadyLaunch
-    config: Any
-
-    def check(self, status: int) -> None:
-        if status:
-            doing = f"launching {self.launch.kernel.name}"
-            raise driver.failure(driver.api().CUresult(status), doing)

@@ -1,37 +1,34 @@
-"""A kernel's arguments as the bytes that its cubin takes."""
+"""A kernel's arguments as its cubin takes them."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable
+import struct
 
 from nvdsl.core import dtypes
-from nvdsl.core.program import Kernel, Launch, Parameter, TensorMap, View
-from nvdsl.runtime.host import scalars
+from nvdsl.core.program import Kernel
 
-POINTER_BYTES = 8
-TENSOR_MAP_BYTES = 128
-TENSOR_MAP_ALIGNMENT = 64
+TENSOR_MAP, TENSOR_MAP_BYTES, TENSOR_MAP_ALIGNMENT = "128s", 128, 64
+_INTEGERS = {1: "b", 2: "h", 4: "i", 8: "q"}
+_REALS = {dtypes.f32: "f", dtypes.f64: "d"}
 
 
-def _sizes_of(parameter: Parameter, index_bytes: int) -> list[int]:
-    if parameter.kind == "array":
-        return [POINTER_BYTES] * 2 + [index_bytes] * (1 + 2 * parameter.rank)
-    if parameter.kind == "tensor_map":
-        return [TENSOR_MAP_BYTES]
-    return [index_bytes if parameter.dtype is dtypes.index else parameter.dtype.itemsize]
+def formats(kernel: Kernel) -> list[str]:
+    """The `struct` format of each of the PTX entry's parameters. Narrow floats go as their bits."""
+    index, found = _INTEGERS[kernel.index_bits // 8], []
+    for each in kernel.parameters:
+        if each.kind == "array":
+            found += ["q", "q"] + [index] * (1 + 2 * each.rank)
+        elif each.kind == "tensor_map":
+            found.append(TENSOR_MAP)
+        elif each.dtype is dtypes.index:
+            found.append(index)
+        else:
+            found.append(_REALS.get(each.dtype, _INTEGERS[each.dtype.itemsize]))
+    return [*found, "q"] if kernel.waits else found
 
 
 def sizes(kernel: Kernel) -> list[int]:
-    """The size of each of the PTX entry's parameters."""
-    found = [n for each in kernel.parameters for n in _sizes_of(each, kernel.index_bits // 8)]
-    return found + [POINTER_BYTES] * bool(kernel.waits)
-
-
-def packed_starts(kernel: Kernel) -> list[int]:
-    """Where each `Parameter` begins once the pieces from `pack` are joined."""
-    lengths = (sum(_sizes_of(each, kernel.index_bits // 8)) for each in kernel.parameters)
-    return list(itertools.accumulate(lengths, initial=0))[:-1]
+    return list(map(struct.calcsize, formats(kernel)))
 
 
 def total_bytes(kernel: Kernel) -> int:
@@ -39,21 +36,3 @@ def total_bytes(kernel: Kernel) -> int:
     for size in sizes(kernel):
         total += -total % min(size, TENSOR_MAP_ALIGNMENT) + size
     return total
-
-
-def pack(launch: Launch, encode: Callable[[TensorMap], bytes]) -> list[bytes]:
-    """The value of each of the PTX entry's parameters, except a bounded wait's fault record."""
-    width = launch.kernel.index_bits // 8
-    mask = (1 << 8 * width) - 1
-    packed = []
-    for parameter, value in zip(launch.kernel.parameters, launch.arguments, strict=True):
-        if isinstance(value, View):
-            packed += [value.base.to_bytes(POINTER_BYTES, "little")] * 2
-            numbers = (value.offset, *value.shape, *value.strides)
-            packed += [(number & mask).to_bytes(width, "little") for number in numbers]
-        elif isinstance(value, TensorMap):
-            packed.append(encode(value))
-        else:
-            data = scalars.to_bytes(value, parameter.dtype)
-            packed.append(data[:width] if parameter.dtype is dtypes.index else data)
-    return packed

@@ -7,15 +7,33 @@ from __future__ import annotations
 
 import math
 import operator
+import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvdsl.core.dtypes import BY_MLIR, DType, converted_integer
+from nvdsl.core.dtypes import DType, converted_integer
+from nvdsl.core.errors import SourceLine
 
 # Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
 MAY_OVERFLOW = frozenset(("addi", "subi", "muli", "shli", "ipowi", "index_cast"))
+DIVISIONS = frozenset("divsi remsi floordivsi ceildivsi divui remui ceildivui".split())
+DOUBLE = struct.Struct("<d")
+
+
+class Operation(NamedTuple):
+    """An `arith` or `math` op. `source` is its first operand's type."""
+
+    op: str
+    source: DType
+    target: DType
+    predicate: int | None
+    line: SourceLine | None
+
+    @property
+    def name(self) -> str:
+        return self.op.partition(".")[2]
 
 
 def signed(number: int, bits: int) -> int:
@@ -39,6 +57,15 @@ def to_bytes(number: Any, dtype: DType) -> bytes:
     if dtype.is_float:
         return np.array(number, dtype.numpy).tobytes()
     return unsigned(number, dtype.bits).to_bytes(dtype.itemsize, "little")
+
+
+def to_bits(number: float, dtype: DType) -> int:
+    return int.from_bytes(to_bytes(number, dtype), "little", signed=True)
+
+
+def passed(number: float, dtype: DType) -> int | float | bytes:
+    """An argument as a routine takes it. As bytes, a float equals only itself: 0.0 is not -0.0."""
+    return DOUBLE.pack(number) if dtype.is_float else held(number, dtype)
 
 
 def _truncated_quotient(a: int, b: int) -> int:
@@ -133,20 +160,15 @@ def _compare_floats(predicate: int, a: float, b: float) -> bool:
     return bool(_CMPF[predicate % 7 - 1](a, b))
 
 
-def evaluate(
-    name: str, operands: Sequence[Any], source: str, target: str, predicate: int | None
-) -> Any:
-    """The result before it is wrapped to `target`, or None for an unknown op.
-
-    `source` is the first operand's type.
-    """
-    dtype = BY_MLIR[source]
+def evaluate(operation: Operation, operands: Sequence[Any]) -> Any:
+    """The result before it is wrapped to its type, or None for an unknown op."""
+    name, (_, dtype, target, predicate, _) = operation.name, operation
     if name == "bitcast":
-        return np.frombuffer(to_bytes(operands[0], dtype), BY_MLIR[target].numpy)[0]
+        return np.frombuffer(to_bytes(operands[0], dtype), target.numpy)[0]
     if name == "cmpf" and predicate is not None:
         return _compare_floats(predicate, *operands)
     if name in ("fptosi", "fptoui"):
-        return converted_integer(name, target).saturate(operands[0])
+        return converted_integer(name, target.mlir).saturate(operands[0])
     if name in _FLOAT:
         with np.errstate(all="ignore"):
             return _FLOAT[name](*map(np.float64, operands))

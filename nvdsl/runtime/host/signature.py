@@ -15,7 +15,8 @@ from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import Alignment, ArrayType
 from nvdsl.runtime.host import strides
-from nvdsl.runtime.libraries.adapters import Array, describe, library_of
+from nvdsl.runtime.host.strides import Ints
+from nvdsl.runtime.libraries.adapters import Array, describe, library_of, library_of_class
 
 Axes = bool | int | Sequence[int]
 Dynamic = bool | str | Sequence[str] | Mapping[str, Axes]
@@ -38,9 +39,7 @@ class Argument(NamedTuple):
     def needs_wide_index(self) -> bool:
         value = self.value
         if isinstance(value, Array):
-            low, high = strides.reach(value.shape, value.strides)
-            largest = max(high - low, math.prod(value.shape), *value.shape, *value.strides)
-            return largest > strides.NARROW_INDEX_LIMIT
+            return strides.needs_wide_index(value.shape, value.strides)
         return self.type in (dtypes.i64, dtypes.u64, dtypes.index) and not dtypes.i32.holds(value)
 
     @property
@@ -48,16 +47,22 @@ class Argument(NamedTuple):
         array, kind = self.value, self.type
         if not isinstance(kind, ArrayType):
             return None
-        known = kind.strides or array.strides
-        unit = max((axis for axis, stride in enumerate(known) if stride == 1), default=None)
-        steps = [s for i, s in enumerate(array.strides) if i != unit and array.shape[i] != 1]
-        regular = all(0 < n < 2**31 for n in array.shape) and min(steps, default=0) >= 0
-        size, most = array.dtype.itemsize, hopper.TMA_ALIGNMENT
-        return Alignment(
-            math.gcd(most, array.address),
-            math.gcd(most, *(step * size for step in steps)) if regular else 0,
-            math.gcd(most, size * (1 if unit is None else array.shape[unit])),
-        )
+        return Alignment(*alignment(kind, array.address, array.shape, array.strides))
+
+
+def alignment(kind: ArrayType, address: int, shape: Ints, steps: Ints) -> tuple[int, int, int]:
+    """The fields of an `Alignment`."""
+    size, most = kind.dtype.itemsize, hopper.TMA_ALIGNMENT
+    known, row, common, is_regular = kind.strides or steps, None, 0, True
+    for axis in reversed(range(len(shape))):
+        extent = shape[axis]
+        is_regular &= 0 < extent < 2**31
+        if row is None and known[axis] == 1:
+            row = extent
+        elif extent != 1:
+            common, is_regular = math.gcd(common, steps[axis]), is_regular and steps[axis] >= 0
+    outer = math.gcd(most, common * size) if is_regular else 0
+    return math.gcd(most, address), outer, math.gcd(most, size * (1 if row is None else row))
 
 
 class Signature:
@@ -99,6 +104,18 @@ class Signature:
             name = parameter if extra < 0 else f"{parameter or 'argument'}[{extra}]"
             nesting.append(self._add(flat, name, value, self._dynamic.get(parameter, False)))
         return flat, tuple(nesting)
+
+    def outline(self, args: Sequence[object]) -> tuple[object, ...]:
+        """A quick digest, which calls that get the same trace share, and most others do not."""
+        parts = []
+        for position, value in enumerate(args):
+            part: object = type(value)
+            if library_of_class(type(value)) in ("torch", "cupy"):
+                name = self._names[position] if position < len(self._names) else self._rest
+                axes = self._dynamic.get(name, False)
+                part = value.dtype, value.shape if axes is False else _last_extent(value, axes)  # type: ignore[attr-defined]
+            parts.append(part)
+        return tuple(parts)
 
     def _add(self, flat: list[Argument], name: str, value: Any, axes: Axes) -> Any:
         if isinstance(value, (tuple, list)):
@@ -149,26 +166,35 @@ def regroup(nesting: Sequence[Any], flat: Iterator[Any]) -> list[Any]:
 def _typed_array(name: str, array: Array, axes: Axes) -> tuple[ArrayType, Array]:
     """The compiled type, and the array with the strides that this type implies."""
     dynamic = _dynamic_axes(name, axes, len(array.shape))
-    shape = tuple([None if axis in dynamic else n for axis, n in enumerate(array.shape)])
-    packed = strides.contiguous(array.shape)
-    if array.strides == packed or _is_row_major(array):
-        if array.strides != packed:
-            array = array._replace(strides=packed)
-        if None not in shape[1:]:
-            return ArrayType(array.dtype, shape), array
+    kind = array_type(array.dtype, array.shape, array.strides, dynamic)
+    if kind.strides is None:
+        array = array._replace(strides=strides.contiguous(array.shape))
+    return kind, array
+
+
+def array_type(dtype: DType, shape: Ints, steps: Ints, dynamic: Sequence[int]) -> ArrayType:
+    extents = tuple([None if axis in dynamic else n for axis, n in enumerate(shape)])
+    # A transposed single row is contiguous too, but TMA must see it as transposed.
+    is_column = len(shape) > 1 and steps[-1] != 1 and 0 not in shape
+    is_row_major = not is_column and strides.is_contiguous(shape, steps)
+    if is_row_major and None not in extents[1:]:
+        return ArrayType(dtype, extents)
     if not dynamic:
-        return ArrayType(array.dtype, shape, array.strides), array
-    units = [axis for axis, stride in enumerate(array.strides) if stride == 1]
+        return ArrayType(dtype, extents, steps)
+    units = [axis for axis, stride in enumerate(steps) if stride == 1]
     last = len(shape) - 1
-    unit = last if last in units else max(units, key=array.shape.__getitem__, default=None)
-    known = tuple([1 if axis == unit else None for axis in range(len(shape))])
-    return ArrayType(array.dtype, shape, known), array
+    unit = (
+        last if is_row_major or last in units else max(units, key=shape.__getitem__, default=None)
+    )
+    return ArrayType(
+        dtype, extents, tuple([1 if axis == unit else None for axis in range(last + 1)])
+    )
 
 
-def _is_row_major(array: Array) -> bool:
-    """A transposed single row is contiguous too, but TMA must see it as transposed."""
-    is_column = len(array.shape) > 1 and array.strides[-1] != 1 and math.prod(array.shape) > 0
-    return not is_column and strides.is_contiguous(array.shape, array.strides)
+def _last_extent(array: Any, axes: Axes) -> int | None:
+    """None if it is dynamic."""
+    chosen, last = (axes,) if isinstance(axes, int) else axes, array.ndim - 1
+    return None if axes is True or last < 0 or last in chosen or -1 in chosen else array.shape[-1]
 
 
 def _dynamic_axes(name: str, axes: Axes, rank: int) -> Sequence[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -37,6 +38,11 @@ def reach(shape: Ints, strides: Ints) -> tuple[int, int]:
         else:
             high += (extent - 1) * stride
     return low, high
+
+
+def needs_wide_index(shape: Ints, strides: Ints) -> bool:
+    low, high = reach(shape, strides)
+    return max(high - low, math.prod(shape), *shape, *strides) > NARROW_INDEX_LIMIT
 
 
 def runs(shape: Ints, *layouts: Ints) -> Iterator[tuple[int, list[int]]]:

@@ -1,4 +1,4 @@
-"""One description of NumPy, CuPy, torch and DLPack arrays. No library is imported for it."""
+"""One description of the arrays of NumPy, CuPy, torch and others. No library is imported for it."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ import numpy as np
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError, TraceError
+from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.host.strides import Ints, contiguous, reach
 from nvdsl.runtime.libraries import autograd, dlpack
 from nvdsl.runtime.libraries.streams import StreamPair
+
+_INTERFACE = "__cuda_array_interface__"
 
 
 class Array(NamedTuple):
@@ -26,7 +29,7 @@ class Array(NamedTuple):
     strides: Ints
     address: int  # of the first element
     device: int | None  # the GPU's ordinal, or None for host memory
-    library: str  # "numpy", "cupy", "torch" or "dlpack"
+    library: str  # "numpy", "cupy", "torch", "dlpack", or "cuda" for `__cuda_array_interface__`
     writable: bool = True
     capsule: Any = None  # keeps a DLPack export alive
 
@@ -40,8 +43,10 @@ class Array(NamedTuple):
 
 def library_of(value: object) -> str | None:
     """The adapter that reads `value`, or None if it is no array."""
-    kind: Any = type(value)
-    return library_of_class(kind)
+    kind: type = type(value)
+    if (library := library_of_class(kind)) or not kind.__dictoffset__ or issubclass(kind, type):
+        return library
+    return "cuda" if _INTERFACE in object.__getattribute__(value, "__dict__") else None
 
 
 @cache
@@ -51,7 +56,9 @@ def library_of_class(kind: type) -> str | None:
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return library
-    return "dlpack" if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic) else None
+    if hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic):
+        return "dlpack"
+    return "cuda" if hasattr(kind, _INTERFACE) else None
 
 
 def describe(array: Any, name: str = "the array") -> Array:
@@ -59,7 +66,8 @@ def describe(array: Any, name: str = "the array") -> Array:
     library = library_of(array)
     if library is None:
         raise ArgumentError(
-            f"{name} is a {type(array).__name__}; it must be a NumPy, CuPy, torch or DLPack array"
+            f"{name} is a {type(array).__name__}; it must be a NumPy, CuPy, torch or DLPack array, "
+            f"or have {_INTERFACE}"
         )
     return _ADAPTERS[library](array, name)
 
@@ -159,11 +167,32 @@ def _from_dlpack(array: Any, name: str) -> Array:
     return Array(dtype, shape, strides, address, device, "dlpack", writable, capsule)
 
 
+def _from_interface(array: Any, name: str) -> Array:
+    try:
+        told = array.__cuda_array_interface__
+        (address, read_only), shape = told["data"], tuple(map(int, told["shape"]))
+        kind = np.dtype(told["typestr"])
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{name} has no valid {_INTERFACE}: {error!r}") from None
+    if told.get("mask") is not None:
+        raise ArgumentError(f"{name} is a masked array, and a kernel would not see its mask")
+    if not address and 0 not in shape:
+        raise ArgumentError(f"{name} has the shape {shape}, but no address")
+    if kind.kind == "V":  # the interface cannot spell bf16 or FP8
+        named = _known_dtype(getattr(array, "dtype", None))
+        kind = named.numpy if named and named.itemsize == kind.itemsize else kind
+    steps = told.get("strides") or [kind.itemsize * step for step in contiguous(shape)]
+    layout = SimpleNamespace(dtype=kind, shape=shape, strides=tuple(map(int, steps)))
+    device = driver.ordinal_at(address, name)
+    return Array(*_numpy_layout(layout, name), int(address), device, "cuda", not read_only)
+
+
 _ADAPTERS = {
     "numpy": _from_numpy,
     "cupy": _from_cupy,
     "torch": _from_torch,
     "dlpack": _from_dlpack,
+    "cuda": _from_interface,
 }
 
 

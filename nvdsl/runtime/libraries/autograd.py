@@ -1,14 +1,13 @@
 """What torch must be told of a call, since it cannot see what a kernel reads and writes.
 
-A call begins with `announce`. One with the same key may use a `shortcut` instead.
+A call begins with `announce`. One that passes a `plain_test` need only bump versions.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from operator import itemgetter
 from types import FrameType, ModuleType
 from typing import TYPE_CHECKING
 
@@ -17,9 +16,6 @@ from nvdsl.core.errors import KERNELS_DIR, ArgumentError, Error, SourceLine, is_
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.function import FunctionCtx
-
-# Takes a call's arguments. False, with nothing done, if the call needs `announce`.
-Shortcut = Callable[[Sequence[object]], bool]
 
 
 class GradientError(Error, RuntimeError):
@@ -59,27 +55,18 @@ def announce(name: str, used: Sequence[object], written: Sequence[object]) -> No
         _torch()._C._increment_version(outputs)
 
 
-def shortcut(args: Sequence[object], written: Collection[int]) -> Shortcut | None:
-    """For arguments that require gradients as these do. `written` counts among their `leaves`."""
-    flat = list(leaves(args))
-    if not _tensors(flat):
-        return None
-    torch, places = _torch(), [place for place in written if _tensors([flat[place]])]
-    bump, forward_ad = torch._C._increment_version, torch.autograd.forward_ad
-    grad_enabled, tracked = torch.is_grad_enabled, any(x.requires_grad for x in _tensors(flat))
-    modes = torch._C._len_torch_dispatch_stack  # the one tracer that a call's key can miss
-    span = slice(places[0], places[0] + 1) if places else slice(0)
-    pick = itemgetter(*places) if len(places) > 1 else itemgetter(span)
+def plain_test(values: Iterable[object]) -> Callable[[], bool]:
+    """Whether tensors that require gradients as these do need no more now than new versions."""
+    if not (tensors := _tensors(values)):
+        return lambda: True
+    torch, tracked = _torch(), any(each.requires_grad for each in tensors)
+    grad_enabled, forward_ad = torch.is_grad_enabled, torch.autograd.forward_ad
+    modes = torch._C._len_torch_dispatch_stack  # the one tracer that a test of layouts can miss
+    return lambda: not ((tracked and grad_enabled()) or forward_ad._current_level >= 0 or modes())
 
-    def bump_versions(args: Sequence[object]) -> bool:
-        if (tracked and grad_enabled()) or forward_ad._current_level >= 0 or modes():
-            return False
-        bump(pick(args))
-        return True
 
-    if any(isinstance(each, (tuple, list)) for each in args[: max(places, default=-1) + 1]):
-        return lambda args: bump_versions([*leaves(args)])
-    return bump_versions
+def version_bumper() -> Callable[[Sequence[object]], None]:
+    return _torch()._C._increment_version
 
 
 def refuse_tangents(name: str, values: Iterable[object]) -> None:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
 
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.driver import checked
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _DOING = "ordering torch's stream and CuPy's"
 
@@ -34,19 +38,20 @@ class StreamPair:
         return (first, second) if first else (second, first)
 
 
-def ordered(current_stream: Callable[[], int], queue: Callable[[], None]) -> Callable[[], None]:
+def ordered(current_stream: Callable[[], int], queue: Callable[P, R]) -> Callable[P, R]:
     """`queue`, which uses `current_stream`, made to take its turn on a pair's other stream too."""
     if not isinstance(current_stream, StreamPair):
         return queue
 
-    def queue_in_order() -> None:
+    def queue_in_order(*args: P.args, **keywords: P.kwargs) -> R:
         own, other = current_stream.choose()
         if other is None:
-            return queue()
+            return queue(*args, **keywords)
         with driver.active(current_stream.ordinal):
             _wait(own, other)
-            queue()
+            result = queue(*args, **keywords)
             _wait(other, own)
+        return result
 
     return queue_in_order
 

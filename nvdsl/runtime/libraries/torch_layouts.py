@@ -8,28 +8,39 @@ notices `requires_grad`, `jit.trace` and `export`, though not every dispatch mod
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 from nvdsl.runtime.libraries.autograd import is_traced
-from nvdsl.runtime.memo import Memo
 
-_KEPT = 4096
-
-
-def layout_of(tensor: Any) -> Hashable:
-    if is_traced():
-        raise LookupError  # no key, so the full path refuses the call
-    flags = tensor.is_neg(), tensor.requires_grad
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), flags
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
-def _matcher(*tensors: Any) -> Callable[..., bool]:
-    """A test for tensors like these, which keeps none of them alive."""
+def matcher(tensors: Sequence[Tensor], static: Sequence[bool]) -> Callable[..., bool]:
+    """A test for tensors like these, which keeps none of them alive.
+
+    Only the `static` ones must have the same extents and strides.
+    """
+    if all(is_recognisable(type(each)) for each in tensors):
+        return _torchs_matcher(tensors, static)
+    layouts = [*map(_layout, tensors, static)]
+    return lambda *others: not is_traced() and [*map(_layout, others, static)] == layouts
+
+
+def _layout(tensor: Tensor, static: bool) -> object:
+    numbers = (tensor.shape, tensor.stride()) if static else tensor.ndim
+    return numbers, tensor.dtype, tensor.device, tensor.is_neg(), tensor.requires_grad
+
+
+def _torchs_matcher(tensors: Sequence[Tensor], static: Sequence[bool]) -> Callable[..., bool]:
+    pairs = list(zip(tensors, static, strict=True))
+    sizes = [[*x.shape] if fixed else [None] * x.ndim for x, fixed in pairs]
+    strides = [[*x.stride()] if fixed else [None] * x.ndim for x, fixed in pairs]
     guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 @cache
@@ -43,42 +54,20 @@ def _try_matcher() -> bool:
     torch = sys.modules["torch"]
     try:
         square = torch.empty(2, 2, dtype=torch.float32, device="cpu")
-        others = [square[:1], square.T, square.view(torch.int32), square._neg_view()]
+        others = [square[0], square.view(torch.int32), square._neg_view()]
         others += [square.to("meta"), square.clone().requires_grad_()]
-        matches = _matcher(square)
+        exact, loose = (_torchs_matcher([square], [static]) for static in (True, False))
         for key in ("Tracer", "PreDispatch"):
             with torch._C._IncludeDispatchKeyGuard(torch._C._dispatch_key_parse(key)):
-                if matches(square):
+                if loose(square):
                     return False
-        return matches(square.clone()) and not any(map(matches, others))
+        wrong = any(map(exact, [square[:1], square.T, *others])) or any(map(loose, others))
+        return exact(square.clone()) and loose(square.T[:1]) and not wrong
     except (AttributeError, RuntimeError, TypeError):
         return False
 
 
 def is_recognisable(kind: type) -> bool:
     """Other subclasses may compute their own shapes."""
-    torch = sys.modules.get("torch")
-    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter) and _matcher_works()
-
-
-class Known(NamedTuple):
-    matches: Callable[..., bool]
-    token: object  # stands for the layouts in a key, and is quick to hash
-
-
-class Recogniser:
-    """Guesses that tensors lie as those did that were last seen at their addresses.
-
-    `at.get(addresses, latest)` is the guess, and `learn` corrects it.
-    """
-
-    def __init__(self) -> None:
-        self.at: Memo[Known] = Memo(_KEPT)
-        self.latest = Known(lambda *tensors: False, None)
-        self._tokens: Memo[object] = Memo(_KEPT)
-
-    def learn(self, addresses: tuple[int, ...], *tensors: Any) -> Known:
-        layouts = tuple(map(layout_of, tensors))
-        token = self._tokens.get(layouts) or self._tokens.keep(layouts, object())
-        self.latest = known = self.at.keep(addresses, Known(_matcher(*tensors), token))
-        return known
+    torch = sys.modules["torch"]
+    return kind in (torch.Tensor, torch.nn.Parameter) and _matcher_works()

@@ -6,12 +6,11 @@ f32 or f64 in a `double`. C has no narrower floats, so those are held as bits an
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
+from nvdsl.core.errors import CompileError
 from nvdsl.runtime.host import scalars
+from nvdsl.runtime.host.scalars import Operation
 from nvdsl.tools.export import spelling
 
 # `a` and `b` are the operands as signed numbers, and `ua` and `ub` as unsigned ones.
@@ -44,7 +43,6 @@ _INTEGER = {
     **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), "{a}"),
     **dict.fromkeys(("extui", "index_castui", "uitofp"), "{ua}"),
 }
-DIVISIONS = frozenset(name for name in _INTEGER if "div" in name or "rem" in name)
 _LIBM = (
     "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc round copysign sin cos tan "
     "sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc"
@@ -89,10 +87,6 @@ _CMPF = (
 # Whether the exact result fits. Operands of 32 bits are held in 64, which has room for it.
 _FITS = {
     32: {
-        "addi": "fits_32_bits({a} + {b})",
-        "subi": "fits_32_bits({a} - {b})",
-        "muli": "fits_32_bits({a} * {b})",
-        "index_cast": "fits_32_bits({a})",
         "shli": "!{a} || ((uint64_t){b} < 32 && fits_32_bits({a} * (INT64_C(1) << {b})))",
         "ipowi": "fabs(pow({a}, {b})) < 0x1p62 && fits_32_bits(power({a}, {b}))",
     },
@@ -108,9 +102,10 @@ _FITS = {
 }
 
 
-def fits(name: str, operands: Sequence[str], bits: int) -> str:
+def fits(operation: Operation, *operands: str) -> str:
     """The test that an integer op does not overflow."""
-    return _FITS[bits][name].format(**dict(zip("ab", operands, strict=False)))
+    form = _FITS[operation.target.bits][operation.name]
+    return f"({form.format(**dict(zip('ab', operands, strict=False)))})"
 
 
 def is_real(dtype: DType) -> bool:
@@ -128,7 +123,7 @@ def stored_type(dtype: DType) -> str:
     return f"{'' if dtype.is_integer and dtype.is_signed else 'u'}int{8 * dtype.itemsize}_t"
 
 
-def constant(number: Any, dtype: DType) -> str:
+def constant(number: float, dtype: DType) -> str:
     number = scalars.held(number, dtype)
     if is_real(dtype):
         return spelling.real(number)
@@ -144,23 +139,22 @@ def held(expression: str, dtype: DType) -> str:
     return f"({expression}) & 1" if dtype.bits == 1 else f"(int{dtype.bits}_t)({expression})"
 
 
-def evaluate(
-    name: str, operands: Sequence[str], source: DType, target: DType, predicate: int | None
-) -> str | None:
-    """The op's result, or None if C cannot compute it. `source` is the first operand's type."""
+def evaluate(operation: Operation, *operands: str) -> str:
+    name, (_, source, target, predicate, line) = operation.name, operation
     if name == "bitcast":
         if is_real(source) == is_real(target):
             return held(operands[0], target)
         direction = f"{source}_to_bits" if is_real(source) else f"bits_to_{target}"
         return f"{direction}({operands[0]})"
-    if any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
-        return None
     if predicate is None:
         form = (_FLOAT if source.is_float else _INTEGER).get(name)
     else:
         form = (_CMPF if source.is_float else _CMPI)[predicate]
-    if form is None:
-        return None
+    if form is None or any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
+        types = " and ".join(map(str, dict.fromkeys((source, target))))
+        raise CompileError(
+            f"a C launcher cannot do {operation.op} on {types}; move it into a kernel", line
+        )
     names: dict[str, object] = {"all": ", ".join(operands), "bits": source.bits}
     names["result_bits"] = target.bits
     for letter, operand in zip("ab", operands, strict=False):

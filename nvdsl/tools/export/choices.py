@@ -12,15 +12,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nvdsl.arrays import overlap
-from nvdsl.call.interception import PlannedCall
 from nvdsl.core import hopper
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
+from nvdsl.runtime.build import PlannedCall
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.libraries.adapters import Array
 from nvdsl.tools.export import arithmetic
-from nvdsl.tools.export.computation import new_view, require
+from nvdsl.tools.export.routine import new_view, require
 from nvdsl.tools.export.spelling import integer
 
 

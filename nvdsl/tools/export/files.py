@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import inspect
-import math
 import os
 import re
 import struct
@@ -14,24 +14,21 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from nvdsl.call.interception import PlannedCall, intercepted
+from nvdsl.call.interception import intercepted
 from nvdsl.call.jit import Jit
 from nvdsl.call.keys import constant_key
 from nvdsl.compiler.binary import warn_if_slow
-from nvdsl.core import hopper
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError, PerformanceWarning
 from nvdsl.core.program import ArrayType, Kernel
 from nvdsl.lang.overlaps import Pairs
-from nvdsl.runtime.build import Build
-from nvdsl.runtime.executor import check_arrays
+from nvdsl.runtime.build import Build, PlannedCall
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.host.steps import MemrefType
 from nvdsl.runtime.libraries.adapters import describe, library_of
 from nvdsl.tools.export import arithmetic, spelling
 from nvdsl.tools.export.choices import Choices, Example, require_apart
-from nvdsl.tools.export.computation import new_view
-from nvdsl.tools.export.routine import Routine
+from nvdsl.tools.export.routine import new_view, routine_text
 from nvdsl.tools.export.stand_ins import StandIns
 
 FORMAT = 1
@@ -69,7 +66,7 @@ def export(
             )
         (call,) = _calls(function, examples[0], constants, overlaps=())
         entry, given = launcher.routine(call), [a for a in call.arguments if a.type is not None]
-        if pairs := tuple(sorted(call.plan.watched_pairs)):
+        if pairs := tuple(sorted(call.build.routine.lowered.watched)):
             careful = function._plan_call(
                 examples[0], constants, bounded_waits=False, overlaps=pairs
             )
@@ -98,7 +95,7 @@ def _calls(
 
     def plan(called: Jit, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         call = called._plan_call(args, keywords, bounded_waits=False, **how)
-        check_arrays(call.plan, [a.value for a in call.arrays], [a.name for a in call.arrays])
+        call.check_arrays()
         calls.append(call)
 
     with intercepted(plan):
@@ -192,16 +189,16 @@ class _Launcher:
         alignments = call.reads_alignment and tuple(each.alignment for each in call.arguments)
         if (key := (call.build, alignments)) not in self._names:
             self._names[key] = f"routine{len(self._names)}"
-            routine = Routine(call, lambda module: self._kernel(call.build, module))
-            self.routines.append(routine.text(self._names[key]))
+            number_of = functools.partial(self._kernel, call.build)
+            self.routines.append(routine_text(self._names[key], call, number_of))
             types = [kind for kind in call.build.lowered[1].types if isinstance(kind, MemrefType)]
             self._rank = max([self._rank, *(len(kind.shape) for kind in types)])
         return self._names[key]
 
-    def _kernel(self, build: Build, module: str) -> int:
+    def _kernel(self, build: Build, kernel: Kernel) -> int:
+        module = next(name for name, each in build.lowered[0].kernels.items() if each is kernel)
         warn_if_slow(build.kernels[module])
-        key = build.lowered[0].kernels[module], build.kernels[module].cubin
-        return self._kernels.setdefault(key, len(self._kernels))
+        return self._kernels.setdefault((kernel, build.kernels[module].cubin), len(self._kernels))
 
     def files(
         self, name: str, entry: str, given: Sequence[Argument], written: set[str]
@@ -287,6 +284,6 @@ def _embedded(cubin: bytes, number: int) -> str:
 
 
 def _facts(kernel: Kernel, number: int) -> str:
-    flags = math.prod(kernel.cluster) > hopper.PORTABLE_CLUSTER, kernel.early_launch
-    facts = spelling.string(kernel.name), f"cubin{number}", kernel.shared_bytes, *map(int, flags)
+    flags = spelling.braces(kernel.cluster), int(kernel.early_launch), int(kernel.cooperative)
+    facts = spelling.string(kernel.name), f"cubin{number}", kernel.shared_bytes, *flags
     return f"    {spelling.braces(facts)},\n"

@@ -1,148 +1,192 @@
-"""The steps of a host function that use the device, as C: memory, tensor maps and launches."""
+"""A lowered host function as C."""
 
 from __future__ import annotations
 
-from nvdsl.core import dtypes, hopper
-from nvdsl.core.dtypes import BY_MLIR
-from nvdsl.core.program import Kernel, Parameter
-from nvdsl.runtime.cuda import gpu
-from nvdsl.runtime.host import planner
-from nvdsl.runtime.host.steps import Op
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nvdsl.core import terms
+from nvdsl.core.dtypes import BY_MLIR, DType
+from nvdsl.core.errors import ArgumentError, DeviceError, LimitError, MemoryAccessError
+from nvdsl.core.program import Kernel, TensorMap
+from nvdsl.core.terms import MARK, Term, differs, equal, every
+from nvdsl.runtime.build import PlannedCall
+from nvdsl.runtime.cuda.gpu import mode_names
+from nvdsl.runtime.host import parameters, scalars
+from nvdsl.runtime.host.lowering import LaunchSite, given_view
+from nvdsl.runtime.host.signature import Argument
+from nvdsl.runtime.host.statements import NeedsWideIndex, Refusal, Statements
+from nvdsl.runtime.host.steps import MemrefType
 from nvdsl.tools.export import arithmetic, spelling
-from nvdsl.tools.export.computation import TOO_WIDE, Computation, new_view
 from nvdsl.tools.export.spelling import braces
 
+_CODES = {
+    ArgumentError: "BAD_ARGUMENT",
+    LimitError: "OVER_LIMIT",
+    MemoryAccessError: "OUT_OF_BOUNDS",
+    NeedsWideIndex: "TOO_LARGE",
+    DeviceError: "TOO_LARGE",
+}
+_TYPES = dict(b="int8_t", h="int16_t", i="int32_t", q="int64_t", f="float", d="double")
 
-class Routine(Computation):
-    """A whole host function."""
 
-    # Memory
+def require(holds: str, code: str, message: str) -> str:
+    return f"REQUIRE({holds}, NVDSL_{code}, {spelling.string(message)});"
 
-    def gpu_alloc(self, op: Op, operands: list[str]) -> list[str]:
-        number = op.results[0]
-        kind, made = self._types[number], f"view{number}"
-        shape = planner.merged(kind.shape, op.grouped(operands)[1])
-        packed = None in kind.strides
-        strides = () if packed else kind.strides
-        self._names[number] = "scratch memory"
-        self._add(f"view {made} = {new_view(0, BY_MLIR[kind.element], shape, strides)};")
-        self._add(*[f"take_packed_strides(&{made});"] * packed)
-        self._require(
-            f"is_within(&{made}, {self._limit})",
-            "TOO_LARGE",
-            f"scratch memory has a negative extent, or {TOO_WIDE}",
+
+def new_view(base: object, dtype: DType, shape: Sequence[object], strides: Sequence[object]) -> str:
+    return _view(f"(int64_t)({base})", dtype.itemsize, shape, strides)
+
+
+def _view(base: str, size: object, shape: Sequence[object], strides: Sequence[object]) -> str:
+    return f"((view){braces([base, size, len(shape), braces(shape), braces(strides)])})"
+
+
+def _refusal(holds: str, refusal: Refusal) -> str:
+    """A message is a constant, so it has `?` for each number that only the call knows."""
+    message = re.sub(f"{MARK}.*?{MARK}", "?", refusal.message) + spelling.place(refusal.line)
+    return require(holds, _CODES[refusal.error], message)
+
+
+def _tensor_map(
+    fixed: TensorMap, at: str, shape: list[str], strides: list[str], small: str, window: list[str]
+) -> str:
+    flags = int(bool(fixed.im2col)), small, len(shape)
+    arrays = map(braces, (shape, strides, fixed.box[::-1], window))
+    return f"(&(tensor_map){braces([*mode_names(fixed).values(), *flags, at, *arrays])})"
+
+
+_SPELLINGS: terms.Spellings = {
+    "variable": "{0}",
+    "integer": lambda n: f"({spelling.integer(max(terms.LOWEST, min(n, terms.HIGHEST)))})",
+    **{op: f"((int64_t){{0}} {op} {{1}})" for op in "+ - * % < <= == !=".split()},
+    "wide +": "sum({0}, {1})",
+    "wide -": "sum({0}, negative({1}))",
+    "wide *": "product({0}, {1})",
+    "//": "floor_quotient({0}, {1})",
+    "and": "({0} && {1})",
+    "or": "({0} || {1})",
+    "abs": "magnitude({0})",
+    "select": "({0} ? {1} : {2})",
+    "wrap": "(int{1}_t){0}",
+    "address": "a{0}.base",
+    "extent": "a{0}.shape[{1}]",
+    "stride": "a{0}.strides[{1}]",
+    "scalar": "a{0}",
+    "real": lambda data, dtype: f"({arithmetic.constant(*scalars.DOUBLE.unpack(data), dtype)})",
+    "bits": lambda x, dtype: f"{dtype}_to_bits({x})" if arithmetic.is_real(dtype) else x,
+    "operation": arithmetic.evaluate,
+    "fits": arithmetic.fits,
+    "view": _view,
+    "overlap": "may_overlap(&{0}, &{1})",
+    "tensor map": _tensor_map,
+    "set": "{0} = {1};",
+    "if": "if ({0}) {{",
+    "loop": "for (;;) {{",
+    "leave unless": "if (!{0}) break;",
+    "end": "}}",
+    "require": _refusal,
+    "require placed": _refusal,
+    **dict.fromkeys(("use", "write", "watch"), ""),  # watched pairs choose among routines
+    "allocate": "{0} = allocate(p, {1});",
+    "copy": 'DRIVER(store(p, &{0}, &{1}, 0), "a copy failed");',
+    "fill": 'DRIVER(store(p, &{0}, NULL, (uint64_t){1}), "a fill failed");',
+}
+
+
+def _launch(
+    kernel: Kernel, number: int, geometry: list[str], numbers: list[str], maps: list[str]
+) -> str:
+    def driver(call: str, doing: str) -> str:
+        message = f"{doing} {kernel.name} failed{spelling.place(kernel.line)}"
+        return f"DRIVER({call}, {spelling.string(message)});"
+
+    rest, encoded = iter(numbers), (f"&maps[{i}]" for i in range(len(maps)))
+    pointers = [
+        f"&({_TYPES[each]}){{({_TYPES[each]}){next(rest)}}}" if each in _TYPES else next(encoded)
+        for each in parameters.formats(kernel)
+    ]
+    queued = [
+        f"CUtensorMap maps[{len(maps) or 1}];",
+        f"void *parameters[] = {braces(pointers)};",
+        *(
+            driver(f"encode(p, &maps[{i}], {x})", "encoding a tensor map of")
+            for i, x in enumerate(maps)
+        ),
+        driver(f"start(p, facts, {number}, extents, parameters)", "launching"),
+    ]
+    checked = f"}} else TRY(require_resident(p, facts, {number}, extents));"
+    lines = [f"int64_t extents[] = {braces(geometry)};", "if (p->queues) {"]
+    return "\n".join(
+        [*lines, *(f"    {x}" for x in queued), checked if kernel.cooperative else "}"]
+    )
+
+
+def _check_array(
+    checks: Statements, position: int, argument: Argument, kind: MemrefType, aligned: bool
+) -> None:
+    """Python picks a trace that suits an array, where C must refuse an array that does not suit."""
+
+    def demand(holds: terms.Int, rule: str) -> None:
+        checks.require(holds, ArgumentError, f"{argument.name} must {rule}", None)
+
+    unknown = (None,) * len(kind.shape)
+    passed = given_view(position, argument.name, replace(kind, shape=unknown, strides=unknown))
+    demand(differs(passed.base, 0) | passed.is_empty, "not be null")
+    for axis, (extent, wanted) in enumerate(zip(passed.shape, kind.shape, strict=True)):
+        if wanted is None:
+            demand(Term("<=", (0, extent), 0, 1), f"have shape[{axis}] >= 0")
+        else:
+            demand(equal(extent, wanted), f"have shape[{axis}] == {wanted}")
+    for axis, (stride, wanted) in enumerate(zip(passed.strides, kind.strides, strict=True)):
+        if wanted is not None:
+            is_packed = getattr(argument.type, "strides", None) is None
+            rule = (
+                "be contiguous, in row-major order"
+                if is_packed
+                else f"have strides[{axis}] == {wanted}"
+            )
+            demand(equal(stride, wanted) | equal(passed.shape[axis], 1) | passed.is_empty, rule)
+    if aligned and (found := argument.alignment):
+        view, size = given_view(position, argument.name, kind), passed.dtype.itemsize
+        unit = max((axis for axis, stride in enumerate(kind.strides) if stride == 1), default=None)
+        tests = [equal(view.base % found.start, 0)]
+        for axis, (extent, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
+            if axis == unit:
+                tests.append(equal(extent * size % found.rows, 0))
+            elif found.strides:
+                tests.append(
+                    (stride >= 0) & equal(stride * size % found.strides, 0) | equal(extent, 1)
+                )
+            if found.strides:
+                tests.append(extent > 0)
+        demand(
+            every(tests),
+            f"be as aligned as the example: its start to {found.start} bytes, its strides to "
+            f"{found.strides or 1} and its rows to {found.rows}",
         )
-        return [f"allocate(p, {made})"]
 
-    def gpu_memcpy(self, op: Op, operands: list[str]) -> None:
-        target, source = operands[-2:]
-        same = f"!memcmp({target}.shape, {source}.shape, {target}.rank * sizeof(int64_t))"
-        self._require(same, "BAD_ARGUMENT", "a copy's source and target differ in shape")
-        self._driver(f"store(p, &{target}, &{source}, 0)", "a copy")
 
-    def memref_copy(self, op: Op, operands: list[str]) -> None:
-        self.gpu_memcpy(op, operands[::-1])
+def routine_text(name: str, call: PlannedCall, number_of: Callable[[Kernel], int]) -> str:
+    """`number_of` gives a kernel's place in the launcher's table."""
 
-    def gpu_memset(self, op: Op, operands: list[str]) -> None:
-        (target, bits), dtype = operands[-2:], BY_MLIR[self._types[op.operands[-1]]]
-        bits = f"{dtype}_to_bits({bits})" if arithmetic.is_real(dtype) else bits
-        self._driver(f"store(p, &{target}, NULL, (uint64_t){bits})", "a fill")
+    def launch(site: LaunchSite, _: str, *values: list[str]) -> str:
+        return _launch(site.kernel, number_of(site.kernel), *values)
 
-    # Launches
-
-    def _tensor_map(self, op: Op, *im2col: object) -> str:
-        box, swizzle, promotion, modes = planner.descriptor(self._types[op.results[0]])
-        names = gpu.mode_names(
-            self._dtype(op.operands[0]), swizzle, promotion, modes.get("oob") == "nan"
-        )
-        rest = im2col or (0, *["{0}"] * 3)
-        return f"(tensor_map){braces([f'v{op.operands[0]}', *names, braces(box), *rest])}"
-
-    def nvgpu_tma_create_descriptor(self, op: Op, operands: list[str]) -> list[str]:
-        return [self._tensor_map(op)]
-
-    def builtin_unrealized_conversion_cast(self, op: Op, operands: list[str]) -> list[str]:
-        if "nvdsl.watched" in op.attributes:
-            return []  # the launcher tests these first, to choose a routine
-        if (message := op.attributes.get("nvdsl.apart")) is not None:
-            pair = "&{}, &{}".format(*operands)
-            same = f" || coincide({pair})" * ("nvdsl.may_coincide" in op.attributes)
-            self._require(f"!may_overlap({pair}){same}", "BAD_ARGUMENT", message)
-            return []
-        return self._im2col_map(op, operands) if "nvdsl.im2col" in op.attributes else operands
-
-    def _im2col_map(self, op: Op, operands: list[str]) -> list[str]:
-        numbers, made = operands[1:], f"map{op.results[0]}"
-        axes = len(numbers) // 4
-        *geometry, reach = (braces(numbers[i * axes :][:axes]) for i in range(4))
-        self._add(f"tensor_map {made} = {self._tensor_map(op, 1, *geometry)};")
-        self._require(
-            f"im2col_takes(&{made}, ((const int64_t[3]){reach}))",
-            "OVER_LIMIT",
-            f"im2col over {self._name(op.operands[0])}: the window does not fit in the padded "
-            "image, or its stride, padding or dilation is beyond TMA's range",
-        )
-        return [made]
-
-    def gpu_launch_func(self, op: Op, operands: list[str]) -> None:
-        groups = op.grouped(list(op.operands))
-        extents = [f"v{number}" for (number,) in groups[1:7]]
-        kernel = self._program.kernels[op.attributes["kernel"]]
-        self._place = spelling.place(kernel.line or op.line)
-        self._check_geometry(kernel, extents[:3], extents[3:])
-        self._add(f"if ({' && '.join(extents[:3])}) {{")
-        pairs = list(zip(kernel.parameters, groups[planner.KERNEL_OPERANDS], strict=True))
-        for parameter, number in pairs:
-            self._check_parameter(parameter, number)
-        self._add("if (p->queues) {")
-        pointers = [each for i, pair in enumerate(pairs) for each in self._pointers(i, *pair)]
-        self._add(f"void *parameters[] = {braces(pointers)};")
-        self._add(f"int64_t extents[] = {braces(extents)};")
-        number = self._number_of(op.attributes["kernel"])
-        self._driver(f"start(p, facts, {number}, extents, parameters)", f"launching {kernel.name}")
-        self._add("}", "}")
-
-    def _check_geometry(self, kernel: Kernel, grid: list[str], block: list[str]) -> None:
-        for axis, v, most, size in zip("xyz", grid, hopper.MAX_GRID, kernel.cluster, strict=True):
-            rule = f"the grid's {axis} must be 0 to {most:,}"
-            rule += f", and a multiple of the cluster's {size}" * (size > 1)
-            self._require(f"0 <= {v} && {v} <= {most} && {v} % {size} == 0", "OVER_LIMIT", rule)
-        if kernel.block is None:
-            each = [f"1 <= {v} && {v} <= {n}" for v, n in zip(block, (1024, 1024, 64), strict=True)]
-            rule = "a block must have 1 to 1024 threads, and at most 64 in z"
-            self._require(" && ".join([*each, f"{' * '.join(block)} <= 1024"]), "OVER_LIMIT", rule)
-
-    def _check_parameter(self, parameter: Parameter, number: int) -> None:
-        if parameter.kind == "array":
-            self._require_aligned(number, max(parameter.alignment, parameter.dtype.itemsize))
-        elif parameter.kind == "tensor_map":
-            v = f"v{number}.array"
-            rules = {
-                f"tma_takes_extents(&{v})": "every extent must be 1 to 2^31",
-                f"tma_takes_strides(&{v})": "one axis must be contiguous, and the other strides "
-                "multiples of 16 bytes, from 0 to below 2^40",
-                f"address(&{v}) % 16 == 0": "it must start on a 16-byte boundary",
-            }
-            if parameter.written:
-                row = f"{v}.shape[{v}.rank - 1] * {v}.item_bytes"
-                rules[f"{row} % 16 == 0"] = "a store needs rows that are multiples of 16 bytes"
-            for holds, rule in rules.items():
-                self._require(holds, "OVER_LIMIT", f"TMA over {self._name(number)}: {rule}")
-        elif parameter.dtype is dtypes.index and self._narrow:
-            self._require(f"fits_32_bits(v{number})", "TOO_LARGE", f"an index {TOO_WIDE}")
-
-    def _pointers(self, position: int, parameter: Parameter, number: int) -> list[str]:
-        """Those for one of a kernel's arguments, as `runtime.host.parameters` lays them out."""
-        v, index = f"v{number}", dtypes.SIGNED[self._program.index_bits]
-        if parameter.kind == "tensor_map":
-            self._add(f"CUtensorMap encoded{position};")
-            doing = f"encoding the tensor map of {self._name(number)}"
-            self._driver(f"encode(p, &{v}, &encoded{position})", doing)
-            return [f"&encoded{position}"]
-        if parameter.kind == "scalar":
-            dtype = index if parameter.dtype is dtypes.index else parameter.dtype
-            kind = arithmetic.stored_type(dtype)
-            return [f"&({kind}){{({kind}){v}}}"]
-        axes, kind = range(parameter.rank), arithmetic.stored_type(index)
-        fields = ["offset", *(f"{part}[{axis}]" for part in ("shape", "strides") for axis in axes)]
-        return [f"&{v}.base"] * 2 + [f"&({kind}){{({kind}){v}.{field}}}" for field in fields]
+    lowered, checks = call.build.routine.lowered, Statements(call.build.index_bits)
+    passed, head = [each for each in call.arguments if each.type is not None], ["pass *p"]
+    for position, (argument, kind) in enumerate(zip(passed, lowered.types, strict=True)):
+        if isinstance(kind, MemrefType):
+            _check_array(checks, position, argument, kind, call.reads_alignment)
+            head.append(f"view a{position}")
+        else:
+            head.append(f"{arithmetic.held_type(BY_MLIR[kind])} a{position}")
+    lines = [f"{arithmetic.held_type(dtype)} {v} = 0;" for v, dtype in lowered.variables.items()]
+    table, depth = {**_SPELLINGS, "launch": launch}, 0
+    for statement in (*checks.list, *lowered.list):
+        depth -= statement.op == "end"
+        lines += ["    " * depth + line for line in str(terms.spell(statement, table)).splitlines()]
+        depth += statement.op in ("if", "loop")
+    body = "".join(f"    {line}\n" for line in (*lines, "return success();"))
+    return f"static nvdsl_status {name}({', '.join(head)}) {{\n{body}}}"

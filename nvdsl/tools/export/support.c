@@ -1,8 +1,6 @@
 /* What every launcher shares. A call goes through its host function twice: first to check every
  * limit and add up its scratch memory, and then to queue the work. */
 
-#define NARROW_LIMIT (INT64_C(2147483648) - 16777216)
-#define WIDE_LIMIT (INT64_C(1) << 56)
 #define SCRATCH_ALIGNMENT 256
 
 #define REQUIRE(holds, code, message) \
@@ -23,14 +21,15 @@
 typedef struct {
     CUmodule cubins[KERNELS + 1];
     CUfunction functions[KERNELS + 1];
-    int driver_version;
+    int driver_version, multiprocessors;
 } loaded;
 
 typedef struct {
     const char *name;
     const void *cubin;
     unsigned shared_bytes;
-    int large_cluster, early;
+    unsigned cluster[3];
+    int early, cooperative;
 } kernel_facts;
 
 typedef struct {
@@ -41,24 +40,26 @@ typedef struct {
     int64_t scratch_bytes;
 } pass;
 
-/* Offsets count elements from `base`. The whole buffer holds those from `low` to below `high`. */
+/* `base` is the address of the first element. */
 typedef struct {
-    CUdeviceptr base;
-    int64_t item_bytes, low, high, offset;
+    int64_t base, item_bytes;
     int rank;
     int64_t shape[RANK], strides[RANK];
 } view;
 
-/* Axes go outermost first. With im2col, `box` is the pixels and the channels of one copy. */
+/* What the driver's encoders take. With im2col, `box` is the channels and pixels of one copy, and
+ * `window` has the lower corner, the upper corner and the steps. */
 typedef struct {
-    view array;
     CUtensorMapDataType element;
+    CUtensorMapInterleave interleave;
     CUtensorMapSwizzle swizzle;
     CUtensorMapL2promotion promotion;
     CUtensorMapFloatOOBfill fill;
+    int im2col, is_small, rank;
+    int64_t address;
+    cuuint64_t shape[5], strides[5];
     cuuint32_t box[5];
-    int im2col;
-    int64_t lower[3], upper[3], steps[3];
+    int window[11];
 } tensor_map;
 
 static inline nvdsl_status status(nvdsl_code code, const char *message, CUresult driver) {
@@ -75,6 +76,20 @@ static inline uint64_t low_bits(int64_t x, int bits) {
 }
 
 static inline int fits_32_bits(int64_t x) { return x == (int32_t)x; }
+
+/* Sizes that may be absurd saturate, so that a check on them still fails. */
+static inline int64_t sum(int64_t a, int64_t b) {
+    if (b < 0) return a < -INT64_MAX - b ? -INT64_MAX : a + b;
+    return a > INT64_MAX - b ? INT64_MAX : a + b;
+}
+
+static inline int64_t negative(int64_t a) { return a == INT64_MIN ? INT64_MAX : -a; }
+static inline int64_t magnitude(int64_t a) { return a < 0 ? negative(a) : a; }
+
+static inline int64_t product(int64_t a, int64_t b) {
+    if (a && magnitude(b) > INT64_MAX / magnitude(a)) return (a < 0) == (b < 0) ? INT64_MAX : -INT64_MAX;
+    return (int64_t)((uint64_t)a * (uint64_t)b);
+}
 
 static inline int64_t quotient(int64_t a, int64_t b) {
     return b == -1 ? (int64_t)(0 - (uint64_t)a) : a / b;
@@ -130,40 +145,17 @@ static inline int is_empty(const view *v) {
     return 0;
 }
 
-/* Whether no extent is negative, and neither the size nor the span is above `limit`. */
-static inline int is_within(const view *v, int64_t limit) {
-    double size = 1, span = 1;
-    for (int axis = 0; axis < v->rank; axis++) {
-        double extent = (double)v->shape[axis], stride = (double)v->strides[axis];
-        if (extent < 0 || extent > (double)limit) return 0;
-        size *= extent;
-        span += (extent - 1) * (stride < 0 ? -stride : stride);
-    }
-    return size == 0 || (size <= (double)limit && span <= (double)limit);
+/* The address of the lowest element, or with `upper`, that past the highest. */
+static inline int64_t end_of(const view *v, int upper) {
+    int64_t offset = upper;
+    for (int axis = 0; axis < v->rank; axis++)
+        if ((v->strides[axis] > 0) == upper) offset += (v->shape[axis] - 1) * v->strides[axis];
+    return v->base + offset * v->item_bytes;
 }
 
-/* The view as a buffer of its own. */
-static inline view bounded(view v) {
-    v.low = v.offset;
-    v.high = v.offset + !is_empty(&v);
-    for (int axis = 0; axis < v.rank && !is_empty(&v); axis++)
-        *(v.strides[axis] < 0 ? &v.low : &v.high) += (v.shape[axis] - 1) * v.strides[axis];
-    return v;
+static inline int spans_meet(const view *a, const view *b) {
+    return !is_empty(a) && !is_empty(b) && end_of(a, 0) < end_of(b, 1) && end_of(b, 0) < end_of(a, 1);
 }
-
-static inline int stays_inside(const view *v) {
-    view own = bounded(*v);
-    return is_empty(v) || (v->low <= own.low && own.high <= v->high);
-}
-
-static inline int spans_meet(const view *first, const view *second) {
-    view a = bounded(*first), b = bounded(*second);
-    return !is_empty(&a) && !is_empty(&b) &&
-           a.base + a.low * a.item_bytes < b.base + b.high * b.item_bytes &&
-           b.base + b.low * b.item_bytes < a.base + a.high * a.item_bytes;
-}
-
-static inline CUdeviceptr address(const view *v) { return v->base + v->offset * v->item_bytes; }
 
 /* Whether, counted modulo `pitch` bytes, the two lie in ranges that do not meet. */
 static inline int interleave(const view *a, const view *b, int64_t pitch) {
@@ -173,9 +165,8 @@ static inline int interleave(const view *a, const view *b, int64_t pitch) {
         view *v = &parts[i];
         for (int axis = 0; axis < v->rank; axis++)
             if (v->strides[axis] * v->item_bytes % pitch == 0) v->strides[axis] = 0;
-        *v = bounded(*v);
-        start[i] = (int64_t)v->base + v->low * v->item_bytes;
-        bytes[i] = (v->high - v->low) * v->item_bytes;
+        start[i] = end_of(v, 0);
+        bytes[i] = end_of(v, 1) - start[i];
     }
     gap = ((start[1] - start[0]) % pitch + pitch) % pitch;
     return bytes[0] <= gap && gap + bytes[1] <= pitch;
@@ -189,49 +180,12 @@ static inline int may_overlap(const view *a, const view *b) {
     return 1;
 }
 
-/* Whether each index that both have means the same bytes in both. */
-static inline int coincide(const view *a, const view *b) {
-    int same = address(a) == address(b) && a->item_bytes == b->item_bytes && a->rank == b->rank;
-    for (int axis = 0; same && axis < a->rank; axis++)
-        same = a->strides[axis] == b->strides[axis] || a->shape[axis] == 1 || b->shape[axis] == 1;
-    return same;
-}
-
-/* The stride of an axis with one element may be anything, so it becomes the compiled one. */
-static inline int take_stride(view *v, int axis, int64_t stride) {
-    int matches = v->strides[axis] == stride || v->shape[axis] == 1 || is_empty(v);
-    v->strides[axis] = stride;
-    return matches;
-}
-
-static inline int take_packed_strides(view *v) {
-    int matches = 1;
-    uint64_t stride = 1;
-    for (int axis = v->rank; axis--; stride *= (uint64_t)v->shape[axis])
-        matches &= take_stride(v, axis, (int64_t)stride);
-    return matches;
-}
-
-static inline int strides_divide(const view *v, int unit_axis, int64_t bytes) {
-    for (int axis = 0; axis < v->rank; axis++)
-        if (axis != unit_axis && v->shape[axis] != 1 &&
-            (v->strides[axis] < 0 || v->strides[axis] * v->item_bytes % bytes))
-            return 0;
-    return !is_empty(v);
-}
-
-static inline int slice_fits(int64_t start, int64_t size, int64_t step, int64_t extent) {
-    double last = (double)start + ((double)size - 1) * (double)step;
-    return size == 0 || (size > 0 && 0 <= start && start < extent && 0 <= last && last < extent);
-}
-
 /* Memory */
 
-static inline view allocate(pass *p, view v) {
-    v = bounded(v);
-    v.base = p->scratch + p->scratch_bytes - v.low * v.item_bytes;
-    p->scratch_bytes += ((v.high - v.low) * v.item_bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
-    return v;
+static inline int64_t allocate(pass *p, int64_t bytes) {
+    int64_t start = (int64_t)p->scratch + p->scratch_bytes;
+    p->scratch_bytes += (bytes / SCRATCH_ALIGNMENT + 1) * SCRATCH_ALIGNMENT;
+    return start;
 }
 
 static inline CUresult fill_run(CUdeviceptr at, uint64_t bits, int64_t size, size_t n, CUstream s) {
@@ -255,7 +209,7 @@ static inline CUresult store(const pass *p, const view *target, const view *sour
         length *= target->shape[--outer];
     for (int axis = 0; axis < outer; axis++) runs *= target->shape[axis];
     for (int64_t run = 0; run < runs && !result; run++) {
-        CUdeviceptr to = address(target), from = address(other);
+        CUdeviceptr to = target->base, from = other->base;
         int64_t rest = run;
         for (int axis = outer; axis--; rest /= target->shape[axis]) {
             to += rest % target->shape[axis] * target->strides[axis] * size;
@@ -269,77 +223,64 @@ static inline CUresult store(const pass *p, const view *target, const view *sour
 
 /* Tensor maps */
 
-static inline int tma_takes_extents(const view *v) {
-    for (int axis = 0; axis < v->rank; axis++)
-        if (v->shape[axis] < 1 || v->shape[axis] > INT64_C(1) << 31) return 0;
-    return 1;
-}
-
-static inline int tma_takes_strides(const view *v) {
-    for (int axis = 0; axis < v->rank - 1; axis++)
-        if (v->shape[axis] > 1 && v->strides[axis] * v->item_bytes >= INT64_C(1) << 40) return 0;
-    return strides_divide(v, v->rank - 1, 16) &&
-           (v->strides[v->rank - 1] == 1 || v->shape[v->rank - 1] == 1);
-}
-
-static inline int im2col_takes(const tensor_map *map, const int64_t *reach) {
-    int axes = map->array.rank - 2;
-    int64_t half = INT64_C(1) << (16 / (axes > 0 ? axes : 1) - 1);
-    for (int axis = 0; axis < map->array.rank; axis++)
-        if (map->array.shape[axis] > INT64_C(1) << 31) return 0;
-    for (int i = 0; i < axes && i < 3 && i + 1 < RANK; i++)
-        if (map->steps[i] < 1 || map->steps[i] > 8 || reach[i] < 0 || reach[i] >= 2 * half ||
-            map->lower[i] < -half || map->lower[i] >= half || map->upper[i] < -half ||
-            map->upper[i] >= half || map->array.shape[i + 1] + map->upper[i] <= map->lower[i])
-            return 0;
-    return 1;
-}
-
-static inline CUresult encode(const pass *p, const tensor_map *map, CUtensorMap *encoded) {
-    const view *v = &map->array;
-    int last = v->rank - 1, lower[3] = {0}, upper[3] = {0};
-    /* The driver checks the stride of an axis with one element too. */
-    cuuint64_t unused = (v->shape[last] * v->item_bytes + 15) / 16 * 16;
-    cuuint64_t shape[5] = {0}, strides[5] = {unused};
-    cuuint32_t box[5] = {0}, steps[5] = {1, 1, 1, 1, 1};
-    void *start = (void *)(uintptr_t)address(v);
-    view own = bounded(*v);
+static inline CUresult encode(const pass *p, CUtensorMap *encoded, const tensor_map *map) {
+    const cuuint32_t ones[5] = {1, 1, 1, 1, 1};
+    void *start = (void *)(uintptr_t)map->address;
     CUresult result;
-    for (int i = 0; i <= last; i++) {
-        int axis = last - i;
-        shape[i] = v->shape[axis];
-        box[i] = map->box[axis];
-        if (i) strides[i - 1] = shape[i] == 1 ? unused : (cuuint64_t)(v->strides[axis] * v->item_bytes);
-        if (map->im2col && i && axis) {
-            lower[i - 1] = (int)map->lower[axis - 1];
-            upper[i - 1] = (int)map->upper[axis - 1];
-            steps[i] = (cuuint32_t)map->steps[axis - 1];
-        }
-    }
     if (map->im2col)
-        result = cuTensorMapEncodeIm2col(encoded, map->element, v->rank, start, shape, strides,
-                                         lower, upper, map->box[1], map->box[0], steps,
-                                         CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle,
-                                         map->promotion, map->fill);
+        result = cuTensorMapEncodeIm2col(
+            encoded, map->element, map->rank, start, map->shape, map->strides, map->window,
+            map->window + map->rank - 2, map->box[0], map->box[1],
+            (const cuuint32_t *)map->window + 2 * (map->rank - 2), map->interleave, map->swizzle,
+            map->promotion, map->fill);
     else
-        result = cuTensorMapEncodeTiled(encoded, map->element, v->rank, start, shape, strides, box,
-                                        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, map->swizzle,
+        result = cuTensorMapEncodeTiled(encoded, map->element, map->rank, start, map->shape,
+                                        map->strides, map->box, ones, map->interleave, map->swizzle,
                                         map->promotion, map->fill);
     /* Drivers up to CUDA 13.1 set a bit that is right only for arrays of 128 KiB or more. */
-    if (p->kernels->driver_version <= 13010 && (own.high - own.low) * v->item_bytes < 128 << 10)
+    if (p->kernels->driver_version <= 13010 && map->is_small)
         encoded->opaque[1] &= ~(UINT64_C(1) << 21);
     return result;
 }
 
 /* Kernels */
 
+static inline CUlaunchConfig configure(const pass *p, const kernel_facts *facts,
+                                       const int64_t *extents, CUlaunchAttribute *attributes) {
+    return (CUlaunchConfig){(unsigned)extents[0], (unsigned)extents[1], (unsigned)extents[2],
+                            (unsigned)extents[3], (unsigned)extents[4], (unsigned)extents[5],
+                            facts->shared_bytes, p->stream, attributes, 0};
+}
+
+/* The driver would refuse a cooperative launch only after the steps before it. */
+static inline nvdsl_status require_resident(const pass *p, const kernel_facts *facts, int number,
+                                            const int64_t *extents) {
+    const unsigned *cluster = facts[number].cluster;
+    CUfunction function = p->kernels->functions[number];
+    CUlaunchAttribute shape = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                               .value.clusterDim = {cluster[0], cluster[1], cluster[2]}};
+    CUlaunchConfig config = configure(p, &facts[number], extents, &shape);
+    int count, each = (int)(cluster[0] * cluster[1] * cluster[2]);
+    config.numAttrs = 1;
+    DRIVER(each > 1 ? cuOccupancyMaxActiveClusters(&count, function, &config)
+                    : cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                          &count, function, (int)(extents[3] * extents[4] * extents[5]),
+                          config.sharedMemBytes),
+           "querying the GPU failed");
+    REQUIRE(extents[0] * extents[1] * extents[2] <=
+                (int64_t)count * (each > 1 ? each : p->kernels->multiprocessors),
+            NVDSL_OVER_LIMIT, "a cooperative kernel has more blocks than the GPU runs at once");
+    return success();
+}
+
 static inline CUresult start(const pass *p, const kernel_facts *facts, int number,
                              const int64_t *extents, void **parameters) {
-    CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
-    CUlaunchConfig config = {(unsigned)extents[0], (unsigned)extents[1], (unsigned)extents[2],
-                             (unsigned)extents[3], (unsigned)extents[4], (unsigned)extents[5],
-                             facts[number].shared_bytes, p->stream, &early, facts[number].early};
-    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute attributes[2] = {
+        {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+         .value.programmaticStreamSerializationAllowed = 1},
+        {.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value.cooperative = 1}};
+    CUlaunchConfig config = configure(p, &facts[number], extents, attributes + !facts[number].early);
+    config.numAttrs = (unsigned)(facts[number].early + facts[number].cooperative);
     return cuLaunchKernelEx(&config, p->kernels->functions[number], parameters, NULL);
 }
 
@@ -354,6 +295,9 @@ static inline nvdsl_status load_all(loaded *kernels, const kernel_facts *facts) 
            "querying the GPU failed");
     DRIVER(cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device),
            "querying the GPU failed");
+    DRIVER(cuDeviceGetAttribute(&kernels->multiprocessors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+                                device),
+           "querying the GPU failed");
     REQUIRE(major == 9 && minor == 0, NVDSL_UNFIT_DEVICE,
             "the kernels run only on Hopper (H100, H200, GH200)");
     for (int i = 0; i < KERNELS; i++) {
@@ -364,7 +308,7 @@ static inline nvdsl_status load_all(loaded *kernels, const kernel_facts *facts) 
         DRIVER(cuFuncSetAttribute(*function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                   (int)facts[i].shared_bytes),
                "reserving shared memory failed");
-        if (facts[i].large_cluster)
+        if (facts[i].cluster[0] * facts[i].cluster[1] * facts[i].cluster[2] > 8)
             DRIVER(cuFuncSetAttribute(*function,
                                       CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
                    "allowing a large cluster failed");

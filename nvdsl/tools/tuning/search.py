@@ -13,11 +13,11 @@ from functools import cached_property, lru_cache
 
 from nvdsl import timing
 from nvdsl.call.calls import is_capturing
-from nvdsl.call.interception import PlannedCall
 from nvdsl.call.jit import Jit
 from nvdsl.compiler.binary import build_side_by_side
 from nvdsl.core.errors import DeviceError, LimitError
 from nvdsl.emit.context import readable
+from nvdsl.runtime.build import PlannedCall
 from nvdsl.runtime.host.signature import regroup
 from nvdsl.tools.tuning import store
 from nvdsl.tools.tuning.trials import Trial
@@ -153,7 +153,7 @@ class Search:
                 run = self._runner(candidate, trial)
                 found = trial.outcome(run)
                 if expected is None:
-                    again = trial.spoil_finished(found, candidate.call.plan.written)
+                    again = trial.spoil_finished(found, candidate.call.written_buffers)
                     expected = trial.outcome(run) if again else found
                 elif difference := trial.difference(found, expected, self._tolerance):
                     candidate.dropped = f"{difference} from the first candidate's"

@@ -9,8 +9,9 @@ from typing import Any
 
 from nvdsl.call import guards
 from nvdsl.call.interception import current_handler, handled_by
-from nvdsl.call.jit import SIGNATURES_KEPT, Jit, replay
+from nvdsl.call.jit import SIGNATURES_KEPT, Jit
 from nvdsl.call.keys import constant_key
+from nvdsl.call.replay import replay
 from nvdsl.core import settings
 from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import ArrayType
