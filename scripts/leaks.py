@@ -1,4 +1,4 @@
-"""Check that 100,000 calls with changing arrays leave host and device memory flat.
+"""Check that 100,000 calls with changing shapes leave host and device memory flat.
 
 It needs a GPU that nothing else is using, since the driver reports free memory for the whole card.
 """
@@ -17,7 +17,7 @@ import numpy as np
 import nvdsl as nv
 from nvdsl import kernels, timing
 
-# nvdsl's memos of calls, plans and tensor maps have filled by the end of the first half.
+# nvdsl's memos of calls have filled by the end of the first half.
 ALLOWED_HOST_MB, ALLOWED_DEVICE_MB = 4, 0
 
 
@@ -56,19 +56,21 @@ def main():
     ones = cupy.asarray(np.ones(1 << 20, "f4"))
     sums = cupy.zeros(1 << 20, "f4")
     halves, weights, products = (cupy.zeros(n, "f2") for n in (1 << 22, (64, 64), 1 << 22))
+    queries, keys = cupy.zeros((1, 2, 4, 64), "f2"), cupy.zeros((1, 2, 1 << 13, 64), "f2")
     draw, added = random.Random(0).randrange, 0
     readings, start = [], time.perf_counter()
 
     for call in range(1, calls + 1):
-        # Each call has a new address, and one in five a new size too.
-        at, kind = draw(1 << 19), call % 10
-        size = 1 + draw(1 << 14) if kind < 2 else 1024
+        at, size, kind = draw(1 << 19), 1 + draw(1 << 14), call % 10
         if call % 100 == 0:
             add(np.ones(size, "f4"), np.ones(size, "f4"), 1.0)
-        elif kind == 2:
-            rows = 129 + draw(8)
-            a, out = (x[8 * (at // 2) :][: rows * 64].reshape(rows, 64) for x in (halves, products))
+        elif kind in (2, 3):
+            rows = 20_000 + size
+            a, out = (x[8 * (at // 4) :][: rows * 64].reshape(rows, 64) for x in (halves, products))
             kernels.gemm(a, weights, out)
+        elif kind in (4, 5):
+            cache = keys[:, :, at % 4096 :][:, :, : 2048 + size % 2048]
+            kernels.attention(queries, cache, cache)
         else:
             function = add_through_scratch if kind == 1 else add
             function(ones[at : at + size], sums[at : at + size], 1.0)

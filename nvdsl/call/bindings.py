@@ -154,7 +154,8 @@ class _Writer:
             ones = (f"{layout}[{i}] {'==' if n else '!='} 1" for i, n in enumerate(known))
             usual = " and ".join([*ones, f"0 not in {shape}", f"{shape} != (1,)"])
         dynamic = [axis for axis, extent in enumerate(kind.shape) if extent is None]
-        typed = f"{self.name(signature.array_type)}({self.name(kind.dtype)}, {shape}, {layout}, {dynamic})"
+        given = f"{self.name(kind.dtype)}, {shape}, {layout}, {dynamic}"
+        typed = f"{self.name(signature.array_type)}({given})"
         self.require(f"({usual} or {typed} == {self.name(kind)})")
 
 
@@ -171,7 +172,7 @@ def bind(
     is_torch = [getattr(each.value, "library", "") == "torch" for each in call.arguments]
     tensors = [each for each, chosen in zip(call.arguments, is_torch, strict=True) if chosen]
     is_plain = autograd.plain_test([each.given for each in tensors])
-    # Where the host's arithmetic asked for wide indices, only planning can tell that it would again.
+    # If the host's arithmetic asked for wide indices, only planning can tell that it would again.
     if guard is guards.never or (wide is None) != (call.build.index_bits == 32) or not is_plain():
         return None
     writer = _Writer(call)

@@ -110,9 +110,10 @@ class Jit(Generic[P]):
             return
         try:
             outline = self._signature.outline(args), *map(keyword_outline, keywords.values())
-        except RuntimeError:  # a tensor with no shape, which planning explains
-            outline = ()
-        for binding in self._bindings.get(outline, ()):
+            bindings = self._bindings.get(outline, [])
+        except (RuntimeError, TypeError):  # a tensor with no plain shape, which planning explains
+            outline, bindings = (), []
+        for binding in bindings:
             if binding is not self._latest and binding(args, keywords):
                 self._latest = binding
                 return

@@ -168,7 +168,7 @@ def _captured(cell: Any) -> Any:
 
 # The source of the key of the array `{0}`. The rest of a tensor's layout is tested apart.
 _ARRAY_SOURCE = {
-    "torch": ("{0}.data_ptr()", "{0}.numel()"),
+    "torch": ("{0}.data_ptr()", "{0}.nbytes"),
     "cupy": (
         "(m{0} := {0}.data).ptr",
         "m{0}.device_id, {0}.dtype, (s := {0}.shape), "

@@ -71,7 +71,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         count = sightings.keep(seen := hash(key), sightings.get(seen, 0) % _SIGHTINGS + 1)
         return count == _SIGHTINGS or len(sightings) <= _RECORDED_AT_ONCE
 
-    def record(key: Hashable, *args: P.args, **keywords: P.kwargs) -> R:
+    def record(key: Hashable, /, *args: P.args, **keywords: P.kwargs) -> R:
         given: dict[int | str, object] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
         # Taken first, so that a run which changes what it reads is not repeated.
         guard = guards.never if key is None else guard_of(given)

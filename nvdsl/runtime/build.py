@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 from nvdsl.compiler import cache
@@ -85,21 +84,17 @@ def _bits_of(mask: int, count: int) -> set[int]:
     return {number for number in range(count) if mask >> number & 1}
 
 
-@dataclass
 class PlannedCall:
     """A call that has been traced and checked against every limit, but not run."""
 
-    arguments: list[Argument]
-    build: Build
-    reads_alignment: bool = False  # whether the trace may depend on how the arrays are aligned
-
-    def __post_init__(self) -> None:
-        routine = self.build.routine
+    def __init__(self, arguments: Sequence[Argument], build: Build, reads_alignment: bool = False):
+        self.build, routine = build, build.routine
+        self.reads_alignment = reads_alignment  # whether the trace may depend on alignments
         types = iter(routine.lowered.types)
         # A Python float that reaches f64 arithmetic is compiled as one.
         self.arguments = [
             each._replace(type=dtypes.f64) if each.type and next(types) == "f64" else each
-            for each in self.arguments
+            for each in arguments
         ]
         self.arrays = [each for each in self.arguments if isinstance(each.value, Array)]
         self.effects = effects = routine.plan(self.numbers())

@@ -96,7 +96,7 @@ class SimulatedDriver(Driver):
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         kernel, (*geometry, shared_bytes) = self.modules[function - 1], words(config, 7, c_uint32)
         assert self.contexts and shared_bytes == kernel.shared_bytes == self.attributes[function, 8]
-        assert words(config + 48, 1, c_uint32) == [kernel.early_launch]
+        assert words(config + 48, 1, c_uint32) == [kernel.early_launch + kernel.cooperative]
         self.launches.append((kernel, geometry, words(config + 32, 1)[0]))
         simulator, sizes = Simulator(), parameters.sizes(kernel)
         copies = {

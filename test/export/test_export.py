@@ -144,8 +144,8 @@ def test_scratch_copies_fills_and_refusals_that_write_nothing(exported):
     run = exported(through_scratch, (x, out, 2, 4, 32))
     for numbers, message in {
         (1, 4, 32): r'BAD_ARGUMENT: no "1"\?\?/ \\ \*/ %s é',
-        (2, 3, 32): "OVER_LIMIT: the grid's x .* cluster's 2",
-        (2, 4, 1025): "OVER_LIMIT: a block must have",
+        (2, 3, 32): r"OVER_LIMIT: grid .* the cluster \(2, 1, 1\) must divide it",
+        (2, 4, 1025): "OVER_LIMIT: block .* the limit is 1024",
     }.items():
         with pytest.raises(Refused, match=message):
             run(x, out, *numbers)
@@ -197,10 +197,10 @@ def test_tensor_maps_and_their_limits(exported):
     x, out = integers(5, 104), np.zeros((8, 64), bfloat16)
     run = exported(first_tile, (x, out))
     for arrays, rule in [
-        ((integers(5, 100), out), "TMA over x: .* multiples of 16 bytes"),
-        ((x[:, 1:], out), "TMA over x: .* 16-byte boundary"),
-        ((x[:0], out), "TMA over x: every extent"),
-        ((x, out[:, :60]), "TMA over out: a store needs rows"),
+        ((integers(5, 100), out), "TMA over x .* a multiple of 16 bytes"),
+        ((x[:, 1:], out), "TMA over x .* 16-byte boundary"),
+        ((x[:0], out), "TMA over x .* every extent"),
+        ((x, out[:, :60]), "TMA over out .* a TMA store writes whole"),
     ]:
         with pytest.raises(Refused, match=f"OVER_LIMIT: {rule}"):
             run(*arrays)

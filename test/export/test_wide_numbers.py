@@ -85,4 +85,4 @@ def test_the_grid_of_an_extent_needs_no_check_for_overflow(tmp_path):
 
     nv.export(tmp_path / "f", host, (np.zeros(4, "f4"),))
     lines = (tmp_path / "f.c").read_text().splitlines()
-    assert not [line for line in lines if "REQUIRE(fits_32_bits(" in line and " - " in line]
+    assert sum("a size needs 64-bit" in line for line in lines) <= 1

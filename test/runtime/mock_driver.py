@@ -5,6 +5,7 @@ they first load, so a process that installs this one can never use a GPU.
 """
 
 import ctypes
+import hashlib
 import sys
 import threading
 import traceback
@@ -15,18 +16,21 @@ import numpy as np
 
 from nvdsl.runtime.libraries.adapters import at_address
 
-# The library only forwards launches, and the look-up through which the bindings find the rest.
+# The library forwards what nvdsl calls directly, and the look-up through which the bindings find
+# the rest.
+_DIRECT = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col")
+_ARGUMENTS = ", ".join(f"a{i}" for i in range(15))
+_DECLARED = _ARGUMENTS.replace("a", "long a")
 SHIM = """
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **found, int version, long flags, int *status) {
     *found = resolve(name);
     return 0;
 }
-int cuLaunchKernelEx(void *config, void *function, void *parameters, void *extra) {
-    int (*launch)(void *, void *, void *, void *) = resolve("cuLaunchKernelEx");
-    return launch(config, function, parameters, extra);
-}
-"""
+""" + "".join(
+    f'int {name}({_DECLARED}) {{ return ((int (*)({_DECLARED}))resolve("{name}"))({_ARGUMENTS}); }}'
+    for name in _DIRECT
+)
 OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS, UNKNOWN = 2, 201, 700, 999
 CONTEXT = 0xC0
 
@@ -128,6 +132,12 @@ class Driver(threading.local):
         size = words(attribute + 8, 1, c_uint32)[0]
         put(out, sum(group // size for group in (18, 18, 18, 18, 16, 16, 16, 12)), c_int)
 
+    def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, out, function, threads, shared_bytes):
+        put(out, min(2048 // low(threads), 32), c_int)
+
+    def cuPointerGetAttribute(self, out, which, address):
+        put(out, 0, c_int)
+
     def cuMemPoolCreate(self, out, properties):
         assert words(properties, 4, c_int) == [1, 0, 1, 0]  # pinned, no export, on device 0
         put(out, 0xB0)
@@ -170,7 +180,8 @@ class Driver(threading.local):
         assert strides and words(steps, rank, c_uint32) == [1] * rank
         layout = words(shape, rank), words(strides, rank - 1), words(box, rank, c_uint32)
         self.tensor_maps.append((low(element), address, *layout, low(swizzle), low(fill)))
-        ctypes.memset(out, len(self.tensor_maps) % 256, 128)
+        assert out % 64 == 0
+        ctypes.memmove(out, hashlib.shake_128(repr(self.tensor_maps[-1]).encode()).digest(128), 128)
 
     def cuTensorMapEncodeIm2col(
         self, out, element, rank, address, shape, strides, lower, upper, channels, pixels, steps
@@ -183,12 +194,11 @@ class Driver(threading.local):
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
         stream, attributes, count = words(config + 32, 3)
-        assert low(count) <= 1
         geometry = words(config, 7, c_uint32)
-        attribute = tuple(words(attributes, 3, c_int)[::2]) if low(count) else None
+        attributes = [(*words(attributes + 72 * i, 3, c_int)[::2],) for i in range(low(count))]
         if not self.contexts:
             return INVALID_CONTEXT
-        launch = SimpleNamespace(geometry=geometry, stream=stream, attribute=attribute)
+        launch = SimpleNamespace(geometry=geometry, stream=stream, attributes=attributes)
         self.launches.append(launch)
         if self.on_launch:
             self.on_launch(lambda i, size: ctypes.string_at(words(parameters, i + 1)[i], size))
@@ -238,5 +248,6 @@ class DeviceArray:
     def __init__(self, host, device=0):
         self.host, self.device = host, SimpleNamespace(id=device)
         self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
+        self.ndim = host.ndim
         self._c_contiguous = host.flags.c_contiguous
         self.data = SimpleNamespace(ptr=host.ctypes.data, device_id=device)

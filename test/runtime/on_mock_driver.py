@@ -2,32 +2,34 @@
 
 import os
 import struct
-import sys
 import threading
 import weakref
+from collections import defaultdict
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
+from mlir.dialects import gpu as gpu_dialect
 
 import nvdsl as nv
-from nvdsl.call.jit import jit, replay
-from nvdsl.call.templates import Template
+from nvdsl.call.jit import Jit, jit
+from nvdsl.call.replay import replay
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, DeadlockError, DeviceError, LimitError, SourceLine
 from nvdsl.core.program import Parameter, Role, SharedBuffer
 from nvdsl.runtime import devices
-from nvdsl.runtime.build import Build
 from nvdsl.runtime.cuda import driver as real_driver
 from nvdsl.runtime.cuda import gpu
 from nvdsl.runtime.host import parameters
 from nvdsl.runtime.libraries.adapters import at_address
 
+from ..tile.kernels import one_block, running_sum, shifted
 from . import mock_driver
 from . import test_host_steps as steps
 from .kernels import store
 from .mock_driver import DeviceArray, Driver, current_stream, driver
-from .programs import kernel_of, launch, run
+from .programs import kernel_of, launch, launches_of, run
 from .test_jit import count_calls
 
 mock_driver.install(os.environ["MOCK_DRIVER"])
@@ -81,8 +83,8 @@ def test_parameter_bytes(monkeypatch):
 
 def test_tensor_maps_go_innermost_first_and_are_encoded_once():
     a = DeviceArray(np.zeros((24, 104), "f2")[:, :100])
-    steps.run_tma(a, blocks=3, shared_bytes=1024)
-    steps.run_tma(a)
+    repeat = steps.run_tma(a, blocks=3, shared_bytes=1024)
+    repeat()
     assert driver.tensor_maps == [(6, a.data.ptr, [100, 24], [208], [64, 8], 3, 0)]
     assert driver.launches[0].geometry == [3, 1, 1, 1, 1, 1, 1024]
 
@@ -117,7 +119,7 @@ def test_a_repeat_follows_the_current_stream_and_never_waits(monkeypatch, early)
     repeat()
     assert [each.stream for each in driver.launches] == [0, 0x5EED0]
     assert driver.launches[1].geometry == [1, 1, 1, 1, 1, 1, 64]
-    assert driver.launches[1].attribute == ((6, 1) if early else None)
+    assert driver.launches[1].attributes == ([(6, 1)] if early else [])
     assert not driver.waits
 
 
@@ -224,60 +226,174 @@ SCALE = 2
 
 
 def test_a_repeated_call_is_not_planned_again_until_something_changes(monkeypatch):
-    plans = count_calls(monkeypatch, Build, "plan")
+    plans = count_calls(monkeypatch, Jit, "_run")
     function, out = jit(lambda out, n: store(out, n * SCALE)), np.zeros(2, np.int32)
     for array, n in ((out[:1], 1), (out[:1], 1), (out[1:], 1), (out[:1], 2), (out[:1], 1)):
         function(DeviceArray(array), n)
-    assert (len(plans), len(driver.launches)) == (2, 5)
+    assert (len(plans), len(driver.launches)) == (1, 5)
     monkeypatch.setitem(globals(), "SCALE", 3)
     function(DeviceArray(out[:1]), 1)
-    assert len(plans) == 3
+    assert len(plans) == 2
     monkeypatch.setenv("NVDSL_DEVICE", "sim")
     function(DeviceArray(out[:1]), 1)
     assert out[0] == 3
 
 
-def test_patched_launches_equal_those_of_the_full_path(monkeypatch):
-    def body(a, scale, nothing, out, offset, blocks):
-        tma = nv.TMA((8, 64), a)
+def launched(monkeypatch, function, *args, **keywords):
+    """The parameters' bytes and the geometry of a call's one launch."""
+    planned = jit(function._function, dynamic=function._options[0])._plan_call(args, keywords)
+    (site,), seen = planned.build.routine.lowered.sites, []
+    sizes = parameters.sizes(site.kernel)
+    monkeypatch.setattr(driver, "on_launch", lambda get: seen.extend(map(get, range(99), sizes)))
+    function(*args, **keywords)
+    return seen, driver.launches[-1].geometry
 
-        @nv.kernel(grid=blocks, block=1)
+
+def test_bound_launches_equal_planned_ones(monkeypatch):
+    def body(a, scale, nothing, pair, blocks):
+        tma, (out, offset) = nv.TMA((8, 64), a), pair
+
+        @nv.kernel(grid=blocks + nv.cdiv(a.shape[0], 8), block=1)
         def kernel():
             tma.prefetch()
-            out[offset] = scale + blocks
+            out[offset] = scale
 
         kernel()
 
-    def launched(function, *args):
-        kernel, seen = function.compile(*args).kernels[0]._kernel, []
-        sizes = parameters.sizes(kernel)
-        monkeypatch.setattr(
-            driver, "on_launch", lambda get: seen.extend(map(get, range(99), sizes))
-        )
+    matrices, vectors = np.zeros((3, 40, 72), "f2"), np.zeros((3, 4), "f4")
+    function, runs = jit(body, dynamic=True), count_calls(monkeypatch, Jit, "_run")
+    cases = [(0, 8, 1.0, 0), (1, 9, 0.0, 3), (1, 9, -0.0, 3), (2, 1, 1e39, -1), (1, 40, 1.0, 2**31)]
+    cases += [(2, 33, np.nan, 1), (0, 2, 3.0, 2**40)]
+    for i, rows, scale, offset in cases:
+        a, out = DeviceArray(matrices[i, :rows, : 64 + i]), DeviceArray(vectors[i, i:])
+        args = a, scale, None, (out, offset), i
+        fresh = jit(body, dynamic=True)
+        assert launched(monkeypatch, function, *args) == launched(monkeypatch, fresh, *args)
+    assert len(runs) == len(cases) + 2  # one for each width of `offset`
+    monkeypatch.setattr(driver, "on_launch", None)
+    driver.launches.clear()
+    for a, blocks, message in [
+        (matrices[0, :, 1:], 1, "2 bytes past"),
+        (np.zeros((8, 68), "f2"), 1, "136-byte stride"),
+        (matrices[0], -9, r"grid \(-4, 1, 1\)"),
+    ]:
+        with pytest.raises(LimitError, match=message):
+            function(DeviceArray(a), 1.0, None, (out, 0), blocks)
+    assert not driver.launches
+
+
+@pytest.mark.parametrize("dynamic", [False, True, {"x": 0}, {"x": -1}])
+def test_a_binding_serves_only_calls_that_would_get_its_trace(monkeypatch, dynamic):
+    def body(x):
+        aligned = x.measure()
+        seen = x.static_shape, x.static_strides, x.dtype.name, aligned
+        digest = int.from_bytes(repr(seen).encode()) % 1_000_003
+        nv.kernel(grid=1 + digest, block=1)(lambda: None)()
+
+    whole = np.zeros((8, 16), "f2")
+    views = [whole, whole[:1], whole[:0], whole[:, :1], whole[1:, 1:], whole[:, ::2], whole[::-1]]
+    views += [whole[:, :8], whole[:1, :8], whole.reshape(16, 8), whole.view("i2")]
+    views += [each.T for each in views[:5]] + [whole[0], whole[:, 0], whole[:1, 0], whole[0, :3]]
+    function, reference = jit(body, dynamic=dynamic), jit(body, dynamic=dynamic)
+    monkeypatch.setattr("nvdsl.runtime.build.Build.functions", lambda *_: defaultdict(int))
+    for view in views:
+        function(DeviceArray(view))
+    bindings = [each for kept in function._bindings.values() for each in kept]
+    for view in views:
+        (expected,) = launches_of(reference._plan_call((DeviceArray(view),), {}))
+        driver.launches.clear()
+        assert sum(binding((DeviceArray(view),), {}) for binding in bindings)
+        assert {each.geometry[0] for each in driver.launches} == {expected.grid[0]}
+
+
+def test_a_binding_tells_keywords_apart():
+    function = jit(lambda out, *, c: nv.kernel(grid=len(repr(c)), block=1)(lambda: None)())
+    out, items = DeviceArray(np.zeros(1, "i4")), [1]
+    for c in [1, True, 1.0, 0.0, -0.0, (1, 2), (1, True), (1,), (items,), items, None] * 2:
+        for _ in range(2):
+            function(out, c=c)
+            assert driver.launches[-1].geometry[0] == len(repr(c))
+            items[0] = 1000 - items[0]
+
+
+def test_a_binding_notices_overlaps_and_wide_sizes(monkeypatch):
+    memory, runs = np.zeros((3, 256, 8), "f4"), count_calls(monkeypatch, Jit, "_run")
+    x, y, z = map(DeviceArray, memory)
+    function = one_block(running_sum)
+    for args in [(x, y), (y, z), (x, x), (z, x), (y, y)]:
         function(*args)
-        return seen, driver.launches[-1].geometry
+    assert len(runs) == 2
+    with pytest.raises(ArgumentError, match="share memory"):
+        for out in (memory[1, :128], memory[0, 8:136]):
+            shifted(DeviceArray(memory[0, :128]), DeviceArray(out), by=0)
 
-    matrices, vectors = np.zeros((3, 8, 64), "f2"), np.zeros((3, 4), "f4")
-    function, patches = jit(body), count_calls(monkeypatch, Template, "launch")
-    cases = [(0, 1.0, 0, 1), (1, -0.1, 3, 1), (2, 0.5, -1, 2), (0, 1e39, 0, 2), (1, 1.0, 2**31, 2)]
-    for i, scale, offset, blocks in [*cases, (2, 2.0, 1, 2), (0, 3.0, 2, 2)]:
-        args = DeviceArray(matrices[i]), scale, None, DeviceArray(vectors[i]), offset, blocks
-        assert launched(function, *args) == launched(jit(body), *args)
-    assert len(patches) == 6
-    misaligned = DeviceArray(matrices.reshape(-1)[1:513].reshape(8, 64))
-    with pytest.raises(LimitError, match="2 bytes past"):
-        function(misaligned, *args[1:])
+    function, sizes = jit(lambda x, n: store(x, n * 4096), dynamic=True), []
+    far = np.lib.stride_tricks.as_strided(memory, (2,), (2**34,))
+    for array, n in [(memory[0, :, 0], 1), (far, 1), (memory[0, :, 0], 2**20)] * 2:
+        sizes.append(len(launched(monkeypatch, function, DeviceArray(array), n)[0][2]))
+    assert sizes == [4, 8, 8] * 2
 
 
-def test_memoised_calls_are_bounded_and_keep_no_array(monkeypatch):
-    monkeypatch.setattr(sys.modules["nvdsl.call.jit"], "CALLS_KEPT", 8)
+def test_scratch_of_a_new_size_is_not_planned(monkeypatch):
+    runs, out = count_calls(monkeypatch, Jit, "_run"), np.ones(64, "i4")
+
+    @jit(dynamic=True)
+    def clear(out):
+        gpu_dialect.memcpy(None, [], out, nv.scratch(out.shape, out.dtype, zeroed=True))
+
+    for n in (3, 9, 20):
+        clear(DeviceArray(out[:n]))
+        assert out.sum() == 64 - n
+    assert len(runs) == 1
+
+
+def test_a_cooperative_launch_must_be_resident():
+    kernel = kernel_of(Parameter("array", dtypes.i32, 1), cooperative=True, early_launch=True)
+    a, body = np.zeros(4, np.int32), steps.FILL + launch(f"%a : {VECTOR}", grid="%n")
+    with pytest.raises(LimitError, match="4,225 blocks.* holds 4,224"):
+        run(f"%a: {VECTOR}, %n: index", body, DeviceArray(a), 4225, kernel=kernel)
+    assert not a.any()
+    run(f"%a: {VECTOR}, %n: index", body, DeviceArray(a), 4224, kernel=kernel)
+    assert driver.launches[0].attributes == [(6, 1), (2, 1)]
+
+
+def test_the_cuda_array_interface():
+    def offered(array, **changes):
+        return SimpleNamespace(__cuda_array_interface__=array.__array_interface__ | changes)
+
+    out = np.zeros(8, np.int32)
+    function = replay(jit(lambda a: gpu_dialect.memset(None, [], a, nv.const(1, nv.i32)) and None))
+    function(offered(out[::2], stream=7))
+    function(offered(out[:2]))
+    assert out.tolist() == [1, 1, 1, 0, 1, 0, 1, 0] and driver.waits == [7, 0, 0]
+    for changes, message in [
+        ({"data": (out.ctypes.data, True)}, "read-only"),
+        ({"data": (0, False)}, "no address"),
+        ({"mask": out}, "masked"),
+        ({"typestr": ">i4"}, ">i4"),
+        ({"shape": None}, "no valid __cuda_array_interface__"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            function(offered(out, **changes))
+
+
+def test_a_binding_keeps_no_array():
     function, array = jit(store), DeviceArray(np.zeros(1, np.int32))
     for n in range(60):
-        function(array, n // 2)
-    assert 0 < len(function._calls) <= 8
+        replay(function)(array, n)
+        function(array, n)
+    assert sum(map(len, function._bindings.values())) == 1
     alive = weakref.ref(array)
     del array
     assert alive() is None
+
+
+def test_replay_records_only_what_comes_again_once_calls_vary():
+    function, runs, out = jit(store), [], DeviceArray(np.zeros(1, np.int32))
+    wrapper = replay(lambda out, n: (runs.append(None), function(out, n))[1])
+    for n in [*range(100), *[-1] * 10]:
+        wrapper(out, n)
+    assert (len(runs), len(driver.launches)) == (103, 110)
 
 
 def test_replay_skips_only_calls_that_it_can_repeat(capsys):

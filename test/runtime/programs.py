@@ -4,12 +4,10 @@ from nvdsl.call.calls import run_on_gpu
 from nvdsl.core import dtypes
 from nvdsl.core.program import Kernel, Program
 from nvdsl.runtime import devices
-from nvdsl.runtime.executor import check_arrays, execute
-from nvdsl.runtime.host.planner import make_plan
+from nvdsl.runtime.build import Build, PlannedCall
+from nvdsl.runtime.host.routine import as_launch
 from nvdsl.runtime.host.signature import Signature
 from nvdsl.runtime.host.steps import read_host
-from nvdsl.runtime.libraries.adapters import Array
-from nvdsl.runtime.queues import SimulatorQueue
 
 MODULE = """
 module attributes {{gpu.container_module}} {{
@@ -41,19 +39,27 @@ def arguments_of(*values):
 
 
 def plan_of(parameters, body, *values, kernel=None):
-    """The plan of `func.func @host(parameters) { body }`, in which `launch` runs `kernel`."""
-    text = MODULE.format(parameters=parameters, body=body)
-    program = Program("host", text, {"module": kernel}, 32)
-    return make_plan(program, read_host(text), arguments_of(*values))
+    """A call of `func.func @host(parameters) { body }`, in which `launch` runs `kernel`."""
+    text, arguments = MODULE.format(parameters=parameters, body=body), arguments_of(*values)
+    bits = 64 if any(each.needs_wide_index for each in arguments) else 32
+    build = Build(b"", bits, False, [each.name for each in arguments])
+    build.lowered = Program("host", text, {"module": kernel}, bits), read_host(text)
+    build.functions = lambda device: {"source": device.cuda.CUfunction(0xF0)}  # which is no kernel
+    return PlannedCall(arguments, build)
+
+
+def launches_of(call):
+    routine = call.build.routine
+    steps, _ = routine.evaluate(None, routine.lowered.sites, *call.numbers())
+    return [as_launch(*step) for step in steps]
 
 
 def run(parameters, body, *values, kernel=None):
-    """Plan and run on the chosen device. A GPU is given a function handle that is no kernel."""
-    plan = plan_of(parameters, body, *values, kernel=kernel)
-    passed = [each for each in arguments_of(*values) if isinstance(each.value, Array)]
-    arrays, names = [each.value for each in passed], [each.name for each in passed]
-    check_arrays(plan, arrays, names)
-    device = devices.choose(devices.holder(passed), to_run=True)
+    """Plan and run on the chosen device. With GPU arrays, the result runs it again."""
+    call = plan_of(parameters, body, *values, kernel=kernel)
+    call.check_arrays()
+    device = devices.choose(devices.holder(call.arrays), to_run=True)
     if device is None:
-        return execute(plan, arrays, names, SimulatorQueue())
-    return run_on_gpu(device, plan, {"source": device.cuda.CUfunction(0xF0)}, passed)
+        return call.simulate()
+    queued = run_on_gpu(device, call)
+    return lambda: queued[0](queued[1], call.numbers(), None)

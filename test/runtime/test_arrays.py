@@ -78,7 +78,7 @@ def test_torch_tensors():
 
 
 @pytest.mark.parametrize("kind", ["tensor", "parameter", "subclass"])
-def test_a_tensor_changed_in_place_gets_another_key(kind):
+def test_a_tensor_changed_in_place_no_longer_matches(kind):
     torch = pytest.importorskip("torch")
     wrap = {
         "tensor": lambda x: x,
@@ -87,21 +87,21 @@ def test_a_tensor_changed_in_place_gets_another_key(kind):
     }[kind]
     whole = torch.zeros(4, 4, dtype=torch.bfloat16)
     views = [whole, whole[:2], whole[2:], whole[::2], whole.T, whole.view(torch.float16), whole[0]]
-    changing, keys = wrap(whole.clone()), []
+    changing = wrap(whole.clone())
     assert torch_layouts.is_recognisable(type(changing)) == (kind != "subclass")
-    for view in views * 2:
+    exact, loose = (torch_layouts.matcher([changing], [static]) for static in (True, False))
+    found = []
+    for view in views:
         changing.data = view
-        keys.append(call_key((whole, 3, changing), {}))
-    assert keys[: len(views)] == keys[len(views) :]
-    assert len(set(keys)) == len(views)
-    with torch.inference_mode():
-        assert call_key((whole, 3, changing), {}) == keys[-1]
+        found.append((bool(exact(changing)), bool(loose(changing))))
+    assert found == [(True, True), *[(False, True)] * 4, (False, False), (False, False)]
 
 
-def test_keys_of_odd_tensors():
+def test_odd_tensors_match_nothing_and_a_matcher_keeps_no_tensor():
     torch = pytest.importorskip("torch")
     tensor = torch.zeros(4, 4)
-    assert call_key((tensor,), {}) != call_key((tensor._neg_view(),), {})
+    matches = torch_layouts.matcher([tensor], [False])
+    assert not matches(tensor._neg_view()) and not matches(tensor.to_sparse())
     assert call_key((tensor.to_sparse(),), {}) is None
     alive = weakref.ref(tensor)
     del tensor

@@ -1,4 +1,4 @@
-"""The planner and the executor, on host functions that launch nothing or are only planned."""
+"""The lowering and the executor, on host functions that launch nothing or are only planned."""
 
 import ml_dtypes
 import numpy as np
@@ -7,16 +7,16 @@ import pytest
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, LimitError, MemoryAccessError, TraceError
 from nvdsl.core.program import Parameter
-from nvdsl.runtime.host.planner import NeedsWideIndex
+from nvdsl.runtime.host.statements import NeedsWideIndex
 
-from .programs import kernel_of, launch, plan_of, run
+from .programs import kernel_of, launch, launches_of, plan_of, run
 
 
 def scalar_result(body, result_type, parameters="", *values):
     """The value of `%r`, as a kernel would be given it."""
     kernel = kernel_of(Parameter("scalar", dtypes.BY_MLIR[result_type]))
     plan = plan_of(parameters, f"{body}\n{launch(f'%r : {result_type}')}", *values, kernel=kernel)
-    return plan.steps[0].arguments[0]
+    return launches_of(plan)[0].arguments[0]
 
 
 @pytest.mark.parametrize(
@@ -255,4 +255,5 @@ def test_tensor_map_limits(array, written, message):
 def test_an_empty_grid_runs_nothing_and_needs_no_tensor_map():
     kernel = kernel_of(Parameter("tensor_map", dtypes.f16, 2))
     empty = np.zeros((0, 64), "f2")
-    assert not plan_of(f"%a: {MATRIX}, %blocks: index", TMA_LAUNCH, empty, 0, kernel=kernel).steps
+    call = plan_of(f"%a: {MATRIX}, %blocks: index", TMA_LAUNCH, empty, 0, kernel=kernel)
+    assert not launches_of(call) and not call.used_buffers

@@ -1,12 +1,16 @@
 """Device arrays, streams, graphs and timing, which only a real GPU can show."""
 
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from mlir.dialects import gpu
 
 import nvdsl as nv
-from nvdsl import arrays, timing
-from nvdsl.call.jit import jit, replay
+from nvdsl import arrays, kernels, timing
+from nvdsl.call.jit import jit
+from nvdsl.call.replay import replay
 from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime import devices
 from nvdsl.runtime.cuda import driver
@@ -108,6 +112,33 @@ def test_jax_arrays_are_inputs_only(cupy, monkeypatch):
     assert isinstance(arrays.empty_like(x), cupy.ndarray)
     with pytest.raises(ArgumentError, match="y is read-only"):
         jit(axpy)(y, x, 1.0)
+
+
+def test_an_array_with_only_the_cuda_array_interface(cupy):
+    def offered(array):
+        return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+
+    with cupy.cuda.Stream(non_blocking=True):
+        x, y = cupy.arange(64, dtype="f4"), cupy.zeros(128, "f4")
+        given = offered(x[::-1]), offered(y[::2])
+    jit(axpy)(*given, 2.0)
+    assert y[::2].tolist() == list(range(126, -1, -2))
+    assert (kernels.softmax(offered(cupy.zeros((2, 8), "f4"))) == 0.125).all()
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_threads_call_with_changing_extents(library, request):
+    module, function = request.getfixturevalue(library), jit(axpy, dynamic=True)
+    where = {"device": "cuda"} if library == "torch" else {"dtype": "f4"}
+    x, sums = module.ones(300, **where), module.zeros((4, 300), **where)
+
+    def work(y):
+        for n in range(1, 301):
+            function(x[:n], y[:n], 1.0)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, sums))
+    assert sums.tolist() == [list(range(300, 0, -1))] * 4
 
 
 def test_replay_gives_what_the_wrapper_would(torch):

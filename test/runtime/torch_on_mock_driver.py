@@ -44,7 +44,7 @@ def ones():
 
 
 @each_call
-def test_repeats_and_templates_tell_torch(ones, name):
+def test_bindings_and_replays_tell_torch(ones, name):
     shared.test_every_write_bumps_the_version_and_no_read_does(ones, name)
     shared.test_backward_names_the_kernel(ones, name)
 

@@ -28,7 +28,14 @@ _CODES = {
     NeedsWideIndex: "TOO_LARGE",
     DeviceError: "TOO_LARGE",
 }
-_TYPES = dict(b="int8_t", h="int16_t", i="int32_t", q="int64_t", f="float", d="double")
+_TYPES = {
+    "b": "int8_t",
+    "h": "int16_t",
+    "i": "int32_t",
+    "q": "int64_t",
+    "f": "float",
+    "d": "double",
+}
 
 
 def require(holds: str, code: str, message: str) -> str:
