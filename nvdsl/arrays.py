@@ -6,52 +6,60 @@ import importlib
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from nvdsl.core.dtypes import as_dtype
+from nvdsl.core.dtypes import DType, DTypeLike, as_dtype
 from nvdsl.core.errors import DeviceError
 from nvdsl.runtime.host.overlaps import share_bytes
-from nvdsl.runtime.libraries.adapters import Array, describe, library_of
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, library_of_class
 
 __all__ = ["Array", "describe", "empty_like", "overlap"]
 
+A = TypeVar("A")
+Array = ArrayInfo
 
-def empty_like(array: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
+
+def empty_like(array: A, shape: Sequence[int] | None = None, dtype: DTypeLike | None = None) -> A:
     """A new C-contiguous array of `array`'s library, on its device.
 
-    DLPack cannot allocate, so other libraries get a CuPy array on a GPU and a NumPy array off it.
+    Other libraries get a CuPy array on a GPU and a NumPy array off it.
     """
-    if library_of(array) == "torch":
-        own = None if dtype is None else _torch_dtype(dtype)
-        return array.new_empty(array.shape if shape is None else shape, dtype=own)
+    given: Any = array
+    if library_of_class(type(array)) == "torch":
+        extents = given.shape if shape is None else shape
+        if dtype is None:
+            return given.new_empty(extents)
+        return given.new_empty(extents, dtype=_torch_dtype(as_dtype(dtype)))
     like = describe(array)
-    shape = like.shape if shape is None else tuple(shape)
     element = like.dtype if dtype is None else as_dtype(dtype)
+    layout = like.shape if shape is None else tuple(shape), element.numpy
     if like.device is None:
-        return np.empty(shape, element.numpy)
+        return cast(A, np.empty(*layout))
     try:
-        cupy = importlib.import_module("cupy")
+        cupy = sys.modules.get("cupy") or importlib.import_module("cupy")
     except ImportError:
-        raise DeviceError("allocating beside a DLPack array needs CuPy; install it") from None
+        raise DeviceError("allocating beside this array needs CuPy; install it") from None
+    if like.device == cupy.cuda.runtime.getDevice():
+        return cupy.ndarray(*layout)
     with cupy.cuda.Device(like.device):
-        return cupy.empty(shape, element.numpy)
+        return cupy.ndarray(*layout)
 
 
 @cache
-def _torch_dtype(like: Any) -> Any:
-    return getattr(sys.modules["torch"], as_dtype(like).numpy.name)
+def _torch_dtype(dtype: DType) -> object:
+    return getattr(sys.modules["torch"], dtype.numpy.name)
 
 
-def overlap(a: Any, b: Any) -> bool:
+def overlap(a: object, b: object) -> bool:
     """Whether two arrays, or their descriptions, share a byte.
 
     Interleaved views, such as two column ranges of one matrix, do not. Strides too tangled to
     decide quickly count as overlapping.
     """
-    first = a if isinstance(a, Array) else describe(a)
-    second = b if isinstance(b, Array) else describe(b)
+    first = a if isinstance(a, ArrayInfo) else describe(a)
+    second = b if isinstance(b, ArrayInfo) else describe(b)
     (a_low, a_high), (b_low, b_high) = first.span, second.span
     if a_high <= b_low or b_high <= a_low or first.device != second.device:
         return False

@@ -48,7 +48,7 @@ def _parts(value: object) -> dict[str, object] | None:
     """All that a tuple or one of nvdsl's records holds, by the source that selects it."""
     if isinstance(value, tuple) and not type(value).__dictoffset__:
         return {f"[{position}]": item for position, item in enumerate(value)}
-    if is_own_record(type(value)):
+    if is_own_record(value):
         return {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}  # type: ignore[arg-type]
     return None
 

@@ -13,7 +13,7 @@ from nvdsl.runtime.executor import execute
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launch
 from nvdsl.runtime.libraries import dlpack
-from nvdsl.runtime.libraries.adapters import Array, stream_reader
+from nvdsl.runtime.libraries.adapters import ArrayInfo, stream_reader
 from nvdsl.runtime.libraries.streams import ordered
 from nvdsl.runtime.queues import StreamQueue
 
@@ -22,7 +22,7 @@ _STREAMED = frozenset({"torch", "cupy"})
 
 def _libraries(arguments: Sequence[Argument]) -> frozenset[str]:
     """Those of the arrays that are on a GPU."""
-    arrays = [each.value for each in arguments if isinstance(each.value, Array)]
+    arrays = [each.value for each in arguments if isinstance(each.value, ArrayInfo)]
     return frozenset(array.library for array in arrays if array.device is not None)
 
 

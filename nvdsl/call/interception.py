@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 
 # Takes the `jit` function, its arguments and its keywords. The call runs only if this repeats it.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
@@ -17,10 +17,12 @@ current_handler = _HANDLER.get
 
 
 # Pairs of a stand-in, which a tool gave a wrapper, and the array that has the real elements.
-standing_in: ContextVar[Sequence[tuple[Array, Array]]] = ContextVar("standing_in", default=())
+standing_in: ContextVar[Sequence[tuple[ArrayInfo, ArrayInfo]]] = ContextVar(
+    "standing_in", default=()
+)
 
 
-def original(array: Array) -> Array:
+def original(array: ArrayInfo) -> ArrayInfo:
     """`array` itself, or if it is a view of a stand-in, the same view of the real elements."""
     for stand_in, real in standing_in.get():
         low, high = stand_in.span

@@ -28,7 +28,7 @@ from nvdsl.runtime.build import Build, PlannedCall
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.host.signature import Argument, Dynamic, Signature, regroup
 from nvdsl.runtime.host.statements import NeedsWideIndex
-from nvdsl.runtime.libraries.adapters import Array, describe
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.memo import Memo
 
 __all__ = ["Jit", "jit", "mlir_func", "multiprocessors"]
@@ -230,7 +230,7 @@ class Jit(Generic[P]):
 
 
 def _arrays_in(arguments: Sequence[Argument]) -> list[Argument]:
-    return [argument for argument in arguments if isinstance(argument.value, Array)]
+    return [argument for argument in arguments if isinstance(argument.value, ArrayInfo)]
 
 
 def _index_bits(request: _Request) -> int:
@@ -262,13 +262,22 @@ def mlir_func(function: Callable[P, None]) -> Jit[P]:
     return Jit(function, dynamic=False, integer=dtypes.index)
 
 
-def multiprocessors(array: Any = None, *, cluster: int = 1) -> int:
+def multiprocessors(array: object = None, *, cluster: int = 1) -> int:
     """The number of multiprocessors of the device that runs the present call.
 
-    Outside a trace, that of the device that holds `array`, or else of the current device. With
-    `cluster`, only as many as clusters of that size fill at once, with a block on each.
+    Outside a trace, that of the device that holds `array` (or its description), or else of the
+    current device. With `cluster`, only as many as clusters of that size fill at once, with a block
+    on each.
     """
     if (request := _traced_for.get()) is not None:
         return devices.multiprocessors(request.device, cluster)
-    ordinal = None if array is None else describe(array).device
+    if array is not None:
+        ordinal = (array if isinstance(array, ArrayInfo) else describe(array)).device
+        if ordinal is not None:
+            return _multiprocessors_of(ordinal, cluster, settings.ENVIRONMENT.get(b"NVDSL_DEVICE"))
+    return devices.multiprocessors(devices.choose(None, to_run=False), cluster)
+
+
+@functools.cache
+def _multiprocessors_of(ordinal: int, cluster: int, setting: bytes | None) -> int:
     return devices.multiprocessors(devices.choose(ordinal, to_run=False), cluster)

@@ -55,9 +55,9 @@ def _is_atomic(kind: type) -> bool:
     return is_numpys and objects.is_native(kind)
 
 
-@lru_cache(maxsize=1024)
-def is_own_record(kind: type) -> bool:
+def is_own_record(value: object) -> bool:
     """Whether it is a frozen dataclass of nvdsl's, which its fields settle."""
+    kind = type(value)
     options = getattr(kind, "__dataclass_params__", None)
     return bool(options and options.frozen and options.eq and kind.__module__.startswith("nvdsl."))
 
@@ -67,7 +67,7 @@ def keyword_outline(value: object) -> object:
     if isinstance(value, FunctionType):
         return value.__code__
     try:
-        return hash(value) if is_own_record(type(value)) or is_atom(value) else None
+        return hash(value) if is_atom(value) or is_own_record(value) else None
     except TypeError:
         return None
 

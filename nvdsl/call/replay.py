@@ -14,7 +14,7 @@ from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
 from nvdsl.lang.trace import active_trace
 from nvdsl.runtime.libraries import autograd, torch_layouts, touches
-from nvdsl.runtime.libraries.adapters import Array, describe, library_of
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, library_of
 from nvdsl.runtime.libraries.autograd import leaves
 from nvdsl.runtime.memo import Memo
 
@@ -32,8 +32,8 @@ class Recorded(NamedTuple):
 
     guard: guards.Guard
     repeat: Callable[[], object]
-    arrays: Sequence[Array]
-    written: Sequence[Array]
+    arrays: Sequence[ArrayInfo]
+    written: Sequence[ArrayInfo]
 
 
 # The calls that a `replay` function has made so far. None stands for one that cannot be repeated.

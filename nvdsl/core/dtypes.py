@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeAlias
 
 import ml_dtypes
@@ -21,6 +21,10 @@ class DType:
     bits: int
     mlir: str  # MLIR's integers carry no sign, so this does not tell i8 from u8
     numpy: np.dtype[Any]
+    itemsize: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "itemsize", self.numpy.itemsize)
 
     def __repr__(self) -> str:
         return self.name
@@ -28,10 +32,6 @@ class DType:
     def __reduce__(self) -> str:
         # Types are compared by identity, so a copy must be the same object.
         return "bool_" if self.kind == "bool" else self.name
-
-    @property
-    def itemsize(self) -> int:
-        return self.numpy.itemsize
 
     @property
     def is_float(self) -> bool:

@@ -22,21 +22,27 @@ def checked(
     if found.dtype not in dtypes:
         allowed = " or ".join(map(str, dtypes))
         raise nv.ArgumentError(f"{name} has the dtype {found.dtype}; it must be {allowed}")
-    if shape is not None and (
-        len(found.shape) != len(shape)
-        or any(
-            wanted not in (None, extent) for wanted, extent in zip(shape, found.shape, strict=True)
-        )
-    ):
+    if shape is not None and shape != found.shape and not _matches(found.shape, shape):
         wanted = ", ".join("any" if extent is None else str(extent) for extent in shape)
         raise nv.ArgumentError(f"{name} has the shape {found.shape}; it must be ({wanted})")
     return found
 
 
+def _matches(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
+    if len(shape) != len(pattern):
+        return False
+    for axis, wanted in enumerate(pattern):
+        if wanted is not None and wanted != shape[axis]:
+            return False
+    return True
+
+
 def on_one_device(**arrays: Array | None) -> None:
-    (first_name, first), *others = ((k, v) for k, v in arrays.items() if v is not None)
-    for name, array in others:
-        if array.device != first.device:
+    first = None
+    for name, array in arrays.items():
+        if array is not None and first is None:
+            first_name, first = name, array
+        elif array is not None and first is not None and array.device != first.device:
             places = ["the host" if x.device is None else f"GPU {x.device}" for x in (array, first)]
             raise nv.ArgumentError(f"{name} is on {places[0]}, but {first_name} is on {places[1]}")
 
@@ -50,8 +56,18 @@ def checked_output(out: Any, dtype: Any, shape: Sequence[int]) -> Array:
     return found
 
 
+def _is_nested(array: Array) -> bool:
+    """Whether each axis steps over all the later ones, as in any slice of a row-major array."""
+    shape, strides, span = array.shape, array.strides, 1
+    for axis in range(len(shape) - 1, -1, -1):
+        if shape[axis] > 1 and strides[axis] < span:
+            return False
+        span += (shape[axis] - 1) * strides[axis]
+    return True
+
+
 def _overlaps_itself(array: Array) -> bool:
-    if 0 in array.shape:
+    if 0 in array.shape or _is_nested(array):
         return False
     for axis, extent in enumerate(array.shape):
         if extent > 1:
@@ -66,11 +82,14 @@ def _overlaps_itself(array: Array) -> bool:
 
 def is_aligned(array: Array, contiguous_axis: int = -1) -> bool:
     """Whether TMA can read the array, with its rows along `contiguous_axis`."""
-    axis, size = contiguous_axis % len(array.shape), array.dtype.itemsize
-    return array.address % ALIGNMENT == 0 and all(
-        stride == 1 if i == axis else extent == 1 or (stride > 0 and stride * size % ALIGNMENT == 0)
-        for i, (extent, stride) in enumerate(zip(array.shape, array.strides, strict=True))
-    )
+    shape, strides, size = array.shape, array.strides, array.dtype.itemsize
+    if array.address % ALIGNMENT or strides[contiguous_axis] != 1:
+        return False
+    for axis, stride in enumerate(strides):
+        if (stride <= 0 or stride * size % ALIGNMENT) and shape[axis] != 1:
+            if axis != contiguous_axis % len(shape):
+                return False
+    return True
 
 
 def tma_can_write(array: Array, contiguous_axis: int = -1) -> bool:
@@ -79,7 +98,13 @@ def tma_can_write(array: Array, contiguous_axis: int = -1) -> bool:
 
 
 def overlaps_any(out: Array, *inputs: Array | None) -> bool:
-    return any(overlap(out, array) for array in inputs if array is not None)
+    low, high = out.span
+    for array in inputs:
+        if array is not None:
+            start, end = array.span
+            if start < high and low < end and overlap(out, array):
+                return True
+    return False
 
 
 # The functions below are for traced code.

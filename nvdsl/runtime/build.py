@@ -21,7 +21,7 @@ from nvdsl.runtime.host.routine import Numbers, Routine
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launch, launcher
 from nvdsl.runtime.libraries import autograd
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 from nvdsl.runtime.queues import SimulatorQueue
 
 
@@ -96,7 +96,7 @@ class PlannedCall:
             each._replace(type=dtypes.f64) if each.type and next(types) == "f64" else each
             for each in arguments
         ]
-        self.arrays = [each for each in self.arguments if isinstance(each.value, Array)]
+        self.arrays = [each for each in self.arguments if isinstance(each.value, ArrayInfo)]
         self.effects = effects = routine.plan(self.numbers())
         self.used_buffers = _bits_of(effects.used, len(self.arrays))
         self.written_buffers = _bits_of(effects.written, len(self.arrays))

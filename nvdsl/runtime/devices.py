@@ -11,7 +11,7 @@ from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu, gpu
 from nvdsl.runtime.host.signature import Argument
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 
 
 def holder(arrays: Sequence[Argument]) -> int | None:
@@ -25,7 +25,7 @@ def holder(arrays: Sequence[Argument]) -> int | None:
     return arrays[0].value.device if arrays else None
 
 
-def _place(array: Array) -> str:
+def _place(array: ArrayInfo) -> str:
     return "the host" if array.device is None else f"GPU {array.device}"
 
 

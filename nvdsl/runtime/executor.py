@@ -11,7 +11,7 @@ import numpy as np
 from nvdsl.runtime.host import scalars, strides
 from nvdsl.runtime.host.routine import Numbers, Values
 from nvdsl.runtime.libraries import mirrors
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 
 if TYPE_CHECKING:
     from nvdsl.runtime.build import PlannedCall
@@ -33,7 +33,7 @@ class Queue(ABC):
         return address
 
     @abstractmethod
-    def reaches(self, array: Array) -> bool:
+    def reaches(self, array: ArrayInfo) -> bool:
         """Whether kernels can use the array where it is."""
 
     @abstractmethod

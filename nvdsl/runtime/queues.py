@@ -10,7 +10,7 @@ from nvdsl.runtime.cuda.driver import checked
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import Queue, store
 from nvdsl.runtime.host.routine import Numbers, Routine, as_launch
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 
 
 class SimulatorQueue(Queue):
@@ -23,7 +23,7 @@ class SimulatorQueue(Queue):
 
         self._simulator = Simulator(count_registers)
 
-    def reaches(self, array: Array) -> bool:
+    def reaches(self, array: ArrayInfo) -> bool:
         return False
 
     def allocate(self, size: int, name: str) -> int:
@@ -61,7 +61,7 @@ class StreamQueue(Queue):
         self._device, self._cuda, self.stream = device, device.cuda, stream
         self._handle = device.cuda.CUstream(stream)
 
-    def reaches(self, array: Array) -> bool:
+    def reaches(self, array: ArrayInfo) -> bool:
         return array.device is not None
 
     @property

@@ -10,7 +10,7 @@ from typing import Any
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.runtime.cuda import driver
-from nvdsl.runtime.libraries.adapters import Array, describe, stream_reader
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, stream_reader
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _DATA_TYPES = {dtypes.f32: 0, dtypes.f16: 2, dtypes.bf16: 14}
@@ -43,7 +43,7 @@ def _session(ordinal: int) -> tuple[c_void_p, c_void_p]:
     return handle, c_void_p(int(workspace))
 
 
-def _layout(matrix: Array, name: str) -> tuple[int, int]:
+def _layout(matrix: ArrayInfo, name: str) -> tuple[int, int]:
     """Whether the matrix is column-major, and its leading dimension."""
     (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.strides
     if (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1):

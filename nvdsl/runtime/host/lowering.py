@@ -6,9 +6,9 @@ Python and the C export both run these statements, and so refuse the same calls.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.dtypes import BY_MLIR, DType
@@ -59,7 +59,8 @@ def _parts(value: object) -> Iterator[Int]:
 
 def _with_parts(value: object, parts: Iterator[Int]) -> object:
     if isinstance(value, (HostView, HostMap)):
-        return type(value)(*(_with_parts(getattr(value, f.name), parts) for f in fields(value)))
+        rebuild: Callable[..., object] = type(value)
+        return rebuild(*(_with_parts(getattr(value, f.name), parts) for f in fields(value)))
     if isinstance(value, tuple):
         return tuple(_with_parts(item, parts) for item in value)
     return next(parts) if isinstance(value, (Term, int)) else value
@@ -121,7 +122,7 @@ class Lowering(Views):
             operands = [self._values.get(number, 0) for number in op.operands]
             if op.name in _TERMINATORS:
                 return operands
-            handler = getattr(self, op.name.replace(".", "_"), self._scalar)
+            handler: Callable[..., Any] = getattr(self, op.name.replace(".", "_"), self._scalar)
             made = handler(op, self._types[op.results[0]] if op.results else None, *operands)
             results = made if isinstance(made, list) else [0 if made is None else made]
             self._values.update(zip(op.results, results, strict=False))

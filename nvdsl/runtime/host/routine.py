@@ -6,7 +6,7 @@ import ctypes
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,12 +21,10 @@ from nvdsl.runtime.host.scalars import Operation
 from nvdsl.runtime.host.statements import Refusal
 from nvdsl.runtime.host.steps import MemrefType
 
-Site = TypeVar("Site")
 # A call: each array's address, shape and strides, and each scalar as `scalars.passed` gives it.
 Numbers = tuple[object, ...]
-# What a step is given. For a launch: the grid and block, the numbers, and the tensor maps.
-Values = tuple[Sequence[int], ...]
-Allocate = Callable[[int, str], int]
+# What a step is given. A launch: the grid and block, the numbers, and each tensor map's numbers.
+Values = tuple[Any, ...]
 
 _VARIABLE = re.compile(r"\bv\d+\b")
 # The commonest of the ops that terms cannot express, for types of at least 32 bits.
@@ -98,7 +96,7 @@ class Routine:
     and a last one for copies and fills.
     """
 
-    evaluate: Callable[..., tuple[list[tuple[Site, Values]], tuple[int, int, int, Error | None]]]
+    evaluate: Callable[..., tuple[list[tuple[Any, Values]], tuple[int, int, int, Error | None]]]
 
     def __init__(self, lowered: Lowering) -> None:
         self.lowered = lowered

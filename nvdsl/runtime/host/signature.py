@@ -16,7 +16,13 @@ from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import Alignment, ArrayType
 from nvdsl.runtime.host import strides
 from nvdsl.runtime.host.strides import Ints
-from nvdsl.runtime.libraries.adapters import Array, describe, library_of, library_of_class
+from nvdsl.runtime.libraries.adapters import (
+    ArrayInfo,
+    check_tensor,
+    describe,
+    library_of,
+    library_of_class,
+)
 
 Axes = bool | int | Sequence[int]
 Dynamic = bool | str | Sequence[str] | Mapping[str, Axes]
@@ -27,7 +33,7 @@ class Argument(NamedTuple):
 
     name: str
     type: ArrayType | DType | None
-    value: Any  # an Array, a Python number or None
+    value: Any  # an ArrayInfo, a Python number or None
     given: Any
 
     @property
@@ -38,7 +44,7 @@ class Argument(NamedTuple):
     @property
     def needs_wide_index(self) -> bool:
         value = self.value
-        if isinstance(value, Array):
+        if isinstance(value, ArrayInfo):
             return strides.needs_wide_index(value.shape, value.strides)
         return self.type in (dtypes.i64, dtypes.u64, dtypes.index) and not dtypes.i32.holds(value)
 
@@ -123,6 +129,8 @@ class Signature:
             return type(value), tuple(items)
         if library_of(value):
             array = describe(value, name)
+            if array.library == "torch":
+                check_tensor(value, name)
             flat.append(Argument(name, *_typed_array(name, array, axes), value))
         elif value is None:
             flat.append(Argument(name, None, None, None))
@@ -163,7 +171,7 @@ def regroup(nesting: Sequence[Any], flat: Iterator[Any]) -> list[Any]:
     return values
 
 
-def _typed_array(name: str, array: Array, axes: Axes) -> tuple[ArrayType, Array]:
+def _typed_array(name: str, array: ArrayInfo, axes: Axes) -> tuple[ArrayType, ArrayInfo]:
     """The compiled type, and the array with the strides that this type implies."""
     dynamic = _dynamic_axes(name, axes, len(array.shape))
     kind = array_type(array.dtype, array.shape, array.strides, dynamic)

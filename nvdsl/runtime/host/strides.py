@@ -32,11 +32,11 @@ def reach(shape: Ints, strides: Ints) -> tuple[int, int]:
     if 0 in shape:
         return 0, 0
     low, high = 0, 1
-    for extent, stride in zip(shape, strides, strict=True):
+    for axis, stride in enumerate(strides):
         if stride < 0:
-            low += (extent - 1) * stride
+            low += (shape[axis] - 1) * stride
         else:
-            high += (extent - 1) * stride
+            high += (shape[axis] - 1) * stride
     return low, high
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,10 +19,14 @@ from nvdsl.runtime.host.strides import Ints, contiguous, reach
 from nvdsl.runtime.libraries import autograd, dlpack
 from nvdsl.runtime.libraries.streams import StreamPair
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 _INTERFACE = "__cuda_array_interface__"
 
 
-class Array(NamedTuple):
+class ArrayInfo(NamedTuple):
     """Where an array's elements are. Strides count elements."""
 
     dtype: DType
@@ -31,7 +36,7 @@ class Array(NamedTuple):
     device: int | None  # the GPU's ordinal, or None for host memory
     library: str  # "numpy", "cupy", "torch", "dlpack", or "cuda" for `__cuda_array_interface__`
     writable: bool = True
-    capsule: Any = None  # keeps a DLPack export alive
+    capsule: object = None  # keeps a DLPack export alive
 
     @property
     def span(self) -> tuple[int, int]:
@@ -49,8 +54,7 @@ def library_of(value: object) -> str | None:
     return "cuda" if _INTERFACE in object.__getattribute__(value, "__dict__") else None
 
 
-@cache
-def library_of_class(kind: type) -> str | None:
+def _library_of_class(kind: type) -> str | None:
     if issubclass(kind, np.ndarray):
         return "numpy"
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
@@ -61,9 +65,12 @@ def library_of_class(kind: type) -> str | None:
     return "cuda" if hasattr(kind, _INTERFACE) else None
 
 
-def describe(array: Any, name: str = "the array") -> Array:
+library_of_class: Callable[[type], str | None] = cache(_library_of_class)
+
+
+def describe(array: object, name: str = "the array") -> ArrayInfo:
     """The dtype, shape, strides, address and device of an array. `name` is for error messages."""
-    library = library_of(array)
+    library = library_of_class(type(array)) or library_of(array)
     if library is None:
         raise ArgumentError(
             f"{name} is a {type(array).__name__}; it must be a NumPy, CuPy, torch or DLPack array, "
@@ -102,8 +109,8 @@ def _checked(dtype: DType | None, given: object, name: str) -> DType:
 def _numpy_layout(array: Any, name: str) -> tuple[DType, Ints, Ints]:
     dtype = _checked(_known_dtype(array.dtype), array.dtype, name)
     size, shape, strides = dtype.itemsize, array.shape, array.strides
-    for extent, stride in zip(shape, strides, strict=True):
-        if stride % size and extent > 1:
+    if math.gcd(size, *strides) != size:
+        if any(stride % size and extent > 1 for extent, stride in zip(shape, strides, strict=True)):
             raise ArgumentError(
                 f"{name} has strides of {strides} bytes; "
                 f"each must be a multiple of its {size}-byte elements"
@@ -111,42 +118,53 @@ def _numpy_layout(array: Any, name: str) -> tuple[DType, Ints, Ints]:
     return dtype, shape, tuple([stride // size for stride in strides])
 
 
-def _from_numpy(array: Any, name: str) -> Array:
+def _from_numpy(array: Any, name: str) -> ArrayInfo:
     if hasattr(array, "mask"):
         raise ArgumentError(f"{name} is a masked array, and a kernel would not see its mask")
     address, read_only = array.__array_interface__["data"]
-    return Array(*_numpy_layout(array, name), address, None, "numpy", not read_only)
+    return ArrayInfo(*_numpy_layout(array, name), address, None, "numpy", not read_only)
 
 
-def _from_cupy(array: Any, name: str) -> Array:
-    return Array(*_numpy_layout(array, name), array.data.ptr, array.device.id, "cupy")
+def _from_cupy(array: Any, name: str) -> ArrayInfo:
+    memory = array.data
+    return ArrayInfo(*_numpy_layout(array, name), memory.ptr, memory.device_id, "cupy")
 
 
-def _from_torch(tensor: Any, name: str) -> Array:
+def _from_torch(tensor: Tensor, name: str) -> ArrayInfo:
+    """Wrappers describe their arrays at every call, so an ordinary tensor takes few steps."""
+    try:
+        address, dtype = tensor.data_ptr(), _known_dtype(tensor.dtype)
+        shape, strides, ordinal = (*tensor.shape,), tensor.stride(), tensor.get_device()
+    except RuntimeError as error:
+        check_tensor(tensor, name)
+        raise ArgumentError(
+            f"{name} is not a dense tensor with storage ({error}); "
+            "under torch.func, make the call an operator with nv.torch_op"
+        ) from None
+    if not (address and tensor.is_cuda) or (shape and type(shape[0]) is not int):
+        check_tensor(tensor, name)
+        if not address and 0 not in shape:
+            raise ArgumentError(f"{name} is a {type(tensor).__name__} with no storage of its own")
+    dtype, device = dtype or _checked(None, tensor.dtype, name), None if ordinal < 0 else ordinal
+    return _new(ArrayInfo, (dtype, shape, strides, address, device, "torch", True, None))
+
+
+def check_tensor(tensor: Tensor, name: str) -> None:
+    """Refuse one whose memory does not hold its values, or for which a kernel would go unseen."""
     if autograd.is_traced():
         raise ArgumentError(
             f"{name} is being traced by torch (make_fx, jit.trace, export or a dispatch mode), "
             "which cannot see a kernel; make the call an operator with nv.torch_op"
         )
-    dtype = _checked(_known_dtype(tensor.dtype), tensor.dtype, name)
     if not (tensor.is_cuda or tensor.is_cpu):
         raise ArgumentError(f"{name} is on the device {tensor.device}; it must be on cuda or cpu")
     if tensor.is_neg():
         raise ArgumentError(f"{name} is a lazily negated view; pass its .resolve_neg()")
-    try:
-        shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
-    except RuntimeError as error:
-        raise ArgumentError(
-            f"{name} is not a dense tensor with storage ({error}); "
-            "under torch.func, make the call an operator with nv.torch_op"
-        ) from None
-    if (not address and 0 not in shape) or sys.modules["torch"]._is_functional_tensor(tensor):
+    if sys.modules["torch"]._is_functional_tensor(tensor):
         raise ArgumentError(f"{name} is a {type(tensor).__name__} with no storage of its own")
-    device = tensor.get_device() if tensor.is_cuda else None
-    return Array(dtype, shape, strides, address, device, "torch")
 
 
-def _from_dlpack(array: Any, name: str) -> Array:
+def _from_dlpack(array: Any, name: str) -> ArrayInfo:
     try:
         capsule = dlpack.export(array)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -164,10 +182,10 @@ def _from_dlpack(array: Any, name: str) -> Array:
     # JAX's arrays are immutable, though its capsules do not say so.
     writable &= not type(array).__module__.startswith("jax")
     address = tensor.data + tensor.byte_offset
-    return Array(dtype, shape, strides, address, device, "dlpack", writable, capsule)
+    return ArrayInfo(dtype, shape, strides, address, device, "dlpack", writable, capsule)
 
 
-def _from_interface(array: Any, name: str) -> Array:
+def _from_interface(array: Any, name: str) -> ArrayInfo:
     try:
         told = array.__cuda_array_interface__
         (address, read_only), shape = told["data"], tuple(map(int, told["shape"]))
@@ -184,10 +202,10 @@ def _from_interface(array: Any, name: str) -> Array:
     steps = told.get("strides") or [kind.itemsize * step for step in contiguous(shape)]
     layout = SimpleNamespace(dtype=kind, shape=shape, strides=tuple(map(int, steps)))
     device = driver.ordinal_at(address, name)
-    return Array(*_numpy_layout(layout, name), int(address), device, "cuda", not read_only)
+    return ArrayInfo(*_numpy_layout(layout, name), int(address), device, "cuda", not read_only)
 
 
-_ADAPTERS = {
+_ADAPTERS: dict[str, Callable[..., ArrayInfo]] = {
     "numpy": _from_numpy,
     "cupy": _from_cupy,
     "torch": _from_torch,

@@ -13,14 +13,14 @@ import numpy as np
 
 from nvdsl.core import hopper
 from nvdsl.runtime.cuda import driver
-from nvdsl.runtime.libraries.adapters import Array, at_address
+from nvdsl.runtime.libraries.adapters import ArrayInfo, at_address
 
 
 @dataclass
 class Mirror:
     """Arrays whose address ranges overlap, by buffer number."""
 
-    arrays: dict[int, Array]
+    arrays: dict[int, ArrayInfo]
     low: int
     high: int
 
@@ -55,13 +55,13 @@ class Mirror:
         if self._device is not None:
             driver.copy_and_wait(self._device, self.low, current.ctypes.data, current.size)
 
-    def _elements(self, data: np.ndarray, array: Array) -> np.ndarray:
+    def _elements(self, data: np.ndarray, array: ArrayInfo) -> np.ndarray:
         size = array.dtype.itemsize
         spacing = [stride * size for stride in array.strides]
         return np.ndarray(array.shape, f"u{size}", data, array.address - self.low, spacing)
 
 
-def group(arrays: Mapping[int, Array]) -> list[Mirror]:
+def group(arrays: Mapping[int, ArrayInfo]) -> list[Mirror]:
     """One mirror for each run of overlapping arrays. Empty arrays need none."""
     mirrors: list[Mirror] = []
     for number, array in sorted(arrays.items(), key=lambda item: item[1].span):

@@ -18,7 +18,7 @@ from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.build import PlannedCall
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host.signature import Argument
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 from nvdsl.tools.export import arithmetic
 from nvdsl.tools.export.routine import new_view, require
 from nvdsl.tools.export.spelling import integer
@@ -160,5 +160,5 @@ class Choices:
         )
 
 
-def _used_strides(array: Array) -> list[int]:
+def _used_strides(array: ArrayInfo) -> list[int]:
     return [s if n > 1 else 0 for n, s in zip(array.shape, array.strides, strict=True)]

@@ -81,7 +81,7 @@ _SPELLINGS: terms.Spellings = {
     "extent": "a{0}.shape[{1}]",
     "stride": "a{0}.strides[{1}]",
     "scalar": "a{0}",
-    "real": lambda data, dtype: f"({arithmetic.constant(*scalars.DOUBLE.unpack(data), dtype)})",
+    "real": lambda data, dtype: f"({arithmetic.constant(scalars.DOUBLE.unpack(data)[0], dtype)})",
     "bits": lambda x, dtype: f"{dtype}_to_bits({x})" if arithmetic.is_real(dtype) else x,
     "operation": arithmetic.evaluate,
     "fits": arithmetic.fits,

@@ -17,7 +17,7 @@ from nvdsl.call.interception import standing_in
 from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.libraries import touches
-from nvdsl.runtime.libraries.adapters import Array, describe
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.libraries.autograd import leaves
 
 _ALIGNMENT = 256  # kept of an example's address
@@ -26,7 +26,7 @@ _FILL = 0x3C  # an ordinary number in every dtype
 
 class _StandIn(NamedTuple):
     array: object
-    memory: Array  # its bytes
+    memory: ArrayInfo  # its bytes
     is_paged: bool  # whether the system can tell that a page was touched
 
 
@@ -78,7 +78,7 @@ def _refuse(operation: str = "") -> NoReturn:
     )
 
 
-def _laid_out(like: Array) -> _StandIn:
+def _laid_out(like: ArrayInfo) -> _StandIn:
     (low, high), item = like.span, like.dtype.itemsize
     start = low % _ALIGNMENT + like.address - low
     size = low % _ALIGNMENT + high - low
@@ -108,7 +108,7 @@ def _laid_out(like: Array) -> _StandIn:
     return _StandIn(array, memory, is_paged)
 
 
-def _copy(memory: Array, target: int, source: int) -> None:
+def _copy(memory: ArrayInfo, target: int, source: int) -> None:
     if memory.device is None:
         ctypes.memmove(target, source, memory.shape[0])
     else:
@@ -120,7 +120,7 @@ def _fresh_pages(size: int) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
 
-def _is_resident(memory: Array) -> bool:
+def _is_resident(memory: ArrayInfo) -> bool:
     (size,) = memory.shape
     pages = np.ones(-(-size // mmap.PAGESIZE), np.uint8)
     words = memory.address, size, pages.ctypes.data

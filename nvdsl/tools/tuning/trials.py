@@ -12,7 +12,7 @@ import numpy as np
 from nvdsl.call.interception import original
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.libraries import mirrors
-from nvdsl.runtime.libraries.adapters import Array
+from nvdsl.runtime.libraries.adapters import ArrayInfo
 
 _TOLERANCES = {32: 1e-3, 64: 1e-9}  # narrower floats may differ by a few last places
 
@@ -22,7 +22,7 @@ class Trial:
 
     def __init__(self, arguments: Sequence[Argument], on_gpu: bool) -> None:
         self._library: Any = importlib.import_module("cupy") if on_gpu else np
-        arrays = [argument for argument in arguments if isinstance(argument.value, Array)]
+        arrays = [argument for argument in arguments if isinstance(argument.value, ArrayInfo)]
         self.names = [argument.name for argument in arrays]
         self._mirrors = mirrors.group({i: original(each.value) for i, each in enumerate(arrays)})
         self._initial = [np.pad(mirror.load(), (mirror.padding, 0)) for mirror in self._mirrors]
@@ -33,7 +33,7 @@ class Trial:
             for i, x in enumerate(arrays)
         )
         self.arguments = [
-            next(in_order) if isinstance(x.value, Array) else x.given for x in arguments
+            next(in_order) if isinstance(x.value, ArrayInfo) else x.given for x in arguments
         ]
 
     def _views(self, buffers: Sequence[Any]) -> dict[int, Any]:
