@@ -171,7 +171,7 @@ class Jit(Generic[P]):
         constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
         alignments = self._reads_alignment and tuple([a.alignment for a in request.arguments])
         options = request.device, index_bits, request.bounded_waits, request.overlaps or ()
-        return types, alignments, request.nesting, *options, *constants
+        return types, alignments, request.nesting, options, tuple(constants)
 
     def _traced(self, request: _Request, index_bits: int) -> tuple[guards.Guard, Build]:
         key = self._trace_key(request, index_bits)

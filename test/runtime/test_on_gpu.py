@@ -116,9 +116,10 @@ def test_jax_arrays_are_inputs_only(cupy, monkeypatch):
 
 def test_an_array_with_only_the_cuda_array_interface(cupy):
     def offered(array):
-        return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__)
+        return SimpleNamespace(owner=array, __cuda_array_interface__=array.__cuda_array_interface__)
 
-    with cupy.cuda.Stream(non_blocking=True):
+    stream = cupy.cuda.Stream(non_blocking=True)  # the interface names it, so it must live on
+    with stream:
         x, y = cupy.arange(64, dtype="f4"), cupy.zeros(128, "f4")
         given = offered(x[::-1]), offered(y[::2])
     jit(axpy)(*given, 2.0)
