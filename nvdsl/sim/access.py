@@ -17,7 +17,7 @@ from nvdsl.sim.memory.conflicts import Access, Agent
 from nvdsl.sim.memory.findings import Finding, OutOfRange, Unwritten
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, RANK_SHIFT, Memory
 from nvdsl.sim.reports import explain, lanes_collide
-from nvdsl.sim.values import DType, NDArray, Value, as_bytes, spread
+from nvdsl.sim.values import NDArray, NumpyType, Value, as_bytes, spread
 
 
 class Place(NamedTuple):
@@ -188,7 +188,12 @@ def lane_addresses(strand: Strand, address: Value) -> NDArray:
 
 
 def load(
-    strand: Strand, site: AccessSite, address: Value, dtype: DType, length: int | None, align: int
+    strand: Strand,
+    site: AccessSite,
+    address: Value,
+    dtype: NumpyType,
+    length: int | None,
+    align: int,
 ) -> Value:
     """A scalar, or a vector of `length`, from each lane's `address`."""
     size, addresses = dtype.itemsize * (length or 1), lane_addresses(strand, address)

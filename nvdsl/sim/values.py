@@ -19,30 +19,30 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-NDArray = np.ndarray[Any, np.dtype[Any]]
-DType = np.dtype[Any]
+NumpyType = np.dtype[Any]
+NDArray = np.ndarray[Any, NumpyType]
 Value = Any  # what a register holds: its type is known only from the IR
 Registers = list[Value]
-RAW: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
+RAW: dict[int, NumpyType] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Ref(NamedTuple):
     """A memref. `base` is an address, or a `Local`; the rest counts elements."""
 
-    base: Any
-    offset: Any
-    shape: tuple[Any, ...]
-    strides: tuple[Any, ...]
+    base: Value
+    offset: Value
+    shape: tuple[Value, ...]
+    strides: tuple[Value, ...]
     # Of a view that sticks out of its array: the half-open range, on each axis, that does not.
-    clipped: tuple[tuple[Any, Any], ...] = ()
+    clipped: tuple[tuple[Value, Value], ...] = ()
     # Of a reshape of such a view: the half-open range of offsets that do not.
-    span: tuple[Any, ...] = ()
+    span: tuple[Value, ...] = ()
 
-    def ranges(self) -> tuple[tuple[Any, Any], ...]:
+    def ranges(self) -> tuple[tuple[Value, Value], ...]:
         return self.clipped or tuple((0, extent) for extent in self.shape)
 
 
-def alike(parts: Sequence[Any]) -> Sequence[Any]:
+def alike(parts: Sequence[Value]) -> Sequence[Value]:
     """Tuples that can be combined item by item."""
     if any(type(part) is Ref and part.clipped for part in parts):
         parts = [part._replace(clipped=part.ranges()) for part in parts]
@@ -64,11 +64,11 @@ class Local:
 class Pending:
     """A value that a wgmma writes. `writers` numbers that wgmma for each element; 0 is none."""
 
-    data: Any
-    writers: Any
+    data: Value
+    writers: Value
 
 
-def uniform(value: Any) -> Any:
+def uniform(value: Value) -> Value:
     """An integer as a NumPy scalar if all its lanes agree, which makes later ops cheap."""
     if type(value) is np.ndarray and value.ndim == 1:
         first = value[0]
@@ -77,11 +77,11 @@ def uniform(value: Any) -> Any:
     return value
 
 
-def varies(value: Any) -> bool:
+def varies(value: Value) -> bool:
     return type(value) is np.ndarray
 
 
-def spread(value: Any, lanes: int) -> NDArray:
+def spread(value: Value, lanes: int) -> NDArray:
     """A scalar as `[lanes]`, or a vector as `[n, lanes]`."""
     if type(value) is not np.ndarray:
         return np.full(lanes, value)
@@ -93,7 +93,7 @@ def as_bytes(value: Value, lanes: int) -> NDArray:
     return np.ascontiguousarray(np.atleast_2d(spread(value, lanes)).T).view(np.uint8)
 
 
-def stack(scalars: Sequence[Any]) -> NDArray:
+def stack(scalars: Sequence[Value]) -> NDArray:
     """A vector of `scalars`."""
     lanes = max(scalar.size for scalar in scalars)
     vector = np.empty((len(scalars), lanes), scalars[0].dtype)
@@ -102,11 +102,11 @@ def stack(scalars: Sequence[Any]) -> NDArray:
     return vector
 
 
-def element(vector: NDArray, position: int) -> Any:
+def element(vector: NDArray, position: int) -> Value:
     return vector[position, 0] if vector.shape[1] == 1 else vector[position]
 
 
-def reinterpret(value: Any, dtype: np.dtype[Any], *, vector: bool) -> Any:
+def reinterpret(value: Value, dtype: NumpyType, *, vector: bool) -> Value:
     """The same bits as a vector, or as a scalar, of `dtype`."""
     if value.dtype.itemsize == dtype.itemsize and (value.ndim == 2) == vector:
         return np.asarray(value).view(dtype)[()]
@@ -114,11 +114,11 @@ def reinterpret(value: Any, dtype: np.dtype[Any], *, vector: bool) -> Any:
     return by_lane if vector else element(by_lane, 0)
 
 
-def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+def _like(model: tuple[Value, ...], items: list[Value]) -> tuple[Value, ...]:
     return Ref(*items) if type(model) is Ref else tuple(items)
 
 
-def select_lanes(value: Any, chosen: NDArray, lanes: int) -> Any:
+def select_lanes(value: Value, chosen: NDArray, lanes: int) -> Value:
     """`value` in the `chosen` of its `lanes`."""
     if type(value) is np.ndarray:
         if value.shape[-1] != lanes:
@@ -131,7 +131,7 @@ def select_lanes(value: Any, chosen: NDArray, lanes: int) -> Any:
     return value
 
 
-def merge_lanes(parts: Sequence[Any], places: Sequence[NDArray], lanes: int) -> Any:
+def merge_lanes(parts: Sequence[Value], places: Sequence[NDArray], lanes: int) -> Value:
     """One value of `lanes` lanes, which holds each of `parts` at its `places`.
 
     Parts that do not fit together are leftovers in dead registers, and give None.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -12,7 +11,7 @@ from mlir import ir
 from nvdsl.core.errors import RaceError, SourceLine
 from nvdsl.emit.context import nested_ops
 from nvdsl.sim.machine.strand import Step, Strand
-from nvdsl.sim.values import Pending, Registers
+from nvdsl.sim.values import Pending, Registers, Value
 from nvdsl.sim.wording import count_text, does, entry, lines_text, report
 
 _CARRIES = {"scf.for", "scf.while", "scf.yield", "scf.condition"}
@@ -29,15 +28,15 @@ _RENAMES = {
 }
 
 
-def _is_asm(op: Any, start: str) -> bool:
+def _is_asm(op: ir.Operation, start: str) -> bool:
     return op.name == "llvm.inline_asm" and op.attributes["asm_string"].value.startswith(start)
 
 
-def _is_wgmma(op: Any) -> bool:
+def _is_wgmma(op: ir.Operation) -> bool:
     return op.name == "nvvm.wgmma.mma_async" or _is_asm(op, "wgmma.mma_async")
 
 
-def passes_on(view: Any, position: int) -> bool:
+def passes_on(view: ir.OpView, position: int) -> bool:
     """Whether an op hands this operand on without reading it."""
     op = view.operation
     if op.name in _CARRIES or op.name in _RENAMES or _is_asm(op, "// pin"):
@@ -47,7 +46,7 @@ def passes_on(view: Any, position: int) -> bool:
     return position == 0 and _is_wgmma(op)
 
 
-def _flows(op: Any) -> Iterator[tuple[Any, Any]]:
+def _flows(op: ir.Operation) -> Iterator[tuple[ir.Value, ir.Value]]:
     """The pairs of a value and a new name that `op` gives it."""
     operands = list(op.operands)
     if op.name not in _CARRIES:
@@ -62,7 +61,7 @@ def _flows(op: Any) -> Iterator[tuple[Any, Any]]:
         yield from zip(reversed(operands), reversed(list(target)), strict=False)
 
 
-def maybe_pending(function: Any) -> set[Any]:
+def maybe_pending(function: ir.Operation) -> set[ir.Value]:
     """The values that may hold the result of a wgmma."""
     ops = nested_ops(function)
     todo = [ir.Value(op.results[0]) for op in ops if _is_wgmma(op)]
@@ -78,20 +77,20 @@ def maybe_pending(function: Any) -> set[Any]:
     return found
 
 
-def data_of(value: Any) -> Any:
+def data_of(value: Value) -> Value:
     return value.data if type(value) is Pending else value
 
 
-def _writers_of(value: Any) -> Any:
+def _writers_of(value: Value) -> Value:
     if type(value) is Pending:
         return value.writers
     return np.zeros((len(value), 1), np.int64) if value.ndim == 2 else np.int64(0)
 
 
-def moving(function: Callable[..., Any]) -> Callable[..., Any]:
+def moving(function: Callable[..., Value]) -> Callable[..., Value]:
     """Make a rearrangement of elements rearrange their writers too."""
 
-    def move(*values: Any) -> Any:
+    def move(*values: Value) -> Value:
         if Pending not in map(type, values):
             return function(*values)
         return Pending(function(*map(data_of, values)), function(*map(_writers_of, values)))

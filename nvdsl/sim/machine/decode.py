@@ -16,7 +16,6 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 from mlir import ir
@@ -38,7 +37,7 @@ from nvdsl.sim.machine.undefined import (
     using,
 )
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Sites
-from nvdsl.sim.values import Registers
+from nvdsl.sim.values import NumpyType, Registers, Value
 
 Handler = Callable[["Op"], Step | None]
 HANDLERS: dict[str, Handler] = {}
@@ -63,6 +62,7 @@ class Code:
     op_names: set[str] = field(default_factory=set)
     sites: Sites = field(default_factory=Sites)
     rules: list[Rule | None] = field(default_factory=list)  # of each step, for undefined values
+    warp_barrier_masks: dict[int, int] = field(default_factory=dict)  # the register, by step
     causes: Causes = field(default_factory=Causes)
 
     @cached_property
@@ -72,13 +72,13 @@ class Code:
 
 
 class Decoder:
-    def __init__(self, function: Any, index_bits: int) -> None:
+    def __init__(self, function: ir.Operation, index_bits: int) -> None:
         self.code = Code()
         self.index = np.dtype(f"int{index_bits}")
         self.reads: list[int] = []  # every register that an op has asked for, in order
         self.maybe_pending = accumulators.maybe_pending(function)
         self._function = function
-        self._registers: dict[Any, int] = {}
+        self._registers: dict[ir.Value, int] = {}
 
     @cached_property
     def feeding_shared(self) -> set[ir.Operation]:
@@ -87,11 +87,11 @@ class Decoder:
         has_stores = any(name.startswith(BULK_STORES) for name in names)
         return loads_that_feed_shared(self._function) if has_stores else set()
 
-    def new_register(self, value: Any = None) -> int:
+    def new_register(self, value: Value = None) -> int:
         self.code.registers.append(value)
         return len(self.code.registers) - 1
 
-    def register(self, value: Any) -> int:
+    def register(self, value: ir.Value) -> int:
         key = ir.Value(value)
         if key not in self._registers:
             self._registers[key] = self.new_register()
@@ -106,7 +106,7 @@ class Decoder:
         self.code.rules.append(rule)
         self.code.lines.append(line)
 
-    def decode(self, ops: Iterable[Any]) -> None:
+    def decode(self, ops: Iterable[ir.OpView]) -> None:
         for view in ops:
             op = Op(self, view)
             if op.name not in HANDLERS:
@@ -115,7 +115,7 @@ class Decoder:
             if step := HANDLERS[op.name](op):
                 self.add(step, op.line, op.rule)
 
-    def dtype(self, mlir_type: Any) -> np.dtype[Any] | None:
+    def dtype(self, mlir_type: ir.Type) -> NumpyType | None:
         text = str(getattr(mlir_type, "element_type", mlir_type))
         if text == "index":
             return self.index
@@ -127,7 +127,7 @@ class Decoder:
 class Op:
     """One op, as its handler sees it. Operands and results are register numbers."""
 
-    def __init__(self, decoder: Decoder, view: Any) -> None:
+    def __init__(self, decoder: Decoder, view: ir.OpView) -> None:
         self.decoder = decoder
         self.view = view
         self.name: str = view.operation.name
@@ -164,17 +164,17 @@ class Op:
         return self.results[0]
 
     @property
-    def result_type(self) -> Any:
+    def result_type(self) -> ir.Type:
         return self.view.operation.results[0].type
 
     @property
     def is_used(self) -> bool:
         return any(len(list(result.uses)) for result in self.view.operation.results)
 
-    def operand_type(self, position: int) -> Any:
+    def operand_type(self, position: int) -> ir.Type:
         return self._values[position].type
 
-    def dtype(self, mlir_type: Any = None) -> np.dtype[Any]:
+    def dtype(self, mlir_type: ir.Type | None = None) -> NumpyType:
         """The element type of `mlir_type`, or of the result."""
         mlir_type = self.result_type if mlir_type is None else mlir_type
         dtype = self.decoder.dtype(mlir_type)
@@ -182,7 +182,7 @@ class Op:
             raise self.unsupported(f"the type {mlir_type} in {self.name}")
         return dtype
 
-    def length(self, mlir_type: Any = None) -> int | None:
+    def length(self, mlir_type: ir.Type | None = None) -> int | None:
         """The length of a vector type, or of the result; None for a scalar."""
         mlir_type = self.result_type if mlir_type is None else mlir_type
         if not isinstance(mlir_type, ir.VectorType):
@@ -191,7 +191,7 @@ class Op:
             raise self.unsupported(f"{mlir_type}, a vector that is not 1-D")
         return int(mlir_type.shape[0])
 
-    def operand(self, name: str, default: Any = None) -> int:
+    def operand(self, name: str, default: Value = None) -> int:
         """The operand that the dialect calls `name`. If absent, a register holding `default`."""
         value = getattr(self.view, name, None)
         if value is None:
@@ -205,7 +205,7 @@ class Op:
     def has(self, attribute: str) -> bool:
         return attribute in self.view.operation.attributes
 
-    def attribute(self, name: str) -> Any:
+    def attribute(self, name: str) -> ir.Attribute:
         return self.view.operation.attributes[name]
 
     def word(self, name: str, default: str = "") -> str:
@@ -231,10 +231,10 @@ class Op:
     def unsupported(self, what: str) -> KernelError:
         return KernelError(f"the simulator does not know {what}", self.line)
 
-    def is_constant(self, value: Any) -> None:
+    def is_constant(self, value: Value) -> None:
         self.decoder.code.registers[self.result] = value
 
-    def computes(self, function: Callable[..., Any], operands: list[int] | None = None) -> Step:
+    def computes(self, function: Callable[..., Value], operands: list[int] | None = None) -> Step:
         """The step of an op whose one result is `function` of its operands."""
         out, operands = self.result, self.operands if operands is None else operands
         if len(operands) == 1:
@@ -256,7 +256,7 @@ class Op:
 
         return step
 
-    def moves(self, function: Callable[..., Any]) -> Step:
+    def moves(self, function: Callable[..., Value]) -> Step:
         """As `computes`, for an op that only renames registers, and so may see a pending wgmma."""
         return self.computes(accumulators.moving(function) if self.carries_pending else function)
 

@@ -219,17 +219,23 @@ class Strand:
             self.narrow((key == distinct).nonzero()[0]).wake()
         return GONE
 
+    def gathering(self) -> list[Strand]:
+        """The strands of this block that wait for other lanes."""
+        queues = self.queues
+        return [s for s in queues.blocked if s.block is self.block and s in queues.gathering]
+
     def gather(self, pc: int, needed: NDArray, what: str) -> int | None:
         """Wait at step `pc` until the `needed` threads that still run are all in one strand."""
         absent = np.setdiff1d(needed[self.block.running[needed]], self.threads)
         if not len(absent):
             return None
-        gathering = self.queues.gathering
-        for other in self.queues.blocked:
-            if other.block is self.block and other.pc == pc and other in gathering:
-                if np.isin(other.threads, absent).any():
-                    return self._merge(other)
-        self.wait(gathering, lambda: f"at {what}, which {threads_text(absent)} must also reach")
+        for other in self.gathering():
+            if other.pc == pc and np.isin(other.threads, absent).any():
+                return self._merge(other)
+        self.wait(
+            self.queues.gathering,
+            lambda: f"at {what}, which {threads_text(absent)} must also reach",
+        )
         return RETRY
 
     def _merge(self, other: Strand) -> int:

@@ -180,6 +180,7 @@ class Clocks:
         self.actors, self.time, self.cluster = actors, time, cluster
         self.table = np.zeros((4, planes, actors.count), np.int32)
         self.row_of = np.zeros(actors.all_threads, np.int64)
+        self.has_fence_planes, self.has_fenced = planes > Plane.FENCED, False
         self.version = 0  # counts changes to what any thread knows
         self._remotes = [NOTHING] * len(self.table)
         self._members = np.bincount(self.row_of, minlength=len(self.table))
@@ -196,6 +197,10 @@ class Clocks:
                 self._teams.clear()
             self._teams[key] = Team(threads, self.actors)
         return self._teams[key]
+
+    def subteam(self, team: Team, lanes: NDArray | slice) -> Team:
+        threads = team.threads[lanes]
+        return team if len(threads) == team.size else self.team(threads)
 
     def blank(self) -> Clock:
         return Clock(np.zeros(self._own.shape, np.int32))

@@ -15,29 +15,25 @@ from functools import cached_property
 import numpy as np
 
 from nvdsl.sim.memory.actors import (
-    ACTOR,
-    TIME_SHIFT,
-    AccessSite,
     Actors,
     Kind,
     Ordering,
     Scope,
     Sites,
 )
-from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, Plane, Snapshot, Team, Time
+from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, Plane, Team, Time
 from nvdsl.sim.memory.conflicts import Access, Agent, Detector
 from nvdsl.sim.memory.diagnosis import AtomicsSeen, Diagnosis
 from nvdsl.sim.memory.findings import (
-    EarlyAccess,
-    EarlyEntry,
-    EarlyExit,
     Finding,
     OutOfRange,
     Unwritten,
 )
+from nvdsl.sim.memory.flags import Flags
+from nvdsl.sim.memory.lifetimes import Lifetimes
 from nvdsl.sim.memory.overlap import Overlap
 from nvdsl.sim.memory.shadow import WIDEST_CELL, Shadow
-from nvdsl.sim.memory.signals import Receiver, Signal, Signals, chained, lanes_by_node
+from nvdsl.sim.memory.signals import Signals
 from nvdsl.sim.memory.spaces import Allocation
 from nvdsl.sim.values import NDArray
 
@@ -84,17 +80,9 @@ class MemoryModel:
         self._clocks = Clocks(order.actors, planes, order.time, cluster)
         self._detector = Detector(self._clocks, order.sites, has_tma=order.has_tma)
         self._diagnosis = Diagnosis(self._clocks, self._detector, order.sites, order.atomics_seen)
-        self._receiver = Receiver(order.signals, self._clocks)
-        self._has_fenced = False
-        self._snapshot: tuple[Team, int, Snapshot] | None = None
-        # By rank: each actor's last access that the block must outlive, as its stamp and address.
-        self._outlives: dict[int, NDArray] = {}
-        self._exited: set[int] = set()
-        self.team = self._clocks.team
-
-    def subteam(self, team: Team, lanes: NDArray | slice) -> Team:
-        threads = team.threads[lanes]
-        return team if len(threads) == team.size else self.team(threads)
+        self._flags = Flags(self._clocks, order.signals)
+        self.lifetimes = Lifetimes(self._clocks, self._diagnosis, order.overlap)
+        self.team, self.subteam = self._clocks.team, self._clocks.subteam
 
     def agent_of_lanes(self, agent: Agent, lanes: NDArray) -> Agent:
         if agent.is_async:
@@ -112,7 +100,7 @@ class MemoryModel:
             return OutOfRange(memory, low if low < memory.first else high - 1, access.site)
         finding: Finding | None = None
         if isinstance(memory, Allocation):
-            if early := self._too_early(access, memory, low, high):
+            if early := self.lifetimes.too_early(access, memory, low, high):
                 return early
             finding = self._unwritten(access, memory, low, high)
             if memory.cell is None:
@@ -120,7 +108,7 @@ class MemoryModel:
                     return finding
                 memory.watch()
         elif memory.rank is not None and memory.rank != access.agent.team.rank:
-            if lifetime := self.reach(access.agent, access.site, memory.rank, low):
+            if lifetime := self.lifetimes.reach(access.agent, access.site, memory.rank, low):
                 return lifetime
         for part, shadow in self._by_shadow(access, low, high):
             found = self._visit(part, shadow)
@@ -133,10 +121,7 @@ class MemoryModel:
         """False if a read between these addresses can break no rule, and matters to no other."""
         if memory.cell is not None or not memory.is_all_written(low, high):
             return True
-        overlap = self._order.overlap
-        if overlap is None or self.follows_previous_kernel(agent.team):
-            return False
-        return overlap.writes_any_of(memory) or not overlap.is_constant(low, high)
+        return self.lifetimes.may_be_early(agent.team, memory, low, high)
 
     def _by_shadow(self, access: Access, low: int, high: int) -> Iterator[tuple[Access, Shadow]]:
         memory, number = access.memory, access.memory.shadow_number(low)
@@ -158,7 +143,8 @@ class MemoryModel:
         if conflicts := self._detector.visit(access, shadow, cells, written):
             return self._diagnosis.race(access, shadow, conflicts)
         if site.ordering and not access.agent.is_async and self._order.has_observers:
-            self._communicate(access, site.ordering, shadow, cells[0])
+            self._order.atomics_seen.note(self._clocks, access)
+            self._flags.communicate(access, site.ordering, shadow, cells[0])
         if (
             access.memory.rank is None
             or access.changes
@@ -183,49 +169,6 @@ class MemoryModel:
             return Unwritten(memory, found[1], self._diagnosis.event_of(access, found[0]))
         return None
 
-    # Atomics
-
-    def _communicate(
-        self, access: Access, ordering: Ordering, shadow: Shadow, cells: NDArray
-    ) -> None:
-        """Pass on what an atomic write releases, and give an atomic read what its value carries."""
-        site, team = access.site, access.agent.team
-        self._order.atomics_seen.note(self._clocks, access)
-        self.time.tick()
-        publishes = site.writes and (ordering.releases or self._has_fenced)
-        if shadow.signals is None:
-            if not publishes:
-                return
-            shadow.signals = np.zeros(len(shadow.writes), np.int64)
-        signals, nodes = self._order.signals, shadow.signals.take(cells)
-        if not site.reads:
-            for lane in nodes.nonzero()[0].tolist():
-                if not signals.is_only_by(nodes[lane], self._clocks.cluster, team.threads[lane]):
-                    nodes[lane] = 0
-            shadow.signals[cells] = nodes
-        if publishes:
-            first, cluster = signals.next_node, self._clocks.cluster
-            nodes = chained(cells, nodes, first) if site.reads else nodes
-            snapshot = self._snapshot_of(team, is_timeless=not ordering.releases)
-            signals.add(
-                Signal(first, nodes, cluster, team.rank, team.threads, site, ordering, snapshot)
-            )
-            shadow.signals[cells] = first + np.arange(team.size)
-        if site.observes and (ordering.acquires or self._order.has_fences):
-            for node, lanes in lanes_by_node(nodes):
-                self._receive(self.subteam(team, lanes), node, ordering)
-
-    def _snapshot_of(self, team: Team, *, is_timeless: bool) -> Snapshot:
-        """A relaxed write publishes only what is fenced, so a run of them can share a snapshot."""
-        state = team, self._clocks.version
-        if not is_timeless or self._snapshot is None or self._snapshot[:2] != state:
-            self._snapshot = *state, Snapshot(self._clocks, team)
-        return self._snapshot[2]
-
-    def _receive(self, team: Team, node: int, ordering: Ordering) -> None:
-        for scope, clock in self._receiver.carried(node, team.rank, ordering.scope):
-            self._clocks.acquire(team, clock if ordering.acquires else clock.observed(scope))
-
     # Fences
 
     def fence(self, team: Team, ordering: Ordering) -> None:
@@ -235,7 +178,7 @@ class MemoryModel:
             self._clocks.promote(team, Plane.OBSERVED + scope, Plane.EXECUTED)
         for scope in scopes if ordering.releases else ():
             self._clocks.promote(team, Plane.VISIBLE, Plane.FENCED + scope)
-            self._has_fenced = True
+            self._clocks.has_fenced = True
 
     def fence_proxy(self, team: Team, spaces: Collection[Space]) -> None:
         promote, has_peers = self._clocks.promote, self.actors.blocks > 1
@@ -278,7 +221,7 @@ class MemoryModel:
         scope = Scope.BLOCK if arrivals.rank == team.rank else Scope.CLUSTER
         if ordering.releases and ordering.scope >= scope:
             published = clocks.union(team)
-        elif self._has_fenced:
+        elif self._clocks.has_fenced:
             published = clocks.union(team).fenced(scope)
         else:
             return
@@ -338,70 +281,6 @@ class MemoryModel:
     def any_precedes(self, arrivals: Arrivals, actors: slice, time: int) -> bool:
         """Whether the arrivals come after what one of the `actors` did at `time`."""
         return bool(arrivals.near.local[Plane.EXECUTED, actors].max() >= time)
-
-    # The lifetimes of blocks and kernels
-
-    def reach(self, agent: Agent, site: AccessSite, rank: int, address: int) -> Finding | None:
-        """Another block uses the shared memory of block `rank`, which must be running."""
-        team = agent.team
-        if ("start", rank) not in team.follows:
-            first = self.actors.first(Kind.THREAD, rank)
-            threads = slice(first, first + self.actors.threads)
-            rows = self._clocks.table[self._clocks.rows(team), Plane.EXECUTED, threads]
-            if not rows.any(axis=1).all():
-                return EarlyEntry(rank, address, site)
-            team.follows.add(("start", rank))
-        return self.must_outlive(rank, agent.actors, site, address)
-
-    def must_outlive(
-        self, rank: int, actors: int | NDArray, site: AccessSite, address: int
-    ) -> EarlyExit | None:
-        """The actors use the shared memory of block `rank`, and are not its threads."""
-        stamps = actors | (self.time.now << TIME_SHIFT | site.bits)
-        if rank in self._exited:
-            return EarlyExit(rank, address, self._diagnosis.event(int(np.min(stamps))))
-        if rank not in self._outlives:
-            self._outlives[rank] = np.zeros((2, self.actors.count), np.int64)
-        uses = self._outlives[rank]
-        uses[0, actors], uses[1, actors] = stamps, address
-        return None
-
-    def exit(self, rank: int) -> EarlyExit | None:
-        """The last thread of a block has ended."""
-        self._exited.add(rank)
-        if rank not in self._outlives:
-            return None
-        stamps, addresses = self._outlives[rank]
-        block = self.team(np.arange(self.actors.threads) + self.actors.first(Kind.THREAD, rank))
-        late = stamps >> TIME_SHIFT > self._clocks.union(block).local[Plane.EXECUTED]
-        if not late.any():
-            return None
-        actor = int(stamps[late].min()) & ACTOR
-        return EarlyExit(rank, int(addresses[actor]), self._diagnosis.event(int(stamps[actor])))
-
-    def wait_for_previous_kernel(self, team: Team) -> None:
-        self.wait_for(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1)
-
-    def follows_previous_kernel(self, team: Team) -> bool:
-        if Kind.PREVIOUS_KERNEL not in team.follows:
-            if not self.comes_after(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1).all():
-                return False
-            team.follows.add(Kind.PREVIOUS_KERNEL)
-        return True
-
-    def _too_early(
-        self, access: Access, memory: Allocation, low: int, high: int
-    ) -> EarlyAccess | None:
-        overlap, team = self._order.overlap, access.agent.team
-        if overlap is None or self.follows_previous_kernel(team):
-            return None
-        early = ~self.comes_after(team, self.actors.first(Kind.PREVIOUS_KERNEL), 1)
-        lanes = np.broadcast_to(early, access.addresses.shape).nonzero()[0]
-        is_constant = overlap.is_constant(low, high) and not access.site.writes
-        writer = overlap.writer(memory, access.addresses[lanes], access.size)
-        if is_constant and writer is None:
-            return None
-        return EarlyAccess(memory, self._diagnosis.event_of(access, lanes[0]), is_constant, writer)
 
     def dismantle(self) -> None:
         for part in (self._clocks, self):

@@ -5,26 +5,37 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from nvdsl.core.errors import KernelError
 from nvdsl.sim.machine.accumulators import data_of, moving
-from nvdsl.sim.machine.decode import Op, Step, handles
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import absorbing, selecting
 from nvdsl.sim.ops.bounds import gives_position, narrowed_position
-from nvdsl.sim.values import RAW, Pending, Ref, alike, reinterpret, uniform, varies
+from nvdsl.sim.values import (
+    RAW,
+    NumpyType,
+    Pending,
+    Ref,
+    Registers,
+    Value,
+    alike,
+    reinterpret,
+    uniform,
+    varies,
+)
 
-Function = Callable[..., Any]
+Function = Callable[..., Value]
 
 
-def unsigned(value: Any) -> Any:
+def unsigned(value: Value) -> Value:
     return value.astype(RAW[value.dtype.itemsize])
 
 
-def _signed(value: Any) -> Any:
+def _signed(value: Value) -> Value:
     """An i1 that is set counts as -1."""
     return -value.astype(np.int8) if value.dtype.kind == "b" else value
 
@@ -40,7 +51,7 @@ def _on_signed(function: Function) -> Function:
 def _with_zero_signs(function: Function, combine_bits: Function) -> Function:
     """NumPy leaves open which of 0.0 and -0.0 is the greater."""
 
-    def choose(a: Any, b: Any) -> Any:
+    def choose(a: Value, b: Value) -> Value:
         result, ties = function(a, b), a == b
         if not np.count_nonzero(ties):
             return result
@@ -101,7 +112,7 @@ def _binary(op: Op) -> Step:
 def _division(op: Op) -> Step:
     function, line = _DIVISIONS[op.name.removeprefix("arith.")], op.line
 
-    def divide(a: Any, b: Any) -> Any:
+    def divide(a: Value, b: Value) -> Value:
         if not (b.all() if varies(b) else b):
             raise KernelError("an integer is divided by zero", line)
         return uniform(function(a, b))
@@ -123,7 +134,7 @@ def _extended(op: Op) -> Step:
     bits = 8 * dtype.itemsize
     wide = object if bits == 64 else np.int64
 
-    def step(strand: Any, r: list[Any]) -> None:
+    def step(strand: Strand, r: Registers) -> None:
         exact = combine(*(np.asarray(read(r[x])).astype(wide) for x in (a, b)))
         r[low] = combine(r[a], r[b])
         r[high] = np.asarray(exact >> bits & 2**bits - 1, np.uint64).astype(high_dtype)[()]
@@ -131,7 +142,7 @@ def _extended(op: Op) -> Step:
     return step
 
 
-def parse_numbers(text: str, dtype: np.dtype[Any]) -> Any:
+def parse_numbers(text: str, dtype: NumpyType) -> Value:
     """The elements of a printed attribute such as `1.5 : f32` or `dense<[1, 2]> : ...`."""
     body = text.split(" : ")[0].removeprefix("dense<").removesuffix(">")
     if body.startswith('"0x'):
@@ -194,7 +205,7 @@ def _compare_floats(op: Op) -> Step:
     return op.computes(lambda a, b: ~opposite(a, b))
 
 
-def _select(condition: Any, a: Any, b: Any) -> Any:
+def _select(condition: Value, a: Value, b: Value) -> Value:
     if not varies(condition):
         return a if condition else b
     if isinstance(a, tuple):
@@ -212,7 +223,7 @@ def _select_op(op: Op) -> Step:
     return op.computes(_select)
 
 
-def _narrow_float(value: Any, dtype: np.dtype[Any]) -> Any:
+def _narrow_float(value: Value, dtype: NumpyType) -> Value:
     if dtype.itemsize == 1:  # Hopper's only conversion to FP8 saturates
         largest = value.dtype.type(ml_dtypes.finfo(dtype).max)
         value = np.maximum(np.minimum(value, largest), -largest)
@@ -224,7 +235,7 @@ def _narrow_float(value: Any, dtype: np.dtype[Any]) -> Any:
     return value.astype(dtype)
 
 
-def _float_to_integer(value: Any, dtype: np.dtype[Any]) -> Any:
+def _float_to_integer(value: Value, dtype: NumpyType) -> Value:
     """Saturates, and takes NaN to 0, as `cvt` does."""
     limits, wide = np.iinfo(dtype), np.nan_to_num(value.astype(np.float64))
     inside = np.maximum(wide, limits.min).astype(dtype)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from nvdsl.core import simulations
-from nvdsl.sim.machine.decode import Handler, Op, Step, handles
+from nvdsl.sim.machine.decode import Handler, Op, handles
+from nvdsl.sim.machine.strand import Step
 from nvdsl.sim.ops.user_asm import simulated
 
 ASM_HANDLERS: dict[str, Handler] = {}

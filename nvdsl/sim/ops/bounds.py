@@ -8,10 +8,10 @@ import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
 from nvdsl.emit.bounds import EXTENT
-from nvdsl.sim.machine.decode import Op, Registers, Step
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import Cause, make_undefined
-from nvdsl.sim.values import RAW, Ref, Value
+from nvdsl.sim.values import RAW, Ref, Registers, Value
 
 
 def _checked(

@@ -5,19 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
+from mlir import ir
 
 from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.emit.context import SIMULATED, nested_ops
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Region, Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Region, Step, Strand
 from nvdsl.sim.machine.undefined import Rule, copying, using
 from nvdsl.sim.machine.waiting import GONE, PAUSE
 from nvdsl.sim.ops.arith import unsigned
-from nvdsl.sim.values import Value, spread
+from nvdsl.sim.values import Registers, Value, spread
 
 # Iterations of a `while` loop in which nothing in the launch changes, before it counts as endless.
 _POLLING_ITERATIONS = 1 << 12
@@ -136,16 +136,16 @@ def _for(op: Op) -> None:
         _copy(op, op.results, carried)
 
 
-def _polls(op: Any) -> bool:
+def _polls(op: ir.Operation) -> bool:
     """Whether an op may be watching for what another thread does."""
     if op.name == "llvm.load":
         return "volatile_" in op.attributes or "ordering" in op.attributes
     return any(word in op.name for word in ("atomic", "cmpxchg", "mbarrier", "nanosleep"))
 
 
-def _remembers(op: Any) -> bool:
+def _remembers(op: ir.Operation) -> bool:
     """Whether an op can make one iteration differ from the last, though no memory changes."""
-    return op.name.endswith(".store") or "clock" in op.name or "timer" in op.name
+    return any(word in op.name for word in (".store", "clock", "timer", "inline_asm"))
 
 
 def _same(a: Value, b: Value) -> bool:
@@ -201,7 +201,7 @@ def _exit(op: Op) -> Step:
         if not block.live:
             if block.has_waited_for_previous_kernel and not block.allows_next_kernel_early:
                 strand.grid.separates_neighbours = True
-            access.check(strand, strand.model.exit(block.rank))
+            access.check(strand, strand.model.lifetimes.exit(block.rank))
         return GONE
 
     return step
@@ -224,7 +224,7 @@ def _assert(op: Op) -> Step:
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(hh|h|ll|l|z)?([a-zA-Z%])")
 
 
-def _format(text: str, values: list[Any]) -> str:
+def _format(text: str, values: list[Value]) -> str:
     remaining = iter(values)
 
     def convert(match: re.Match[str]) -> str:

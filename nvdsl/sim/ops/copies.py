@@ -6,13 +6,13 @@ import numpy as np
 
 from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import marks_of
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory.actors import Kind, Ordering, Scope
 from nvdsl.sim.memory.conflicts import Agent
-from nvdsl.sim.values import spread, uniform, varies
+from nvdsl.sim.values import Registers, spread, uniform, varies
 
 
 @handles("nvvm.cp.async.shared.global")

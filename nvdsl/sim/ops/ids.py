@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl.core.residency import MULTIPROCESSORS
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.grid import unravel
-from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.values import Value, uniform
+from nvdsl.sim.machine.strand import Step, Strand
+from nvdsl.sim.values import Registers, Value, uniform
 
 Query = Callable[[Strand], Value]
 _SREG = "nvvm.read.ptx.sreg."

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import numpy as np
+from mlir import ir
 from mlir.dialects import llvm
 
 from nvdsl.core.errors import MemoryAccessError
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.ops.arith import BINARY, unsigned
 from nvdsl.sim.ops.orderings import llvm_ordering
-from nvdsl.sim.values import element, uniform
+from nvdsl.sim.values import Registers, Value, element, uniform
 
 _DYNAMIC_INDEX = -(2**31)
 
 
-def _filled(op: Op, mlir_type: Any, byte: int) -> Any:
+def _filled(op: Op, mlir_type: ir.Type, byte: int) -> Value:
     if str(mlir_type).startswith("!llvm.struct"):
         return tuple(_filled(op, member, byte) for member in llvm.StructType(mlir_type).body)
     dtype, length = op.dtype(mlir_type), op.length(mlir_type)
@@ -39,7 +39,7 @@ def _undefined(op: Op) -> None:
 def _extract_value(op: Op) -> Step:
     path = op.numbers("position")
 
-    def extract(struct: Any) -> Any:
+    def extract(struct: Value) -> Value:
         for position in path:
             struct = struct[position]
         return struct
@@ -47,7 +47,7 @@ def _extract_value(op: Op) -> Step:
     return op.computes(extract)
 
 
-def _with_member(struct: tuple[Any, ...], path: list[int], value: Any) -> tuple[Any, ...]:
+def _with_member(struct: tuple[Value, ...], path: list[int], value: Value) -> tuple[Value, ...]:
     position, *rest = path
     member = _with_member(struct[position], rest, value) if rest else value
     return (*struct[:position], member, *struct[position + 1 :])
@@ -90,7 +90,7 @@ def _is_atomic(op: Op) -> bool:
     return op.has("volatile_") or op.has("ordering") and op.attribute("ordering").value != 0
 
 
-def _alignment(op: Op, mlir_type: Any) -> int:
+def _alignment(op: Op, mlir_type: ir.Type) -> int:
     size = op.dtype(mlir_type).itemsize * (op.length(mlir_type) or 1)
     return int(op.attribute("alignment").value) if op.has("alignment") else min(size & -size, 16)
 
@@ -170,7 +170,7 @@ def _compare_and_swap(op: Op) -> Step:
     (pointer, expected, value), out = op.operands, op.result
     site = op.site("atomically updates", llvm_ordering(op, "success_ordering"))
 
-    def swap(old: Any, wanted: Any, new: Any) -> Any:
+    def swap(old: Value, wanted: Value, new: Value) -> Value:
         return np.where(old == wanted, new, old)
 
     def step(strand: Strand, r: Registers) -> None:

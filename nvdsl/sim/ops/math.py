@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
-from nvdsl.sim.machine.decode import Op, Step, handles
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step
 from nvdsl.sim.ops.arith import unsigned
+from nvdsl.sim.values import Value
 
 
-def _each(function: Callable[..., Any], dtype: type) -> Callable[..., Any]:
+def _each(function: Callable[..., Value], dtype: type) -> Callable[..., Value]:
     return np.vectorize(function, otypes=[dtype])
 
 
@@ -24,13 +25,13 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return a * b + c
 
 
-def fma(a: Any, b: Any, c: Any) -> Any:
+def fma(a: Value, b: Value, c: Value) -> Value:
     if c.dtype.itemsize == 8:
         return _each(_exact_fma, np.float64)(a, b, c)[()]
     return (a.astype(np.float64) * b + c).astype(c.dtype)
 
 
-_FLOAT: dict[str, Callable[..., Any]] = {
+_FLOAT: dict[str, Callable[..., Value]] = {
     **{
         name: getattr(np, name)
         for name in (
@@ -48,7 +49,7 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "roundeven": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
-_INTEGER: dict[str, Callable[..., Any]] = {
+_INTEGER: dict[str, Callable[..., Value]] = {
     "absi": np.abs,
     "ctlz": lambda x: 8 * x.itemsize - _each(lambda n: int(n).bit_length(), int)(unsigned(x)),
     "ctpop": lambda x: np.bitwise_count(unsigned(x)),

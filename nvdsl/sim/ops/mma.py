@@ -8,23 +8,22 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from nvdsl.core.errors import KernelError
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.ops.warp import collective
 from nvdsl.sim.ops.wgmma import as_floats
-from nvdsl.sim.values import NDArray, as_bytes, spread
+from nvdsl.sim.values import NDArray, Registers, as_bytes, spread
 
 _LANE = np.arange(32)[:, None]
 _GROUP, _IN_GROUP = _LANE >> 2, _LANE % 4
 _BITS = {"f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "s8": 8, "u8": 8, "s4": 4, "u4": 4, "b1": 1}
 
 # For each lane and each of its elements: which of the warp's products, the row and the column.
-Places = tuple[Any, Any, Any]
+Places = tuple[int | NDArray, NDArray, NDArray]
 
 
 @cache

@@ -1,4 +1,4 @@
-"""`st.async`: a store to a peer's shared memory that counts towards one of its mbarriers."""
+"""A peer's shared memory: its addresses, and `st.async`, which signals one of its mbarriers."""
 
 from __future__ import annotations
 
@@ -6,16 +6,28 @@ import numpy as np
 
 from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory.actors import Ordering, Scope
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import RANK_SHIFT
 from nvdsl.sim.ops.asm import handles_asm
-from nvdsl.sim.values import as_bytes
+from nvdsl.sim.values import Registers, as_bytes, uniform
 
 _COMPLETION = Ordering(Scope.CLUSTER, releases=True)
+
+
+@handles("nvvm.mapa")
+def _map_address(op: Op) -> Step:
+    (pointer, rank), out = op.operands, op.result
+
+    def step(strand: Strand, r: Registers) -> None:
+        # A rank outside the cluster is a fault only in the lanes that use the address.
+        window = np.where((r[rank] < 0) | (r[rank] > 126), 127, r[rank]).astype(np.int64) + 1
+        r[out] = uniform(r[pointer] & (1 << RANK_SHIFT) - 1 | window[()] << RANK_SHIFT)
+
+    return step
 
 
 @handles_asm("st.async")

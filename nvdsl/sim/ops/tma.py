@@ -15,9 +15,9 @@ from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.core.program import TensorMap
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
+from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.mbarrier import Mbarrier
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory import atomics
 from nvdsl.sim.memory.actors import AccessSite, Kind, Ordering, Scope
@@ -25,7 +25,7 @@ from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE, RANK_SHIFT
 from nvdsl.sim.memory.swizzle import box_pieces
 from nvdsl.sim.ops.im2col import Column
-from nvdsl.sim.values import RAW, NDArray
+from nvdsl.sim.values import RAW, NDArray, Registers
 
 _REDUCTIONS: dict[str, Callable[[NDArray, NDArray], NDArray]] = {
     "add": np.add,  # unlike an atomic sum, it keeps subnormals
@@ -158,7 +158,9 @@ def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
             for mbarrier in mbarriers:
                 rank, agent = mbarrier.rank, Agent(team, mbarrier.actor, is_async=True)
                 access.write(strand, agent, site, strand.cluster.blocks[rank].shared, pieces, data)
-                access.check(strand, model.must_outlive(rank, mbarrier.actor, site, address))
+                access.check(
+                    strand, model.lifetimes.must_outlive(rank, mbarrier.actor, site, address)
+                )
                 model.release_by_copy(team, mbarrier.phase.released)
                 mbarrier.deliver(data.size, site)
         return None
@@ -236,7 +238,9 @@ def _start_store(
     """Read a store's source. Return the agent that writes its target, and the bytes."""
     block, team, thread = strand.block, strand.team_of(lane), int(strand.threads[lane])
     reader = Agent(team, block.first_actor(Kind.STORE_READ) + thread, is_async=True)
-    access.check(strand, strand.model.must_outlive(block.rank, reader.actors, site, int(pieces[0])))
+    access.check(
+        strand, strand.model.lifetimes.must_outlive(block.rank, reader.actors, site, int(pieces[0]))
+    )
     block.store_groups.setdefault(thread, [])
     data = access.read(strand, reader, site, block.shared, pieces, PIECE)
     return Agent(team, block.first_actor(Kind.STORE_WRITE) + thread, is_async=True), data

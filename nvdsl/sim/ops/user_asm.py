@@ -11,9 +11,9 @@ from nvdsl.core import dtypes, simulations
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import KernelError
 from nvdsl.core.simulations import Simulation
-from nvdsl.sim.machine.decode import Op, Registers, Step
-from nvdsl.sim.machine.strand import Strand
-from nvdsl.sim.values import NDArray, spread
+from nvdsl.sim.machine.decode import Op
+from nvdsl.sim.machine.strand import Step, Strand
+from nvdsl.sim.values import NDArray, Registers, spread
 
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.ALL}
 

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
 from nvdsl.sim.machine.accumulators import moving
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.values import NDArray, element, reinterpret, spread, stack
+from nvdsl.sim.values import (
+    NDArray,
+    Registers,
+    Value,
+    element,
+    reinterpret,
+    spread,
+    stack,
+)
 
 
-def _lanes(value: Any) -> int:
+def _lanes(value: Value) -> int:
     return int(value.shape[-1]) if value.ndim else 1
 
 
-def _with_rows(vector: NDArray, rows: Any, value: Any) -> NDArray:
+def _with_rows(vector: NDArray, rows: Value, value: Value) -> NDArray:
     changed = np.repeat(vector, max(_lanes(value) // _lanes(vector), 1), axis=1)
     changed[rows] = value
     return changed
@@ -36,11 +43,11 @@ def _step(op: Op) -> None:
     op.is_constant(np.arange(op.length() or 1, dtype=op.dtype())[:, None])
 
 
-def _position_mask(op: Op) -> Any:
+def _position_mask(op: Op) -> Value:
     """A function from a run-time position to a `[length, lanes]` mask."""
     length, line = op.length(op.operand_type(len(op.operands) - 2)) or 1, op.line
 
-    def mask(position: Any) -> NDArray:
+    def mask(position: Value) -> NDArray:
         chosen = np.arange(length)[:, None] == position
         if not chosen.any(axis=0).all():
             raise MemoryAccessError(f"an index is outside a vector of {length} elements", line)
@@ -56,7 +63,7 @@ def _extract(op: Op) -> Step:
         return op.moves(lambda vector: element(vector, position))
     mask = _position_mask(op)
 
-    def pick(vector: NDArray, position: Any) -> Any:
+    def pick(vector: NDArray, position: Value) -> Value:
         lanes = max(_lanes(vector), _lanes(position))
         return element(spread(vector, lanes).T[spread(mask(position), lanes).T][None], 0)
 
@@ -132,7 +139,7 @@ def _reduction(op: Op) -> Step:
     kind = op.word("kind")
     combine = BINARY[kind if kind in BINARY else kind + ("i" if op.dtype().kind in "ib" else "f")]
 
-    def total(vector: NDArray, *start: Any) -> Any:
+    def total(vector: NDArray, *start: Value) -> Value:
         return reduce(combine, [*start, *(element(vector, row) for row in range(len(vector)))])
 
     return op.computes(total)

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from nvdsl.core.errors import KernelError
+from nvdsl.core.errors import KernelError, SourceLine
 from nvdsl.sim import access
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import Cause, make_undefined, marks_of, set_marks, using
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import JUNK
 from nvdsl.sim.ops.arith import BINARY
-from nvdsl.sim.values import NDArray, spread, stack, uniform, varies
+from nvdsl.sim.values import NDArray, Registers, Value, spread, stack, uniform, varies
 
 
 def collective(op: Op, what: str, action: Step, mask: int | None = None) -> Step:
@@ -25,25 +24,61 @@ def collective(op: Op, what: str, action: Step, mask: int | None = None) -> Step
 
     def step(strand: Strand, r: Registers) -> int | None:
         if not strand.has_whole_warps:
-            members = spread(-1 if mask is None else r[mask], strand.size).astype(np.int64)
-            named = (members[:, None] >> np.arange(32) & 1).astype(bool)
-            needed = np.unique(((strand.warps << 5)[:, None] + np.arange(32))[named])
-            if signal := strand.gather(pc, needed[needed < strand.block.size], what):
+            needed = _members(strand, -1 if mask is None else r[mask])
+            if signal := strand.gather(pc, needed, what):
                 return signal
         return action(strand, r)
 
     return step
 
 
+def _members(strand: Strand, mask: Value) -> NDArray:
+    """The threads that the lanes' masks name."""
+    named = (spread(mask, strand.size).astype(np.int64)[:, None] >> np.arange(32) & 1).astype(bool)
+    members = np.unique(((strand.warps << 5)[:, None] + np.arange(32))[named])
+    return members[members < strand.block.size]
+
+
 @handles("nvvm.bar.warp.sync")
 def _sync_warp(op: Op) -> Step:
+    """It is not aligned, so lanes may meet at different instructions."""
+    (mask,), pc, masks = op.operands, op.decoder.next_step, op.decoder.code.warp_barrier_masks
+    masks[pc] = mask
+
+    def partners(strand: Strand) -> list[Strand]:
+        """The strands at other warp barriers, if with them no lane is missing."""
+        found = [
+            other
+            for other in strand.gathering()
+            if other.pc != pc and other.pc in masks and np.isin(other.warps, strand.warps).any()
+        ]
+        present = np.concatenate([each.threads for each in (strand, *found)])
+        for each in (strand, *found):
+            needed = _members(each, each.registers[mask if each is strand else masks[each.pc]])
+            if not np.isin(needed[strand.block.running[needed]], present).all():
+                return []
+        return found
+
     def action(strand: Strand, r: Registers) -> None:
         strand.model.sync_warps(strand.team)
 
-    return collective(op, "a warp barrier", action, op.operands[0])
+    at_this_one = collective(op, "a warp barrier", action, mask)
+
+    def step(strand: Strand, r: Registers) -> int | None:
+        if strand.has_whole_warps or not (others := partners(strand)):
+            return at_this_one(strand, r)
+        threads = np.sort(np.concatenate([each.team.threads for each in (strand, *others)]))
+        strand.model.sync_warps(strand.model.team(threads))
+        for other in others:
+            strand.queues.gathering.remove(other)
+            other.pc += 1
+            other.wake()
+        return None
+
+    return step
 
 
-def _from_lanes(strand: Strand, value: Any, sources: NDArray) -> Any:
+def _from_lanes(strand: Strand, value: Value, sources: NDArray) -> Value:
     """Each lane's copy of `value` in lane `sources` of its warp. An absent lane gives junk."""
     if not varies(value) or value.shape[-1] != strand.size:
         return value
@@ -83,7 +118,9 @@ def _moves_marks(op: Op, value: int, out: int) -> Callable[[Strand, NDArray], in
     return move
 
 
-def _source_lanes(kind: str, lane: NDArray, offset: Any, control: Any) -> tuple[NDArray, NDArray]:
+def _source_lanes(
+    kind: str, lane: NDArray, offset: Value, control: Value
+) -> tuple[NDArray, NDArray]:
     """The lane that `shfl.sync` reads, and whether that is in range."""
     offset, segment = offset & 31, control >> 8 & 31
     limit = lane & segment | control & 31 & ~segment
@@ -130,7 +167,7 @@ def _shuffle(op: Op) -> Step:
     return collective(op, "a shuffle", action, mask)
 
 
-def _ballot(strand: Strand, predicate: Any, mask: Any) -> NDArray:
+def _ballot(strand: Strand, predicate: Value, mask: Value) -> NDArray:
     bits = spread(predicate, strand.size).astype(np.int64) << (strand.threads & 31)
     return np.bincount(strand.warps, bits).astype(np.int64)[strand.warps] & mask  # type: ignore[no-any-return]
 
@@ -178,7 +215,9 @@ def _redux(op: Op) -> Step:
     return collective(op, "redux.sync", action, mask)
 
 
-def _matrix_rows(strand: Strand, pointer: Any, count: int, line: Any) -> tuple[Agent, NDArray]:
+def _matrix_rows(
+    strand: Strand, pointer: Value, count: int, line: SourceLine | None
+) -> tuple[Agent, NDArray]:
     """The lanes that give the address of a row of `count` 8x8 matrices, and the addresses."""
     if strand.size % 32:
         raise KernelError("ldmatrix and stmatrix need all 32 lanes of a warp", line)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,18 +17,28 @@ from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
 from nvdsl.sim.machine.accumulators import data_of, moving
-from nvdsl.sim.machine.decode import Op, Registers, Step, handles
-from nvdsl.sim.machine.strand import Strand
+from nvdsl.sim.machine.decode import Op, handles
+from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import using
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import PIECE
 from nvdsl.sim.memory.swizzle import operand_pieces
 from nvdsl.sim.ops.asm import asm_text, handles_asm
-from nvdsl.sim.ops.sync import whole_warpgroup
-from nvdsl.sim.values import RAW, NDArray, Pending, as_bytes, stack, uniform, varies
+from nvdsl.sim.ops.warpgroup import whole_warpgroup
+from nvdsl.sim.values import (
+    RAW,
+    NDArray,
+    Pending,
+    Registers,
+    Value,
+    as_bytes,
+    stack,
+    uniform,
+    varies,
+)
 
-_TYPES: dict[str, Any] = {
+_TYPES: dict[str, type] = {
     "f16": np.float16,
     "bf16": ml_dtypes.bfloat16,
     "tf32": np.float32,
@@ -85,7 +94,7 @@ class Multiply:
     site: AccessSite
 
     def _operand(
-        self, strand: Strand, descriptor: Any, extent: int, name: str, mn_major: bool
+        self, strand: Strand, descriptor: Value, extent: int, name: str, mn_major: bool
     ) -> NDArray:
         """`[extent, K]`"""
         descriptor = uniform(descriptor)
@@ -103,7 +112,9 @@ class Multiply:
         values = as_floats(data, name)
         return values.reshape(-1, extent).T if mn_major else values.reshape(extent, -1)
 
-    def issue(self, strand: Strand, accumulator: Any, a: Any, b: Any, accumulate: Any) -> Pending:
+    def issue(
+        self, strand: Strand, accumulator: Value, a: Value, b: Value, accumulate: Value
+    ) -> Pending:
         group = strand.warpgroup
         in_registers = a.ndim == 2
         if not group.fenced and (type(accumulator) is not Pending or in_registers):

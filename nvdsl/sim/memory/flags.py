@@ -1,0 +1,61 @@
+"""Flags and counters: the order that atomics carry from thread to thread."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nvdsl.sim.memory.actors import (
+    Ordering,
+)
+from nvdsl.sim.memory.clocks import Clocks, Snapshot, Team
+from nvdsl.sim.memory.conflicts import Access
+from nvdsl.sim.memory.shadow import Shadow
+from nvdsl.sim.memory.signals import Receiver, Signal, Signals, chained, lanes_by_node
+from nvdsl.sim.values import NDArray
+
+
+class Flags:
+    def __init__(self, clocks: Clocks, signals: Signals) -> None:
+        self._clocks, self._signals = clocks, signals
+        self._receiver = Receiver(signals, clocks)
+        self._snapshot: tuple[Team, int, Snapshot] | None = None
+
+    def communicate(
+        self, access: Access, ordering: Ordering, shadow: Shadow, cells: NDArray
+    ) -> None:
+        """Pass on what an atomic write releases, and give an atomic read what its value carries."""
+        site, team = access.site, access.agent.team
+        self._clocks.time.tick()
+        publishes = site.writes and (ordering.releases or self._clocks.has_fenced)
+        if shadow.signals is None:
+            if not publishes:
+                return
+            shadow.signals = np.zeros(len(shadow.writes), np.int64)
+        signals, nodes = self._signals, shadow.signals.take(cells)
+        if not site.reads:
+            for lane in nodes.nonzero()[0].tolist():
+                if not signals.is_only_by(nodes[lane], self._clocks.cluster, team.threads[lane]):
+                    nodes[lane] = 0
+            shadow.signals[cells] = nodes
+        if publishes:
+            first, cluster = signals.next_node, self._clocks.cluster
+            nodes = chained(cells, nodes, first) if site.reads else nodes
+            snapshot = self._snapshot_of(team, is_timeless=not ordering.releases)
+            signals.add(
+                Signal(first, nodes, cluster, team.rank, team.threads, site, ordering, snapshot)
+            )
+            shadow.signals[cells] = first + np.arange(team.size)
+        if site.observes and (ordering.acquires or self._clocks.has_fence_planes):
+            for node, lanes in lanes_by_node(nodes):
+                self._receive(self._clocks.subteam(team, lanes), node, ordering)
+
+    def _snapshot_of(self, team: Team, *, is_timeless: bool) -> Snapshot:
+        """A relaxed write publishes only what is fenced, so a run of them can share a snapshot."""
+        state = team, self._clocks.version
+        if not is_timeless or self._snapshot is None or self._snapshot[:2] != state:
+            self._snapshot = *state, Snapshot(self._clocks, team)
+        return self._snapshot[2]
+
+    def _receive(self, team: Team, node: int, ordering: Ordering) -> None:
+        for scope, clock in self._receiver.carried(node, team.rank, ordering.scope):
+            self._clocks.acquire(team, clock if ordering.acquires else clock.observed(scope))
