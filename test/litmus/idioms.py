@@ -1,4 +1,4 @@
-"""Idioms whose corrected forms rely on more than the manual's text"""
+"""Common idioms, some of which go beyond the manual"""
 
 import nvdsl as nv
 
@@ -176,3 +176,25 @@ def update_in_place(me, broken):
         nv.wait_stores(written=True)
     nv.sync_block()
     me.expect(me.data[me.id] == me.tick)
+
+
+@litmus(advice=r'scope="cluster"|nv\.fence_proxy\(')
+@one_kernel(blocks=2, threads=32, cluster=2)
+def send_as_hand_back(me, broken):
+    """A send tells a peer that the threads have read their inbox, with no proxy fence"""
+    inbox, full = nv.shared((32, 32), nv.i32), me.mbarrier()
+    inbox[me.id] = me.tick
+    nv.sync_cluster()
+    full.arrive(32 * 16, predicate=me.id == 0)
+    if me.block == 0:
+        # All in one bank, so that the loads are still queued at the send.
+        values = [inbox[(me.id + i) % 32, 0] for i in range(32)]
+        if not broken:
+            nv.fence_proxy("shared")
+        nv.PeerArray(inbox[me.id, :4], 1).send(nv.vector([0] * 4), full)
+        me.expect(sum(values) == 32 * me.tick)
+        full.try_wait(0, scope="cluster")
+    else:
+        full.try_wait(0, scope="cluster")
+        nv.PeerArray(inbox[me.id, :4], 0).send(nv.vector([0] * 4), full)
+    nv.sync_cluster()

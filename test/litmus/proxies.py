@@ -159,8 +159,8 @@ def read_then_tma_load(me, broken):
 @litmus(advice=FENCE)
 @one_kernel(threads=BOX + 32)
 def loader_fences_for_readers(me, broken):
-    """The same, with the proxy fence in the thread that refills"""
-    _refill(me, readers_fence=not broken, loader_fences=broken)
+    """The same, but corrected by a proxy fence in the thread that refills"""
+    _refill(me, readers_fence=False, loader_fences=not broken)
 
 
 @litmus(advice=FENCE)

@@ -1,0 +1,126 @@
+"""A small call for each kind of kernel that the library and the tile layer make.
+
+On a device of two multiprocessors, each goes round its pipeline and gives a block several tiles.
+"""
+
+import numpy as np
+from ml_dtypes import bfloat16, float8_e4m3fn
+
+import nvdsl as nv
+from nvdsl import kernels, tile
+from nvdsl.kernels import tiled
+
+FAMILIES = {}
+
+
+def family(call):
+    FAMILIES[call.__name__] = call
+    return call
+
+
+def small(*shape, dtype=bfloat16):
+    return np.random.default_rng(sum(shape)).integers(-2, 3, shape).astype(dtype)
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+@family
+def gemm():
+    return kernels.gemm(small(640, 448), small(448, 256))
+
+
+@family
+def gemm_of_few_rows():
+    return kernels.gemm(small(8, 2048), small(64, 2048).T)
+
+
+@family
+def gemm_in_f32():
+    return kernels.gemm(small(64, 192, dtype=np.float32), small(192, 64, dtype=np.float32))
+
+
+@family
+def scaled_gemm():
+    a, b = small(512, 896, dtype=float8_e4m3fn), small(256, 896, dtype=float8_e4m3fn)
+    return kernels.scaled_gemm(a, b.T, ones(512), ones(256))
+
+
+@family
+def grouped_gemm():
+    ends = np.array([130, 130, 500], np.int32)
+    return kernels.grouped_gemm(small(512, 448), small(3, 448, 128), ends)
+
+
+@family
+def attention():
+    q, k = small(1, 3, 384, 64), small(1, 3, 640, 64)
+    return kernels.attention(q, k, k)
+
+
+@family
+def conv2d():
+    return kernels.conv2d(small(2, 20, 20, 64), small(64, 3, 3, 64), padding=1)
+
+
+@family
+def softmax():
+    return kernels.softmax(small(3, 4096))
+
+
+@family
+def softmax_of_long_rows():
+    return kernels.softmax(small(2, 1 << 17))
+
+
+@family
+def rms_norm():
+    return kernels.rms_norm(small(3, 4096), ones(4096))
+
+
+@family
+def gemm_layernorm():
+    return kernels.gemm_layernorm(small(384, 448), small(448, 512), ones(512), ones(512))
+
+
+@family
+def tile_gemm_with_roles():
+    tiled.gemm(small(512, 320), small(320, 256), out := np.zeros((512, 256), bfloat16))
+    return out
+
+
+@family
+def tile_attention():
+    q, k = small(1, 1, 192, 64), small(1, 1, 384, 64)
+    tiled.attention(q, k, k, out := np.zeros_like(q))
+    return out
+
+
+@nv.jit
+def _plain_gemm(a, b, c):
+    @tile.kernel(grid=1)
+    def kernel():
+        a_tile, b_tile = tile.shared((64, 32), a.dtype), tile.shared((32, 64), b.dtype)
+        for m in nv.range(0, len(a), 64):
+            total = tile.fragment((64, 64))
+            for k in tile.pipelined(0, len(b), 32, num_stages=3):
+                tile.copy(a[m : m + 64, k : k + 32], a_tile)
+                tile.copy(b[k : k + 32, 0:64], b_tile)
+                total = tile.gemm(a_tile, b_tile, total)
+            tile.copy(total, c[m : m + 64, 0:64])
+
+    kernel()
+
+
+@family
+def tile_gemm_by_tma():
+    _plain_gemm(small(192, 224), small(224, 64), out := np.zeros((192, 64), bfloat16))
+    return out
+
+
+@family
+def tile_gemm_by_threads():
+    a, b = small(192, 226)[:, :224], small(224, 66)[:, :64]  # strides that TMA cannot take
+    _plain_gemm(a, b, out := np.zeros((192, 64), bfloat16))
+    return out
