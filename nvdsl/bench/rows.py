@@ -1,12 +1,13 @@
-"""Softmax and RMS norm against torch, quack and a copy; the fused layer norm against torch."""
+"""Softmax and RMS norm against torch, quack and a copy; the rest against torch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import cache
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from nvdsl import kernels
@@ -20,12 +21,17 @@ _CHECKED_ROWS = 64
 _TOLERANCES = {torch.bfloat16: 5e-3, torch.float32: 1e-6}
 
 
-def _normal(*shape: int, dtype: Any = torch.bfloat16) -> Any:
+def _normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 def _rows_case(
-    name: str, width: int, dtype: Any, ours: Any, theirs: Any, quack: Callable[..., object]
+    name: str,
+    width: int,
+    dtype: torch.dtype,
+    ours: Callable[..., Tensor],
+    theirs: Callable[..., Tensor],
+    quack: Callable[..., object],
 ) -> Case:
     # The driver's copy is much slower for sizes that are not round, which would flatter the rest.
     row_bytes = width * dtype.itemsize
@@ -50,7 +56,7 @@ def _rows_case(
     )
 
 
-def softmax_case(width: int, dtype: Any = torch.bfloat16) -> Case:
+def softmax_case(width: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     return _rows_case(
         "softmax",
         width,
@@ -61,7 +67,7 @@ def softmax_case(width: int, dtype: Any = torch.bfloat16) -> Case:
     )
 
 
-def rms_norm_case(width: int, dtype: Any = torch.bfloat16) -> Case:
+def rms_norm_case(width: int, dtype: torch.dtype = torch.bfloat16) -> Case:
     return _rows_case(
         "rms_norm",
         width,
@@ -73,7 +79,9 @@ def rms_norm_case(width: int, dtype: Any = torch.bfloat16) -> Case:
 
 
 def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
-    def two_kernels(a: Any, b: Any, weight: Any, bias: Any, out: Any = None) -> Any:
+    def two_kernels(
+        a: Tensor, b: Tensor, weight: Tensor, bias: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         return functional.layer_norm(a @ b, (n,), weight, bias)
 
     return Case(
@@ -94,7 +102,74 @@ def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
     )
 
 
+def _compiled_gradients(forward: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
+    """torch.compile's forward and backward passes, for the first `count` arguments."""
+    compiled = cache(lambda: torch.compile(forward, dynamic=False))
+
+    def both(x: Tensor, other: Tensor, grad: Tensor, out: Tensor) -> Tensor:
+        inputs = [each.detach().requires_grad_(i < count) for i, each in enumerate((x, other))]
+        return torch.autograd.grad(compiled()(*inputs), inputs[:count], grad)[0]
+
+    return both
+
+
+def _exact_gradient(
+    forward: Callable[..., Tensor], x: Tensor, other: Tensor, grad: Tensor
+) -> Tensor:
+    rows = x[:_CHECKED_ROWS].double().requires_grad_()
+    return torch.autograd.grad(forward(rows, other), rows, grad[:_CHECKED_ROWS].double())[0]
+
+
+def rms_norm_training_case(rows: int, width: int) -> Case:
+    def forward(x: Tensor, weight: Tensor) -> Tensor:
+        return functional.rms_norm(x, (width,), weight, 1e-6)
+
+    def ours(x: Tensor, weight: Tensor, grad: Tensor, out: Tensor) -> Tensor:
+        kernels.rms_norm(x, weight, out=out)
+        return kernels.rms_norm_backward(grad, x, weight)[0]
+
+    return Case(
+        name=f"rms_norm {rows}x{width}, forward and backward",
+        group="row kernels in training",
+        work=5 * rows * width * 2,
+        unit="TB/s",
+        arguments=lambda: (_normal(rows, width), _normal(width), *_normal(2, rows, width)),
+        contenders={"torch.compile": _compiled_gradients(forward, 2), OURS: ours},
+        reference=lambda x, weight, grad, _: _exact_gradient(forward, x, weight.double(), grad),
+        tolerance=_TOLERANCES[torch.bfloat16],
+        target=1.15,
+    )
+
+
+def cross_entropy_case(rows: int, classes: int) -> Case:
+    def forward(logits: Tensor, targets: Tensor) -> Tensor:
+        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        return functional.cross_entropy(wide, targets[: len(logits)], reduction="none")
+
+    def ours(logits: Tensor, targets: Tensor, grad: Tensor, out: Tensor) -> Tensor:
+        _, stats = kernels.cross_entropy(logits, targets, return_stats=True)
+        return kernels.cross_entropy_backward(grad, logits, targets, stats, out=out)
+
+    def arguments() -> tuple[Tensor, ...]:
+        logits, targets = _normal(rows, classes), torch.randint(classes, (rows,), device="cuda")
+        return logits, targets, _normal(rows, dtype=torch.float32), torch.empty_like(logits)
+
+    return Case(
+        name=f"cross_entropy {rows}x{classes}, forward and backward",
+        group="row kernels in training",
+        work=3 * rows * classes * 2,
+        unit="TB/s",
+        arguments=arguments,
+        contenders={"torch.compile": _compiled_gradients(forward, 1), OURS: ours},
+        reference=lambda *given: _exact_gradient(forward, *given[:3]),
+        tolerance=_TOLERANCES[torch.bfloat16],
+        target=1.5,
+    )
+
+
 def cases() -> Iterator[Case]:
+    yield rms_norm_training_case(16_384, 4096)
+    yield cross_entropy_case(4096, 128_256)
     yield layernorm_case(32_768, 256, 1024, target=1.8)
     yield layernorm_case(32_768, 2048, 1024, target=1.2)
     for case in (softmax_case, rms_norm_case):

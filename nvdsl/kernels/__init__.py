@@ -3,17 +3,26 @@
 from nvdsl.kernels.conv.api import conv2d, conv2d_transpose
 from nvdsl.kernels.flash.api import attention
 from nvdsl.kernels.fp8.api import grouped_gemm, scaled_gemm
+from nvdsl.kernels.fp8.weight_gradient import grouped_gemm_weight_gradient
 from nvdsl.kernels.matmul.api import gemm
 from nvdsl.kernels.rowwise.api import gemm_layernorm, rms_norm, softmax
+from nvdsl.kernels.rowwise.backward import layer_norm_backward, rms_norm_backward, softmax_backward
+from nvdsl.kernels.rowwise.losses import cross_entropy, cross_entropy_backward
 
 __all__ = [
     "attention",
     "conv2d",
     "conv2d_transpose",
+    "cross_entropy",
+    "cross_entropy_backward",
     "gemm",
     "gemm_layernorm",
     "grouped_gemm",
+    "grouped_gemm_weight_gradient",
+    "layer_norm_backward",
     "rms_norm",
+    "rms_norm_backward",
     "scaled_gemm",
     "softmax",
+    "softmax_backward",
 ]

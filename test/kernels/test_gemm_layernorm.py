@@ -52,7 +52,7 @@ def test_one_block_a_cluster_and_two_kernels(device, shape):
 def test_a_cluster_goes_from_tile_to_tile(device):
     @nv.jit
     def on_one_cluster(a, b, weight, bias, out):
-        tiling = layernorm.Tiling(64, across=2, most_blocks=2)
+        tiling = layernorm.NormTiling(64, across=2, most_blocks=2)
         layernorm.launch(a, b, out, (weight, bias, 1e-5), tiling)
 
     inputs, out = arguments(400, 104, 136), np.zeros((400, 104), bfloat16)

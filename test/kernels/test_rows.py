@@ -194,7 +194,7 @@ X, WEIGHT = np.zeros((2, 8), np.float16), np.zeros(8, np.float16)
         ({"x": [1.0], "out": None}, "x is a list"),
         ({"weight": WEIGHT[:7]}, r"weight has the shape \(7,\)"),
         ({"weight": WEIGHT.astype(bfloat16)}, "weight has the dtype bf16"),
-        ({"weight": None}, "weight is"),
+        ({"weight": [1.0]}, "weight is"),
         ({"eps": -1.0}, "eps is -1.0"),
         ({"eps": X}, "eps is array"),
         ({"out": X[:1].copy()}, r"out has the shape \(1, 8\)"),

@@ -5,35 +5,42 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
-from numbers import Real
-from typing import Any
+from typing import TypeVar
 
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.kernels import operands
 from nvdsl.kernels.rowwise import layernorm, reductions, spreads
-from nvdsl.kernels.rowwise.layernorm import WIDEST_ROW, WIDEST_TILE, Tiling
+from nvdsl.kernels.rowwise.arguments import (
+    HALVES,
+    checked_eps,
+    checked_rows,
+    checked_vectors,
+    is_same_view,
+    new_like,
+)
+from nvdsl.kernels.rowwise.layernorm import WIDEST_ROW, WIDEST_TILE, NormTiling
 from nvdsl.kernels.rowwise.reductions import Spread
 
-_HALVES = (nv.f16, nv.bf16)
+A = TypeVar("A", bound=nv.Array)
 
 
-def softmax(x: Any, out: Any = None) -> Any:
+def softmax(x: A, out: A | None = None) -> A:
     """`exp(x) / sum(exp(x))` over the last axis, for f16, bf16 or f32. It computes in f32."""
-    return _softmax(x, _new_like(x) if out is None else out)
+    return _softmax(x, new_like(x, "x") if out is None else out)
 
 
-def rms_norm(x: Any, weight: Any, eps: float = 1e-6, out: Any = None) -> Any:
+def rms_norm(x: A, weight: nv.Array | None, eps: float = 1e-6, out: A | None = None) -> A:
     """`x / sqrt(mean(x * x) + eps) * weight` over the last axis, for f16, bf16 or f32.
 
-    `weight` has `x`'s dtype or is f32. It computes in f32 and rounds once.
+    `weight` has `x`'s dtype, is f32, or is None for no factor. It computes in f32 and rounds once.
     """
-    return _rms_norm(x, weight, _checked_eps(eps), _new_like(x) if out is None else out)
+    return _rms_norm(x, weight, checked_eps(eps), new_like(x, "x") if out is None else out)
 
 
 def gemm_layernorm(
-    a: Any, b: Any, weight: Any, bias: Any, eps: float = 1e-5, out: Any = None
-) -> Any:
+    a: A, b: nv.Array, weight: nv.Array, bias: nv.Array, eps: float = 1e-5, out: A | None = None
+) -> A:
     """The layer norm of each row of `a @ b`, for `a` [M, K] and `b` [K, N] of f16 or bf16.
 
     `weight` and `bias` are [N], of that dtype or f32. The product stays in f32 until the end.
@@ -42,49 +49,30 @@ def gemm_layernorm(
         # With a wrong rank, the checks refuse the call before they look at the output.
         left, right = arrays.describe(a, "a").shape, arrays.describe(b, "b").shape
         out = arrays.empty_like(a, left[:1] + right[1:2])
-    return _gemm_layernorm(a, b, weight, bias, _checked_eps(eps), out)
-
-
-def _new_like(x: Any) -> Any:
-    if not hasattr(x, "shape"):
-        arrays.describe(x, "x")  # refuses it by name
-    return arrays.empty_like(x)
-
-
-def _checked_eps(eps: Any) -> float:
-    if not (type(eps) is float or isinstance(eps, Real)) or not 0 <= float(eps) < math.inf:
-        raise nv.ArgumentError(f"eps is {eps!r}; it must be a finite number, 0 or more")
-    return float(eps)
-
-
-def _checked_vectors(dtype: Any, width: int, **vectors: Any) -> dict[str, arrays.Array]:
-    dtypes = dict.fromkeys((dtype, nv.f32))
-    return {name: operands.checked(name, v, dtypes, (width,)) for name, v in vectors.items()}
+    return _gemm_layernorm(a, b, weight, bias, checked_eps(eps), out)
 
 
 @nv.replay
-def _softmax(x: Any, out: Any) -> Any:
+def _softmax(x: nv.Array, out: A) -> A:
     return _over_rows(x, None, None, out)
 
 
 @nv.replay
-def _rms_norm(x: Any, weight: Any, eps: float, out: Any) -> Any:
+def _rms_norm(x: nv.Array, weight: nv.Array | None, eps: float, out: A) -> A:
     return _over_rows(x, weight, eps, out)
 
 
-def _over_rows(x: Any, weight: Any, eps: float | None, out: Any) -> Any:
+def _over_rows(x: nv.Array, weight: nv.Array | None, eps: float | None, out: A) -> A:
     """RMS norm, or softmax if there is no `eps`."""
-    source = operands.checked("x", x, (*_HALVES, nv.f32))
-    if not source.shape:
-        raise nv.ArgumentError("x has the shape (); it needs an axis to normalise over")
+    source = checked_rows("x", x)
     width = source.shape[-1]
-    vectors = {} if eps is None else _checked_vectors(source.dtype, width, weight=weight)
+    vectors = checked_vectors(source.dtype, width, weight=weight)
     target = operands.checked_output(out, source.dtype, source.shape)
     operands.on_one_device(x=source, **vectors, out=target)
     if 0 in source.shape:
         return out
     # A thread writes only elements that it alone reads, so `out` may be `x` itself.
-    is_x = (target.address, target.strides) == (source.address, source.strides)
+    is_x = is_same_view(source, target)
     staged = operands.overlaps_any(target, None if is_x else source, *vectors.values())
     spread = spreads.choose(
         width,
@@ -111,7 +99,13 @@ def _rows_of_rank(rank: int) -> Callable[..., None]:
 
 
 def _normalise_rows(
-    x: Any, weight: Any, eps: Any, out: Any, *, spread: Spread, repack: tuple[bool, bool]
+    x: nv.Array,
+    weight: nv.Array | None,
+    eps: nv.Scalar | None,
+    out: nv.Array,
+    *,
+    spread: Spread,
+    repack: tuple[bool, bool],
 ) -> None:
     repack_weight, repack_out = repack
     if x.ndim == 1:
@@ -120,18 +114,24 @@ def _normalise_rows(
     if eps is None:
         reductions.launch(reductions.softmax, x, result, (), (), spread)
     else:
-        weight = operands.packed(weight) if repack_weight else weight
-        reductions.launch(reductions.rms_norm, x, result, (weight,), (eps,), spread)
+        vectors = () if weight is None else (operands.packed(weight) if repack_weight else weight,)
+        reductions.launch(reductions.rms_norm, x, result, vectors, (eps,), spread)
     if repack_out:
         operands.copy(result, out)
 
 
 @nv.replay
-def _gemm_layernorm(a: Any, b: Any, weight: Any, bias: Any, eps: float, out: Any) -> Any:
-    left = operands.checked("a", a, _HALVES, (None, None))
+def _gemm_layernorm(
+    a: nv.Array, b: nv.Array, weight: nv.Array, bias: nv.Array, eps: float, out: A
+) -> A:
+    left = operands.checked("a", a, HALVES, (None, None))
     right = operands.checked("b", b, [left.dtype], (left.shape[1], None))
     width = right.shape[1]
-    vectors = _checked_vectors(left.dtype, width, weight=weight, bias=bias)
+    if weight is None or bias is None:
+        raise nv.ArgumentError(
+            f"{'weight' if weight is None else 'bias'} is None; it must be an array"
+        )
+    vectors = checked_vectors(left.dtype, width, weight=weight, bias=bias)
     target = operands.checked_output(out, left.dtype, (left.shape[0], width))
     operands.on_one_device(a=left, b=right, **vectors, out=target)
     if 0 in target.shape:
@@ -145,7 +145,14 @@ def _gemm_layernorm(a: Any, b: Any, weight: Any, bias: Any, eps: float, out: Any
 
 @nv.jit(dynamic={"a": 0, "out": 0})
 def _normalise_product(
-    a: Any, b: Any, weight: Any, bias: Any, eps: Any, out: Any, *, repack: tuple[bool, ...]
+    a: nv.Array,
+    b: nv.Array,
+    weight: nv.Array,
+    bias: nv.Array,
+    eps: nv.Scalar,
+    out: nv.Array,
+    *,
+    repack: tuple[bool, ...],
 ) -> None:
     (repack_a, repack_b, repack_out), width = repack, out.shape[1]
     if a.shape[1] == 0:  # TMA has no empty arrays, and zeros give the same product
@@ -156,10 +163,10 @@ def _normalise_product(
         b = operands.packed(b) if repack_b else b
     result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
     if width <= WIDEST_ROW:
-        layernorm.launch(a, b, result, (weight, bias, eps), Tiling.for_width(width))
+        layernorm.launch(a, b, result, (weight, bias, eps), NormTiling.for_width(width))
     else:
         product = operands.padded_scratch(out.shape, nv.f32)
-        layernorm.launch(a, b, product, None, Tiling(WIDEST_TILE, down=2, stages=3, slots=4))
+        layernorm.launch(a, b, product, None, NormTiling(WIDEST_TILE, down=2, stages=3, slots=4))
         spread = spreads.choose(width, nv.f32.itemsize, math.gcd(width, 4), weighted=True)
         vectors = operands.packed(weight), operands.packed(bias)
         rows = product[:, :width], result[:, :width]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import nvdsl as nv
 
@@ -11,12 +10,12 @@ TILE_M, TILE_K = 128, 64
 WIDEST_TILE = 256
 WIDEST_ROW = 8 * WIDEST_TILE  # the largest portable cluster
 _SWIZZLE_BYTES = 128
-_PIECE = 64  # rows of a consumer, and columns that leave at a time
+_SUBTILE = 64  # rows of a consumer, and columns that leave at a time
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """A cluster is `down` by `across` tiles. Each consumer writes through `slots` pieces."""
+class NormTiling:
+    """A cluster is `down` by `across` tiles. Each consumer writes through `slots` subtiles."""
 
     columns: int
     across: int = 1
@@ -26,16 +25,24 @@ class Tiling:
     most_blocks: int = 1 << 20
 
     @staticmethod
-    def for_width(width: int) -> Tiling:
+    def for_width(width: int) -> NormTiling:
         across = nv.cdiv(min(width, WIDEST_ROW), WIDEST_TILE)
-        columns = min(nv.cdiv(width, across * _PIECE) * _PIECE, WIDEST_TILE)
-        # Wide rows write much more, so room for the way out is worth more than a stage.
+        columns = min(nv.cdiv(width, across * _SUBTILE) * _SUBTILE, WIDEST_TILE)
+        # Wide rows write much more, so room for the epilogue is worth more than a stage.
         return (
-            Tiling(columns, down=2) if across == 1 else Tiling(columns, across, stages=3, slots=4)
+            NormTiling(columns, down=2)
+            if across == 1
+            else NormTiling(columns, across, stages=3, slots=4)
         )
 
 
-def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tiling) -> None:
+def launch(
+    a: nv.Array,
+    b: nv.Array,
+    out: nv.Array,
+    norm: tuple[nv.Array, nv.Array, nv.Scalar] | None,
+    tiling: NormTiling,
+) -> None:
     """`out = a @ b`, normalised if `norm` is a weight, a bias and an epsilon."""
     rows, columns, cluster = TILE_M, tiling.columns, (tiling.down, tiling.across)
     blocks = min(nv.multiprocessors(cluster=tiling.down * tiling.across), tiling.most_blocks)
@@ -43,8 +50,8 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
     shares_a = rows % (8 * tiling.across) == 0
     a_tma = nv.TMA.tiled(a, (rows, TILE_K), multicast=tiles.same_rows if shares_a else None)
     b_tma = nv.TMA.tiled(b, (TILE_K, columns), multicast=tiles.same_columns)
-    out_tma = nv.TMA.tiled(out, (_PIECE, _SWIZZLE_BYTES // out.dtype.itemsize))
-    depth, consumers = a.shape[1], rows // _PIECE
+    out_tma = nv.TMA.tiled(out, (_SUBTILE, _SWIZZLE_BYTES // out.dtype.itemsize))
+    depth, consumers = a.shape[1], rows // _SUBTILE
     multicast = max(a_tma.peers.size, b_tma.peers.size) > 1
     producer_registers, consumer_registers = nv.split_registers(consumers)
 
@@ -67,30 +74,32 @@ def launch(a: Any, b: Any, out: Any, norm: tuple[Any, ...] | None, tiling: Tilin
                     ring.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=consumers) as consumer:
-            top = _PIECE * consumer.index
+            top = _SUBTILE * consumer.index
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
             if norm is not None:
                 weight, bias, eps = norm
                 affine = _stage_vectors((weight, bias), tiles.same_rows.index * columns, tiling)
-            loop = nv.MainLoop(ring, slice(top, top + _PIECE), nv.cdiv(depth, TILE_K))
+            loop = nv.MainLoop(ring, slice(top, top + _SUBTILE), nv.cdiv(depth, TILE_K))
             for m, n in tiles:
                 tile = loop.finish(loop.start())
                 if norm is not None:
                     tile = _standardised(tile, b.shape[1], eps, exchange)
-                for left in range(0, columns, _PIECE):
-                    piece = tile[:, left : left + _PIECE]
+                for left in range(0, columns, _SUBTILE):
+                    subtile = tile[:, left : left + _SUBTILE]
                     if norm is not None:
-                        piece = nv.fma(piece, *affine[:, left : left + _PIECE])
-                    writer.write(piece, at=(m + top, n + left))
+                        subtile = nv.fma(subtile, *affine[:, left : left + _SUBTILE])
+                    writer.write(subtile, at=(m + top, n + left))
             writer.drain()
 
     gemm_layernorm()
 
 
-def _stage_vectors(vectors: tuple[Any, ...], first: Any, tiling: Tiling) -> Any:
+def _stage_vectors(
+    vectors: tuple[nv.Array, ...], first: nv.Integer, tiling: NormTiling
+) -> nv.Array:
     """The consumers copy their block's columns of each vector to shared memory, as f32."""
     staged = nv.shared((len(vectors), tiling.columns), nv.f32)
-    threads = TILE_M // _PIECE * nv.WARP_GROUP_SIZE
+    threads = TILE_M // _SUBTILE * nv.WARP_GROUP_SIZE
     for column in nv.range(nv.thread_rank() % threads, tiling.columns, threads):
         for i, vector in enumerate(vectors):
             staged[i, column] = vector[nv.minimum(first + column, vector.shape[0] - 1)]
@@ -98,7 +107,9 @@ def _stage_vectors(vectors: tuple[Any, ...], first: Any, tiling: Tiling) -> Any:
     return staged
 
 
-def _standardised(tile: Any, width: int, eps: Any, exchange: Any) -> Any:
+def _standardised(
+    tile: nv.Fragment, width: int, eps: nv.Scalar, exchange: nv.ClusterExchange
+) -> nv.Fragment:
     """Scale rows of `width`, of which each block has a `tile`, to a mean of 0 and a variance of 1.
 
     Each block sums squares about its own mean, so nothing cancels however large that mean is,

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.kernels.operands import unravel
@@ -15,23 +15,26 @@ from nvdsl.kernels.operands import unravel
 _WARP = 32
 LINE_VECTORS = 8  # in a line of the cache
 
+Combine = Callable[[nv.Number, nv.Number], nv.Number]
+OfPieces = Callable[..., nv.Fragment]
+
 
 def softmax(row: Row) -> None:
     top = row.reduce(lambda x: x, nv.maximum, -math.inf)
 
-    def power(x: Any) -> Any:
+    def power(x: nv.Fragment) -> nv.Fragment:
         return nv.exp(x - top, fast=row.dtype.bits == 16)
 
     scale = 1 / row.reduce(power)
     row.write(lambda x: power(x) * scale)  # the compiler reuses powers that are in registers
 
 
-def rms_norm(row: Row, eps: Any) -> None:
+def rms_norm(row: Row, eps: nv.Scalar) -> None:
     scale = nv.rsqrt(row.reduce(lambda x: x * x) / row.width + eps)
-    row.write(lambda x, weight: x * scale * weight)
+    row.write(lambda x, *weight: math.prod(weight, start=x * scale))
 
 
-def layer_norm(row: Row, eps: Any) -> None:
+def layer_norm(row: Row, eps: nv.Scalar) -> None:
     mean = row.reduce(lambda x: x) / row.width
     scale = nv.rsqrt(row.reduce(lambda x: (x - mean) ** 2) / row.width + eps)
     row.write(lambda x, weight, bias: nv.fma((x - mean) * scale, weight, bias))
@@ -59,16 +62,16 @@ class Spread:
     def step(self) -> int:
         return self.vector * self.threads * self.blocks
 
-    def aligned(self, array: Any) -> Any:
+    def aligned(self, array: nv.Array) -> nv.Array:
         return array.aligned(min(16, self.vector * array.dtype.itemsize))
 
 
 def launch(
     algorithm: Callable[..., None],
-    x: Any,
-    out: Any,
-    vectors: tuple[Any, ...],
-    numbers: tuple[Any, ...],
+    x: nv.Array,
+    out: nv.Array,
+    vectors: tuple[nv.Array, ...],
+    numbers: tuple[nv.Scalar, ...],
     spread: Spread,
 ) -> None:
     """Call `algorithm(row, *numbers)` for each row. `vectors` have an element for each column."""
@@ -88,15 +91,14 @@ def launch(
         # Threads without a row stay, because their warp's shuffles need them.
         exists = spread.rows == 1 or number < count
         at = unravel(nv.where(exists, number, 0), x.shape[:-1])
-        offset = sum(index * stride for index, stride in zip(at, x.strides, strict=False))
-        row = Row(x[at], out[at], vectors, offset, spread, exists)
+        row = Row(x, out, vectors, at, spread, exists)
         row.begin()
         algorithm(row, *numbers)
 
     normalise_rows()
 
 
-def _shifts(vector: Any, spread: Spread) -> Any:
+def _shifts(vector: nv.Array, spread: Spread) -> nv.Array:
     """A matrix whose row i is `vector[i:]`, so that it is aligned after any head that a row has."""
     if spread.skew is None:
         return vector[None]
@@ -118,10 +120,11 @@ def _shifts(vector: Any, spread: Spread) -> Any:
 class _Piece(NamedTuple):
     """Neighbouring elements of a row: their values, their place, and how to get the vectors'."""
 
-    exists: Any
-    values: Any
-    target: Any
-    load_vectors: Callable[[], list[Any]]
+    exists: nv.Boolean
+    column: nv.Integer
+    values: nv.Fragment
+    target: nv.Array
+    load_vectors: Callable[[], list[nv.Fragment]]
 
 
 class Row:
@@ -132,12 +135,23 @@ class Row:
     """
 
     def __init__(
-        self, x: Any, out: Any, vectors: tuple[Any, ...], offset: Any, spread: Spread, exists: Any
+        self,
+        x: nv.Array,
+        out: nv.Array,
+        vectors: tuple[nv.Array, ...],
+        at: tuple[nv.Integer, ...],
+        spread: Spread,
+        exists: nv.Boolean,
     ) -> None:
-        self.width, self.dtype = x.shape[0], out.dtype
+        offset = sum(index * stride for index, stride in zip(at, x.strides, strict=False))
+        x, out = x[(*at, ...)], out[(*at, ...)]
+        self.at, self.width, self.dtype = at, x.shape[0], out.dtype
         self._whole, self._vectors, self._spread, self._exists = (x, out), vectors, spread, exists
         self._thread = nv.cluster_rank() * spread.threads + nv.thread_id.x % spread.threads
-        self._head, self._body, longest_head = 0, [x, out], 0
+        self.is_first_thread = exists & (self._thread == 0)
+        self._head: nv.Integer = 0
+        self._back: nv.Integer = 0
+        self._body, longest_head, furthest_back = [x, out], 0, 0
         if spread.skew is not None:
             self._head, longest_head = -(offset + spread.skew) % spread.vector, spread.vector - 1
             self._body = [spread.aligned(array[self._head :]) for array in self._body]
@@ -145,7 +159,6 @@ class Row:
         self._length, self._shortest = (
             (longest - head) // spread.vector * spread.vector for head in (self._head, longest_head)
         )
-        self._back, furthest_back = 0, 0
         if spread.skew is not None:
             # Turns start at the line of the cache before the body, so warps write whole sectors.
             start = (offset + spread.skew + self._head) // spread.vector
@@ -166,7 +179,7 @@ class Row:
         if spread.parked:
             nv.wait_copies()
 
-    def _column(self, turn: Any) -> tuple[Any, Any]:
+    def _column(self, turn: nv.Integer) -> tuple[nv.Integer, nv.Boolean]:
         """Where in the body this thread's vector number `turn` is, and whether it has one."""
         spread = self._spread
         column = turn * spread.step + self._thread * spread.vector - self._back
@@ -178,12 +191,12 @@ class Row:
             exists &= column >= 0
         return nv.where(exists, column, 0), exists
 
-    def _load_vectors(self, turn: Any) -> list[Any]:
+    def _load_vectors(self, turn: nv.Integer) -> list[nv.Fragment]:
         """Each vector's elements for this turn."""
         column, size = self._column(turn)[0], self._spread.vector
         return [shifts[self._head, column : column + size].load() for shifts in self._vectors]
 
-    def _park(self) -> Any:
+    def _park(self) -> nv.Array:
         """Start to copy this thread's vectors to shared memory. No other thread reads them."""
         spread, source = self._spread, self._body[0]
         parked = nv.shared((self._turns, spread.threads, spread.vector), source.dtype)
@@ -194,63 +207,89 @@ class Row:
         nv.commit_copies()
         return parked[:, nv.thread_id.x]
 
-    def _batch(self, first: Any) -> list[_Piece]:
+    def _batch(self, first: nv.Integer) -> list[_Piece]:
         spread, pieces = self._spread, []
         for i in range(min(spread.batch, self._turns)):
             column, exists = self._column(first + i)
             source, target = [array[column : column + spread.vector] for array in self._body]
             if self._parked is not None:
                 source = self._parked[nv.where(exists, first + i, 0)]
-            pieces.append(_read(exists, source, target, partial(self._load_vectors, first + i)))
+            load_vectors = partial(self._load_vectors, first + i)
+            pieces.append(
+                _Piece(exists, self._head + column, _read(exists, source), target, load_vectors)
+            )
         return pieces
 
     def _end(self) -> _Piece:
         column = self._thread + nv.where(self._thread < self._head, 0, self._length)
         exists = self._exists & (column < self.width)
         column = nv.where(exists, column, 0)
-        arrays = *self._whole, *[shifts[0] for shifts in self._vectors]
+        arrays: list[nv.Array] = [*self._whole, *[shifts[0] for shifts in self._vectors]]
         x, out, *vectors = [array[column : column + 1] for array in arrays]
-        return _read(exists, x, out, lambda: [vector.load() for vector in vectors])
+        return _Piece(
+            exists, column, _read(exists, x), out, lambda: [vector.load() for vector in vectors]
+        )
 
-    def _batches(self) -> Any:
+    def batches(self) -> Iterable[nv.Integer]:
         """The first turn of each."""
         turns, batch = self._turns, self._spread.batch
         return [0] if turns <= batch else nv.range(0, turns, batch, unroll=1)
 
+    def batch(self, first: nv.Integer, fill: float) -> list[nv.Number]:
+        """This thread's elements of one of the `batches`, with `fill` for those that it lacks."""
+        return _filled(self._held or self._batch(first), fill)
+
+    def ends(self, fill: float) -> list[nv.Number]:
+        """The same for the elements before and after the body."""
+        return _filled(self._ends, fill)
+
     def reduce(
-        self, function: Callable[..., Any], combine: Any = operator.add, identity: float = 0.0
-    ) -> Any:
+        self, function: OfPieces, combine: Combine = operator.add, identity: float = 0.0
+    ) -> nv.Number:
         """`function` of every element, combined over the whole row."""
 
-        def fold(total: Any, piece: _Piece) -> Any:
+        def fold(total: nv.Number, piece: _Piece) -> nv.Number:
             part = function(piece.values.astype(nv.f32)).reduce(combine)[0]
             return nv.where(piece.exists, combine(total, part), total)
 
         total = reduce(fold, self._ends, nv.const(identity, nv.f32))
-        for first in self._batches():
+        for first in self.batches():
             total = reduce(fold, self._held or self._batch(first), total)
+        return self.join(total, combine)
+
+    def join(self, total: nv.Number, combine: Combine = operator.add) -> nv.Number:
+        """A number from each of the row's threads, combined."""
         if self._exchange is not None:
             return self._exchange.reduce_all(total, combine)
         if self._spread.threads > _WARP:
             return nv.block_reduce(total, combine)
         return nv.warp_reduce(total, combine, lanes=self._spread.threads)
 
-    def write(self, function: Callable[..., Any]) -> None:
-        """Store `function` of each element and of its column's element of each vector."""
-        for first in self._batches():
-            _write(function, self._held or self._batch(first), self._ahead)
-        _write(function, self._ends)
+    def write(self, function: OfPieces, *, with_column: bool = False) -> None:
+        """Store `function` of each piece, of its first column if asked, and of each vector's."""
+        for first in self.batches():
+            _write(function, self._held or self._batch(first), with_column, self._ahead)
+        _write(function, self._ends, with_column)
 
 
-def _read(exists: Any, source: Any, target: Any, load_vectors: Callable[[], list[Any]]) -> _Piece:
-    values = source.load() if exists else nv.zeros(source.shape, source.dtype)
-    return _Piece(exists, values, target, load_vectors)
+def _read(exists: nv.Boolean, source: nv.Array) -> nv.Fragment:
+    return source.load() if exists else nv.zeros(source.shape, source.dtype)
 
 
-def _write(function: Callable[..., Any], pieces: list[_Piece], loaded: Any = None) -> None:
+def _filled(pieces: list[_Piece], fill: float) -> list[nv.Number]:
+    return [x for piece in pieces for x in nv.where(piece.exists, piece.values, fill).registers()]
+
+
+def _write(
+    function: OfPieces,
+    pieces: list[_Piece],
+    with_column: bool,
+    loaded: Sequence[list[nv.Fragment]] | None = None,
+) -> None:
     # A load cannot pass a store that might alias it, so all loads come first.
     loaded = loaded or [piece.load_vectors() for piece in pieces]
     for piece, operands in zip(pieces, loaded, strict=True):
-        result = function(*(x.astype(nv.f32) for x in (piece.values, *operands)))
+        x, *others = [each.astype(nv.f32) for each in (piece.values, *operands)]
+        result = function(x, piece.column, *others) if with_column else function(x, *others)
         if piece.exists:
             result.store(piece.target)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import nvdsl as nv
 from nvdsl.arrays import Array
@@ -33,6 +34,15 @@ def widest_vector(x: Array, out: Array) -> tuple[int, int | None]:
     if vector < full and in_step and width >= _NARROWEST_SKEWED:
         return full, source[0] % full
     return vector, None
+
+
+@cache
+def streamed(width: int, vector: int, skew: int | None) -> Spread:
+    """For a kernel that makes one pass, and so need not keep the row."""
+    count = width // vector + (0 if skew is None else LINE_VECTORS - 1)
+    threads = min(1 << (nv.cdiv(width, 16) - 1).bit_length(), 1024 if width >= 1 << 16 else 512)
+    batch = min(nv.cdiv(count, threads), 32 // vector, 8)
+    return Spread(vector, batch, threads, rows=128 // threads if threads <= 32 else 1, skew=skew)
 
 
 def choose(
