@@ -15,6 +15,7 @@ from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.libraries import autograd
 from nvdsl.runtime.memo import Memo
 from nvdsl.tools import torch_caches
+from nvdsl.tools.backward_rules import BackwardRule
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +32,7 @@ def torch_op(
     *,
     writes: str | Sequence[str] = (),
     returns: Mapping[str, Allocator] | None = None,
+    backward: Callable[..., object] | None = None,
     name: str | None = None,
 ) -> Callable[[Callable[..., object]], CustomOpDef]:
     """Make a `jit` function, or a function that calls some, into a `torch.library` operator.
@@ -40,6 +42,8 @@ def torch_op(
     or made by a function of some of the other arguments, which it takes by their names.
 
     A parameter is a tensor unless its annotation or default is an `int`, `float`, `bool` or `str`.
+    `backward` is the kernel of its gradients. By name, that takes any of the arguments and results,
+    `grad_out` for the gradient of a result `out`, and `grad_x` to fill for an argument `x`.
     `name` is "namespace::operator". The result is what `torch.library.custom_op` gives.
     """
     if "torch" not in sys.modules:
@@ -50,7 +54,12 @@ def torch_op(
             "an operator with no output would be optimised away; "
             'name its outputs, as in writes="y" or returns={"out": "x"}'
         )
-    return lambda function: _Operator(function, written, returns or {}).register(name)
+    if backward is not None and written:
+        raise ArgumentError(
+            "torch cannot differentiate an operator that writes to its arguments; "
+            "with backward=, name every output in returns="
+        )
+    return lambda function: _Operator(function, written, returns or {}).register(name, backward)
 
 
 def _kind(value: Tensor | float | str | None) -> object:
@@ -62,7 +71,11 @@ def _kind(value: Tensor | float | str | None) -> object:
 
 class _Operator:
     def __init__(
-        self, function: Callable[..., object], written: Sequence[str], made: Mapping[str, Allocator]
+        self,
+        function: Callable[..., object],
+        written: Sequence[str],
+        made: Mapping[str, Allocator],
+        known_types: Mapping[str, str] | None = None,
     ) -> None:
         self._function, self._written = function, written
         self._label = getattr(function, "__name__", "kernel")
@@ -71,6 +84,7 @@ class _Operator:
         self._names = [each.name for each in self._taken]
         self._defaults = {p.name: p.default for p in self._taken if p.default is not p.empty}
         self._types = {each.name: self._schema_type(each) for each in self._taken}
+        self._types |= {k: v for k, v in (known_types or {}).items() if k in self._types}
         tensors = [name for name, kind in self._types.items() if kind.startswith("Tensor")]
         self._require_among("writes", written, tensors)
         self._require_among("returns", list(made), [each.name for each in self._all])
@@ -128,7 +142,12 @@ class _Operator:
             f"({', '.join(parts)}) -> {results if len(self._allocators) == 1 else f'({results})'}"
         )
 
-    def register(self, name: str | None) -> CustomOpDef:
+    def register(
+        self, name: str | None, backward: Callable[..., object] | None = None
+    ) -> CustomOpDef:
+        rule = None
+        if backward is not None:
+            rule = BackwardRule(self._label, backward, self._types, list(self._made))
         if name is None:
             # torch lets a second operator replace the first of its name.
             stem = "op_" * self._label.startswith(("_", "<")) + self._label
@@ -152,9 +171,12 @@ class _Operator:
             return self._results(values)
 
         operator.register_fake(fake)
+        if rule is not None:
+            traceable = _Operator(rule.kernel, rule.outputs, {}, self._types)
+            rule.attach(operator, traceable.register(f"{name}__backward"))
         self._guard_gradients(name, operator._lib)
         # A graph calls the kernels by name, but has the rest of the definition built in.
-        torch_caches.register(name, lambda: self._built_in(operator, fake))
+        torch_caches.register(name, lambda: self._built_in(operator, fake, rule))
         for method in ("register_autograd", "register_fake"):
             setattr(operator, method, torch_caches.redefining(name, getattr(operator, method)))
         return operator
@@ -167,9 +189,13 @@ class _Operator:
             tuple(values[name].dtype for name in self._allocators),
         )
 
-    def _built_in(self, operator: CustomOpDef, fake: object) -> tuple[object, ...]:
+    def _built_in(
+        self, operator: CustomOpDef, fake: object, rule: BackwardRule | None
+    ) -> tuple[object, ...]:
         own_fake = None if operator._abstract_fn is fake else operator._abstract_fn
         backward = operator._backward_fn, operator._setup_context_fn
+        if rule is not None and backward[0] == rule.differentiate:
+            backward = None, None  # it follows from the schemas of the two operators
         return self._schema(), dict(self._made), own_fake, *backward
 
     def _guard_gradients(self, name: str, library: Library) -> None:

@@ -150,24 +150,36 @@ def _refuse_at_leaf(leaf: Tensor, name: str, line: SourceLine | None) -> None:
 def _no_gradient(name: str, line: SourceLine | None = None) -> GradientError:
     return GradientError(
         f"backward reached {name}, which has no gradient; detach its inputs, or give it one "
-        "with torch.autograd.Function, or with nv.torch_op and register_autograd",
+        "with torch.autograd.Function, or with nv.torch_op(backward=...)",
         line,
     )
 
 
 @cache
-def _node() -> type[FunctionCtx]:
-    torch = _torch()
-
+def _failing_operator() -> Callable[[Tensor, str], Tensor]:
     def fail(gradient: Tensor, name: str) -> Tensor:
         raise _no_gradient(name)
 
-    # torch.compile traces the backward of programs that never run it, so there it fails later.
     schema = "(Tensor gradient, str name) -> Tensor"
-    fail_later = torch.library.custom_op(
-        "nvdsl::_no_gradient", fail, mutates_args=(), schema=schema
-    )
-    fail_later.register_fake(lambda gradient, name: gradient.new_empty(()))
+    custom_op = _torch().library.custom_op
+    operator = custom_op("nvdsl::_no_gradient", fail, mutates_args=(), schema=schema)
+    operator.register_fake(lambda gradient, name: gradient.new_empty(()))
+    return operator  # type: ignore[no-any-return]
+
+
+def missing_gradient(gradient: Tensor, name: str, line: SourceLine | None = None) -> Tensor:
+    """Raise in a backward pass, or if that is being traced, give a scalar that raises when it runs.
+
+    torch.compile traces the backward of programs that never run it.
+    """
+    if not is_traced():
+        raise _no_gradient(name, line)
+    return _failing_operator()(gradient, name)
+
+
+@cache
+def _node() -> type[FunctionCtx]:
+    torch = _torch()
 
     class NvdslKernel(torch.autograd.Function):  # type: ignore[name-defined]
         @staticmethod
@@ -179,9 +191,7 @@ def _node() -> type[FunctionCtx]:
 
         @staticmethod
         def backward(context: FunctionCtx, gradient: Tensor) -> tuple[Tensor | None, ...]:
-            if not is_traced():
-                raise _no_gradient(*context.nvdsl_call)
-            failed = fail_later(gradient, context.nvdsl_call[0])
+            failed = missing_gradient(gradient, *context.nvdsl_call)
             return None, *(failed.to(dtype).expand(shape) for shape, dtype in context.layouts)
 
     return NvdslKernel
