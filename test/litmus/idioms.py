@@ -178,10 +178,10 @@ def update_in_place(me, broken):
     me.expect(me.data[me.id] == me.tick)
 
 
-@litmus(advice=r'scope="cluster"|nv\.fence_proxy\(')
+@litmus()
 @one_kernel(blocks=2, threads=32, cluster=2)
 def send_as_hand_back(me, broken):
-    """A send tells a peer that the threads have read their inbox, with no proxy fence"""
+    """A peer refills an inbox without waiting for the send that shows it was read"""
     inbox, full = nv.shared((32, 32), nv.i32), me.mbarrier()
     inbox[me.id] = me.tick
     nv.sync_cluster()
@@ -189,12 +189,12 @@ def send_as_hand_back(me, broken):
     if me.block == 0:
         # All in one bank, so that the loads are still queued at the send.
         values = [inbox[(me.id + i) % 32, 0] for i in range(32)]
-        if not broken:
-            nv.fence_proxy("shared")
         nv.PeerArray(inbox[me.id, :4], 1).send(nv.vector([0] * 4), full)
         me.expect(sum(values) == 32 * me.tick)
         full.try_wait(0, scope="cluster")
     else:
-        full.try_wait(0, scope="cluster")
+        if not broken:
+            full.try_wait(0, scope="cluster")
         nv.PeerArray(inbox[me.id, :4], 0).send(nv.vector([0] * 4), full)
+        full.try_wait(0, scope="cluster")
     nv.sync_cluster()

@@ -30,10 +30,16 @@ def wrong_corrected_forms(record):
     return [label for label, x in outcomes if label.endswith("corrected") and went_wrong(x)]
 
 
+def _was_run(label, record):
+    return all(label in record[kind] for kind in ("stress", *TOOLS))
+
+
 def _on_card(test, record):
     if test.on_card is OnCard.NEVER:
         return "may hang", ""
     label = test.label(True)
+    if not _was_run(label, record):
+        return "not run", ""
     outcome = record["stress"][label]
     named = ", ".join(tool for tool in TOOLS if record[tool][label])
     return outcome.replace("/", " of "), "" if outcome == REFUSED else named or "silent"
@@ -41,15 +47,17 @@ def _on_card(test, record):
 
 def _corrected(test, record, report):
     label = test.label(False)
-    remarks = [f"{tool} objects" for tool in TOOLS if record[tool][label]]
-    if went_wrong(record["stress"][label]):
+    remarks = [f"{tool} objects" for tool in TOOLS if record[tool].get(label)]
+    if not _was_run(label, record):
+        remarks.append("not run on a card")
+    elif went_wrong(record["stress"][label]):
         remarks.insert(0, f"wrong on the card ({record['stress'][label]})")
     if report is not None:
         remarks.insert(0, f"`{type(report).__name__}`")
     return ", ".join(remarks) or "passes all"
 
 
-def render(record, verdict=report_of):
+def render(record):
     rows = [
         "| Test | The broken form | Checker | Wrong on the card | Sanitizer | Corrected form |",
         "|---|---|---|---|---|---|",
@@ -58,26 +66,26 @@ def render(record, verdict=report_of):
     for topic, title in TOPICS.items():
         rows.append(f"| | **{title}** | | | | |")
         for test in (test for test in ALL if test.topic == topic):
-            error = verdict(test, True)
+            error = report_of(test, True)
             reported += error is not None
             cells = (
                 f"`{test.name}`",
                 test.summary,
                 "silent" if error is None else f"`{type(error).__name__}`",
                 *_on_card(test, record),
-                _corrected(test, record, verdict(test, False)),
+                _corrected(test, record, report_of(test, False)),
             )
             rows.append(f"| {' | '.join(cells)} |")
     return "\n".join([_totals(record, reported), "", *rows, ""])
 
 
 def _totals(record, reported):
-    labels = [test.label(True) for test in ALL if test.on_card is not OnCard.NEVER]
+    labels = [test.label(True) for test in ALL if _was_run(test.label(True), record)]
     ran = [label for label in labels if record["stress"][label] != REFUSED]
     wrong = sum(went_wrong(record["stress"][label]) for label in ran)
     named = sum(any(record[tool][label] for tool in TOOLS) for label in ran)
     return (
-        f"The checker reports {reported} of {len(ALL)} broken forms. Of the {len(ran)} that run on "
+        f"The checker reports {reported} of {len(ALL)} broken forms. Of the {len(ran)} that ran on "
         f"a card, {wrong} went wrong or {FAULTED} there,\nand `compute-sanitizer` reports {named}. "
         f"Measured on: {record['card']}."
     )

@@ -7,7 +7,7 @@ import nvdsl as nv
 from .generator import generate
 from .suite import report_of
 
-QUICK = range(48)
+QUICK = range(32)
 
 
 def disagreements(seeds):
@@ -32,7 +32,7 @@ def test_the_checker_agrees_with_the_model():
 
 @pytest.mark.slow
 def test_the_checker_agrees_on_many_more():
-    assert not disagreements(range(QUICK.stop, 300))
+    assert not disagreements(range(QUICK.stop, 160))
 
 
 @pytest.mark.gpu

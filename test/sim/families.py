@@ -38,7 +38,7 @@ def gemm_of_few_rows():
 
 @family
 def gemm_in_f32():
-    return kernels.gemm(small(64, 192, dtype=np.float32), small(192, 64, dtype=np.float32))
+    return kernels.gemm(small(64, 512, dtype=np.float32), small(512, 64, dtype=np.float32))
 
 
 @family
@@ -71,7 +71,7 @@ def softmax():
 
 @family
 def softmax_of_long_rows():
-    return kernels.softmax(small(2, 1 << 17))
+    return kernels.softmax(small(1, 1 << 17))
 
 
 @family
