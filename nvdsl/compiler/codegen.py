@@ -10,6 +10,7 @@ from mlir.dialects import gpu
 
 from nvdsl.compiler import isolation
 from nvdsl.compiler.assembly import expand_to_assembly
+from nvdsl.compiler.invariant_operands import keep_invariant_operands
 from nvdsl.core import dtypes
 from nvdsl.core.errors import CompileError
 from nvdsl.core.program import Kernel
@@ -180,6 +181,7 @@ def _lower(module: ir.Module, kernel: Kernel) -> ir.Module:
     _drop_simulated_checks(module)
     _keep_pipelines_rolled(module)
     _allow_contraction(module)
+    keep_invariant_operands(module)
     runs_backwards = _has_signed_strides(module)
     _access_bools_as_bytes(module)
     _compute_element_pointers(module, kernel.index_bits)

@@ -84,6 +84,13 @@ def wait_parity(*, cluster: bool) -> Asm:
     )
 
 
+# A use of four words that ptxas cannot remove. No grid is so deep.
+NEVER_STORED = Asm(
+    "{ .reg .pred never; .reg .b32 depth; mov.u32 depth, %nctaid.z; "
+    "setp.eq.u32 never, depth, 1048576; @never st.volatile.shared.v4.b32 [depth], $0; }",
+    "r",
+)
+
 APPROXIMATIONS = {
     "math.exp": "ex2.approx.ftz",
     "math.exp2": "ex2.approx.ftz",
