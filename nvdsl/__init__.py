@@ -144,6 +144,7 @@ from nvdsl.mbarrier import Mbarrier, Mbarriers
 from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tools.export.files import export
 from nvdsl.tools.frameworks import torch_op
+from nvdsl.tools.jax_ops import jax_op
 from nvdsl.tools.profiling import count_bank_conflicts, timeline
 from nvdsl.tools.tuning.tuner import Tuned, autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
@@ -160,7 +161,7 @@ __all__ = [
     "e4m3", "e5m2", "elect", "erf", "Error", "exp", "exp2", "expm1", "export", "f16", "f32", "f64",
     "fence", "fence_proxy", "floor", "fma", "Fragment", "get_dynamic_shared_memory",
     "get_type_size", "grid_dim", "i16", "i32", "i64", "i8", "Im2col", "is_constant", "isinf",
-    "isnan", "jit",
+    "isnan", "jax_op", "jit",
     "kernel", "KernelError", "lane_id", "Layout", "LimitError", "load_matrix", "local", "log",
     "log1p", "log2", "matmul_async", "maximum", "Mbarriers", "MemoryAccessError", "minimum", "MMA",
     "multiprocessors", "NamedBarrier", "NVDSL", "pack_sparse", "PeerArray", "Peers",

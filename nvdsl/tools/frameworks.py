@@ -9,13 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nvdsl.arrays import describe, overlap
-from nvdsl.call.interception import intercepted
 from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.libraries import autograd
-from nvdsl.runtime.memo import Memo
 from nvdsl.tools import torch_caches
 from nvdsl.tools.backward_rules import BackwardRule
+from nvdsl.tools.declared_writes import DeclaredWrites, require_among
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,26 +84,18 @@ class _Operator:
         self._types = {each.name: self._schema_type(each) for each in self._taken}
         self._types |= {k: v for k, v in (known_types or {}).items() if k in self._types}
         tensors = [name for name, kind in self._types.items() if kind.startswith("Tensor")]
-        self._require_among("writes", written, tensors)
-        self._require_among("returns", list(made), [each.name for each in self._all])
+        require_among(self._label, "writes", written, tensors)
+        require_among(self._label, "returns", list(made), [each.name for each in self._all])
         self._allocators = {name: self._allocator(name, how, tensors) for name, how in made.items()}
         self._made = made
-        self._checked: Memo[None] = Memo(4096)
-
-    def _require_among(self, what: str, names: Sequence[str], known: Sequence[str]) -> None:
-        for name in names:
-            if name not in known:
-                raise ArgumentError(
-                    f"{what} names {name!r}, but for {self._label} it can name only "
-                    f"{', '.join(known) or 'nothing'}"
-                )
+        self._declared = DeclaredWrites(self._label, "torch", written)
 
     def _allocator(self, name: str, how: Allocator, tensors: Sequence[str]) -> Callable[..., Any]:
         if isinstance(how, str):
-            self._require_among(f"returns[{name!r}]", [how], tensors)
+            require_among(self._label, f"returns[{name!r}]", [how], tensors)
             return lambda values: values[how].new_empty(values[how].shape)
         wanted = list(inspect.signature(how).parameters)
-        self._require_among(f"the function for returns[{name!r}]", wanted, self._names)
+        require_among(self._label, f"the function for returns[{name!r}]", wanted, self._names)
         return lambda values: how(**{each: values[each] for each in wanted})
 
     def _schema_type(self, parameter: inspect.Parameter) -> str:
@@ -229,32 +219,9 @@ class _Operator:
         args = [values[each.name] for each in self._all if each.kind != each.KEYWORD_ONLY]
         keywords = {p.name: values[p.name] for p in self._all if p.kind == p.KEYWORD_ONLY}
         kind = tuple(map(_kind, values.values()))
-        if kind in self._checked:
-            self._function(*args, **keywords)
-            return
-        calls = []
-
-        def check(called: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            calls.append(called._plan_call(args, keywords))
-            self._refuse_undeclared(calls[-1].written, values)
-            called(*args, **keywords)
-
-        with intercepted(check):
-            self._function(*args, **keywords)
-        if any(call.written for call in calls):
-            self._checked.keep(kind, None)
-
-    def _refuse_undeclared(self, written: Sequence[Any], values: Mapping[str, Any]) -> None:
-        """A compiled graph would reorder or drop a write that it was not told of."""
-        given = {
-            name: describe(values[name], name)
-            for name, kind in self._types.items()
-            if kind.startswith("Tensor") and values[name] is not None
+        tensors = {
+            name: values[name]
+            for name, schema_type in self._types.items()
+            if schema_type.startswith("Tensor") and values[name] is not None
         }
-        for array in written:
-            touched = [name for name, each in given.items() if overlap(each, array.value)]
-            if touched and not set(touched) & set(self._written):
-                raise ArgumentError(
-                    f"{self._label} writes to {touched[0]}, but torch has not been told; "
-                    f"add {touched[0]!r} to nv.torch_op's writes"
-                )
+        self._declared.run(lambda: self._function(*args, **keywords), kind, tensors)

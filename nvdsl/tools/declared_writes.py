@@ -1,0 +1,54 @@
+"""Holds an operator to the writes that it declared: a compiled graph drops or reorders others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+from nvdsl.arrays import describe, overlap
+from nvdsl.call.interception import intercepted
+from nvdsl.call.jit import Jit
+from nvdsl.core.errors import ArgumentError
+from nvdsl.runtime.memo import Memo
+
+
+def require_among(label: str, what: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ArgumentError(
+                f"{what} names {name!r}, but for {label} it can name only "
+                f"{', '.join(known) or 'nothing'}"
+            )
+
+
+class DeclaredWrites:
+    """The arguments that the function `label` may write, as an operator of `framework`."""
+
+    def __init__(self, label: str, framework: str, names: Sequence[str]) -> None:
+        self._label, self._framework, self._names = label, framework, set(names)
+        self._checked: Memo[None] = Memo(4096)
+
+    def run(self, call: Callable[[], object], kind: Hashable, arrays: Mapping[str, object]) -> None:
+        """Make the call. The first of each `kind` is checked against the caller's `arrays`."""
+        if kind in self._checked:
+            call()
+            return
+        written = []
+
+        def check(called: Jit[...], args: tuple[object, ...], keywords: dict[str, object]) -> None:
+            for array in called._plan_call(args, keywords).written:
+                written.append(array)
+                self._refuse_undeclared(array.value, arrays)
+            called(*args, **keywords)
+
+        with intercepted(check):
+            call()
+        if written:
+            self._checked.keep(kind, None)
+
+    def _refuse_undeclared(self, written: object, arrays: Mapping[str, object]) -> None:
+        touched = [name for name, each in arrays.items() if overlap(describe(each, name), written)]
+        if touched and not self._names.intersection(touched):
+            raise ArgumentError(
+                f"{self._label} writes to {touched[0]}, but {self._framework} has not been told; "
+                f"add {touched[0]!r} to nv.{self._framework.lower()}_op's writes"
+            )
