@@ -19,7 +19,7 @@ from nvdsl.core.errors import SourceLine
 from nvdsl.sim.values import NDArray
 
 _SITE_SHIFT = 18
-TIME_SHIFT = 35
+TIME_SHIFT = 32
 ACTOR = (1 << _SITE_SHIFT) - 1
 
 
