@@ -52,8 +52,8 @@ def _proxy_fence_call(race: Race) -> str:
 def _proxy_fence(race: Race) -> str:
     access, who = ("write", "writer") if race.earlier.site.writes else ("read", "reader")
     return (
-        f"TMA and wgmma use the async proxy, and no proxy fence for this memory follows the "
-        f"{access}. Each {who} needs {_proxy_fence_call(race)} (fence.proxy.async) before the "
+        f"TMA and wgmma use the async proxy, and no proxy fence follows the {access}, or none for "
+        f"this memory. Each {who} needs {_proxy_fence_call(race)} (fence.proxy.async) before the "
         "barrier or flag that hands the buffer over."
     )
 
