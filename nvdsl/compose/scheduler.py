@@ -29,11 +29,13 @@ class JobQueue:
     """One thread draws a block's jobs from a counter, and posts each in shared memory."""
 
     def __init__(self, counter: Array, followers: int) -> None:
-        self._counter, self._post = counter, shared((1,), dtypes.i32, name="the next job")
-        self._posted, self._read = Mbarriers(2, name="queue")
-        if thread_rank() == 0:
-            self._posted.init(1)
-            self._read.init(followers)
+        self._counter, self._followers = counter, followers
+        if followers:
+            self._post = shared((1,), dtypes.i32, name="the next job")
+            self._posted, self._read = Mbarriers(2, name="queue")
+            if thread_rank() == 0:
+                self._posted.init(1)
+                self._read.init(followers)
         self._job, self._parity = local((), dtypes.i32), local((), dtypes.i32)
         self._job[()], self._parity[()] = block_id.x, 0
 
@@ -42,9 +44,10 @@ class JobQueue:
         last, parity = self._job[()], self._parity[()]
         if leads:
             job = atomic_add(self._counter, 0, 1) + grid_dim.x
-            self._read.try_wait(parity ^ 1)
-            self._post[0] = job
-            self._posted.arrive()
+            if self._followers:
+                self._read.try_wait(parity ^ 1)
+                self._post[0] = job
+                self._posted.arrive()
         else:
             self._posted.try_wait(parity)
             job = self._post[0]

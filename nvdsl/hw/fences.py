@@ -120,13 +120,27 @@ def _fills(
     return [*filter(is_fill, accesses)] or [x for x in accesses if x.way is not Way.READ]
 
 
+def _is_fenced(write: ir.Operation, events: list[ir.Operation]) -> bool:
+    """Whether a producer surely runs a proxy fence between its write and its commit."""
+    for level in _around(write):
+        siblings = [each.operation for each in level.block.operations]
+        for op in siblings[siblings.index(level) + 1 :]:
+            if any(inner in events for inner in nested_ops(op)):
+                return False
+            if op.name == "nvvm.fence.proxy" and "shared" in str(op):
+                return True
+    return False
+
+
 def _guard_releases(
     events: list[ir.Operation], fills: list[Access], accesses: list[Access]
 ) -> None:
     by_threads = {x for x in accesses if x.way is not Way.TMA_LOAD}
-    by_consumers = by_threads - {x for x in fills if x.way is Way.WRITE}
+    by_producers = {x for x in fills if x.way is Way.WRITE}
+    by_consumers = by_threads - by_producers
+    unfenced = by_threads - {x for x in by_producers if _is_fenced(x.op, events)}
     needs_fence = any(
-        fill.overlaps(x) for fill in fills if fill.way is not Way.WRITE for x in by_threads
+        fill.overlaps(x) for fill in fills if fill.way is not Way.WRITE for x in unfenced
     )
     if not (needs_fence or any(fill.overlaps(x) for fill in fills for x in by_consumers)):
         return

@@ -21,9 +21,10 @@ from nvdsl.hw.matrices import moves_as_matrices, store_matrix
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.protocols import ByClass
+from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.ids import first_position, holds_original
 from nvdsl.lang.values.indexing import Key, Window, bounded_window, full_key
-from nvdsl.lang.values.memory import reserve_shared
+from nvdsl.lang.values.memory import reserve_shared, shared_view
 from nvdsl.lang.values.memref import static_shape
 from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, integer, known_value
 
@@ -191,6 +192,20 @@ class Tile:
         start = None if self.marker is None else self.marker.attributes["nvdsl.offset"]
         memory: ir.Value = nvvm.dynamic_shared_memory(**{nvvm.OF_BUFFER: start})
         return memory
+
+    def reuse(self, shape: Sequence[Integer], dtype: DTypeLike) -> Array:
+        """A row-major array in the memory of this whole allocation, for when it is not needed.
+
+        Accesses through the two need the same barriers and fences as any others to one place.
+        """
+        extents, element = static_shape(shape, "a shared array"), dtypes.as_dtype(dtype)
+        size = math.prod(extents) * element.itemsize
+        if self.nbytes != self.footprint or size > self.footprint:
+            raise TraceError(
+                f"{self!r} cannot be reused for {size:,} bytes; it must be a whole allocation "
+                f"without padding, and that has {self.footprint:,}"
+            )
+        return shared_view(extents, element, self.offset, self.memory())
 
     def _base(self) -> Number:
         offset = integer(self.offset, dtypes.i32, "a tile's index")

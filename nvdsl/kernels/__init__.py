@@ -1,7 +1,8 @@
 """Ready-made kernels, written in the public language."""
 
 from nvdsl.kernels.conv.api import conv2d, conv2d_transpose
-from nvdsl.kernels.flash.api import attention
+from nvdsl.kernels.flash.api import attention, varlen_attention
+from nvdsl.kernels.flash.paged import paged_attention
 from nvdsl.kernels.fp8.api import grouped_gemm, scaled_gemm
 from nvdsl.kernels.fp8.weight_gradient import grouped_gemm_weight_gradient
 from nvdsl.kernels.matmul.api import gemm
@@ -20,9 +21,11 @@ __all__ = [
     "grouped_gemm",
     "grouped_gemm_weight_gradient",
     "layer_norm_backward",
+    "paged_attention",
     "rms_norm",
     "rms_norm_backward",
     "scaled_gemm",
     "softmax",
     "softmax_backward",
+    "varlen_attention",
 ]

@@ -47,12 +47,12 @@ def on_one_device(**arrays: Array | None) -> None:
             raise nv.ArgumentError(f"{name} is on {places[0]}, but {first_name} is on {places[1]}")
 
 
-def checked_output(out: Any, dtype: Any, shape: Sequence[int]) -> Array:
-    found = checked("out", out, [dtype], shape)
+def checked_output(out: Any, dtype: Any, shape: Sequence[int], name: str = "out") -> Array:
+    found = checked(name, out, [dtype], shape)
     if not found.writable:
-        raise nv.ArgumentError("out is read-only")
+        raise nv.ArgumentError(f"{name} is read-only")
     if _overlaps_itself(found):
-        raise nv.ArgumentError(f"out has the strides {found.strides}, so its elements share memory")
+        raise nv.ArgumentError(f"{name} has the strides {found.strides}, so its elements share memory")
     return found
 
 

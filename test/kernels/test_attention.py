@@ -2,15 +2,29 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, finfo
 
 import nvdsl as nv
 from nvdsl.kernels import attention
-from nvdsl.kernels.flash import api
+from nvdsl.kernels.flash import launches, tilings
 
-GUARD = -77.0
+from .attention_reference import GUARD, compare, examples, reference, shrink_the_card
+
+SLOW = pytest.mark.slow
+
+
+@pytest.fixture(params=["forward", "decode"])
+def kernel(request, monkeypatch):
+    """Either kernel, whatever the shape."""
+    monkeypatch.setattr(tilings, "is_decoding", lambda *_: request.param == "decode")
+    shrink_the_card(monkeypatch, 4)
+
+
+@pytest.fixture
+def forward(monkeypatch):
+    monkeypatch.setattr(tilings, "is_decoding", lambda *_: False)
 
 
 def problem(queries, keys, d=128, heads=(1, 1), batches=1, dtype=bfloat16):
@@ -20,54 +34,102 @@ def problem(queries, keys, d=128, heads=(1, 1), batches=1, dtype=bfloat16):
     return q.astype(dtype), k.astype(dtype), v.astype(dtype)
 
 
-def reference(q, k, v, causal=False, scale=None):
-    """The result, and the same mean of the values' magnitudes, which bounds its error."""
-    q, k, v = (x.astype(np.float64).repeat(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
-    logits = q @ k.swapaxes(2, 3) * (q.shape[3] ** -0.5 if scale is None else scale)
-    if causal:
-        logits = np.where(np.tri(*logits.shape[2:], dtype=bool), logits, -np.inf)
-    weights = np.exp(logits - logits.max(3, keepdims=True))
-    weights /= weights.sum(3, keepdims=True)
-    return weights @ v, weights @ abs(v)
-
-
-def check(q, k, v, causal=False, scale=None, out=None):
-    expected, magnitude = reference(q, k, v, causal, scale)
-    result = attention(q, k, v, causal, scale, out)
-    assert (result.shape, result.dtype) == (expected.shape, q.dtype)
-    # The weights are rounded once, and so is the result.
-    error, eps = abs(result.astype(np.float64) - expected), float(finfo(q.dtype).eps)
-    assert (error <= eps * magnitude + 1e-7).all()
-    assert np.linalg.norm(error) <= 0.4 * eps * np.linalg.norm(expected)
+def check(q, k, v, causal=False, scale=None, out=None, with_lse=False, **options):
+    expected = reference(q, k, v, causal, scale, **options)
+    lse = np.full(expected[2].shape, np.nan, np.float32) if with_lse else None
+    result = attention(q, k, v, causal, scale, out, lse=lse, **options)
+    assert result.dtype == q.dtype
+    compare(result, lse, expected)
     return result
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("d", [64, 128, 256])
+@pytest.mark.parametrize(
+    ("d", "causal"), [(64, False), (128, False), (128, True), (168, True), (256, True)]
+)
 def test_ragged_lengths(device, d, causal):
     check(*problem(270, 300, d), causal)
 
 
+@SLOW
+@pytest.mark.parametrize("d", [8, 40, 72, 96, 136, 200])
+def test_head_sizes(device, kernel, d):
+    check(*problem(20, 150, d, heads=(2, 1)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("d", range(8, 257, 8))
+def test_every_head_size(kernel, d):
+    check(*problem(150, 333, d, heads=(4, 2)))
+
+
+SIDES = st.integers(0, 200)
+
+
+@examples(5)
+@given(st.integers(1, 150), st.integers(1, 330), SIDES, SIDES, st.sampled_from([2.0, 30.0]))
+def test_windows_soft_caps_and_lse(device, kernel, queries, keys, left, right, softcap):
+    inputs = problem(queries, keys, 72)
+    check(*inputs, scale=0.3, window=(left, right), softcap=softcap, with_lse=True)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.float32])
+def test_masks_broadcast(device, kernel, dtype):
+    rng, inputs = np.random.default_rng(0), problem(18, 141, 32, heads=(2, 1), batches=2)
+    for shape in [(2, 2, 18, 141), (2, 1, 1, 141), (1, 2, 18, 1)]:
+        keep = rng.random(shape) < 0.7
+        keep[0, 0, -1] = False  # a row that sees no key
+        mask = np.where(keep, rng.standard_normal(shape), -np.inf).astype(dtype)
+        result = check(*inputs, mask=keep if dtype is bool else mask, with_lse=True)
+        assert (result[0, 0, -1] == 0).all()
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "mask",
+    [
+        np.array(True),
+        np.arange(200) % 3 > 0,
+        np.tri(200, 40, dtype=bool).T,
+        np.broadcast_to(np.arange(200) > 30, (1, 1, 40, 200)),
+        np.where(np.tri(40, 200, -3), 0, finfo(bfloat16).min).astype(bfloat16),
+        np.linspace(-3, 3, 400).astype(np.float16)[::-2],
+    ],
+    ids=["scalar", "keys", "transposed", "expanded", "lowest", "reversed"],
+)
+def test_masks_of_any_form_combine_with_a_window(device, kernel, mask):
+    check(*problem(40, 200, 32), window=(9, 140), mask=mask)
+
+
+@pytest.mark.parametrize(("batches", "keys", "multiprocessors"), [(1, 300, 16), (9, 450, 4)])
+def test_decoding_splits_the_keys(device, batches, keys, multiprocessors, monkeypatch):
+    """Among a cluster, and among teams that each take parts of several sequences."""
+    shrink_the_card(monkeypatch, multiprocessors)
+    inputs = problem(2, keys, 256, heads=(3, 1), batches=batches)
+    first = check(*inputs, with_lse=True)
+    monkeypatch.setenv("NVDSL_SIM_SEED", "1")
+    np.testing.assert_array_equal(check(*inputs, with_lse=True), first)
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 257), (400, 3), (129, 128), (64, 500)])
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_mask_starts_at_the_top_left(device, queries, keys, causal):
+def test_the_mask_starts_at_the_top_left(device, forward, queries, keys, causal):
     check(*problem(queries, keys), causal)
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("d", [128, *(pytest.param(d, marks=pytest.mark.slow) for d in (64, 256))])
+@pytest.mark.parametrize("d", [128, *(pytest.param(d, marks=SLOW) for d in (64, 256))])
 def test_a_block_goes_from_tile_to_tile(device, d, causal, monkeypatch):
-    monkeypatch.setattr(nv, "multiprocessors", lambda *_: 2)
+    shrink_the_card(monkeypatch, 2)
     check(*problem(300, 150, d, heads=(4, 2), batches=2, dtype=np.float16), causal)
 
 
-def test_batches_broadcast_and_values_have_their_own_heads_and_width(device):
+def test_batches_broadcast_and_values_have_their_own_heads_and_width(device, kernel):
     q, k, _ = problem(20, 30, 64, heads=(4, 2))
     check(q, k, problem(20, 30, 128, batches=2)[2])
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, -0.2, 0, np.float32(0.25)])
-def test_scales(device, scale):
+def test_scales(device, forward, scale):
     check(*problem(70, 140), True, scale)
 
 
@@ -92,12 +154,12 @@ def with_logits(logits, dtype):
     ],
     ids=["rising", "falling", "creeping", "climbing", "far", "spike", "cliff"],
 )
-def test_the_peak_follows_the_logits(device, logits):
+def test_the_maximum_follows_the_logits(device, kernel, logits):
     check(*with_logits(logits, np.float16), scale=1)
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float16, 2**13), (bfloat16, 2.0**50)])
-def test_huge_logits_choose_the_best_keys(device, dtype, size):
+def test_huge_logits_choose_the_best_keys(device, forward, dtype, size):
     q, k, v = problem(70, 300)
     q, k = ((np.sign(x.astype(float)) * size).astype(dtype) for x in (q, k))
     check(q, k, v.astype(dtype), True)
@@ -117,7 +179,9 @@ def test_a_nan_stays_in_the_rows_that_see_it(device):
 @pytest.mark.parametrize(("batches", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
 def test_zero_extents(device, batches, queries, keys):
     q, k, v = problem(queries, keys, batches=batches)
-    assert (attention(q, k, v, out=np.full_like(q, GUARD)) == 0).all()
+    lse = np.zeros(q.shape[:3], np.float32)
+    assert (attention(q, k, v, out=np.full_like(q, GUARD), lse=lse) == 0).all()
+    assert (lse == -np.inf).all()
 
 
 def view(kind, values):
@@ -140,9 +204,9 @@ KINDS = st.sampled_from(["plain", "tokens first", "padded", "unaligned", "transp
 LENGTHS = st.integers(1, 140)
 
 
-@settings(max_examples=6, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@examples(4)
 @given(st.tuples(KINDS, KINDS, KINDS, KINDS), LENGTHS, LENGTHS, st.sampled_from([(1, 1), (2, 1)]))
-def test_any_view(device, kinds, queries, keys, heads):
+def test_any_view(device, forward, kinds, queries, keys, heads):
     inputs = problem(queries, keys, 64, heads)
     out, frame = view(kinds[3], np.zeros_like(inputs[0]))
     views = [view(kind, x)[0] for kind, x in zip(kinds, inputs, strict=False)]
@@ -155,11 +219,14 @@ def test_the_output_may_be_an_input_and_an_input_may_be_broadcast(device):
     check(q, np.broadcast_to(k, q.shape), q, out=q)
 
 
-def test_new_extents_compile_nothing():
-    with pytest.MonkeyPatch.context() as patch:
-        check(*problem(10, 10))
-        patch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
-        check(*problem(130, 20, heads=(2, 1), batches=2), scale=0.3)
+def test_new_extents_compile_nothing(monkeypatch):
+    shrink_the_card(monkeypatch, 4)
+    check(*problem(140, 10))
+    check(*problem(1, 1))
+    monkeypatch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
+    check(*problem(130, 20, heads=(2, 1), batches=2), scale=0.3)
+    for keys in (2, 65, 1000):
+        check(*problem(1, keys))
 
 
 def zeros(*shape, dtype=bfloat16):
@@ -172,7 +239,7 @@ def zeros(*shape, dtype=bfloat16):
         ({"q": zeros(2, 4, 8, 64, dtype="f4")}, "q has the dtype f32"),
         ({"v": zeros(2, 2, 8, 64, dtype="f2")}, "v has the dtype f16; it must be bf16"),
         ({"q": zeros(4, 8, 64)}, "q has the shape"),
-        ({"q": zeros(2, 4, 8, 96), "k": zeros(2, 2, 8, 96)}, "q .* must be 64, 128 or 256"),
+        ({"q": zeros(2, 4, 8, 60), "k": zeros(2, 2, 8, 60)}, "q .* multiple of 8"),
         ({"k": zeros(2, 2, 8, 128)}, "k has the shape"),
         ({"v": zeros(2, 2, 9, 64)}, "v has the shape"),
         ({"k": zeros(3, 2, 8, 64)}, "k .* batch must be 2 or 1"),
@@ -182,6 +249,13 @@ def zeros(*shape, dtype=bfloat16):
         ({"scale": np.nan}, "scale is nan"),
         ({"scale": "1"}, "scale is '1'"),
         ({"causal": 0.125}, "causal is 0.125"),
+        ({"window": 5}, "window is 5"),
+        ({"window": (-1, 0)}, "window is .* None for no limit"),
+        ({"softcap": 0}, "softcap is 0"),
+        ({"mask": zeros(8, 8, dtype="i4")}, "mask has the dtype i32"),
+        ({"mask": zeros(2, 8, 8)}, r"mask .* broadcast to \(2, 4, 8, 8\)"),
+        ({"lse": zeros(2, 4, 8)}, "lse has the dtype bf16"),
+        ({"lse": np.broadcast_to(zeros(8, dtype="f4"), (2, 4, 8))}, "lse is read-only"),
         ({"out": zeros(2, 4, 9, 64)}, "out has the shape"),
         ({"out": np.broadcast_to(zeros(64), (2, 4, 8, 64))}, "out is read-only"),
     ],
@@ -194,12 +268,12 @@ def test_bad_arguments_are_named(changes, message):
     assert (out == GUARD).all()
 
 
-@pytest.mark.parametrize("causal", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.parametrize("causal", [pytest.param(False, marks=SLOW), True])
 @pytest.mark.parametrize("d", [64, 128, 256])
 def test_it_compiles_without_a_spill_or_a_serialised_wgmma(d, causal, monkeypatch):
     compiled = []
-    compile_ = api._attend.compile
-    monkeypatch.setattr(api, "_attend", lambda *a, **k: compiled.append(compile_(*a, **k)))
+    compile_ = launches.dense.compile
+    monkeypatch.setattr(launches, "dense", lambda *a, **k: compiled.append(compile_(*a, **k)))
     attention(*problem(2048, 2048, d), causal)
     assert compiled[0].spill_bytes == 0
     assert "C75" not in compiled[0].log

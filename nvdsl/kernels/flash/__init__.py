@@ -1,1 +1,1 @@
-"""`attention`: its arguments (api), its order of work (schedule), its softmax and its kernel."""
+"""Attention: a kernel for many queries (forward), one for few (decode), and what they share."""

@@ -1,114 +1,215 @@
-"""Attention's arguments, and the choice of its tiles."""
+"""Attention on sequences of one length, and on packed ones."""
 
 from __future__ import annotations
 
 import math
-import numbers
-from typing import Any
-
-import numpy as np
+from typing import TypeVar
 
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.kernels import operands
-from nvdsl.kernels.flash import kernel
-from nvdsl.kernels.flash.kernel import Tiling
+from nvdsl.kernels.flash import arguments, launches, tilings
+from nvdsl.kernels.flash.arguments import DTYPES, INTEGERS, Window
 
-_HEAD_SIZES = (64, 128, 256)
-_SCALES = (1e-30, 1e30)  # the magnitudes of a scale other than 0
-_LEADING = (0, 1, 2)
+A = TypeVar("A", bound=nv.Array)
 
 
 def attention(
-    q: Any, k: Any, v: Any, causal: bool = False, scale: float | None = None, out: Any = None
-) -> Any:
+    q: A,
+    k: nv.Array,
+    v: nv.Array,
+    causal: bool = False,
+    scale: float | None = None,
+    out: A | None = None,
+    *,
+    window: Window | None = None,
+    softcap: float | None = None,
+    mask: nv.Array | None = None,
+    lse: nv.Array | None = None,
+) -> A:
     """`softmax(scale * q @ k.T) @ v` for each head of [batch, heads, length, d], in f16 or bf16.
 
-    d is 64, 128 or 256, and `scale` defaults to `1 / sqrt(d)`. With `causal`, query i sees keys
-    0 to i. `k` and `v` may have fewer heads than `q`: each then serves a run of adjacent ones.
+    d is a multiple of 8 up to 256, and `scale` defaults to `1 / sqrt(d)`. `k` and `v` may have
+    fewer heads than `q`: each then serves a run of adjacent ones.
+
+    With `causal`, query i sees keys 0 to i, and with `window=(left, right)` keys `i - left` to
+    `i + right`. `softcap=c` makes each logit `c * tanh(logit / c)`. `mask` broadcasts to [batch,
+    heads, queries, keys]: a boolean one keeps where it is true, and a float one is added last.
+    A row that sees no key is zero. `lse`, f32 [batch, heads, queries], receives each log-sum-exp.
     """
     if out is None:
-        out = arrays.empty_like(q, _result_shape(*_checked_inputs(q, k, v)))
-    return _attention(q, k, v, causal, scale, out)
+        out = arrays.empty_like(q, _result_shape(q, k, v))
+    return _attention(q, k, v, causal, scale, out, window, softcap, mask, lse)
 
 
-def _checked_inputs(q: Any, k: Any, v: Any) -> tuple[arrays.Array, arrays.Array, arrays.Array]:
-    queries = operands.checked("q", q, (nv.f16, nv.bf16), (None,) * 4)
-    keys = operands.checked("k", k, [queries.dtype], (None, None, None, queries.shape[3]))
-    values = operands.checked("v", v, [queries.dtype], (None, None, keys.shape[2], None))
-    batches, heads = _result_shape(queries, keys, values)[:2]
-    for name, array in {"q": queries, "k": keys, "v": values}.items():
-        own_batches, own_heads, _, d = array.shape
-        problem = f"{name} has the shape {array.shape}"
-        if d not in _HEAD_SIZES:
-            raise nv.ArgumentError(f"{problem}; its last extent must be 64, 128 or 256")
-        if own_batches not in (1, batches):
-            raise nv.ArgumentError(f"{problem}; its batch must be {batches} or 1")
-        if heads % own_heads if own_heads else heads:
-            raise nv.ArgumentError(f"{problem}; its number of heads must divide q's {heads}")
-    return queries, keys, values
+def _result_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
+    try:
+        (batches, heads, queries, _), (of_k, _, _, _), (of_v, _, _, d) = q.shape, k.shape, v.shape
+    except (AttributeError, ValueError):
+        return checked_dense(q, k, v)[1]
+    return batches if batches != 1 else of_k if of_k != 1 else of_v, heads, queries, d
 
 
-def _result_shape(q: arrays.Array, k: arrays.Array, v: arrays.Array) -> tuple[int, ...]:
-    batches = next((x.shape[0] for x in (q, k, v) if x.shape[0] != 1), 1)
-    return batches, *q.shape[1:3], v.shape[3]
-
-
-def _checked_scale(scale: Any, d: int) -> float:
-    if scale is None:
-        return d**-0.5
-    low, high = _SCALES
-    if not isinstance(scale, numbers.Real) or not (scale == 0 or low <= abs(float(scale)) <= high):
-        raise nv.ArgumentError(
-            f"scale is {scale!r}; it must be None, 0, or a number of size {low:g} to {high:g}"
-        )
-    return float(scale)
-
-
-def _choose_tiling(d: int, causal: bool) -> Tiling:
-    if d == 64:
-        # The softmax takes as long as the multiplies, so hiding it takes a third consumer.
-        return Tiling(keys=96, consumers=3)
-    if d == 256:
-        return Tiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
-    # A causal block starts new tiles twice as often, and each would first copy Q to registers.
-    return Tiling(128, queries_in_registers=False, query_stages=2) if causal else Tiling(128)
+def checked_dense(
+    q: nv.Array, k: nv.Array, v: nv.Array
+) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
+    """The inputs' descriptions, and the result's shape."""
+    queries = operands.checked("q", q, DTYPES, (None, None, None, None))
+    keys = operands.checked("k", k, (queries.dtype,), (None, None, None, queries.shape[3]))
+    values = operands.checked("v", v, (queries.dtype,), (None, None, keys.shape[2], None))
+    shape = _result_shape(queries, keys, values)
+    for name, array in (("q", queries), ("k", keys), ("v", values)):
+        batches, heads, length, _ = array.shape
+        arguments.check_extents(name, array, heads, length, shape[1])
+        if batches != shape[0] and batches != 1:
+            raise arguments.refuse(name, array, f"its batch must be {shape[0]} or 1")
+    return (queries, keys, values), shape
 
 
 @nv.replay
-def _attention(q: Any, k: Any, v: Any, causal: bool, scale: float | None, out: Any) -> Any:
-    inputs = queries, keys, values = _checked_inputs(q, k, v)
-    if not isinstance(causal, (bool, np.bool_)):
-        raise nv.ArgumentError(f"causal is {causal!r}; it must be True or False")
-    scale = _checked_scale(scale, queries.shape[3])
-    result = operands.checked_output(out, queries.dtype, _result_shape(*inputs))
-    operands.on_one_device(q=queries, k=keys, v=values, out=result)
-    if 0 in result.shape:
+def _attention(
+    q: A,
+    k: nv.Array,
+    v: nv.Array,
+    causal: bool,
+    scale: float | None,
+    out: A,
+    window: Window | None,
+    softcap: float | None,
+    mask: nv.Array | None,
+    lse: nv.Array | None,
+) -> A:
+    inputs, shape = checked_dense(q, k, v)
+    (batches, heads, count, dv), (queries, keys, values) = shape, inputs
+    _, key_heads, length, d = keys.shape
+    rule, sign = arguments.checked_rule(d, causal, scale, window, softcap)
+    result = operands.checked_output(out, queries.dtype, shape)
+    given = None if mask is None else arguments.checked_mask(mask, (*shape[:3], length))
+    logs = None if lse is None else arguments.checked_lse(lse, shape[:3], *inputs, result, given)
+    operands.on_one_device(q=queries, k=keys, v=values, out=result, mask=given, lse=logs)
+    if 0 in shape:
         return out
-    if 0 in keys.shape:
-        _clear(out)
+    if length == 0:
+        launches.without_keys(out, lse)
         return out
-    in_place = operands.tma_can_write(result) and not operands.overlaps_any(result, *inputs)
-    _attend(
-        *(q, k, v, out, (abs(scale) or 1) * math.log2(math.e)),
-        sign=(scale > 0) - (scale < 0),
-        causal=bool(causal),
-        tiling=_choose_tiling(max(keys.shape[3], values.shape[3]), causal),
-        blocks=nv.multiprocessors(out),
-        repack=(*(not operands.is_aligned(x) for x in inputs), not in_place),
+
+    group = math.gcd(heads // key_heads, heads // values.shape[1])
+    extents, sms = (
+        tilings.Extents(batches, heads, group, count, max(d, dv)),
+        nv.multiprocessors(result),
+    )
+    tiling: tilings.Tiling
+    if tilings.is_decoding(extents, sms):
+        tiling, mask_has_keys = tilings.for_decoding(extents, sms), True
+    else:
+        is_biased = given is not None and given.dtype is not nv.bool_
+        tiling = tilings.for_many(extents.d, count, rule.left is rule.right is None, is_biased)
+        mask_has_keys = not is_biased or given.shape[-1:] == (length,)
+    launches.dense(
+        *(q, k, v, out, lse, mask, rule, group),
+        sign=sign,
+        tiling=tiling,
+        multiprocessors=sms,
+        repack=arguments.repacking(inputs, result, given),
+        mask_has_keys=mask_has_keys,
     )
     return out
 
 
-_clear = nv.jit(operands.clear, dynamic={"out": _LEADING})
+def varlen_attention(
+    q: A,
+    k: nv.Array,
+    v: nv.Array,
+    cu_seqlens_q: nv.Array,
+    cu_seqlens_k: nv.Array,
+    causal: bool = False,
+    scale: float | None = None,
+    out: A | None = None,
+    *,
+    window: Window | None = None,
+    softcap: float | None = None,
+    lse: nv.Array | None = None,
+) -> A:
+    """`attention` on sequences packed as [total, heads, d], whose starts are [batch + 1].
+
+    The starts are int32 or int64, and are read on the device. The queries are each sequence's last
+    tokens: for `causal` and `window`, its last query lines up with its last key. Rows outside every
+    sequence are zero. `lse` is f32 [heads, total].
+    """
+    if out is None:
+        out = arrays.empty_like(q, _packed_result_shape(q, k, v))
+    starts = cu_seqlens_q, cu_seqlens_k
+    return _varlen_attention(q, k, v, *starts, causal, scale, out, window, softcap, lse)
 
 
-@nv.jit(dynamic=dict.fromkeys(["q", "k", "v", "out"], _LEADING))
-def _attend(
-    q: Any, k: Any, v: Any, out: Any, scale: Any, *, repack: tuple[bool, ...], **options: Any
-) -> None:
-    q, k, v = (operands.packed(x) if repack[i] else x for i, x in enumerate((q, k, v)))
-    result = nv.scratch(out.shape, out.dtype) if repack[3] else out
-    kernel.launch(q, k, v, result, scale, **options)
-    if repack[3]:
-        operands.copy(result, out)
+def _packed_result_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
+    try:
+        (total, heads, _), (_, _, d) = q.shape, v.shape
+    except (AttributeError, ValueError):
+        return checked_packed(q, k, v)[1]
+    return total, heads, d
+
+
+def checked_packed(
+    q: nv.Array, k: nv.Array, v: nv.Array
+) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
+    """The inputs' descriptions, and the result's shape."""
+    queries = operands.checked("q", q, DTYPES, (None, None, None))
+    keys = operands.checked("k", k, (queries.dtype,), (None, None, queries.shape[2]))
+    values = operands.checked("v", v, (queries.dtype,), (keys.shape[0], None, None))
+    for name, array in (("q", queries), ("k", keys), ("v", values)):
+        arguments.check_extents(name, array, array.shape[1], array.shape[0], queries.shape[1])
+    return (queries, keys, values), (*queries.shape[:2], values.shape[2])
+
+
+def checked_starts(of_q: nv.Array, of_k: nv.Array) -> tuple[arrays.Array, arrays.Array]:
+    first = operands.checked("cu_seqlens_q", of_q, INTEGERS, (None,))
+    if first.shape == (0,):
+        raise arguments.refuse("cu_seqlens_q", first, "it has one element more than the batch")
+    return first, operands.checked("cu_seqlens_k", of_k, INTEGERS, first.shape)
+
+
+@nv.replay
+def _varlen_attention(
+    q: A,
+    k: nv.Array,
+    v: nv.Array,
+    cu_seqlens_q: nv.Array,
+    cu_seqlens_k: nv.Array,
+    causal: bool,
+    scale: float | None,
+    out: A,
+    window: Window | None,
+    softcap: float | None,
+    lse: nv.Array | None,
+) -> A:
+    inputs, shape = checked_packed(q, k, v)
+    (queries, keys, values), starts = inputs, checked_starts(cu_seqlens_q, cu_seqlens_k)
+    rule, sign = arguments.checked_rule(keys.shape[2], causal, scale, window, softcap)
+    result = operands.checked_output(out, queries.dtype, shape)
+    logs = None
+    if lse is not None:
+        logs = arguments.checked_lse(lse, (shape[1], shape[0]), *inputs, *starts, result)
+    operands.on_one_device(
+        q=queries,
+        k=keys,
+        v=values,
+        cu_seqlens_q=starts[0],
+        cu_seqlens_k=starts[1],
+        out=result,
+        lse=logs,
+    )
+    if 0 in shape:
+        return out
+    if keys.shape[0] == 0 or starts[0].shape == (1,):
+        launches.without_keys(out, lse)
+        return out
+    typical = shape[0] // (starts[0].shape[0] - 1)
+    launches.packed(
+        *(q, k, v, out, lse, (cu_seqlens_q, cu_seqlens_k), rule),
+        sign=sign,
+        tiling=tilings.for_many(max(keys.shape[2], shape[2]), typical, is_even=False),
+        multiprocessors=nv.multiprocessors(result),
+        repack=arguments.repacking(inputs, result, *starts),
+    )
+    return out

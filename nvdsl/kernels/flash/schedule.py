@@ -1,63 +1,168 @@
-"""Deal tiles of queries to persistent blocks."""
+"""Deal tiles of queries to persistent blocks, and tell a block's roles of each."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nvdsl as nv
+from nvdsl.kernels.flash.problem import Problem
+from nvdsl.kernels.flash.sequences import (
+    Dense,
+    Packed,
+    Sequence,
+    Sequences,
+    as_i32,
+    unsigned_divmod,
+)
+
+_SLOTS = 2
+_TAIL_WAVES = 2  # of tiles that go longest first
 
 
 class Work(NamedTuple):
-    """A block's tile of queries, from row `top` on. They see the first `keys` keys."""
+    """A tile of queries, from `top` on. It takes `steps` tiles of keys, from `start` downwards."""
 
-    batch: Any
-    head: Any
-    top: Any
-    keys: Any
-
-
-def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
-    """Of numbers that are not negative, which need no correction towards the floor."""
-    quotient, rest = divmod(a.astype(nv.u32), b.astype(nv.u32))
-    return quotient.astype(nv.i32), rest.astype(nv.i32)
+    batch: nv.Integer
+    head: nv.Integer
+    top: nv.Integer
+    start: nv.Integer
+    steps: nv.Integer
+    sequence: Sequence
 
 
-class Schedule(nv.Scheduler):
-    """`for work in schedule` gives a block its tiles. Make it in the host function.
+class Board:
+    """One thread posts the block's work in shared memory, and `readers` threads each read it all.
 
-    Jobs go head by head, so the blocks share a few heads' keys and values in L2. All jobs are
-    equally long: under a causal mask, a job is a late tile of a head and then an early one.
+    So only that thread divides, or waits for global memory. Work of no steps ends the list.
     """
 
-    def __init__(self, out: Any, keys: Any, rows: int, blocks: int, causal: bool) -> None:
-        self._batches, self._heads, queries = (n.astype(nv.i32) for n in out.shape[:3])
-        self._keys, self._rows, self._causal = keys.astype(nv.i32), rows, causal
-        self._tiles = nv.cdiv(queries, rows)
-        self._jobs_of_a_head = nv.cdiv(self._tiles, 2) if causal else self._tiles
-        super().__init__(self._batches * self._heads * self._jobs_of_a_head, blocks)
+    def __init__(self, sequences: Sequences, readers: int) -> None:
+        self._common = sequences.at(0) if isinstance(sequences, Dense) else None
+        self._words = 5 if self._common else 10
+        self._posts = nv.shared((_SLOTS, 12), nv.i32, name="the block's work")
+        self._posted, self._read = (nv.Mbarriers(_SLOTS, name=x) for x in ("posted", "read"))
+        if nv.thread_rank() == 0:
+            for slot in range(_SLOTS):
+                self._posted[slot].init(1)
+                self._read[slot].init(readers)
+        self._count = nv.local((), nv.i32)
+        self._count[()] = 0
 
-    def matrix_of(self, array: Any, work: Work) -> tuple[Any, Any]:
-        """The batch and head of `array` that serve `work`, where it has fewer than the output."""
-        batches, heads = (n.astype(nv.i32) for n in array.shape[:2])
-        group = _divmod(self._heads, heads)[0]
-        return nv.minimum(work.batch, batches - 1), _divmod(work.head, group)[0]
+    def _advance(self) -> tuple[nv.Integer, nv.Integer]:
+        count = self._count[()]
+        self._count[()] = count + 1
+        return divmod(count, _SLOTS)
 
-    def trace_loop(self, body: Callable[[Work], Any], stopped: Any = None) -> None:
-        def run_job(job: Any) -> None:
-            matrix, number = _divmod(job, self._jobs_of_a_head)
-            batch, head = _divmod(matrix, self._heads)
+    def post(self, work: Work) -> None:
+        phase, slot = self._advance()
+        self._read[slot].try_wait(phase + 1)
+        for i, word in enumerate((*work[:5], *work.sequence)[: self._words]):
+            self._posts[slot, i] = word
+        self._posted[slot].arrive()
 
-            def run_tile(tile: Any) -> None:
-                top = tile * self._rows
-                keys = nv.minimum(self._keys, top + self._rows) if self._causal else self._keys
-                body(Work(batch, head, top, keys))
+    def close(self) -> None:
+        self.post(Work(0, 0, 0, 0, 0, Sequence(0, 0, 0, 0, 0)))
 
-            if not self._causal:
-                return run_tile(number)
-            # Of an odd number of tiles, the last is as long as a pair, and goes alone.
-            late, early = self._tiles - 1 - number, number - self._tiles % 2
-            parts = nv.range(nv.where(early < 0, 1, 2))
-            parts.trace_loop(lambda part: run_tile(nv.where(part == 0, late, early)), stopped)
+    def read(self) -> Work:
+        phase, slot = self._advance()
+        self._posted[slot].try_wait(phase)
+        words = self._posts[slot, : self._words].load().registers()
+        self._read[slot].arrive()
+        return Work(*words[:5], self._common or Sequence(*words[5:10]))
 
-        nv.Scheduler.trace_loop(self, run_job, stopped)
+
+class Schedule:
+    """Jobs go head by head, so that the blocks share a few heads' keys and values in L2.
+
+    Where tiles differ in length, those of the last few heads go longest first, so that the blocks
+    finish together. Under a plain causal mask each earlier job is a late tile and an early one,
+    so all are equally long. With a window or ragged lengths, blocks draw jobs from a queue.
+    """
+
+    def __init__(
+        self, problem: Problem, tile: tuple[int, int], alignment: int, blocks: int
+    ) -> None:
+        self._sequences, self._scoring = problem.sequences, problem.scoring
+        (self._rows, self._width), self._alignment = tile, alignment
+        self._heads = as_i32(problem.out.shape[1])
+        rule, self._tail = problem.scoring.rule, _TAIL_WAVES * blocks
+        dynamic = rule.left is not None or not isinstance(self._sequences, Dense)
+        self._is_even = rule.left is None and rule.right is None
+        self._is_paired = not (dynamic or self._is_even)
+        self._tiles = nv.cdiv(as_i32(problem.out.shape[2]), self._rows)
+        if isinstance(self._sequences, Packed):  # each sequence after the first may add a tile
+            jobs = (self._tiles + self._sequences.count - 1) * self._heads
+        else:
+            self._matrices = self._sequences.count * self._heads
+            jobs = self._count = self._jobs(self._matrices, self._tiles)[2]
+        self.grid = nv.minimum(jobs, blocks)
+        if self._is_paired:
+            jobs = nv.cdiv(jobs, self.grid) * self.grid
+        self._scheduler = nv.Scheduler(jobs, blocks, dynamic=dynamic)
+
+    def _jobs(self, matrices: nv.Integer, tiles: nv.Integer) -> tuple[nv.Integer, ...]:
+        """How many of the last matrices go together, the jobs of each other one, and all jobs."""
+        together = 0 if self._is_even else nv.minimum(nv.cdiv(self._tail, tiles), matrices)
+        each = nv.cdiv(tiles, 2) if self._is_paired else tiles
+        return together, each, (matrices - together) * each + together * tiles
+
+    def _find(
+        self, job: nv.Integer, matrices: nv.Integer, tiles: nv.Integer
+    ) -> tuple[nv.Integer, nv.Integer, nv.Integer]:
+        """A job's matrix, its tile, and its second tile or a negative number."""
+        together, each, _ = self._jobs(matrices, tiles)
+        matrix, rank = unsigned_divmod(job, each)
+        # Of an odd number of tiles, the last is as long as a pair, and goes alone.
+        second = rank - tiles % 2 if self._is_paired else -1
+        if not self._is_even and matrix >= matrices - together:
+            rank, matrix = unsigned_divmod(job - (matrices - together) * each, together)
+            matrix, second = matrix + matrices - together, -1
+        return matrix, tiles - 1 - rank, second
+
+    def _work(
+        self, batch: nv.Integer, head: nv.Integer, tile: nv.Integer, sequence: Sequence
+    ) -> Work:
+        """Queries that see no key still take one step, in which all is hidden."""
+        top = tile * self._rows
+        low, high = self._scoring.key_range(sequence, top, top + self._rows)
+        low = low // self._alignment * self._alignment
+        steps = nv.maximum(nv.cdiv(high - low, self._width), 1)
+        return Work(batch, head, top, low + (steps - 1) * self._width, steps, sequence)
+
+    def open(self) -> nv.Scheduler:
+        """At the kernel's top level."""
+        return self._scheduler.open(followers=0)[0]
+
+    def deal(self, jobs: nv.Scheduler, take: Callable[[Work], None]) -> None:
+        """One thread calls `take` with each of the block's tiles."""
+        if isinstance(self._sequences, Packed):
+            self._deal_packed(jobs, take)
+            return
+        for number in jobs:
+            job = as_i32(number)
+            if self._is_paired:  # to and fro, which evens out jobs that get shorter
+                lap, place = unsigned_divmod(job, self.grid)
+                job = nv.where(lap % 2 == 0, job, job + self.grid - 1 - 2 * place)
+            matrix, tile, second = self._find(job, self._matrices, self._tiles)
+            batch, head = unsigned_divmod(matrix, self._heads)
+            tile = nv.where(job < self._count, tile, -1)
+            while tile >= 0:
+                take(self._work(batch, head, tile, self._sequences.at(batch)))
+                tile, second = second, -1
+
+    def _deal_packed(self, jobs: nv.Scheduler, take: Callable[[Work], None]) -> None:
+        sequences, heads = self._sequences, self._heads
+        batch, first, end = -1, 0, 0  # the jobs of a sequence are those from `first` up to `end`
+        top = bottom = sequences.query_start(0, 0)
+        for number in jobs:
+            while number >= end and batch + 1 < sequences.count:
+                batch, first, top = batch + 1, end, bottom
+                bottom = sequences.query_start(batch + 1, top)
+                end += nv.cdiv(bottom - top, self._rows) * heads
+            if number >= end:
+                break
+            sequence = sequences.at(batch, top)
+            tiles = nv.cdiv(sequence.queries, self._rows)
+            head, tile, _ = self._find(as_i32(number) - first, heads, tiles)
+            take(self._work(batch, head, tile, sequence))

@@ -1,0 +1,277 @@
+"""The kernel for few queries on many keys, whose time is that of reading the keys and values.
+
+A block's rows are the queries of all the heads that share a KV head. Each of its warps takes keys
+of its own, and meets the others only at the end of a sequence.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import nvdsl as nv
+from nvdsl.kernels.flash import caches, masks
+from nvdsl.kernels.flash.caches import LANES, MMA_K, CacheReader, Step
+from nvdsl.kernels.flash.partials import EXTRA, RUN, Inbox, Partial, Workspace, merged
+from nvdsl.kernels.flash.problem import Problem
+from nvdsl.kernels.flash.scores import LOG2_E
+from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of, unsigned_divmod
+from nvdsl.kernels.flash.shares import Shares, Span
+from nvdsl.kernels.flash.softmax import NO_MAXIMUM
+from nvdsl.kernels.flash.streams import padded
+
+_BLOCKS_PER_SM = 2
+# A block reads this much while shared sequences are merged, and this much is worth balancing.
+_MERGE_BYTES, _RAGGED_BYTES = 200_000, 2**21
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block has `rows` rows. Each warp takes `keys` keys at a step, through `stages` buffers.
+
+    A `cluster` of blocks shares each sequence, unless the whole batch is shared out.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    cluster: int
+    warps: int = 4
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+
+class _Units:
+    """A unit is what one block takes of a sequence: a tile of the rows of a `group` of heads."""
+
+    def __init__(self, problem: Problem, group: nv.Integer, rows: int) -> None:
+        heads, queries = map(as_i32, problem.out.shape[1:3])
+        self.rows, self.group, self.groups = queries * group, Divisor(group), Divisor(heads // group)
+        self.count = Divisor(heads // group * nv.cdiv(self.rows, rows))
+        self.served = [Divisor(heads // array.shape[1]) for array in (problem.k, problem.v)]
+
+
+class _Block:
+    """A block's shared memory, and its work on one part of a sequence after another."""
+
+    def __init__(
+        self, problem: Problem, tiling: Tiling, maps: list[nv.TMA], units: _Units, unit: nv.Integer
+    ) -> None:
+        self.problem, self.tiling, self.group = problem, tiling, units.group
+        q, self.dv, self.thread = problem.q, problem.v.shape[3], as_i32(nv.thread_id.x)
+        tile, number = units.groups.divmod(unit)
+        self.top, self.first_head = tile * tiling.rows, number * units.group.number
+        self.rows = nv.minimum(units.rows - self.top, tiling.rows)
+        self.pieces = self.rows * (self.dv // RUN)
+        self.kv_heads = [served.divmod(self.first_head)[0] for served in units.served]
+
+        stack = (tiling.warps, tiling.stages, tiling.keys)
+        self.reader = CacheReader(problem, maps, self.kv_heads, stack)
+        self.queries = nv.shared_tile((tiling.rows, padded(q.shape[3])), q.dtype, name="queries")
+        shape = (tiling.warps, tiling.rows, self.dv + EXTRA)
+        self.of_warps = self.reader.tiles.reuse(shape, nv.f32)
+
+    def place(self, row: nv.Integer) -> tuple[nv.Integer, nv.Integer]:
+        """The head and the query of one of the block's rows."""
+        query, member = self.group.divmod(self.top + row)
+        return self.first_head + member, query
+
+    def fetch_queries(self, batch: nv.Integer) -> None:
+        q, rows, at_once = self.problem.q, self.tiling.rows, self.tiling.threads // LANES
+        for top in range(0, rows, at_once):
+            row = top + self.thread // LANES
+            if top + at_once <= rows or row < rows:
+                source = q[(matrix_of(q, batch), *self.place(row))]
+                caches.copy_row(self.queries, row, source, row < self.rows)
+        nv.commit_copies()
+
+    def append(self, batch: nv.Integer) -> None:
+        problem, threads = self.problem, self.tiling.threads
+        for pool, new, head in zip(problem[1:3], problem.new, self.kv_heads, strict=True):
+            problem.sequences.append(pool, new, (batch, head), self.thread, threads)
+
+    def attend(self, batch: nv.Integer, span: Span, first: nv.Integer, steps: nv.Integer) -> None:
+        """Leave in `of_warps` each warp's result for `steps` steps of a sequence, from `first`."""
+        problem, tiling, reader = self.problem, self.tiling, self.reader
+        scoring, mask, stages = problem.scoring, problem.mask, tiling.stages
+        mma, depth = nv.MMA("m16n8k16", problem.q.dtype), padded(problem.q.shape[3], MMA_K)
+        is_paged = isinstance(problem.sequences, Paged)
+
+        def start_of(step: nv.Integer) -> nv.Integer:
+            return span.start + ((first + step) * tiling.warps + nv.warp_id()) * tiling.keys
+
+        pages = [reader.look_up(batch, start_of(step)) for step in range(stages)]
+        if is_paged:  # while the pages are looked up
+            self.fetch_queries(batch)
+        for step in range(stages):
+            reader.fetch(Step(batch, span, start_of(step), pages[step]), step < steps)
+        if not is_paged:
+            self.fetch_queries(batch)
+        if problem.new and first == 0 and self.top == 0:
+            self.append(batch)
+
+        totals, sums = mma.zeros((tiling.rows, tiling.keys)), mma.zeros((tiling.rows, self.dv))
+        maximum = nv.Fragment.full(totals.layout.reduced(1), NO_MAXIMUM, nv.f32)
+        rows = totals.indices(0)
+        places = zip(*map(self.place, rows.registers()), strict=True)
+        heads, queries = (nv.Fragment(rows.layout, list(each)) for each in places)
+        positions, scale = queries + span.sequence.shift, scoring.unit * LOG2_E
+        nv.wait_copies(stages if is_paged else 0)
+        nv.sync_block()
+        query = mma.load("a", self.queries[:, :depth])
+
+        for step in nv.range(steps, unroll=1):
+            start, ahead = start_of(step), start_of(step + stages)
+            page = reader.look_up(batch, ahead)
+            if mask is not None:
+                keys = totals.indices(1) + start
+                given = masks.gather(mask, totals.layout, batch, heads, queries, keys)
+            key_tile, value_tile = reader.wait()
+            products = mma(query, key_tile[:, :depth].T)
+            values = mma.load("b", value_tile[:, : self.dv])
+            reader.release()
+            reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
+
+            scores = scoring.scores(products, given if masks.is_additive(mask) else None)
+            if mask is not None and not masks.is_additive(mask):
+                scores = nv.where(given, scores, -math.inf)
+            scores = scoring.hide_early(scores, positions, start)
+            scores = scoring.hide_late(scores, positions, start, span.sequence.keys)
+
+            earlier, maximum = maximum, nv.maximum(maximum, scores.max())
+            rescale = nv.exp2((earlier - maximum) * scale, fast=True)
+            weights = nv.exp2((scores - maximum) * scale, fast=True)
+            totals = totals * rescale + weights
+            sums = mma(weights.astype(values.dtype), values, sums * rescale)
+
+        nv.sync_block()
+        own, dv = self.of_warps[nv.warp_id()], self.dv
+        own[:, :dv] = sums
+        own[:, dv : dv + 1] = maximum
+        own[:, dv + 1 : dv + 2] = totals.sum()
+        nv.sync_block()
+
+    def result(self, piece: nv.Integer) -> Partial:
+        """The warps' results, merged. A piece is a run of columns, counted through the rows."""
+        row, run = unsigned_divmod(piece, self.dv // RUN)
+        parts = [Partial.load(own[row], self.dv, RUN * run) for own in self.of_warps]
+        return merged(parts, self.problem.scoring.unit)
+
+    def position(self, piece: nv.Integer) -> tuple[nv.Integer, nv.Integer, nv.Integer]:
+        """A piece's head, query and first column."""
+        row, run = unsigned_divmod(piece, self.dv // RUN)
+        return *self.place(row), RUN * run
+
+
+class _Launcher:
+    """The two ways to deal the work."""
+
+    def __init__(self, problem: Problem, group: nv.Integer, tiling: Tiling) -> None:
+        self.problem, self.tiling, self.units = problem, tiling, _Units(problem, group, tiling.rows)
+        self.per_sequence = self.units.count.number
+        self.shares = Shares(problem, tiling.warps, tiling.keys)
+        self.maps = caches.tensor_maps(problem, tiling.keys)
+
+    def _kernel(self, grid: nv.Integer, cluster: int = 1) -> Callable[..., Callable[[], None]]:
+        threads = self.tiling.threads
+        return nv.kernel(
+            grid, threads, cluster=cluster, blocks_per_sm=_BLOCKS_PER_SM, early_launch=True
+        )
+
+    def _block(self, unit: nv.Integer) -> _Block:
+        for tma in self.maps:
+            tma.prefetch(predicate=nv.thread_rank() == 0)
+        return _Block(self.problem, self.tiling, self.maps, self.units, unit)
+
+    def by_sequence(self, count: nv.Integer) -> None:
+        """A cluster takes a unit of one of the first `count` sequences, and finishes it."""
+        problem, cluster, threads = self.problem, self.tiling.cluster, self.tiling.threads
+
+        @self._kernel(count * self.per_sequence * cluster, cluster)
+        def decode() -> None:
+            batch, unit = self.units.count.divmod(nv.block_id.x // cluster)
+            block, rank = self._block(unit), nv.cluster_rank()
+            if cluster > 1:
+                inbox = Inbox(cluster, self.tiling.rows * block.dv // RUN, block.pieces)
+            nv.wait_for_previous_kernel()
+            nv.allow_next_kernel()
+            span = self.shares.span(batch)
+            each = nv.cdiv(span.steps, cluster)
+            block.attend(batch, span, each * rank, nv.minimum(each, span.steps - each * rank))
+            if cluster > 1:
+                for piece in nv.range(block.thread, block.pieces, threads, unroll=1):
+                    inbox.send(piece, block.result(piece))
+                inbox.wait()
+            first = block.thread * cluster + rank
+            for piece in nv.range(first, block.pieces, threads * cluster, unroll=1):
+                if cluster > 1:
+                    result = merged(inbox.read(piece), problem.scoring.unit)
+                else:
+                    result = block.result(piece)
+                result.finish(problem, batch, *block.position(piece))
+
+        decode()
+
+    def by_team(self, teams: nv.Integer) -> None:
+        """Each team, with a block for each unit, takes an equal share of all the batch's keys."""
+        problem, workspace = self.problem, Workspace(self.problem, teams)
+
+        @self._kernel(teams * self.per_sequence)
+        def decode_shares() -> None:
+            team, unit = self.units.count.divmod(nv.block_id.x)
+            block = self._block(unit)
+            nv.wait_for_previous_kernel()
+            nv.allow_next_kernel()
+            batch, first, remaining = self.shares.of(team, teams)
+            while remaining > 0:
+                span = self.shares.span(batch)
+                steps = nv.minimum(span.steps - first, remaining)
+                block.attend(batch, span, first, steps)
+                begins, ends = first == 0, first + steps == span.steps
+                for piece in nv.range(block.thread, block.pieces, self.tiling.threads, unroll=1):
+                    result, (head, query, column) = block.result(piece), block.position(piece)
+                    if begins & ends:
+                        result.finish(problem, batch, head, query, column)
+                    else:
+                        result.store(workspace.row(team, begins, head, query), block.dv, column)
+                for which, is_here in enumerate((begins, ends)):
+                    if is_here & (unit == 0) & (block.thread == 0):
+                        workspace.teams_of[batch, which] = team
+                batch, first, remaining = batch + 1, 0, remaining - steps
+                nv.fence_proxy("shared")
+                nv.sync_block()
+
+        decode_shares()
+        workspace.merge()
+
+    def teams(self, multiprocessors: int) -> nv.Integer:
+        """How many teams share the batch out: none, unless that saves more than merging costs."""
+        problem, count, cluster = self.problem, self.problem.sequences.count, self.tiling.cluster
+        steps, width = self.shares.most_steps(), self.tiling.warps * self.tiling.keys
+        step_bytes = width * (problem.k.shape[3] + problem.v.shape[3]) * problem.k.dtype.itemsize
+        each, enough = nv.cdiv(steps, cluster), multiprocessors // 2  # to use the whole bandwidth
+
+        # The last wave of blocks may be too few for that. Two on a multiprocessor lose far less.
+        wave, last = divmod(count * self.per_sequence * cluster - 1, multiprocessors)
+        idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 4)
+        shares = each * idle > _MERGE_BYTES // step_bytes * enough
+        if isinstance(problem.sequences, Paged):
+            shares |= each > _RAGGED_BYTES // step_bytes
+
+        teams = nv.maximum(multiprocessors // self.per_sequence, 1)
+        aligned = nv.minimum(teams // count, steps) * count  # no team then has two sequences
+        return nv.where(shares, nv.where(count <= teams, aligned, teams), 0)
+
+
+def launch(
+    problem: Problem, group: nv.Integer, tiling: Tiling, multiprocessors: int, force=0
+) -> None:
+    """`group` heads share a block. Both ways are compiled, so a growing cache compiles nothing."""
+    launcher = _Launcher(problem, group, tiling)
+    teams = launcher.teams(multiprocessors)
+    teams = nv.where(force == 0, teams, nv.maximum(force, 0))
+    launcher.by_sequence(nv.where(teams == 0, problem.sequences.count, 0))
+    launcher.by_team(teams)

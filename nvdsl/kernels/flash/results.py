@@ -1,0 +1,101 @@
+"""The way out for the forward kernel's tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import nvdsl as nv
+from nvdsl.kernels.flash.problem import Problem
+from nvdsl.kernels.flash.sequences import Packed, as_i32
+from nvdsl.kernels.flash.softmax import ROWS
+from nvdsl.kernels.flash.streams import padded
+
+WARP_ROWS = 16
+
+
+class Place(NamedTuple):
+    """A consumer's rows of the result, from `top` on. Only the first `rows` exist."""
+
+    matrix: nv.Integer
+    head: nv.Integer
+    top: nv.Integer
+    rows: nv.Integer
+
+
+class Writer:
+    """Each warp writes its own rows of a consumer's tiles, and waits for no other.
+
+    They go through shared memory and `tma`, as many columns at a time as it has. Without one they
+    go straight from the registers, as do those that end a packed sequence, where TMA would not stop.
+    """
+
+    def __init__(
+        self, problem: Problem, tma: nv.TMA | None, consumer: nv.Integer, consumers: int
+    ) -> None:
+        self._out, self._tma = problem.out, tma
+        self._is_packed = isinstance(problem.sequences, Packed)
+        if tma is not None:
+            shape = (consumers, ROWS, tma.tile_shape[1])
+            self._staged = nv.shared_tile(shape, problem.out.dtype, name="the result")[consumer]
+
+    def write(self, tile: nv.Fragment, place: Place) -> None:
+        tile, top = tile.astype(self._out.dtype), nv.warp_id() % 4 * WARP_ROWS
+        if self._tma is None:
+            self._write_rows(tile, place)
+            return
+        layout, values = nv.Layout.accumulator(ROWS, padded(tile.shape[1])), tile.registers()
+        spare = values[:1] * (len(layout.positions) - len(values))  # which TMA drops
+        tile, width = nv.Fragment(layout, values + spare), self._staged.shape[1]
+        for left in range(0, tile.shape[1], width):
+            piece = tile[:, left : left + width]
+            staged = self._staged[:, : piece.shape[1]]
+            self.drain()
+            nv.sync_warp()
+            piece.store(staged)
+            nv.fence_proxy("shared")
+            nv.sync_warp()
+            if self._is_packed and place.rows < top + WARP_ROWS:
+                self._copy_rows(staged, place, left)
+            elif nv.elect("warp"):
+                at = (place.matrix, place.head, place.top + top, left)
+                self._tma.store(staged[top : top + WARP_ROWS], at=at)
+                nv.commit_stores()
+
+    def _copy_rows(self, staged: nv.Tile, place: Place, left: int) -> None:
+        layout, lane = nv.Layout.interleaved((8, 32), threads=(8, 4), run=8), nv.lane_id()
+        for band in nv.range(WARP_ROWS // 8, unroll=1):
+            top = nv.warp_id() % 4 * WARP_ROWS + 8 * band
+            row = top + lane // 4
+            for start in range(0, staged.shape[1], 32):
+                piece = nv.Fragment.load(layout, staged[top : top + 8, start : start + 32])
+                column = left + start + lane % 4 * 8
+                if (row < place.rows) & (column < self._out.shape[3]):
+                    dest = self._out[place.matrix, place.head, place.top + row]
+                    dest[column : column + 8] = nv.vector(piece.registers())
+
+    def _write_rows(self, tile: nv.Fragment, place: Place) -> None:
+        values, left = tile.registers(), 2 * (nv.lane_id() % 4)
+        for half, row in enumerate(tile.indices(0).registers()):
+            if row < place.rows:
+                dest = self._out[place.matrix, place.head, place.top + row]
+                for strip in range(tile.shape[1] // 8):
+                    column, first = left + 8 * strip, 4 * strip + 2 * half
+                    dest[column : column + 2] = nv.vector(values[first : first + 2])
+
+    def drain(self) -> None:
+        nv.wait_stores()
+
+
+def clear_padding(problem: Problem, used: tuple[nv.Integer, nv.Integer]) -> None:
+    """A warp of each block writes its share of the packed rows that are outside the `used` ones."""
+    out, lse = problem.out, problem.lse
+    heads, pieces = as_i32(out.shape[1]), int(out.shape[3]) // 8
+    first, count = used[0], used[1] - used[0]
+    for spare in nv.range(nv.block_id.x, out.shape[2] - count, nv.grid_dim.x, unroll=1):
+        row = nv.where(spare < first, spare, spare + count)
+        for piece in nv.range(nv.lane_id(), heads * pieces, 32, unroll=1):
+            head, column = piece // pieces, piece % pieces * 8
+            out[0, head, row, column : column + 8] = 0
+            if lse is not None and column == 0:
+                lse[0, head, row] = -math.inf

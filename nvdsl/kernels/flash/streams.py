@@ -1,0 +1,114 @@
+"""Tiles of queries, keys or values, and the pipeline through which they reach the consumers."""
+
+from __future__ import annotations
+
+import math
+
+import nvdsl as nv
+from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of
+
+PANEL = 64  # columns; TMA fills the last of a tile's panels up with zeros
+TMA_ROWS = 8  # the fewest that one load puts in a swizzled tile
+_WARP = 32
+_PIECE = 8  # columns that a lane clears at once
+
+Corner = tuple["nv.Integer", "nv.Integer", "nv.Integer"]  # a sequence, a head and a row
+
+
+def padded(d: int, multiple: int = PANEL) -> int:
+    return nv.cdiv(d, multiple) * multiple
+
+
+class Source:
+    """How tiles of `rows` rows are cut from an array. Make it in the host function.
+
+    A tile of `pages` takes a load for each, so it must start at a multiple of `box_rows`.
+    """
+
+    def __init__(
+        self, array: nv.Array, rows: int, heads: nv.Integer, pages: Paged | None = None
+    ) -> None:
+        self.array, self.pages, self._served = array, pages, Divisor(heads // array.shape[1])
+        self.shape = (rows, padded(array.shape[3]))
+        self.box_rows = rows if pages is None else math.gcd(rows, pages.page_size)
+        self.tma = nv.TMA.tiled(array, (self.box_rows, self.shape[1]))
+
+    def head_for(self, head: nv.Integer) -> nv.Integer:
+        """The array's head that serves one of the queries' `heads`."""
+        return self._served.divmod(head)[0]
+
+    def load(self, tile: nv.Tile, barrier: nv.Mbarrier, corner: Corner) -> None:
+        """One thread calls it. A page that does not exist reads as zeros."""
+        batch, head, top = corner
+        if self.pages is None:
+            self.tma.load(tile, barrier, at=(matrix_of(self.array, batch), head, top, 0))
+            return
+        for box in nv.range(self.shape[0] // self.box_rows, unroll=1):
+            row = box * self.box_rows
+            page = self.pages.page(batch, top + row)
+            page = as_i32(nv.where(self.pages.exists(page), page, -1))
+            at = (page, head, self.pages.row(top + row), 0)
+            self.tma.load(tile[row : row + self.box_rows], barrier, at=at)
+
+
+class Stream:
+    """One thread loads it or, if it `clears`, a whole warp.
+
+    TMA stops only at the edge of an array. The rows between the end of a sequence and that edge
+    may hold anything, and a weight of 0 does not hide a NaN, so that warp clears them.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        stages: int,
+        consumers: int,
+        *,
+        clears: bool = False,
+        release_by: str = "warpgroup",
+    ) -> None:
+        self.source, self.clears = source, clears
+        self.tiles = nv.shared_tile((stages, *source.shape), source.array.dtype, name=name)
+        self.threads = _WARP if clears else 1
+        self.ring = nv.Pipeline(
+            stages, consumers=consumers, producers=self.threads, release_by=release_by, name=name
+        )
+        if clears:
+            self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
+            self._landed.init(1, predicate=nv.thread_rank() == 0)
+            self._phase = nv.local((), nv.i32)
+            self._phase[()] = 0
+
+    def load(self, corner: Corner, rows: nv.Integer) -> None:
+        """Only the first `rows` rows belong to the sequence."""
+        stage = self.ring.acquire()
+        tile = self.tiles[stage.index]
+        if self.clears and rows < tile.shape[0]:
+            self._load_and_clear(tile, corner, nv.maximum(rows, 0))
+        elif not self.clears or nv.elect("warp"):
+            self.source.load(tile, stage.receive(tile), corner)
+        self.ring.commit(stage)
+
+    def load_zeros(self) -> None:
+        stage = self.ring.acquire()
+        if not self.clears or nv.elect("warp"):
+            self.source.tma.load(self.tiles[stage.index], stage, at=(0, 0, -self.tiles.shape[1], 0))
+        self.ring.commit(stage)
+
+    def _load_and_clear(self, tile: nv.Tile, corner: Corner, first: nv.Integer) -> None:
+        if nv.elect("warp"):
+            self._landed.expect(tile)
+            self.source.load(tile, self._landed, corner)
+        self._landed.try_wait(self._phase[()])
+        self._phase[()] ^= 1
+        rows, columns = tile.shape
+        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_PIECE)
+        zeros = nv.Fragment.full(layout, 0, tile.dtype)
+        for band in nv.range(first // 8, rows // 8, unroll=1):
+            if 8 * band + zeros.indices(0).registers()[0] >= first:
+                tile[8 * band : 8 * band + 8] = zeros
+        nv.fence_proxy("shared")
+
+    def wait(self) -> nv.Tile:
+        return self.tiles[self.ring.wait()]

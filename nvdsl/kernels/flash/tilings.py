@@ -1,0 +1,75 @@
+"""Which kernel a call takes, and with what tiles. No choice depends on the number of keys."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+from nvdsl.kernels.flash import decode, forward
+
+Tiling = decode.Tiling | forward.Tiling
+
+_MOST_DECODED = 128  # queries
+_CLUSTERS = (1, 2, 4, 8)
+
+
+class Extents(NamedTuple):
+    """`group` heads share their keys and values, and `d` is the larger of those two's widths."""
+
+    batch: int
+    heads: int
+    group: int
+    queries: int
+    d: int
+
+    @property
+    def decoding_rows(self) -> int:
+        return 32 if self.d <= 128 and self.queries * self.group > 16 else 16
+
+    @property
+    def row_tiles(self) -> int:
+        """Of a group, when decoding."""
+        return -(self.queries * self.group // -self.decoding_rows)
+
+    @property
+    def decoding_blocks(self) -> int:
+        return self.batch * (self.heads // self.group) * self.row_tiles
+
+
+def is_decoding(extents: Extents, multiprocessors: int) -> bool:
+    """A block of either kernel takes about as long over the same keys, and decoding splits them."""
+    if extents.queries > _MOST_DECODED:
+        return False
+    waves = -(extents.batch * extents.heads // -multiprocessors)
+    return extents.row_tiles == 1 or 4 * extents.decoding_blocks <= 3 * waves * multiprocessors
+
+
+def for_decoding(extents: Extents, multiprocessors: int) -> decode.Tiling:
+    """Half the multiprocessors can use all the bandwidth, and more blocks only add latency."""
+    blocks = extents.decoding_blocks
+    cluster = next((n for n in _CLUSTERS if 9 * blocks * n >= 4 * multiprocessors), _CLUSTERS[-1])
+    return _for_decoding(extents.d, extents.decoding_rows, cluster)
+
+
+@cache
+def _for_decoding(d: int, rows: int, cluster: int) -> decode.Tiling:
+    return decode.Tiling(rows, 32 if d <= 64 else 16, 2 if rows == 16 else 3, cluster)
+
+
+def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> forward.Tiling:
+    """`is_even` says that all queries see equally many keys."""
+    # At d = 64 the softmax takes as long as the multiplies, so hiding it takes a third consumer.
+    # That is a quarter faster, if its taller tiles waste no more on edges and diagonals.
+    is_tall = 4 * 192 * -(queries // -192) <= 5 * 128 * -(queries // -128)
+    return _for_many(d, d <= 64 and (is_tall if is_even else queries > 1800), is_biased)
+
+
+@cache
+def _for_many(d: int, is_tall: bool, is_biased: bool) -> forward.Tiling:
+    if d > 192 or (is_biased and d > 128):
+        return forward.Tiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
+    if d > 128 or is_biased:
+        return forward.Tiling(keys=64, stages=3)
+    if is_tall:
+        return forward.Tiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
+    return forward.Tiling(keys=128)
