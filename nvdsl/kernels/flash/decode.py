@@ -38,6 +38,7 @@ class Tiling:
     stages: int
     cluster: int
     warps: int = 4
+    early: bool = True
 
     @property
     def threads(self) -> int:
@@ -49,7 +50,11 @@ class _Units:
 
     def __init__(self, problem: Problem, group: nv.Integer, rows: int) -> None:
         heads, queries = map(as_i32, problem.out.shape[1:3])
-        self.rows, self.group, self.groups = queries * group, Divisor(group), Divisor(heads // group)
+        self.rows, self.group, self.groups = (
+            queries * group,
+            Divisor(group),
+            Divisor(heads // group),
+        )
         self.count = Divisor(heads // group * nv.cdiv(self.rows, rows))
         self.served = [Divisor(heads // array.shape[1]) for array in (problem.k, problem.v)]
 
@@ -121,7 +126,11 @@ class _Block:
         positions, scale = queries + span.sequence.shift, scoring.unit * LOG2_E
         nv.wait_copies(stages if is_paged else 0)
         nv.sync_block()
-        query = mma.load("a", self.queries[:, :depth])
+        # With wide sums there are no registers to hold the queries, or the values ahead of use.
+        has_room = tiling.rows * max(depth, self.dv) <= 16 * 128
+        query = self.queries[:, :depth]
+        if has_room:
+            query = mma.load("a", query)
 
         for step in nv.range(steps, unroll=1):
             start, ahead = start_of(step), start_of(step + stages)
@@ -131,9 +140,11 @@ class _Block:
                 given = masks.gather(mask, totals.layout, batch, heads, queries, keys)
             key_tile, value_tile = reader.wait()
             products = mma(query, key_tile[:, :depth].T)
-            values = mma.load("b", value_tile[:, : self.dv])
-            reader.release()
-            reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
+            values = value_tile[:, : self.dv]
+            if has_room and tiling.early:
+                values = mma.load("b", values)
+                reader.release()
+                reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
 
             scores = scoring.scores(products, given if masks.is_additive(mask) else None)
             if mask is not None and not masks.is_additive(mask):
@@ -145,7 +156,12 @@ class _Block:
             rescale = nv.exp2((earlier - maximum) * scale, fast=True)
             weights = nv.exp2((scores - maximum) * scale, fast=True)
             totals = totals * rescale + weights
-            sums = mma(weights.astype(values.dtype), values, sums * rescale)
+            if nv.warp_any(any((rescale != 1).registers())):
+                sums *= rescale
+            sums = mma(weights.astype(values.dtype), values, sums)
+            if not (has_room and tiling.early):
+                reader.release()
+                reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
 
         nv.sync_block()
         own, dv = self.of_warps[nv.warp_id()], self.dv
@@ -252,11 +268,14 @@ class _Launcher:
         problem, count, cluster = self.problem, self.problem.sequences.count, self.tiling.cluster
         steps, width = self.shares.most_steps(), self.tiling.warps * self.tiling.keys
         step_bytes = width * (problem.k.shape[3] + problem.v.shape[3]) * problem.k.dtype.itemsize
-        each, enough = nv.cdiv(steps, cluster), multiprocessors // 2  # to use the whole bandwidth
+        each, enough = (
+            nv.cdiv(steps, cluster),
+            multiprocessors * 5 // 9,
+        )  # to use the whole bandwidth
 
         # The last wave of blocks may be too few for that. Two on a multiprocessor lose far less.
         wave, last = divmod(count * self.per_sequence * cluster - 1, multiprocessors)
-        idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 4)
+        idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 8)
         shares = each * idle > _MERGE_BYTES // step_bytes * enough
         if isinstance(problem.sequences, Paged):
             shares |= each > _RAGGED_BYTES // step_bytes

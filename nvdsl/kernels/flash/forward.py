@@ -14,6 +14,7 @@ from nvdsl.kernels.flash.softmax import ROWS, Softmax, log_sum_exp, reciprocal
 from nvdsl.kernels.flash.streams import Source, Stream, padded
 
 _WGMMA_K = 16
+_RESULT_COLUMNS = 128  # that leave through shared memory at a time
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,8 @@ class Tiling:
     queries_in_registers: bool = True
     query_stages: int = 1
     stages: int = 2  # of K, and of V
-    result_columns: int = 128  # that leave through shared memory at a time
     producer: int = 32
     early_exp: bool = True
-    late_release: bool = True
 
 
 class _Block:
@@ -84,7 +83,7 @@ class _Block:
             clear_padding(self.problem, self.problem.sequences.used_rows())
 
     def consume(
-        self, me: nv.Integer, out_tma: nv.TMA | None, mask: masks.Bias | masks.Bits | None
+        self, me: nv.Integer, out_tma: nv.TMA, mask: masks.Bias | masks.Bits | None
     ) -> None:
         problem, tiling, queries = self.problem, self.tiling, self.queries
         scoring, out, width = problem.scoring, problem.out, tiling.keys
@@ -96,7 +95,7 @@ class _Block:
         unwritten, has_sums = Place(0, 0, 0, 0), True
 
         def next_scores(
-            query: nv.Tile | nv.Fragment, key, at: tuple[nv.Integer, ...], is_first=False
+            query: nv.Tile | nv.Fragment, key, at: tuple[nv.Integer, ...]
         ) -> nv.Fragment:
             """Also starts to add the values of the step before, by its weights."""
             given = None if mask is None else mask.load(layout, at)
@@ -104,8 +103,6 @@ class _Block:
             product = nv.matmul_async(query, key[:, :depth].T)
             sums.mma(weights, self.values.wait()[:, :dv], accumulate=has_sums)
             order.pass_on()
-            if is_first and tiling.queries_in_registers and tiling.late_release:
-                queries.ring.release()  # here, where its fence delays no multiply
             products = product.wait(pending=1)
             self.keys.ring.release()
             scores = scoring.scores(products, given if isinstance(mask, masks.Bias) else None)
@@ -136,13 +133,12 @@ class _Block:
             query = queries.wait()[ROWS * me : ROWS * me + ROWS, :depth]
             if tiling.queries_in_registers:
                 query = nv.load_matrix(nv.Layout.accumulator(ROWS, depth), query)
-                if not tiling.late_release:
-                    queries.ring.release()
+                queries.ring.release()
 
             # The first step of these queries is also the last step of those before.
             key = self.keys.wait()
-            scores = next_scores(query, key, (work.batch, work.head, top, work.start), True)
-            scores = hidden(scores, work, work.start, True)
+            scores = next_scores(query, key, (work.batch, work.head, top, work.start))
+            scores = hidden(scores, work, work.start, is_first=True)
             softmax = Softmax(scores, scoring.unit)
             first_weights = softmax.weigh(scores - softmax.maximum, 0.0)
             if tiling.early_exp:
@@ -159,7 +155,7 @@ class _Block:
                 if not tiling.early_exp:
                     key = self.keys.wait()
                 scores = next_scores(query, key, (work.batch, work.head, top, start))
-                scores, has_sums = hidden(scores, work, start, False), True
+                scores, has_sums = hidden(scores, work, start, is_first=False), True
                 outgrown, maximum = softmax.is_outgrown(scores), softmax.maximum
                 zeros = nv.Fragment.full(maximum.layout, 0, nv.f32)
                 if tiling.early_exp:
@@ -209,8 +205,8 @@ def launch(
     rows, width, consumers = ROWS * tiling.consumers, tiling.keys, tiling.consumers
     pages = problem.sequences if isinstance(problem.sequences, Paged) else None
     sources = [Source(q, rows, q.shape[1]), *(Source(x, width, q.shape[1], pages) for x in (k, v))]
-    columns = min(tiling.result_columns, padded(out.shape[3]))
-    out_tma = nv.TMA.tiled(out, (WARP_ROWS, columns)) if columns else None
+    columns = min(_RESULT_COLUMNS, padded(out.shape[3]))
+    out_tma = nv.TMA.tiled(out, (WARP_ROWS, columns))
 
     alignment = 1 if pages is None else sources[1].box_rows
     mask: masks.Bias | masks.Bits | None = None

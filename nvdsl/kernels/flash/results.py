@@ -26,24 +26,18 @@ class Place(NamedTuple):
 class Writer:
     """Each warp writes its own rows of a consumer's tiles, and waits for no other.
 
-    They go through shared memory and `tma`, as many columns at a time as it has. Without one they
-    go straight from the registers, as do those that end a packed sequence, where TMA would not stop.
+    They go through shared memory and `tma`, as many columns at a time as it has. TMA would not
+    stop at the end of a packed sequence, so the warp copies the last rows of one itself.
     """
 
-    def __init__(
-        self, problem: Problem, tma: nv.TMA | None, consumer: nv.Integer, consumers: int
-    ) -> None:
+    def __init__(self, problem: Problem, tma: nv.TMA, consumer: nv.Integer, consumers: int) -> None:
         self._out, self._tma = problem.out, tma
         self._is_packed = isinstance(problem.sequences, Packed)
-        if tma is not None:
-            shape = (consumers, ROWS, tma.tile_shape[1])
-            self._staged = nv.shared_tile(shape, problem.out.dtype, name="the result")[consumer]
+        shape = (consumers, ROWS, tma.tile_shape[1])
+        self._staged = nv.shared_tile(shape, problem.out.dtype, name="the result")[consumer]
 
     def write(self, tile: nv.Fragment, place: Place) -> None:
         tile, top = tile.astype(self._out.dtype), nv.warp_id() % 4 * WARP_ROWS
-        if self._tma is None:
-            self._write_rows(tile, place)
-            return
         layout, values = nv.Layout.accumulator(ROWS, padded(tile.shape[1])), tile.registers()
         spare = values[:1] * (len(layout.positions) - len(values))  # which TMA drops
         tile, width = nv.Fragment(layout, values + spare), self._staged.shape[1]
@@ -73,15 +67,6 @@ class Writer:
                 if (row < place.rows) & (column < self._out.shape[3]):
                     dest = self._out[place.matrix, place.head, place.top + row]
                     dest[column : column + 8] = nv.vector(piece.registers())
-
-    def _write_rows(self, tile: nv.Fragment, place: Place) -> None:
-        values, left = tile.registers(), 2 * (nv.lane_id() % 4)
-        for half, row in enumerate(tile.indices(0).registers()):
-            if row < place.rows:
-                dest = self._out[place.matrix, place.head, place.top + row]
-                for strip in range(tile.shape[1] // 8):
-                    column, first = left + 8 * strip, 4 * strip + 2 * half
-                    dest[column : column + 2] = nv.vector(values[first : first + 2])
 
     def drain(self) -> None:
         nv.wait_stores()

@@ -154,15 +154,13 @@ class Schedule:
     def _deal_packed(self, jobs: nv.Scheduler, take: Callable[[Work], None]) -> None:
         sequences, heads = self._sequences, self._heads
         batch, first, end = -1, 0, 0  # the jobs of a sequence are those from `first` up to `end`
-        top = bottom = sequences.query_start(0, 0)
+        sequence = sequences.before_first()
         for number in jobs:
             while number >= end and batch + 1 < sequences.count:
-                batch, first, top = batch + 1, end, bottom
-                bottom = sequences.query_start(batch + 1, top)
-                end += nv.cdiv(bottom - top, self._rows) * heads
+                batch, first, sequence = batch + 1, end, sequences.following(batch + 1, sequence)
+                end += nv.cdiv(sequence.queries, self._rows) * heads
             if number >= end:
                 break
-            sequence = sequences.at(batch, top)
             tiles = nv.cdiv(sequence.queries, self._rows)
             head, tile, _ = self._find(as_i32(number) - first, heads, tiles)
             take(self._work(batch, head, tile, sequence))

@@ -73,7 +73,7 @@ class Dense:
 class Packed:
     """All sequences lie in one matrix. The queries are each one's last tokens.
 
-    A start of queries that is below an earlier one counts as that one, so no row has two writers.
+    A start that is below an earlier one counts as that one, so no row has two writers.
     """
 
     def __init__(
@@ -87,11 +87,18 @@ class Packed:
         starts, total = self._queries
         return clamped(starts[batch], earlier, total)
 
-    def at(self, batch: nv.Integer, query_start: nv.Integer) -> Sequence:
+    def key_start(self, batch: nv.Integer, earlier: nv.Integer) -> nv.Integer:
         starts, total = self._keys
-        key_start = clamped(starts[batch], 0, total)
-        keys = clamped(starts[batch + 1], key_start, total) - key_start
+        return clamped(starts[batch], earlier, total)
+
+    def before_first(self) -> Sequence:
+        return Sequence(self.query_start(0, 0), 0, self.key_start(0, 0), 0, 0)
+
+    def following(self, batch: nv.Integer, before: Sequence) -> Sequence:
+        """Sequence number `batch`, from the one before it."""
+        query_start, key_start = before.query_start + before.queries, before.key_start + before.keys
         queries = self.query_start(batch + 1, query_start) - query_start
+        keys = self.key_start(batch + 1, key_start) - key_start
         return Sequence(query_start, queries, key_start, keys, keys - queries)
 
     def used_rows(self) -> tuple[nv.Integer, nv.Integer]:
