@@ -53,7 +53,7 @@ def for_decoding(extents: Extents, multiprocessors: int) -> decode.Tiling:
 
 @cache
 def _for_decoding(d: int, rows: int, cluster: int) -> decode.Tiling:
-    return decode.Tiling(rows, 32 if d <= 64 else 16, 3, cluster)
+    return decode.Tiling(rows, 32 if d <= 64 else 16, 3 if d <= 128 else 2, cluster)
 
 
 def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> forward.Tiling:
