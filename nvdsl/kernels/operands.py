@@ -52,7 +52,9 @@ def checked_output(out: Any, dtype: Any, shape: Sequence[int], name: str = "out"
     if not found.writable:
         raise nv.ArgumentError(f"{name} is read-only")
     if _overlaps_itself(found):
-        raise nv.ArgumentError(f"{name} has the strides {found.strides}, so its elements share memory")
+        raise nv.ArgumentError(
+            f"{name} has the strides {found.strides}, so its elements share memory"
+        )
     return found
 
 
