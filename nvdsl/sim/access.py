@@ -220,3 +220,22 @@ def update(
         seen[lanes] = atomics.apply(memory, local, combine, *(x[lanes] for x in operands))
         strand.grid.changes += bool((memory.get(local, size) != before).any())
     return seen
+
+
+def compare_and_swap(
+    strand: Strand, sites: tuple[AccessSite, AccessSite], address: Value, *values: Value
+) -> NDArray:
+    """A lane that fails only reads, so it releases nothing. `sites`: of success, of failure."""
+    expected, new = (spread(value, strand.size) for value in values)
+    size, addresses = new.itemsize, lane_addresses(strand, address)
+    seen = np.empty_like(new)
+    for memory, agent, local, lanes in locate(strand, strand.agent, sites[0], addresses, size):
+        check_range(strand, sites[0], memory, int(local.min()), int(local.max()) + size)
+        seen[lanes] = atomics.apply(memory, local, atomics.swap, expected[lanes], new[lanes])
+        swapped = seen[lanes] == expected[lanes]
+        strand.grid.changes += bool((swapped & (seen[lanes] != new[lanes])).any())
+        for site, chosen in zip(sites, map(np.flatnonzero, (swapped, ~swapped)), strict=True):
+            if len(chosen):
+                part = strand.model.agent_of_lanes(agent, chosen)
+                note(strand, part, site, memory, local[chosen], size)
+    return seen

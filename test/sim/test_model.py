@@ -292,6 +292,21 @@ def test_a_lock_orders_lanes_and_blocks():
     assert total == 80
 
 
+def test_a_compare_exchange_releases_only_if_it_succeeds():
+    def body(flags, data, expected):
+        if nv.block_id.x == 0:
+            data[0] = 1
+            nv.atomic_compare_exchange(flags, 0, expected[0], 0, order="release")
+            nv.atomic_add(flags, 0, 1)
+        else:
+            while nv.atomic_load(flags, 0) == 0:
+                pass
+            data[1] = data[0]
+
+    run(body, zeros(1), zeros(2), ints(0), grid=2)
+    assert "data[0] = 1" in report(body, zeros(1), zeros(2), ints(9), grid=2)
+
+
 @nv.jit
 def overwrite(x, out, *, staged, space):
     tma = nv.TMA((32,), x)

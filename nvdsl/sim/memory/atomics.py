@@ -21,6 +21,10 @@ def _add_flushing(old: NDArray, new: NDArray) -> NDArray:
     return _flushed(_flushed(old) + _flushed(new))
 
 
+def swap(old: NDArray, expected: NDArray, new: NDArray) -> NDArray:
+    return np.where(old == expected, new, old)
+
+
 def apply(memory: Memory, addresses: NDArray, combine: Combine, *operands: NDArray) -> NDArray:
     """Set each cell to `combine(cell, *operands)`, lane after lane. Return what each lane saw."""
     dtype = operands[0].dtype

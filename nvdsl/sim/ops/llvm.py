@@ -169,12 +169,10 @@ def _atomic(op: Op) -> Step:
 def _compare_and_swap(op: Op) -> Step:
     (pointer, expected, value), out = op.operands, op.result
     site = op.site("atomically updates", llvm_ordering(op, "success_ordering"))
-
-    def swap(old: Value, wanted: Value, new: Value) -> Value:
-        return np.where(old == wanted, new, old)
+    failure = op.site("atomically reads", llvm_ordering(op, "failure_ordering"))
 
     def step(strand: Strand, r: Registers) -> None:
-        seen = access.update(strand, site, r[pointer], swap, r[expected], r[value])
+        seen = access.compare_and_swap(strand, (site, failure), r[pointer], r[expected], r[value])
         r[out] = seen, uniform(seen == r[expected])
 
     return step
