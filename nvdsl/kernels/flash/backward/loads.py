@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS
-from nvdsl.kernels.flash.streams import clear_rows
+from nvdsl.kernels.flash.streams import Clearer
 
 _WARP = 32
 
@@ -14,7 +14,6 @@ _WARP = 32
 class Loads:
     """Each stage has a tile of each of `maps`. One thread loads it or, if it `clears`, a warp.
 
-    That zeroes the rows past a packed sequence's end, where a weight of 0 would not hide a NaN.
     A release has no fence, as the consumers pass one after their last read in any case.
     """
 
@@ -25,10 +24,7 @@ class Loads:
             stages, consumers=CONSUMERS, producers=self.threads, fences=False, name=name
         )
         if clears:
-            self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
-            self._landed.init(1, predicate=nv.thread_rank() == 0)
-            self._phase = nv.local((), nv.i32)
-            self._phase[()] = 0
+            self._clearer = Clearer(name)
 
     def leads(self) -> nv.Boolean:
         """Whether this is the thread that starts the loads."""
@@ -39,18 +35,13 @@ class Loads:
     ) -> None:
         """Load a stage and commit it. Only the first `rows` rows belong to the sequence."""
         tiles = [each[stage.index] for each in self.tiles]
-        loads = list(zip(self._maps, tiles, corners, strict=True))
+
+        def start(barrier: nv.Mbarrier | nv.Stage) -> None:
+            for tma, tile, corner in zip(self._maps, tiles, corners, strict=True):
+                tma.load(tile, barrier, at=corner)
+
         if self.clears and rows < tiles[0].shape[0]:
-            if self.leads():
-                self._landed.expect(*tiles)
-                for tma, tile, corner in loads:
-                    tma.load(tile, self._landed, at=corner)
-            self._landed.try_wait(self._phase[()])
-            self._phase[()] ^= 1
-            for tile in tiles:
-                clear_rows(tile, rows)
-            nv.fence_proxy("shared")
+            self._clearer.load(tiles, start, rows)
         elif self.leads():
-            for tma, tile, corner in loads:
-                tma.load(tile, stage, at=corner)
+            start(stage)
         self.ring.commit(stage)
