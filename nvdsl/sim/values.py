@@ -118,10 +118,15 @@ def _like(model: tuple[Value, ...], items: list[Value]) -> tuple[Value, ...]:
     return Ref(*items) if type(model) is Ref else tuple(items)
 
 
+def _is_common_vector(value: Value) -> bool:
+    """Whether all lanes share it. A constant must stay so, as no fork narrows it."""
+    return type(value) is np.ndarray and value.ndim == 2 and value.shape[1] == 1
+
+
 def select_lanes(value: Value, chosen: NDArray, lanes: int) -> Value:
     """`value` in the `chosen` of its `lanes`."""
     if type(value) is np.ndarray:
-        if value.shape[-1] != lanes:
+        if value.shape[-1] != lanes or _is_common_vector(value):
             return value
         return value[chosen[0]] if value.ndim == 1 == len(chosen) else value[..., chosen]
     if isinstance(value, tuple):
@@ -137,7 +142,8 @@ def merge_lanes(parts: Sequence[Value], places: Sequence[NDArray], lanes: int) -
     Parts that do not fit together are leftovers in dead registers, and give None.
     """
     first = parts[0]
-    if all(part is first for part in parts) and not isinstance(first, np.ndarray | tuple | Pending):
+    is_common = _is_common_vector(first) or not isinstance(first, np.ndarray | tuple | Pending)
+    if is_common and all(part is first for part in parts):
         return first
     if any(part is None for part in parts):
         return None
