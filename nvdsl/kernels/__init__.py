@@ -2,6 +2,7 @@
 
 from nvdsl.kernels.conv.api import conv2d, conv2d_transpose
 from nvdsl.kernels.flash.api import attention, varlen_attention
+from nvdsl.kernels.flash.backward.api import attention_backward, varlen_attention_backward
 from nvdsl.kernels.flash.paged import paged_attention
 from nvdsl.kernels.fp8.api import grouped_gemm, scaled_gemm
 from nvdsl.kernels.fp8.weight_gradient import grouped_gemm_weight_gradient
@@ -12,6 +13,7 @@ from nvdsl.kernels.rowwise.losses import cross_entropy, cross_entropy_backward
 
 __all__ = [
     "attention",
+    "attention_backward",
     "conv2d",
     "conv2d_transpose",
     "cross_entropy",
@@ -28,4 +30,5 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "varlen_attention",
+    "varlen_attention_backward",
 ]

@@ -130,7 +130,7 @@ def test_packed_sequences_among_nans(device, monkeypatch):
     check_packed(*arrays, (of_q, of_k), causal=True)
     wild = np.array([-5, 9, 2, 20, 2**40, 0]), np.array([-(2**40), 30, 0, 40, 50, 999])
     clean = [0, 9, 9, 20, 165, 165], [0, 30, 30, 40, 50, 320]
-    check_packed(*map(np.nan_to_num, arrays), wild, clean, causal=True)
+    check_packed(*normal(np.random.default_rng(1), bfloat16, *shapes), wild, clean, causal=True)
 
 
 @examples(4)

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import operands
+from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.flash import arguments, launches, tilings
-from nvdsl.kernels.flash.arguments import DTYPES, INTEGERS, Window
+from nvdsl.kernels.flash.arguments import Window
 
 A = TypeVar("A", bound=nv.Array)
 
@@ -36,38 +36,21 @@ def attention(
     `i + right`. `softcap=c` makes each logit `c * tanh(logit / c)`. `mask` broadcasts to [batch,
     heads, queries, keys]: a boolean one keeps where it is true, and a float one is added last.
     A row that sees no key is zero. `lse`, f32 [batch, heads, queries], receives each log-sum-exp.
+
+    With torch's tensors it is differentiable, follows autocast, and can be compiled.
     """
+    if dispatch.needs_operator(q, k, v, mask):
+        from nvdsl.kernels.flash import operators
+
+        options = causal, scale, window, softcap
+        return operators.call(operators.attention, (q, k, v), (mask,), options, out, lse)
     if out is None:
-        out = arrays.empty_like(q, _result_shape(q, k, v))
-    return _attention(q, k, v, causal, scale, out, window, softcap, mask, lse)
-
-
-def _result_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
-    try:
-        (batches, heads, queries, _), (of_k, _, _, _), (of_v, _, _, d) = q.shape, k.shape, v.shape
-    except (AttributeError, ValueError):
-        return checked_dense(q, k, v)[1]
-    return batches if batches != 1 else of_k if of_k != 1 else of_v, heads, queries, d
-
-
-def checked_dense(
-    q: nv.Array, k: nv.Array, v: nv.Array
-) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
-    """The inputs' descriptions, and the result's shape."""
-    queries = operands.checked("q", q, DTYPES, (None, None, None, None))
-    keys = operands.checked("k", k, (queries.dtype,), (None, None, None, queries.shape[3]))
-    values = operands.checked("v", v, (queries.dtype,), (None, None, keys.shape[2], None))
-    shape = _result_shape(queries, keys, values)
-    for name, array in (("q", queries), ("k", keys), ("v", values)):
-        batches, heads, length, _ = array.shape
-        arguments.check_extents(name, array, heads, length, shape[1])
-        if batches != shape[0] and batches != 1:
-            raise arguments.refuse(name, array, f"its batch must be {shape[0]} or 1")
-    return (queries, keys, values), shape
+        out = arrays.empty_like(q, arguments.dense_shape(q, k, v))
+    return plain_attention(q, k, v, causal, scale, out, window, softcap, mask, lse)
 
 
 @nv.replay
-def _attention(
+def plain_attention(
     q: A,
     k: nv.Array,
     v: nv.Array,
@@ -79,7 +62,7 @@ def _attention(
     mask: nv.Array | None,
     lse: nv.Array | None,
 ) -> A:
-    inputs, shape = checked_dense(q, k, v)
+    inputs, shape = arguments.checked_dense(q, k, v)
     (batches, heads, count, dv), (queries, keys, values) = shape, inputs
     _, key_heads, length, d = keys.shape
     rule, sign = arguments.checked_rule(d, causal, scale, window, softcap)
@@ -135,42 +118,22 @@ def varlen_attention(
     The starts are int32 or int64, and are read on the device. The queries are each sequence's last
     tokens: for `causal` and `window`, its last query lines up with its last key. Rows outside every
     sequence are zero. `lse` is f32 [heads, total].
+
+    With torch's tensors it is differentiable, follows autocast, and can be compiled.
     """
-    if out is None:
-        out = arrays.empty_like(q, _packed_result_shape(q, k, v))
     starts = cu_seqlens_q, cu_seqlens_k
-    return _varlen_attention(q, k, v, *starts, causal, scale, out, window, softcap, lse)
+    if dispatch.needs_operator(q, k, v, *starts):
+        from nvdsl.kernels.flash import operators
 
-
-def _packed_result_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
-    try:
-        (total, heads, _), (_, _, d) = q.shape, v.shape
-    except (AttributeError, ValueError):
-        return checked_packed(q, k, v)[1]
-    return total, heads, d
-
-
-def checked_packed(
-    q: nv.Array, k: nv.Array, v: nv.Array
-) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
-    """The inputs' descriptions, and the result's shape."""
-    queries = operands.checked("q", q, DTYPES, (None, None, None))
-    keys = operands.checked("k", k, (queries.dtype,), (None, None, queries.shape[2]))
-    values = operands.checked("v", v, (queries.dtype,), (keys.shape[0], None, None))
-    for name, array in (("q", queries), ("k", keys), ("v", values)):
-        arguments.check_extents(name, array, array.shape[1], array.shape[0], queries.shape[1])
-    return (queries, keys, values), (*queries.shape[:2], values.shape[2])
-
-
-def checked_starts(of_q: nv.Array, of_k: nv.Array) -> tuple[arrays.Array, arrays.Array]:
-    first = operands.checked("cu_seqlens_q", of_q, INTEGERS, (None,))
-    if first.shape == (0,):
-        raise arguments.refuse("cu_seqlens_q", first, "it has one element more than the batch")
-    return first, operands.checked("cu_seqlens_k", of_k, INTEGERS, first.shape)
+        options = causal, scale, window, softcap
+        return operators.call(operators.varlen_attention, (q, k, v), starts, options, out, lse)
+    if out is None:
+        out = arrays.empty_like(q, arguments.packed_shape(q, k, v))
+    return plain_varlen_attention(q, k, v, *starts, causal, scale, out, window, softcap, lse)
 
 
 @nv.replay
-def _varlen_attention(
+def plain_varlen_attention(
     q: A,
     k: nv.Array,
     v: nv.Array,
@@ -183,8 +146,8 @@ def _varlen_attention(
     softcap: float | None,
     lse: nv.Array | None,
 ) -> A:
-    inputs, shape = checked_packed(q, k, v)
-    (queries, keys, values), starts = inputs, checked_starts(cu_seqlens_q, cu_seqlens_k)
+    inputs, shape = arguments.checked_packed(q, k, v)
+    (queries, keys, values), starts = inputs, arguments.checked_starts(cu_seqlens_q, cu_seqlens_k)
     rule, sign = arguments.checked_rule(keys.shape[2], causal, scale, window, softcap)
     result = operands.checked_output(out, queries.dtype, shape)
     logs = None

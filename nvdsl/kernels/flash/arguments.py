@@ -102,3 +102,54 @@ def repacking(
     """Which of the inputs, and then whether the result, must go through a copy."""
     in_place = operands.tma_can_write(out) and not operands.overlaps_any(out, *inputs, *others)
     return *[not operands.is_aligned(x) for x in inputs], not in_place
+
+
+def dense_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
+    try:
+        (batches, heads, queries, _), (of_k, _, _, _), (of_v, _, _, d) = q.shape, k.shape, v.shape
+    except (AttributeError, ValueError):
+        return checked_dense(q, k, v)[1]
+    return batches if batches != 1 else of_k if of_k != 1 else of_v, heads, queries, d
+
+
+def checked_dense(
+    q: nv.Array, k: nv.Array, v: nv.Array
+) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
+    """The inputs' descriptions, and the result's shape."""
+    queries = operands.checked("q", q, DTYPES, (None, None, None, None))
+    keys = operands.checked("k", k, (queries.dtype,), (None, None, None, queries.shape[3]))
+    values = operands.checked("v", v, (queries.dtype,), (None, None, keys.shape[2], None))
+    shape = dense_shape(queries, keys, values)
+    for name, array in (("q", queries), ("k", keys), ("v", values)):
+        batches, heads, length, _ = array.shape
+        check_extents(name, array, heads, length, shape[1])
+        if batches != shape[0] and batches != 1:
+            raise refuse(name, array, f"its batch must be {shape[0]} or 1")
+    return (queries, keys, values), shape
+
+
+def packed_shape(q: nv.Array, k: nv.Array, v: nv.Array) -> tuple[int, ...]:
+    try:
+        (total, heads, _), (_, _, d) = q.shape, v.shape
+    except (AttributeError, ValueError):
+        return checked_packed(q, k, v)[1]
+    return total, heads, d
+
+
+def checked_packed(
+    q: nv.Array, k: nv.Array, v: nv.Array
+) -> tuple[tuple[arrays.Array, ...], tuple[int, ...]]:
+    """The inputs' descriptions, and the result's shape."""
+    queries = operands.checked("q", q, DTYPES, (None, None, None))
+    keys = operands.checked("k", k, (queries.dtype,), (None, None, queries.shape[2]))
+    values = operands.checked("v", v, (queries.dtype,), (keys.shape[0], None, None))
+    for name, array in (("q", queries), ("k", keys), ("v", values)):
+        check_extents(name, array, array.shape[1], array.shape[0], queries.shape[1])
+    return (queries, keys, values), (*queries.shape[:2], values.shape[2])
+
+
+def checked_starts(of_q: nv.Array, of_k: nv.Array) -> tuple[arrays.Array, arrays.Array]:
+    first = operands.checked("cu_seqlens_q", of_q, INTEGERS, (None,))
+    if first.shape == (0,):
+        raise refuse("cu_seqlens_q", first, "it has one element more than the batch")
+    return first, operands.checked("cu_seqlens_k", of_k, INTEGERS, first.shape)

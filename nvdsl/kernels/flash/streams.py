@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import nvdsl as nv
 from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of
@@ -51,12 +53,40 @@ class Source:
             self.tma.load(tile[row : row + self.box_rows], barrier, at=at)
 
 
-class Stream:
-    """One thread loads it or, if it `clears`, a whole warp.
+class Clearer:
+    """Loads tiles in which a sequence ends. Make it at the kernel's top level.
 
     TMA stops only at the edge of an array. The rows between the end of a sequence and that edge
-    may hold anything, and a weight of 0 does not hide a NaN, so that warp clears them.
+    may hold anything, and a weight of 0 does not hide a NaN, so a warp clears them.
     """
+
+    def __init__(self, name: str) -> None:
+        self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
+        self._landed.init(1, predicate=nv.thread_rank() == 0)
+        self._phase = nv.local((), nv.i32)
+        self._phase[()] = 0
+
+    def load(
+        self, tiles: list[nv.Tile], start: Callable[[nv.Mbarrier], None], first: nv.Integer
+    ) -> None:
+        """`start` loads the tiles. Their rows from `first` on then become zeros."""
+        if nv.elect("warp"):
+            self._landed.expect(*tiles)
+            start(self._landed)
+        self._landed.try_wait(self._phase[()])
+        self._phase[()] ^= 1
+        rows, columns = tiles[0].shape
+        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_PIECE)
+        zeros = nv.Fragment.full(layout, 0, tiles[0].dtype)
+        for band in nv.range(first // 8, rows // 8, unroll=1):
+            if 8 * band + zeros.indices(0).registers()[0] >= first:
+                for tile in tiles:
+                    tile[8 * band : 8 * band + 8] = zeros
+        nv.fence_proxy("shared")
+
+
+class Stream:
+    """One thread loads it or, if it `clears`, a whole warp."""
 
     def __init__(
         self,
@@ -75,17 +105,15 @@ class Stream:
             stages, consumers=consumers, producers=self.threads, release_by=release_by, name=name
         )
         if clears:
-            self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
-            self._landed.init(1, predicate=nv.thread_rank() == 0)
-            self._phase = nv.local((), nv.i32)
-            self._phase[()] = 0
+            self._clearer = Clearer(name)
 
     def load(self, corner: Corner, rows: nv.Integer) -> None:
         """Only the first `rows` rows belong to the sequence."""
         stage = self.ring.acquire()
         tile = self.tiles[stage.index]
         if self.clears and rows < tile.shape[0]:
-            self._load_and_clear(tile, corner, nv.maximum(rows, 0))
+            start = partial(self.source.load, tile, corner=corner)
+            self._clearer.load([tile], start, nv.maximum(rows, 0))
         elif not self.clears or nv.elect("warp"):
             self.source.load(tile, stage.receive(tile), corner)
         self.ring.commit(stage)
@@ -95,20 +123,6 @@ class Stream:
         if not self.clears or nv.elect("warp"):
             self.source.tma.load(self.tiles[stage.index], stage, at=(0, 0, -self.tiles.shape[1], 0))
         self.ring.commit(stage)
-
-    def _load_and_clear(self, tile: nv.Tile, corner: Corner, first: nv.Integer) -> None:
-        if nv.elect("warp"):
-            self._landed.expect(tile)
-            self.source.load(tile, self._landed, corner)
-        self._landed.try_wait(self._phase[()])
-        self._phase[()] ^= 1
-        rows, columns = tile.shape
-        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_PIECE)
-        zeros = nv.Fragment.full(layout, 0, tile.dtype)
-        for band in nv.range(first // 8, rows // 8, unroll=1):
-            if 8 * band + zeros.indices(0).registers()[0] >= first:
-                tile[8 * band : 8 * band + 8] = zeros
-        nv.fence_proxy("shared")
 
     def wait(self) -> nv.Tile:
         return self.tiles[self.ring.wait()]

@@ -28,7 +28,7 @@ class Tiling:
     ping_pong: int = 0
     order: str = "vsqk"
     spread: int = 264
-    split: bool = False
+    split: bool = True
     early: bool = False
 
     @property
