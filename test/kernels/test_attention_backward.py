@@ -60,7 +60,9 @@ def poisoned(*arrays):
 
 def check(grad, q, k, v, **options):
     out, lse, pairs = expected(grad, q, k, v, **options)
-    results = kernels.attention_backward(grad, q, k, v, out, lse, grads=poisoned(q, k, v), **options)
+    results = kernels.attention_backward(
+        grad, q, k, v, out, lse, grads=poisoned(q, k, v), **options
+    )
     compare(results, pairs)
     return results, pairs
 

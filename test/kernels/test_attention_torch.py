@@ -45,7 +45,9 @@ def test_gradients_under_autocast_eager_and_compiled(tensors, function):
     def run(attend):
         with torch.autocast(grad.device.type, torch.bfloat16):
             out, lse = attend(*tensors)
-        return out, *torch.autograd.grad((out * grad).sum() + (lse * grad[0, :, 0, 0]).sum(), tensors)
+        return out, *torch.autograd.grad(
+            (out * grad).sum() + (lse * grad[0, :, 0, 0]).sum(), tensors
+        )
 
     eager = run(function)
     assert eager[0].dtype == torch.bfloat16

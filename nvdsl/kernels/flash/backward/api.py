@@ -113,7 +113,9 @@ class _Checked:
         """How many runs the heads are cut into, and what is compiled in."""
         _, q, k, v, out = self.inputs
         is_packed, heads, blocks = len(q.shape) == 3, q.shape[1], nv.multiprocessors(q)
-        queries, keys = (nv.cdiv(x.shape[0], sequences) if is_packed else x.shape[2] for x in (q, k))
+        queries, keys = (
+            nv.cdiv(x.shape[0], sequences) if is_packed else x.shape[2] for x in (q, k)
+        )
         d = max(k.shape[-1], v.shape[-1])
         tiles = tiling.choose(d, queries >= _LONG, mask is not None, rule.softcap is not None)
         is_even = not is_packed and rule.right is None

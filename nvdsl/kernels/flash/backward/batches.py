@@ -49,7 +49,9 @@ class PackedBatch:
     ) -> None:
         self.sequences = as_i32(starts[0].shape[0]) - 1
         self._tile, self._count = (tiling.queries, tiling.keys), self.sequences + 2
-        self.slots = tuple(as_i32(n) // size + self._count for n, size in zip(lengths, self._tile, strict=True))
+        self.slots = tuple(
+            as_i32(n) // size + self._count for n, size in zip(lengths, self._tile, strict=True)
+        )
         self._starts = _rising(starts, lengths)
 
     def _first_slot(self, side: int, number: nv.Integer) -> nv.Integer:

@@ -31,7 +31,9 @@ def _copy_rows(tile: nv.Tile, threads: int, matrix: nv.Array, at: Corner, end: n
             matrix[row, column : column + PIECE] = nv.vector(values[first : first + PIECE])
 
 
-def write(tile: nv.Fragment, staged: nv.Tile, matrix: nv.Array, at: Corner, end: nv.Integer) -> None:
+def write(
+    tile: nv.Fragment, staged: nv.Tile, matrix: nv.Array, at: Corner, end: nv.Integer
+) -> None:
     """A consumer writes a tile of dK or dV, as far as the row `end`. `staged` is 64 by 64."""
     if matrix.dtype is nv.f32:  # four lanes' pairs fill a sector as they are
         values, left = tile.registers(), at[1] + 2 * (nv.lane_id() % 4)

@@ -35,7 +35,12 @@ class _Block:
         schedule: Schedule,
         maps: dict[str, nv.TMA],
     ) -> None:
-        self.problem, self.tiling, self.workspace, self.schedule = problem, tiling, workspace, schedule
+        self.problem, self.tiling, self.workspace, self.schedule = (
+            problem,
+            tiling,
+            workspace,
+            schedule,
+        )
         self.maps = maps
         clears = isinstance(problem.batch, PackedBatch)
         self.keys = Loads("keys", 1, [maps["k"]], clears)
@@ -87,7 +92,9 @@ class _Block:
             top, rows = job.sequence.key_start + key, job.sequence.keys - key
             for loads, array in ((self.values, self.problem.v), (self.keys, self.problem.k)):
                 head = self.schedule.head_of(array, job)
-                loads.fill(loads.ring.acquire(), [(matrix_of(array, job.matrix), head, top, 0)], rows)
+                loads.fill(
+                    loads.ring.acquire(), [(matrix_of(array, job.matrix), head, top, 0)], rows
+                )
 
     def add_shares(self, consumer: nv.Integer, job: Job) -> None:
         """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""
@@ -140,7 +147,9 @@ class _Block:
             if right is None:
                 scores = nv.where(key + rows < sequence.keys, scores, -math.inf)
             else:
-                low = nv.where(key + rows < sequence.keys, rows + (lined_up - right - first), LONGEST)
+                low = nv.where(
+                    key + rows < sequence.keys, rows + (lined_up - right - first), LONGEST
+                )
                 scores = nv.where(offsets >= low, scores, -math.inf)
         if left is not None and lined_up + left < self.tiling.queries - 1:
             (first, offsets), rows = column_offsets(scores), scores.indices(0)
@@ -148,12 +157,19 @@ class _Block:
         return scores
 
     def weigh(
-        self, scores: nv.Fragment, lse: nv.Fragment, known, mask: nv.Fragment | None, *place: nv.Integer
+        self,
+        scores: nv.Fragment,
+        lse: nv.Fragment,
+        known,
+        mask: nv.Fragment | None,
+        *place: nv.Integer,
     ) -> nv.Fragment:
         unit = self.problem.scoring.unit
         if mask is not None and mask.dtype is not nv.bool_:
             logits = self.hidden(nv.fma(scores, unit, mask.astype(nv.f32)), *place)
-            return nv.exp2(nv.fma(logits - lse, LOG2_E, -statistics.load(known[REMAINDER])), fast=True)
+            return nv.exp2(
+                nv.fma(logits - lse, LOG2_E, -statistics.load(known[REMAINDER])), fast=True
+            )
         scores = self.hidden(scores if mask is None else nv.where(mask, scores, -math.inf), *place)
         return nv.exp2(nv.fma(scores, unit * LOG2_E, -lse), fast=True)
 
@@ -192,7 +208,9 @@ class _Block:
                     order.pass_on()
                 lse = statistics.load(self.statistics(stage)[LSE])
                 scores = problem.scoring.scores(products.wait(1))
-                slopes = weights = self.weigh(scores, lse, self.statistics(stage), given, sequence, key, query)
+                slopes = weights = self.weigh(
+                    scores, lse, self.statistics(stage), given, sequence, key, query
+                )
                 if problem.scoring.rule.softcap is not None:
                     slopes = weights * nv.fma(scores, -scores, 1)
                 if tiling.split:
@@ -237,7 +255,9 @@ class _Block:
                 if remaining == 1:
                     self.keys.ring.release()
                 for run in range(tiling.share_runs):
-                    own_run(self.shares[me], run)[:] = nv.vector(values[RUN * run : RUN * run + RUN])
+                    own_run(self.shares[me], run)[:] = nv.vector(
+                        values[RUN * run : RUN * run + RUN]
+                    )
                 nv.fence_proxy("shared")
                 self.filled[me].arrive()
                 nv.wait_wgmma()
@@ -245,7 +265,9 @@ class _Block:
                 head, tile = self.schedule.following(job, head, tile)
 
             # The other consumer has finished with the slot that the next step will take.
-            staged = self.d_scores[self._steps[()] % self.slots, :ROWS, ROWS * me : ROWS * me + ROWS]
+            staged = self.d_scores[
+                self._steps[()] % self.slots, :ROWS, ROWS * me : ROWS * me + ROWS
+            ]
             at, end = (sequence.key_start + key, left), sequence.key_start + sequence.keys
             gradients.write(d_values.wait(), staged, dv[job.matrix, job.unit], at, end)
             gradients.write(d_keys * problem.scale, staged, dk[job.matrix, job.unit], at, end)
@@ -265,7 +287,9 @@ def launch(
     mask_has_keys: bool,
 ) -> None:
     """`dk` and `dv` have every matrix, and a head for each run of heads that one job serves."""
-    schedule = Schedule(problem, tiling, as_i32(problem.out.shape[1] // dk.shape[1]), multiprocessors)
+    schedule = Schedule(
+        problem, tiling, as_i32(problem.out.shape[1] // dk.shape[1]), multiprocessors
+    )
     maps = {
         "q": nv.TMA.tiled(problem.q, (tiling.queries, tiling.columns)),
         "d_out": nv.TMA.tiled(problem.d_out, (tiling.queries, tiling.columns)),
