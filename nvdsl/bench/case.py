@@ -28,4 +28,5 @@ class Case:
     yardsticks: tuple[str, ...] = ()  # contenders that compute something else
     # Peers from packages that may be absent. Each imports its package when it is called.
     optional: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    copies: int = 1  # the fewest sets of arguments to rotate, where a contender reads few of them
     group: str = field(kw_only=True)  # rows that are summed up together

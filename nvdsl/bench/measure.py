@@ -52,7 +52,8 @@ def measure(
     row, ours = Row(case.name, case.group, case.work, case.unit), case.contenders[OURS]
     arguments = case.arguments()
     expected = case.reference(*arguments).double()
-    inputs = timing.rotation(*arguments)
+    least = case.copies * sum(getattr(value, "nbytes", 0) for value in arguments)
+    inputs = timing.rotation(*arguments, total_bytes=max(least, timing.ROTATION_BYTES))
     for name, call in {OURS: ours, **case.contenders, **case.optional}.items():
         if name in barred:
             row.left_out[name] = barred[name]

@@ -49,8 +49,18 @@ def deep_gemm_bf16(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
 
 
 def deep_gemm_fp8(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, out: Tensor) -> Tensor:
-    """The scales are of blocks: 1×128 of `a`, column-major, and 128×128 of `b.T`."""
-    import_module("deep_gemm").fp8_gemm_nt((a, scale_a), (b.T, scale_b), out, compiled_dims="nk")
+    """The scales are of blocks: 1×128 of `a`, column-major, and 128×128 of `b`."""
+    multiply = import_module("deep_gemm").fp8_gemm_nt
+    multiply((a, scale_a), (b.T, scale_b.T), out, compiled_dims="nk")
+    return out
+
+
+def deep_gemm_grouped(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, group_of_row: Tensor, out: Tensor
+) -> Tensor:
+    """The same for `b` [G, K, N], and groups whose rows are multiples of 128."""
+    multiply = import_module("deep_gemm").m_grouped_fp8_gemm_nt_contiguous
+    multiply((a, scale_a), (b.mT, scale_b.mT), out, group_of_row, compiled_dims="nk")
     return out
 
 

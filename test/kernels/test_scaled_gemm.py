@@ -15,7 +15,8 @@ from nvdsl.kernels import grouped_gemm, scaled_gemm
 from nvdsl.kernels.fp8 import api as scaled
 from nvdsl.kernels.fp8.tiling import TRIM, choose_tiling, cut_evenly, tilings
 
-GUARD = -77.0
+from .views import GUARD, VIEWS, view_of
+
 TILINGS = [*tilings(accurate=False), *tilings(accurate=True)]
 LARGE = [choose_tiling(n, n, n, None, 132, mode) for n in (4096, 8192) for mode in (False, True)]
 each_tiling = pytest.mark.parametrize(
@@ -157,27 +158,6 @@ def test_accurate_sums_have_no_bias_on_positive_data(device):
     assert abs(errors).max() < 2**-8 + 2**-10
 
 
-VIEWS = ("plain", "column-major", "offset", "every other", "reversed", "padded")
-
-
-def view_of(values, kind):
-    """The same values inside a frame of guard values, and that frame."""
-    if kind == "column-major":
-        view, frame = view_of(values.T, "plain")
-        return view.T, frame
-    *outer, n = values.shape
-    width, part = {
-        "plain": (n, slice(None)),
-        "offset": (n + 1, slice(1, None)),
-        "every other": (2 * n, slice(None, None, 2)),
-        "reversed": (n, slice(None, None, -1)),
-        "padded": (n // 16 * 16 + 16, slice(n)),
-    }[kind]
-    frame = np.full((*outer, width), GUARD).astype(values.dtype)
-    frame[..., part] = values
-    return frame[..., part], frame
-
-
 def check_views(shape, sizes, dtype, kinds, fast_accum):
     m, n, k = shape
     groups = None if sizes is None else len(sizes)
@@ -258,7 +238,7 @@ def test_another_number_of_rows_compiles_nothing(monkeypatch):
         ({"a": np.zeros(16, e4m3)}, r"a has the shape \(16,\)"),
         ({"b": np.zeros((2, 16, 8), bf16)}, "b has the dtype bf16"),
         ({"b": np.zeros((2, 32, 8), e4m3)}, r"b has the shape .* \(any, 16, any\)"),
-        ({"offsets": np.array([2, 4])}, "offsets has the dtype i64"),
+        ({"offsets": np.array([2.0, 4])}, "offsets has the dtype f64"),
         ({"offsets": np.zeros(3, np.int32)}, r"offsets has the shape \(3,\)"),
         ({"offsets": [2, 4]}, "offsets"),
         ({"scale_a": None}, "scale_a is None"),
@@ -280,8 +260,8 @@ def test_grouped_refusals_name_the_argument(changes, message):
     [
         ({"a": np.zeros((4, 16), bf16)}, "a has the dtype bf16"),
         ({"b": np.zeros((1, 16, 8), e4m3)}, "b has the shape"),
-        ({"scale_a": np.ones((4, 1), np.float32)}, r"scale_a has the shape .* \(4\)"),
-        ({"scale_b": 1.0}, "scale_b"),
+        ({"scale_a": np.ones((1, 4), np.float32)}, r"scale_a has the shape .* \(4, 1\)"),
+        ({"scale_b": [1.0]}, "scale_b is a list"),
     ],
 )
 def test_scaled_refusals_name_the_argument(changes, message):

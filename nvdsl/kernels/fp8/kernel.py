@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import nvdsl as nv
+from nvdsl.kernels.fp8.scales import read
 from nvdsl.kernels.fp8.schedule import Schedule, Work
 from nvdsl.kernels.fp8.tiling import ROWS, STEP_BYTES, TRIM, Tiling
 
@@ -91,13 +92,13 @@ class _Scales:
 
     def load(self, tile: Work) -> None:
         """One warp calls it. Past an edge, where nothing is stored, the last scale repeats."""
-        moves = [
-            (staged, i, given[nv.minimum(first + i, given.shape[0] - 1)])
-            for staged, given, first in (
-                (self.of_rows, self.scale_a, tile.m),
-                (self.of_columns, self.scale_b[tile.group], tile.n),
-            )
-            for i in [nv.lane_id() + start for start in range(0, len(staged), _WARP)]
+        rows, columns = (
+            [nv.lane_id() + start for start in range(0, len(staged), _WARP)]
+            for staged in (self.of_rows, self.of_columns)
+        )
+        moves = [(self.of_rows, i, read(self.scale_a, tile.m + i, 0)) for i in rows]
+        moves += [
+            (self.of_columns, i, read(self.scale_b, tile.group, 0, tile.n + i)) for i in columns
         ]
         stage = self.ring.acquire()
         for staged, i, scale in moves:

@@ -1,0 +1,217 @@
+"""The kernel of `int4_gemm`, which computes the transposed product.
+
+The weights are then wgmma's A, which may come from registers: each thread reads its own words of
+a stage, widens them, and multiplies. The tokens are wgmma's N, which may be as small as 8.
+"""
+
+from __future__ import annotations
+
+import nvdsl as nv
+from nvdsl.kernels.int4.format import STEP, STEP_WORDS, STRIP, Scaling
+from nvdsl.kernels.int4.tiling import WRITER_SLOTS, Int4Tiling
+from nvdsl.kernels.splitting import split_tiles
+
+_THREADS = nv.WARP_GROUP_SIZE
+_WORD_ROWS = 16  # of K, for which a thread has one word
+_LONGEST_GROUP = 128
+_NIBBLES = 0x000F000F
+# A power of two whose last place is worth 1, so that a nibble in its low bits is added to it.
+_BASE = {nv.f16: 1024, nv.bf16: 128}
+_BASE_BITS = {nv.f16: 0x64006400, nv.bf16: 0x43004300}
+
+
+class _Stages:
+    """The pipeline of packed weights, scales and tokens."""
+
+    def __init__(self, maps: tuple[nv.TMA, ...], scaling: Scaling, tiling: Int4Tiling) -> None:
+        self.maps, self.scaling, self.tiling = maps, scaling, tiling
+        (words, scales, tokens), count = maps, tiling.stages(scaling)
+        self.tokens = tokens.shared_tiles(count, name="tokens")
+        self.words = nv.shared((count, *words.tma_box_shape), nv.i32, name="words")
+        self.scales = nv.shared((count, *scales.tma_box_shape), nv.i32, name="scales")
+        self.ring = nv.Pipeline(count, consumers=tiling.consumers, release_by="warp", name="ring")
+        # Where ptxas can see this constant, it loads it again for almost every use.
+        self.nibbles = nv.shuffle((_NIBBLES + nv.lane_id()).astype(nv.u32), 0)
+
+    def load(self, m: nv.Integer, n: nv.Integer, k: nv.Integer) -> None:
+        (words, scales, tokens), stage = self.maps, self.ring.acquire()
+        words.load(self.words[stage.index], stage, at=(n // STRIP, k // STEP, 0, 0))
+        scales.load(self.scales[stage.index], stage, at=(n // STRIP, self.scaling.group_at(k), 0))
+        tokens.load(self.tokens[stage.index], stage, at=(k, m))
+        self.ring.commit(stage)
+
+
+class _Share:
+    """What one thread multiplies of a stage: two columns of some strips, for some rows of K."""
+
+    def __init__(self, stages: _Stages, strip: nv.Integer, k: nv.Integer) -> None:
+        scaling, tiling, index = stages.scaling, stages.tiling, stages.ring.wait()
+        depth, thread = tiling.consumer_depth, nv.thread_rank() % _THREADS
+        steps, group = slice(k // STEP, k // STEP + depth // STEP), scaling.group_at(k)
+        self.tokens = stages.tokens[index, k : k + depth]
+        self._words, self._terms = [], []
+        for i in range(tiling.strips):
+            words = stages.words[index, strip + i, steps].reshape(-1, _THREADS, 4)
+            terms = stages.scales[index, strip + i, group : group + scaling.groups_in(depth)]
+            pairs = terms.reshape(len(terms), scaling.terms, STRIP // 2, -1)
+            self._words.append(words[:, thread].load().view(nv.u32).reshape(-1))
+            self._terms.append(pairs[:, :, thread // 4].load().view(scaling.dtype))
+        self._scaling, self._nibbles = scaling, stages.nibbles
+
+    def weights(self, k: int, depth: int, *, scaled: bool) -> nv.Fragment:
+        """wgmma's A for `depth` rows from `k` on."""
+        dtype, values = self.tokens.dtype, []
+        for words, terms in zip(self._words, self._terms, strict=True):
+            for at in range(k, k + depth, _WORD_ROWS):
+                word = words[at // _WORD_ROWS]
+                pairs = [word >> i & self._nibbles | _BASE_BITS[dtype] for i in range(0, 16, 4)]
+                raised = nv.vector(pairs).view(dtype).reshape(2, 2, 2)  # half of K, column, row
+                scale, *others = terms[self._scaling.group_at(at), :, :, None].astype(dtype)
+                weights = raised - (_BASE[dtype] + (others[0] if others else 8))  # exact
+                if scaled:
+                    weights = nv.fma(weights, scale, others[1]) if others[1:] else weights * scale
+                values += weights.registers()
+        return nv.Fragment(nv.Layout.wgmma_operand(len(self._words) * STRIP, depth, 2), values)
+
+    def scales(self, k: int, layout: nv.Layout) -> nv.Fragment:
+        """The scales at `k` of an accumulator's rows."""
+        pairs = [terms[self._scaling.group_at(k), 0, :].astype(nv.f32) for terms in self._terms]
+        return nv.Fragment(layout.reduced(1), [x for pair in pairs for x in pair.registers()])
+
+
+def _scale_weights(
+    stages: _Stages, strip: nv.Integer, k: nv.Integer, count: nv.Integer
+) -> nv.Fragment:
+    """A consumer's sums over `count` stages. It widens each piece while the last is multiplied."""
+    tiling = stages.tiling
+    total, piece = nv.accumulator((tiling.strips * STRIP, tiling.tokens)), STEP // tiling.strips
+    for step in nv.range(count, unroll=1):
+        share = _Share(stages, strip, k)
+        for at in range(0, tiling.consumer_depth, piece):
+            total += share.weights(at, piece, scaled=True) @ share.tokens[at : at + piece]
+            # Any earlier in the stage, this branch makes ptxas serialise the multiplies.
+            if 2 * (at + piece) == tiling.consumer_depth and step > 0:
+                stages.ring.release()
+    sums = total.wait()
+    stages.ring.release()
+    return sums
+
+
+def _scale_sums(
+    stages: _Stages, strip: nv.Integer, k: nv.Integer, count: nv.Integer
+) -> nv.Fragment:
+    """The same, where a thread has far fewer sums than a group has weights."""
+    tiling = stages.tiling
+    product = nv.accumulator((tiling.strips * STRIP, tiling.tokens))
+    total = nv.Fragment.full(product.layout, 0, nv.f32)
+    for _ in nv.range(count, unroll=1):
+        share = _Share(stages, strip, k)
+        for at in range(0, tiling.consumer_depth, STEP):
+            weights, adds = share.weights(at, STEP, scaled=False), at % _LONGEST_GROUP > 0
+            if at and not adds:
+                total = nv.fma(product.wait(), share.scales(at - 1, total.layout), total).pinned()
+            product.mma(weights, share.tokens[at : at + STEP], accumulate=adds)
+            nv.wait_wgmma(1)
+        total = nv.fma(product.wait(), share.scales(tiling.consumer_depth - 1, total.layout), total)
+        stages.ring.release()
+    return total
+
+
+def _add_within_block(
+    partial: nv.Fragment, place: nv.Integer, part: nv.Integer, tiling: Int4Tiling
+) -> nv.Fragment:
+    """The sum of the consumers that share out K, for the one whose `part` is 0."""
+    values, thread = nv.vector(partial.registers()).reshape(-1, 4), nv.thread_rank() % _THREADS
+    parts = nv.shared((tiling.across, tiling.deep - 1, values.shape[0], _THREADS, 4), nv.f32)
+    barrier = nv.NamedBarrier(tiling.consumers * _THREADS)
+    if part > 0:
+        parts[place, part - 1, :, thread] = values
+    barrier.sync()
+    for other in parts[place, :, :, thread].load():
+        values += other
+    barrier.sync()  # the next tile writes them again
+    return nv.Fragment(partial.layout, values.registers())
+
+
+def _add_and_store(
+    partial: nv.Fragment, exchange: nv.ClusterExchange, out: nv.Array, m: nv.Integer, n: nv.Integer
+) -> None:
+    """For too few tokens to share out: each block sums and stores some of every thread's values."""
+    values, blocks = partial.registers(), exchange.peers.size
+    share = nv.cdiv(len(values), blocks)
+    padded = (values * blocks)[: share * blocks]
+    flat = nv.Layout.interleaved((len(padded), _THREADS), threads=(1, _THREADS))
+    sums, lane = exchange.reduce_scatter(nv.Fragment(flat, padded), axis=0), nv.lane_id()
+    for i, total in enumerate(sums.registers()):
+        number = exchange.peers.index * share + i
+        row = m + number // 4 * 8 + lane % 4 * 2 + number % 2
+        column = n + nv.warp_id() % 4 * 16 + number // 2 % 2 * 8 + lane // 4
+        if (number < len(values)) & (row < out.shape[0]) & (column < out.shape[1]):
+            out[row, column] = total
+
+
+def launch(
+    a: nv.Array,
+    words: nv.Array,
+    scales: nv.Array,
+    out: nv.Array,
+    scaling: Scaling,
+    tiling: Int4Tiling,
+) -> None:
+    """In a host function, for inputs that suit TMA, and an `out` that does if the tiling asks."""
+    strips, depth, split = tiling.columns // STRIP, tiling.depth, tiling.split
+    clusters = nv.multiprocessors(cluster=split) // split
+    tiles = split_tiles(
+        nv.TileScheduler(out.shape, (tiling.tokens, tiling.columns), clusters), split
+    )
+    maps = (
+        nv.TMA((strips, depth // STEP, *STEP_WORDS), words, l2promo=256),
+        nv.TMA((strips, scaling.groups_in(depth), scaling.words), scales),
+        nv.TMA.tiled(a.T, (depth, tiling.tokens)),
+    )
+    out_tma = nv.TMA.tiled(out.T, (STRIP, tiling.subtile)) if tiling.stores_by_tma else None
+    has_long_groups = scaling.group in (0, _LONGEST_GROUP) and scaling.terms < 3
+    multiply = _scale_sums if tiling.tokens <= 16 and has_long_groups else _scale_weights
+    steps, is_heavy = nv.cdiv(a.shape[1], depth), tiling.strips > 1 or tiling.consumers > 4
+    producer_registers, consumer_registers = (
+        nv.split_registers(tiling.consumers) if is_heavy else (None, None)
+    )
+
+    @nv.kernel(
+        grid=tiles.grid,
+        block=(1 + tiling.consumers) * _THREADS,
+        cluster=tiles.cluster_size,
+        early_launch=True,
+    )
+    def int4_gemm() -> None:
+        if nv.thread_rank() == 32:
+            for tma in maps:
+                tma.prefetch()
+        stages, exchange = _Stages(maps, scaling, tiling), nv.ClusterExchange(slots=1)
+        first, last = ((nv.cluster_rank() + i) * steps // split for i in range(2))
+        nv.wait_for_previous_kernel()
+        nv.allow_next_kernel()
+
+        with nv.Warpgroup(0, producer_registers, name="producer"):
+            if nv.elect():
+                for m, n in tiles:
+                    for k in nv.range(first * depth, last * depth, depth, unroll=1):
+                        stages.load(m, n, k)
+
+        with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
+            place, part = divmod(consumer.index, tiling.deep)
+            strip = place * tiling.strips
+            writer = None if out_tma is None else nv.TileWriter(out_tma, slots=WRITER_SLOTS)
+            for m, n in tiles:
+                total = multiply(stages, strip, part * tiling.consumer_depth, last - first)
+                if tiling.deep > 1:
+                    total = _add_within_block(total, place, part, tiling)
+                if writer is not None:
+                    total = exchange.reduce_scatter(total)
+                    writer.write(total, (n + strip * STRIP, m + nv.cluster_rank() * total.shape[1]))
+                elif part == 0:
+                    _add_and_store(total, exchange, out, m, n + strip * STRIP)
+            if writer is not None:
+                writer.drain()
+
+    int4_gemm()
