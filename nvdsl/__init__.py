@@ -21,6 +21,7 @@ from nvdsl.compose.mainloop import (
 from nvdsl.compose.pipeline import Pipeline, Stage
 from nvdsl.compose.scheduler import Scheduler, TileScheduler
 from nvdsl.compose.spans import span
+from nvdsl.compose.stream_k import StreamK, Stretch
 from nvdsl.compose.writer import TileWriter
 from nvdsl.core.dtypes import (
     DType,
@@ -145,6 +146,7 @@ from nvdsl.tma import TMA, commit_stores, wait_stores
 from nvdsl.tools.export.files import export
 from nvdsl.tools.frameworks import torch_op
 from nvdsl.tools.jax_ops import jax_op
+from nvdsl.tools.precompiling import precompile
 from nvdsl.tools.profiling import count_bank_conflicts, timeline
 from nvdsl.tools.tuning.tuner import Tuned, autotune
 from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_wgmma
@@ -175,7 +177,7 @@ __all__ = [
     "WARP_GROUP_SIZE", "warp_id", "warp_reduce", "Warpgroup", "warpgroup_id", "WGMMAMatrix",
     "WGMMAType", "where", "zeros",
     "Epilogue", "MainLoop", "PingPong", "Scheduler", "split_registers", "stages_that_fit",
-    "TilePipeline",
+    "precompile", "StreamK", "Stretch", "TilePipeline",
     # The types that users hold.
     "Accumulator", "Array", "Boolean", "DType", "Integer", "Jit", "Mbarrier", "Number", "Scalar",
     "Tile", "Compiled", "Stage", "Tuned",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Self, TypeVar
@@ -35,6 +37,7 @@ from nvdsl.lang.values.number import (
 from nvdsl.mbarrier import Mbarrier, Receiver
 
 T = TypeVar("T")
+Cache = str | tuple[str, Numeric]
 _MOST_ROWS = 256
 
 
@@ -45,6 +48,12 @@ def _setting(given: object, choices: Sequence[T], what: str) -> T:
     if given not in choices:
         raise TraceError(f"{what} is {given!r}; it must be one of {', '.join(map(repr, choices))}")
     return choices[choices.index(given)]
+
+
+def _cache_hint(cache: Cache | None) -> nvvm.CacheHint | None:
+    if not isinstance(cache, tuple) or len(cache) != 2:
+        return _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
+    return _setting(cache[0], [*nvvm.CACHE_POLICIES], "cache"), cast(cache[1], dtypes.bool_)
 
 
 class TMA:
@@ -186,6 +195,18 @@ class TMA:
         """`prefetch.tensormap`: fetch the descriptor ahead of its use. One thread calls it."""
         emit("nvgpu.tma.prefetch.descriptor", self.descriptor(), predicate_of(predicate))
 
+    def prefetch_tile(self, at: Sequence[Integer]) -> None:
+        """`cp.async.bulk.prefetch.tensor`: start to bring a whole tile into L2, from one thread.
+
+        It changes no result, so it may come before `wait_for_previous_kernel`.
+        """
+        origin, box = self._origin(None, at, storing=False), self.tma_box_shape
+        tile = self.tile_shape[::-1] if self._transposed else self.tile_shape
+        starts = [range(0, tile[axis], box[axis]) for axis in range(-len(tile), 0)]
+        for steps in itertools.product(*starts):
+            inner = map(operator.add, origin[-len(tile) :], steps)
+            nvvm.tensor_prefetch(self._pointer(), _as_i32([*origin[: -len(tile)], *inner][::-1]))
+
     def _origin(
         self, coords: Sequence[Integer] | None, at: Sequence[Integer] | None, *, storing: bool
     ) -> list[Integer]:
@@ -276,17 +297,17 @@ class TMA:
         *,
         at: Sequence[Integer] | None = None,
         multicast: Integer | None = None,
-        cache: str | None = None,
+        cache: Cache | None = None,
     ) -> None:
         """`cp.async.bulk.tensor`: start to fill `dest`. One thread calls it.
 
         The corner is `at`, in the array's order, or `coords`, innermost first. `mbarrier`, or a
         pipeline's stage, receives all of `dest`'s bytes, even those beyond the array's edges.
         `multicast` is a mask of the blocks that receive it.
-        `cache` is "evict_first" or "evict_last".
+        `cache` is "evict_first" or "evict_last", or a pair of that and a run-time condition.
         """
         origin, condition = self._origin(coords, at, storing=False), predicate_of(predicate)
-        _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
+        hint = _cache_hint(cache)
         if isinstance(mbarrier, Receiver):
             if multicast is not None or condition is not None:
                 raise TraceError(
@@ -317,7 +338,7 @@ class TMA:
                     _as_i32(corner),
                     mbarrier.address(),
                 )
-                nvvm.tensor_load(*target, multicast=mask, cache=cache)
+                nvvm.tensor_load(*target, multicast=mask, cache=hint)
 
     @staticmethod
     def _mask(multicast: Integer | None) -> Number | None:
@@ -338,7 +359,7 @@ class TMA:
         *,
         at: Sequence[Integer] | None = None,
         reduce: str | None = None,
-        cache: str | None = None,
+        cache: Cache | None = None,
     ) -> None:
         """`cp.async.bulk.tensor`: start to copy `source` out, up to the edges, from one thread.
 
@@ -346,7 +367,7 @@ class TMA:
         With `reduce`, such as "add", it combines with what the array holds.
         """
         origin, condition = self._origin(coords, at, storing=True), predicate_of(predicate)
-        _setting(cache, (None, *nvvm.CACHE_POLICIES), "cache")
+        hint = _cache_hint(cache)
         _setting(reduce, (None, *reductions_of(self.dtype)), f"reduce for {self.dtype}")
         self.descriptor()
         array = self._array
@@ -360,7 +381,7 @@ class TMA:
                 continue
             with only_if(condition):
                 target = (nvvm.low_address(box), self._pointer(), _as_i32(corner))
-                nvvm.tensor_store(*target, reduce=reduce, cache=cache)
+                nvvm.tensor_store(*target, reduce=reduce, cache=hint)
 
 
 def descriptor_type(

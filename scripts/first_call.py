@@ -19,7 +19,7 @@ import torch
 
 import nvdsl as nv
 from nvdsl import kernels, timing
-from nvdsl.kernels.matmul import model
+from nvdsl.kernels.matmul.choice import rule_for
 
 SIZE, ROUNDS = 4096, int(os.environ.get("ROUNDS", 3))
 
@@ -32,7 +32,7 @@ def start_nvdsl():
 def start_triton():
     from nvdsl.bench import triton_gemm
 
-    config = model.choose(model.Problem(SIZE, SIZE, SIZE))
+    config = rule_for(True, True, False).choose(SIZE, SIZE, SIZE, 1, nv.multiprocessors()).tiling
     tile = config.rows, 1 << config.columns.bit_length() - 1
     small = torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16)
     triton_gemm.gemm(small, small.T, small.clone(), triton_gemm.Config(64, 16))

@@ -56,13 +56,13 @@ def device(request, monkeypatch):
 
 
 @pytest.fixture
-def gemm_on_two_blocks(monkeypatch, cache_dir):
+def gemm_on_few_blocks(request, monkeypatch, cache_dir):
     """The GEMM gets traces of its own, since a trace has the number of multiprocessors built in."""
     import nvdsl as nv
     from nvdsl.kernels.matmul import api
 
-    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: 2)
-    monkeypatch.setattr(api, "_launch", nv.jit(api._launch.__wrapped__, dynamic=True))
+    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: getattr(request, "param", 2))
+    monkeypatch.setattr(api, "launch", nv.jit(api.launch.__wrapped__, dynamic=True))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +25,13 @@ class _Binary:
     log: str
 
 
+def _build(kernel: Kernel) -> _Binary:
+    from nvdsl.compiler import codegen  # a warm cache needs no code generator
+
+    ptx = codegen.generate(kernel, ptxas.find_libdevice())
+    return _Binary(ptx, *ptxas.assemble(ptx, kernel.line))
+
+
 class CompiledKernel:
     """One kernel at each stage. The stages after `lowered` are built on first use."""
 
@@ -38,17 +45,18 @@ class CompiledKernel:
 
     @cached_property
     def _binary(self) -> _Binary:
-        libdevice = ptxas.find_libdevice()
-        tools = [ptxas.require_tool("ptxas"), *filter(None, [libdevice])]
+        return self._cached(lambda: _build(self._kernel))
 
-        def build() -> _Binary:
-            from nvdsl.compiler import codegen  # a warm cache needs no code generator
-
-            ptx = codegen.generate(self._kernel, libdevice)
-            return _Binary(ptx, *ptxas.assemble(ptx, self._kernel.line))
-
+    def _cached(self, build: Callable[[], _Binary]) -> _Binary:
+        tools = [ptxas.require_tool("ptxas"), *filter(None, [ptxas.find_libdevice()])]
         inputs = self._kernel, ptxas.FLAGS, *map(cache.file_identity, tools)
         return cache.cached(inputs, build, [_Binary])
+
+    def build_in_child(self) -> None:
+        """Build it in another process, since MLIR holds the interpreter's lock."""
+        if "_binary" not in vars(self):
+            kernel = self._kernel
+            self._binary = self._cached(lambda: in_child("a kernel", kernel.line, _build, kernel))
 
     @cached_property
     def lowered(self) -> str:

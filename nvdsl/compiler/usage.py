@@ -31,6 +31,7 @@ _READS = (
     "vector.load",
     "vector.maskedload",
     "nvvm.prefetch",
+    "nvvm.cp.async.bulk.tensor.prefetch",
     "nvvm.cp.async.shared.global",
     "nvvm.cp.async.bulk.tensor.shared.cluster.global",
 )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
@@ -27,6 +29,8 @@ _OF_A_THREAD = (
     *("nvvm.redux", "nvvm.match", "nvvm.elect", "nvvm.bar", "llvm.atomicrmw", "llvm.cmpxchg"),
 )
 
+Varies = tuple[bool, ...]  # along each axis of the result, or else it is broadcast
+
 
 @dataclass(frozen=True, eq=False)
 class Part:
@@ -34,6 +38,7 @@ class Part:
 
     corner: Sequence[Integer]
     shape: Sequence[Integer]
+    axes: Sequence[int]  # the axis of `corner`, from the end, in which each of `shape` lies
     start: ir.Operation
 
 
@@ -42,8 +47,8 @@ class Elements(Operators[Operand, "Elements"]):
 
     run_time_fields = ("_held",)
 
-    def __init__(self, held: Fragment, part: Part) -> None:
-        self._held, self._part = held, part
+    def __init__(self, held: Fragment, part: Part, varies: Varies) -> None:
+        self._held, self._part, self._varies = held, part, varies
 
     @property
     def dtype(self) -> DType:
@@ -51,29 +56,41 @@ class Elements(Operators[Operand, "Elements"]):
 
     @property
     def shape(self) -> tuple[Integer, ...]:
-        pairs = zip(self._held.shape, self._part.shape, strict=True)
-        return tuple(1 if held == 1 else whole for held, whole in pairs)
+        pairs = zip(self._varies, self._part.shape, strict=True)
+        return tuple(whole if varies else 1 for varies, whole in pairs)
 
     def indices(self, axis: int) -> Elements:
         """Each element's index along `axis` of the result, as an i32."""
-        if axis not in (0, 1, -1, -2):
+        part, rank = self._part, len(self._varies)
+        if axis not in range(-rank, rank):
             raise TraceError(f"{self!r} has no axis {axis!r}")
-        with ir.InsertionPoint(self._part.start):
-            indices = self._held.indices(axis)
-            if self._held.shape[axis] > 1:
-                indices += cast(self._part.corner[axis], dtypes.i32)
-        return Elements(indices, self._part)
+        axis, own = axis % rank, part.axes[axis]
+        with ir.InsertionPoint(part.start):
+            if self._varies[axis] and own >= -2:
+                indices = self._held.indices(own)
+            else:
+                indices = Fragment.full(self._held.layout.reduced(0).reduced(1), 0, dtypes.i32)
+            if self._varies[axis]:
+                indices += cast(part.corner[own], dtypes.i32)
+                if part.axes.count(own) > 1:  # it was folded into the rows with others
+                    inner = [part.shape[i] for i in range(axis + 1, rank) if part.axes[i] == own]
+                    indices = indices // cast(math.prod(inner), dtypes.i32)
+                    indices = indices % cast(part.shape[axis], dtypes.i32)
+        return Elements(indices, part, tuple(i == axis and self._varies[i] for i in range(rank)))
 
     def apply_elementwise(
         self, function: Callable[..., object], operands: Sequence[object]
     ) -> Elements:
+        varies = self._varies
         for other in operands:
             if isinstance(other, Elements) and other._part is not self._part:
                 self._refuse("combined with a value of an earlier call", "keep none between calls")
             if isinstance(other, (Fragment, Array)):
                 self._refuse(f"combined with {other!r}", "pass an array among the extras")
+            if isinstance(other, Elements):
+                varies = tuple(map(operator.or_, varies, other._varies))
         held = [x._held if isinstance(x, Elements) else x for x in operands]
-        return Elements(self._held.apply_elementwise(function, held), self._part)
+        return Elements(self._held.apply_elementwise(function, held), self._part, varies)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} matrix of an epilogue>"
@@ -106,13 +123,15 @@ class Elements(Operators[Operand, "Elements"]):
 def call_elementwise(
     function: Callable[..., object],
     tile: Fragment,
-    extras: Sequence[object],
+    extras: Sequence[tuple[object, Varies]],
     corner: Sequence[Integer],
     shape: Sequence[Integer],
+    axes: Sequence[int],
 ) -> Fragment:
     """`function` of the `tile` at `corner` of a result of `shape`, and of the matching extras."""
-    part = Part(corner, shape, constant(0).owner.operation)
-    given = [Elements(x, part) if isinstance(x, Fragment) else x for x in (tile, *extras)]
+    part = Part(corner, shape, axes, constant(0).owner.operation)
+    pairs = (tile, (True,) * len(shape)), *extras
+    given = [Elements(x, part, varies) if isinstance(x, Fragment) else x for x, varies in pairs]
     result = inline(function, *given)
     _refuse_use_of_threads(part.start)
     if not isinstance(result, Elements) or result._held.shape != tile.shape:

@@ -1,58 +1,84 @@
-"""The user's function on the accumulator, and the extra arrays that it reads."""
+"""A function of a result's elements, applied tile by tile, and the arrays that it reads."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from nvdsl.compose.elements import Integer, call_elementwise
+from nvdsl.compose.elements import Varies, call_elementwise
+from nvdsl.core.layouts import Layout
 from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.number import Integer, Scalar
 
-# Whether an extra varies along the result's rows, and along its columns. None: it is a number.
-Spans = tuple[bool, bool] | None
+Corner = Sequence[Integer]
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`function(tile, *extras)`. With `swap`, the kernel's tiles are the result's transposes."""
+    """`function(tile, *extras)` for a result of `shape`, of which a kernel computes matrices.
 
-    function: Callable[..., Any] | None
-    extras: Sequence[Any]
-    spans: Sequence[Spans]
-    swap: bool
-    shape: Sequence[Integer] = ()  # the result's, for the function
+    An extra is a number, or an array with the kernel's axes, `[*batch, rows, columns]`. Its entry
+    in `varies` is then None, or says along which of the result's axes it is no broadcast. `axes`
+    has the kernel's axis, counted from the end, in which each of the result's lies: by default its
+    own. With `transposed`, tiles and corners have their last two axes swapped. `outer` holds the
+    first batch indices, if corners lack them.
+    """
 
-    def _read(self, extra: Any, spans: Any, layout: Any, at: tuple[Any, Any]) -> Any:
-        if self.swap:
-            layout, at = layout.transposed(), at[::-1]
+    function: Callable[..., object] | None = None
+    shape: Sequence[Integer] = ()
+    extras: Sequence[Array | Scalar] = ()
+    varies: Sequence[Varies | None] = ()
+    axes: Sequence[int] | None = None
+    transposed: bool = False
+    outer: Corner = ()
+
+    @property
+    def _axes(self) -> Sequence[int]:
+        return range(-len(self.shape), 0) if self.axes is None else self.axes
+
+    def _spans(self, varies: Varies, axis: int) -> bool:
+        return any(does for does, own in zip(varies, self._axes, strict=True) if own == axis)
+
+    def _upright(self, at: Corner) -> Corner:
+        return (*self.outer, *at[:-2], *(at[:-3:-1] if self.transposed else at[-2:]))
+
+    def _read(self, extra: Array | Scalar, varies: Varies, layout: Layout, at: Corner) -> Fragment:
+        assert isinstance(extra, Array)
         for axis in (0, 1):
-            layout = layout if spans[axis] else layout.reduced(axis)
-        matrix = extra[(None,) * (2 - extra.ndim) + (...,)]
-        return Fragment.load(layout, matrix, at=[at[i] if spans[i] else 0 for i in (0, 1)])
+            layout = layout if self._spans(varies, axis - 2) else layout.reduced(axis)
+        at = [at[axis] if self._spans(varies, axis) else 0 for axis in range(-len(at), 0)]
+        return Fragment.load(layout, extra[(*at[:-2], ...)], at=at[-2:])
 
-    def start(self, layout: Any, at: tuple[Any, Any]) -> list[Any]:
+    def start(self, layout: Layout, at: Corner) -> list[Fragment | None]:
         """Load the rows and columns among the extras, so that they arrive during the multiply."""
+        layout = layout.transposed() if self.transposed else layout
         return [
-            self._read(extra, spans, layout, at) if spans and not all(spans) else None
-            for extra, spans in zip(self.extras, self.spans, strict=True)
+            None
+            if varies is None or (self._spans(varies, -2) and self._spans(varies, -1))
+            else self._read(extra, varies, layout, self._upright(at))
+            for extra, varies in zip(self.extras, self.varies, strict=True)
         ]
 
-    def apply(self, tile: Any, early: list[Any], at: tuple[Any, Any], columns: slice) -> Any:
-        """The result for some columns of the tile that starts at `at`."""
+    def apply(
+        self,
+        tile: Fragment,
+        at: Corner,
+        early: Sequence[Fragment | None] | None = None,
+        columns: slice = slice(0, None),
+    ) -> Fragment:
+        """The result for some `columns` of the tile at `at`. `early` is what `start` returned."""
         piece = tile[:, columns]
         if self.function is None:
             return piece
-        arguments, corner = [], (at[0], at[1] + columns.start)
-        for extra, spans, loaded in zip(self.extras, self.spans, early, strict=True):
-            if spans is None:
-                arguments.append(extra)
-            elif loaded is None:
-                arguments.append(self._read(extra, spans, piece.layout, corner))
-            elif spans[0 if self.swap else 1]:
-                arguments.append(loaded[columns, :] if self.swap else loaded[:, columns])
-            else:
-                arguments.append(loaded)
-        if self.swap:
-            return call_elementwise(self.function, piece.T, arguments, corner[::-1], self.shape).T
-        return call_elementwise(self.function, piece, arguments, corner, self.shape)
+        early = self.start(tile.layout, at) if early is None else early
+        piece = piece.T if self.transposed else piece
+        corner, arguments = self._upright((*at[:-1], at[-1] + columns.start)), []
+        for extra, varies, loaded in zip(self.extras, self.varies, early, strict=True):
+            if varies is not None and loaded is None:
+                loaded = self._read(extra, varies, piece.layout, corner)
+            elif varies and loaded is not None and self._spans(varies, -1 - self.transposed):
+                loaded = loaded[columns, :] if self.transposed else loaded[:, columns]
+            arguments.append((extra if loaded is None else loaded, varies or ()))
+        result = call_elementwise(self.function, piece, arguments, corner, self.shape, self._axes)
+        return result.T if self.transposed else result

@@ -14,12 +14,11 @@ from nvdsl.core.hopper import WARP_SIZE, WARPGROUP_SIZE
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.hw.collectives import block_reduce
 from nvdsl.hw.remote import PeerArray
-from nvdsl.hw.threads import Peers, cluster_rank, fence_proxy, lane_id, sync_warp, warp_id
+from nvdsl.hw.threads import Peers, cluster_rank, elect, fence_proxy, lane_id, sync_warp, warp_id
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
-from nvdsl.lang.values.ids import thread_rank
 from nvdsl.lang.values.memory import local, shared
 from nvdsl.lang.values.number import (
     Boolean,
@@ -64,9 +63,9 @@ class ClusterExchange:
             return
         # Two for each warp: one for each slot, or else one for the data and one for the handshake.
         self._barriers = Mbarriers(2 * self._warps, name=name)
-        thread = thread_rank()
-        arrivals = 1 if slots == 2 else where(thread % 2 == 0, 1, self.peers.size)
-        self._barriers[thread].init(arrivals, predicate=thread < 2 * self._warps)
+        mine, leads = 2 * warp_id(), elect("warp")  # lanes would initialise one after another
+        self._barriers[mine].init(1, predicate=leads)
+        self._barriers[mine + 1].init(1 if slots == 2 else self.peers.size, predicate=leads)
         self._uses = local((), dtypes.u32)
         self._uses[()] = 0
 

@@ -7,19 +7,19 @@ from typing import Any
 
 from nvdsl.compose.pipeline import Pipeline, Stage
 from nvdsl.core import hopper
+from nvdsl.hw.accumulator import Accumulator
 from nvdsl.hw.im2col import Im2col
 from nvdsl.hw.threads import NamedBarrier
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import Fragment
-from nvdsl.lang.values.number import Number, where
+from nvdsl.lang.values.number import Integer, where
 from nvdsl.tma import TMA
-from nvdsl.wgmma import WGMMAMatrix, accumulator
+from nvdsl.wgmma import accumulator
 
 __rewritten__ = True
 
-Integer = int | Number
-Corner = Sequence[Integer] | Mapping[str, Any]
+Corner = Sequence[Integer] | Mapping[str, object]
 
 
 def split_registers(consumers: int, producer: int = 32) -> tuple[int | None, int | None]:
@@ -40,13 +40,31 @@ def stages_that_fit(stage_bytes: int, other_bytes: int = 0, most: int = 16) -> i
 class TilePipeline(Pipeline):
     """A `Pipeline` whose stages hold a tile from each of `maps`: `tiles[i][stage]`.
 
-    The keys name the tiles in reports. It is multicast if any map is. `options` are `Pipeline`'s.
+    The keys name the tiles in reports. It is multicast if any map is.
     """
 
-    def __init__(self, stages: int, maps: Mapping[str, TMA | Im2col], **options: Any) -> None:
+    def __init__(
+        self,
+        stages: int,
+        maps: Mapping[str, TMA | Im2col],
+        *,
+        consumers: int = 1,
+        producers: int = 1,
+        release_by: str = "warpgroup",
+        cp_async: bool = False,
+        name: str | None = None,
+    ) -> None:
         self.maps = tuple(maps.values())
         self.tiles = tuple(tma.shared_tiles(stages, name=name) for name, tma in maps.items())
-        super().__init__(stages, multicast=any(tma.peers.size > 1 for tma in self.maps), **options)
+        super().__init__(
+            stages,
+            consumers=consumers,
+            producers=producers,
+            multicast=any(tma.peers.size > 1 for tma in self.maps),
+            release_by=release_by,
+            cp_async=cp_async,
+            name=name,
+        )
 
     def fill(self, stage: Stage, *corners: Corner) -> None:
         """Producer: start each map's load. A corner is its `at`, or a dict of its keywords."""
@@ -101,12 +119,16 @@ class MainLoop:
             if ping_pong == 1:
                 ring.skip(steps)
 
-    def start(self) -> WGMMAMatrix:
-        """An accumulator whose last multiply is pending, and still holds its stage."""
+    def start(self, steps: Integer | None = None) -> Accumulator:
+        """An accumulator whose last multiply is pending, and still holds its stage.
+
+        Without ping-pong, each product may have `steps` of its own.
+        """
         if self.ping_pong is not None:
+            hopper.require(steps is None, "a ping-pong pair's products must be equally long")
             self._order.take()
         product = accumulator((self.a_tiles.shape[1], self.b_tiles.shape[2]))
-        for step in Range(self.steps):
+        for step in Range(self.steps if steps is None else steps):
             index = self.ring.wait()
             product += self.a_tiles[index] @ self.b_tiles[index]
             if step > 0:  # the previous multiply has now ended
@@ -115,7 +137,7 @@ class MainLoop:
             self._order.pass_on()
         return product
 
-    def finish(self, product: WGMMAMatrix) -> Fragment:
+    def finish(self, product: Accumulator) -> Fragment:
         """Wait for the last multiply, and free its stage."""
         result = product.wait()
         self.ring.release()

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, Self, TypeVar
 
-from nvdsl.compose.mainloop import Integer
+from nvdsl.compose.division import Divisor
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.hw.atomics import atomic_add
 from nvdsl.hw.threads import Peers
 from nvdsl.lang.entry import inline
-from nvdsl.lang.flow.loops import Body, Range, Stopped
+from nvdsl.lang.flow.comparisons import is_constant
+from nvdsl.lang.flow.loops import Range, RisingRange, Stopped
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import cdiv, maximum, minimum
 from nvdsl.lang.values.ids import block_id, grid_dim, thread_rank
 from nvdsl.lang.values.memory import local, scratch, shared
-from nvdsl.lang.values.number import cast, where
+from nvdsl.lang.values.number import Integer, cast, where
 from nvdsl.mbarrier import Mbarriers
 
 __rewritten__ = True
+
+Work = TypeVar("Work")
+Part = TypeVar("Part")
+Corner = tuple[Integer, ...]
 
 
 class JobQueue:
@@ -56,7 +61,7 @@ class JobQueue:
         return job - last
 
 
-class Scheduler:
+class Scheduler(Generic[Work]):
     """`for job in scheduler` gives a block its share of `jobs`, in rising order.
 
     Make it in the host function, and launch with its `grid`, of at most `blocks`, and its
@@ -65,23 +70,29 @@ class Scheduler:
     """
 
     def __init__(
-        self, jobs: Integer, blocks: int, *, cluster_size: int = 1, dynamic: bool = False
+        self: Scheduler[Integer],
+        jobs: Integer,
+        blocks: int,
+        *,
+        cluster_size: int = 1,
+        dynamic: bool = False,
     ) -> None:
         if min(blocks, cluster_size) < 1 or (dynamic and cluster_size > 1):
             raise TraceError(
                 f"a scheduler has {blocks} blocks in clusters of {cluster_size}; "
                 "both must be at least 1, and a dynamic one takes no clusters"
             )
-        self.jobs, self.cluster_size = jobs, cluster_size
-        self.grid = minimum(jobs, max(blocks // cluster_size, 1)) * cluster_size
+        self.jobs, self.cluster_size, self.dynamic = jobs, cluster_size, dynamic
+        self.clusters = max(blocks // cluster_size, 1)  # that run at once
+        self.grid = minimum(jobs, self.clusters) * cluster_size
         self._counter = scratch((1,), dtypes.i32, zeroed=True) if dynamic else None
         self._queue: JobQueue | None = None
         self._leads = False
         self._share: tuple[Integer, int] = (0, 1)
 
-    def work(self, job: Integer) -> Any:
+    def work(self, job: Integer) -> Work:
         """What the loop gives for a job's number. A subclass may override it."""
-        return job
+        return job  # type: ignore[return-value]
 
     def open(self, followers: int) -> tuple[Self, Self]:
         """At a kernel's top level: a scheduler for one thread, and one for `followers` others.
@@ -106,7 +117,7 @@ class Scheduler:
         first, step = self._share
         clusters = grid_dim.x // self.cluster_size
         start = block_id.x // self.cluster_size + first * clusters
-        return Range(start, self.jobs, clusters * step, unroll=1)
+        return RisingRange(start, self.jobs, clusters * step, unroll=1)
 
     def count(self) -> Integer:
         """How many jobs this block has, if they are static and not ragged."""
@@ -122,7 +133,13 @@ class Scheduler:
             raise TraceError("loop over what a dynamic scheduler's `open` returns")
         return draw(self._counter)
 
-    def visit(self, job: Integer, part: Scheduler, body: Body, stopped: Stopped = None) -> Integer:
+    def visit(
+        self,
+        job: Integer,
+        part: Scheduler[Part],
+        body: Callable[[Part], object],
+        stopped: Stopped = None,
+    ) -> Integer:
         """Give `body` this block's work of `part`, from its `job` on.
 
         The result is the block's first job in a part that follows, so that they are dealt as one.
@@ -132,20 +149,20 @@ class Scheduler:
             job += self._advance()
         return job - part.jobs
 
-    def _loop(self, body: Body, stopped: Stopped) -> None:
+    def _loop(self, body: Callable[[Work], object], stopped: Stopped) -> None:
         if self._counter is None:
             self._range().trace_loop(lambda job: body(self.work(job)), stopped)
         else:
             self.visit(block_id.x, self, body, stopped)
 
-    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
+    def trace_loop(self, body: Callable[[Work], object], stopped: Stopped = None) -> None:
         inline(self._loop, body, stopped)
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._range())  # which explains that this is no Python loop
+    def __iter__(self) -> Iterator[Work]:
+        return iter(self._range())  # type: ignore[arg-type]  # which explains that this is no Python loop
 
 
-class TileScheduler(Scheduler):
+class TileScheduler(Scheduler[Corner]):
     """A `Scheduler` of a matrix of `shape`: `for m, n in tiles` gives this block's corners.
 
     Leading axes of `shape` are a batch, whose indices come before `m`. A cluster takes `cluster`
@@ -164,7 +181,7 @@ class TileScheduler(Scheduler):
         blocks: int,
         *,
         cluster: Sequence[int] = (1, 1),
-        band: int = 8,
+        band: Integer = 8,
         ends: Array | None = None,
         dynamic: bool = False,
     ) -> None:
@@ -172,53 +189,68 @@ class TileScheduler(Scheduler):
         self.tile, self.cluster, self.band = tuple(tile), tuple(cluster), band
         if not len(shape if ends is not None else shape[-2:]) == len(tile) == len(cluster) == 2:
             raise TraceError(f"{self.shape}, {self.tile} and {self.cluster} must have two extents")
-        if min(*tile, *cluster, band) < 1:
+        if min(*tile, *cluster, band if is_constant(band) else 1) < 1:
             raise TraceError("a scheduler's tile, cluster and band must be at least 1")
         self.same_columns = Peers(cluster[0])  # these need the same part of B
         self.same_rows = Peers(cluster[1], stride=cluster[0])  # and these, of A
         self._rows, self._columns = (cdiv(shape[i], tile[i] * cluster[i]) for i in (-2, -1))
         if ends is not None:  # each group after the first may start one more row
             self._rows += maximum(ends.shape[0] - 1, 0)
+        self._bands, self._band_jobs = self._rows // band, Divisor.of(band * self._columns)
+        self._heights = Divisor.of(band), Divisor.of(self._rows % band)
+        inner = (self._rows * self._columns, *shape[-3:0:-1]) if len(shape) > 2 else ()
+        self._batch = [Divisor.of(extent) for extent in inner]
         jobs = math.prod(shape[:-2], start=self._rows * self._columns)
-        super().__init__(jobs, blocks, cluster_size=cluster[0] * cluster[1], dynamic=dynamic)
+        super().__init__(jobs, blocks, cluster_size=cluster[0] * cluster[1], dynamic=dynamic)  # type: ignore[misc]
 
     def part(self, rows: Integer, columns: Integer) -> TileScheduler:
         """The same tiles over another matrix, for `visit`."""
         return TileScheduler((rows, columns), self.tile, 1, cluster=self.cluster, band=self.band)
 
-    def work(self, job: Integer) -> tuple[Integer, ...]:
-        """The batch indices, first row and first column of this block's tile in a job."""
-        # Unsigned division needs no correction towards the floor.
-        job, rows, columns = (cast(x, dtypes.u32) for x in (job, self._rows, self._columns))
+    def work(self, job: Integer, rank: Integer | None = None) -> Corner:
+        """The batch indices and corner of this block's tile in a job, or of block `rank`'s."""
         batch: list[Integer] = []
-        if len(self.shape) > 2:
-            matrix, job = divmod(job, rows * columns)
-            for extent in self.shape[-3:0:-1]:
-                matrix, index = divmod(matrix, cast(extent, dtypes.u32))
+        if self._batch:
+            matrix, job = self._batch[0].divmod(job)
+            for extent in self._batch[1:]:
+                matrix, index = extent.divmod(matrix)
                 batch = [index, *batch]
             batch = [cast(x, current().integer) for x in (matrix, *batch)]
-        band, within = divmod(job, self.band * columns)
-        height = minimum(rows - band * self.band, self.band)
-        column, row = divmod(within, height)
-        column = where(band % 2 == 1, columns - 1 - column, column)
-        row, column = (cast(x, current().integer) for x in (band * self.band + row, column))
+        band, within = self._band_jobs.divmod(job)
+        is_full = band < cast(self._bands, dtypes.u32)
+        pairs = zip(*self._heights, strict=True)
+        height = Divisor(*(where(is_full, *(cast(x, dtypes.u32) for x in pair)) for pair in pairs))
+        column, row = (cast(x, current().integer) for x in height.divmod(within))
+        row += cast(band, current().integer) * self.band
+        column = where(band % 2 == 1, self._columns - 1 - column, column)
+        if rank is None:
+            across, down = self.same_rows.index, self.same_columns.index
+        else:
+            across, down = divmod(rank, self.cluster[0])
         return (
             *batch,
-            (row * self.cluster[0] + self.same_columns.index) * self.tile[0],
-            (column * self.cluster[1] + self.same_rows.index) * self.tile[1],
+            (row * self.cluster[0] + down) * self.tile[0],
+            (column * self.cluster[1] + across) * self.tile[1],
         )
 
-    def visit_groups(self, body: Body, stopped: Stopped = None) -> Integer:
+    def visit_groups(self, body: Callable[[Corner], object], stopped: Stopped = None) -> Integer:
         """The loop over ragged groups. It returns the row at which the last one ends."""
         assert self.ends is not None
-        start, job = 0, self._range().start
+        start: Integer = 0
+        job = self._range().start
         for group in Range(self.ends.shape[0], unroll=1):
             end = cast(minimum(maximum(self.ends[group], start), self.shape[0]), current().integer)
-            part, span = self.part(end - start, self.shape[1]), (group, start, end)
-            start, job = end, self.visit(job, part, lambda at, x=span: body((*x, *at)), stopped)
+            start, job = end, self._visit_group(job, (group, start, end), body, stopped)
         return start
 
-    def _loop(self, body: Body, stopped: Stopped) -> None:
+    def _visit_group(
+        self, job: Integer, span: Corner, body: Callable[[Corner], object], stopped: Stopped
+    ) -> Integer:
+        _, start, end = span
+        part = self.part(end - start, self.shape[1])
+        return self.visit(job, part, lambda corner: body((*span, *corner)), stopped)
+
+    def _loop(self, body: Callable[[Corner], object], stopped: Stopped) -> None:
         if self.ends is None:
             super()._loop(body, stopped)
         else:

@@ -13,6 +13,8 @@ from nvdsl.emit.ops import SHARED_SPACE, combine, constant, defining_op, emit, v
 
 # The 64-bit L2 policies that `createpolicy.fractional` yields for a fraction of 1.
 CACHE_POLICIES = {"evict_first": 0x12F0000000000000, "evict_last": 0x14F0000000000000}
+_EVICT_NORMAL = 0x1000000000000000
+CacheHint = str | tuple[str, ir.Value]  # a policy, and the condition under which it holds
 REDUCTIONS = ("add", "min", "max", "and", "or", "xor")
 FROM_TABLE = "nvdsl.table"  # marks inline PTX that is nvdsl's own
 CONSTANT = "nvdsl.constant"  # marks an op whose operands the kernel declares constant
@@ -122,8 +124,18 @@ def shuffle(kind: str, word: ir.Value, lane: ir.Value) -> ir.Value:
     return value("nvvm.shfl.sync", word.type, constant(-1), word, lane, clamp, kind=mode)
 
 
-def _cache_policy(cache: str | None) -> ir.Value:
-    return None if cache is None else constant(CACHE_POLICIES[cache], "i64")
+def _cache_policy(cache: CacheHint | None) -> ir.Value | None:
+    if not isinstance(cache, tuple):
+        return None if cache is None else constant(CACHE_POLICIES[cache], "i64")
+    name, condition = cache
+    policies = constant(CACHE_POLICIES[name], "i64"), constant(_EVICT_NORMAL, "i64")
+    return value("arith.select", "i64", condition, *policies)
+
+
+def tensor_prefetch(tensor_map: ir.Value, coordinates: Sequence[ir.Value]) -> None:
+    """`cp.async.bulk.prefetch.tensor`. Coordinates go innermost first."""
+    name = "nvvm.cp.async.bulk.tensor.prefetch"
+    emit(name, tensor_map, list(coordinates), [], None, segmented=True)
 
 
 def tensor_load(
@@ -133,7 +145,7 @@ def tensor_load(
     barrier: ir.Value,
     *,
     multicast: ir.Value | None = None,
-    cache: str | None = None,
+    cache: CacheHint | None = None,
     im2col: Sequence[ir.Value] = (),
 ) -> None:
     """`cp.async.bulk.tensor` into shared memory. Coordinates and offsets go innermost first."""
@@ -158,7 +170,7 @@ def tensor_store(
     coordinates: Sequence[ir.Value],
     *,
     reduce: str | None = None,
-    cache: str | None = None,
+    cache: CacheHint | None = None,
     im2col: bool = False,
 ) -> None:
     """`cp.async.bulk.tensor`, or `cp.reduce.async.bulk.tensor`, out of shared memory."""

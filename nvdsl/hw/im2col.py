@@ -40,6 +40,7 @@ class Im2col:
     `dilation`; an axis's padding may be a pair, before and after. These may be run-time values.
     The window's places are numbered in row-major order, image after image. A tile of `shape`
     holds the pixel under one tap of the window at consecutive places. Make it in the host function.
+    With `multicast`, each of those blocks loads a share of every tile into all of them.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Im2col:
         padding: Integer | Sequence[Shape] = 0,
         dilation: Shape = 1,
         swizzle: int | None = None,
+        multicast: Peers | None = None,
     ) -> None:
         require_host("creating a TMA descriptor")
         self.tile_shape = static_shape(shape, "a tile")
@@ -62,11 +64,18 @@ class Im2col:
         hopper.check_im2col_rank(array.name, array.static_shape)
         hopper.require(array.dtype is not dtypes.bool_, "TMA cannot copy bool; view it as u8")
         self._array, self.dtype, axes = array, array.dtype, array.ndim - 2
-        self.peers = Peers(1)
+        self.peers = multicast or Peers(1)
+        hopper.require(
+            self.peers.size == 1 or self.tile_shape[0] % (8 * self.peers.size) == 0,
+            f"a tile of {shape[0]} places cannot be shared out to {self.peers.size} in eights",
+        )
         widest = widest_swizzle(self.tile_shape[1] * self.dtype.itemsize)
         self.swizzle = widest if swizzle is None else swizzle
         check_swizzle(self.swizzle)
-        self._box = (self.tile_shape[0], panel_bytes(self.swizzle) // self.dtype.itemsize)
+        self._box = (
+            self.tile_shape[0] // self.peers.size,
+            panel_bytes(self.swizzle) // self.dtype.itemsize,
+        )
         hopper.require(
             self.tile_shape[1] % self._box[1] == 0,
             f"a tile of {self.tile_shape[1]} channels is not whole panels of {self._box[1]}",
@@ -119,12 +128,17 @@ class Im2col:
         emit("nvgpu.tma.prefetch.descriptor", self._descriptor)
 
     def locate(self, place: Integer) -> tuple[Number, ...]:
-        """The index into `places` of a place's number. It divides, so keep it out of loops."""
+        """The index into `places` of a place's number. It divides, so keep it out of loops.
+
+        With multicast, it is that of this block's share of the tile which starts there.
+        """
         known = known_value(place)
         hopper.require((known or 0) >= 0, f"a place's number is {known}; it cannot be negative")
         # Unsigned division needs no correction towards the floor.
         wide = isinstance(place, Number) and place.dtype.bits == 64
         unsigned = dtypes.u64 if wide else dtypes.u32
+        if self.peers.size > 1:
+            place += self.peers.index * self._box[0]
         rest, index = integer(place, unsigned, "a place's number"), []
         for extent in self.places[:0:-1]:
             rest, within = divmod(rest, cast(extent, unsigned))
@@ -151,6 +165,7 @@ class Im2col:
         pointer = value("builtin.unrealized_conversion_cast", "!llvm.ptr", self._descriptor)
         for panel, column in enumerate(range(0, self.tile_shape[1], self._box[1])):
             offset = tile.offset + panel * tile.panel_stride
+            offset += self.peers.index * self._box[0] * panel_bytes(self.swizzle)
             box = shared_view(self._box, self.dtype, offset, tile.memory())
             corner = (at[-1] + column, *pixel[::-1], image)
             coordinates = [integer(x, dtypes.i32, "a TMA coordinate") for x in corner]
@@ -174,8 +189,9 @@ class Im2col:
             raise TraceError(f"a load signals one barrier, such as barriers[0], not {mbarrier!r}")
         pairs = zip(taps[::-1], self._dilation[::-1], strict=True)
         offsets = [integer(index * step, dtypes.u16, "a tap") for index, step in pairs]
-        for address, pointer, corner in boxes:
-            nvvm.tensor_load(address, pointer, corner, mbarrier.address(), im2col=offsets)
+        mask = cast(self.peers.mask, dtypes.u16) if self.peers.size > 1 else None
+        for box in boxes:
+            nvvm.tensor_load(*box, mbarrier.address(), multicast=mask, im2col=offsets)
 
     def store(self, source: Tile, *, at: Sequence[Integer]) -> None:
         """`cp.async.bulk.tensor.im2col_no_offs`: start to copy `source` out, as `TMA.store` does.
@@ -184,8 +200,8 @@ class Im2col:
         """
         array = self._array
         hopper.require(
-            all(known_value(x) == 0 for x in (*self._lower, *self._upper)),
-            f"an im2col store to {array.name} needs a map with no window and no padding",
+            all(known_value(x) == 0 for x in (*self._lower, *self._upper, self.peers.size - 1)),
+            f"an im2col store to {array.name} needs a map with no window, padding or multicast",
         )
         layout = (array.static_shape, array.static_strides, self.dtype.itemsize)
         hopper.check_tensor_map(array.name, *layout, stored_to=True)

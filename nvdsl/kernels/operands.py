@@ -47,8 +47,10 @@ def on_one_device(**arrays: Array | None) -> None:
             raise nv.ArgumentError(f"{name} is on {places[0]}, but {first_name} is on {places[1]}")
 
 
-def checked_output(out: Any, dtype: Any, shape: Sequence[int], name: str = "out") -> Array:
-    found = checked(name, out, [dtype], shape)
+def checked_output(
+    out: Any, dtype: nv.DType | tuple[nv.DType, ...], shape: Sequence[int], name: str = "out"
+) -> Array:
+    found = checked(name, out, dtype if isinstance(dtype, tuple) else (dtype,), shape)
     if not found.writable:
         raise nv.ArgumentError(f"{name} is read-only")
     if _overlaps_itself(found):
@@ -113,7 +115,17 @@ def overlaps_any(out: Array, *inputs: Array | None) -> bool:
 
 
 def is_column_major(matrix: Any) -> bool:
-    return matrix.static_strides[0] == 1 != matrix.static_strides[1]
+    return matrix.static_strides[-2] == 1 != matrix.static_strides[-1]
+
+
+def transposed(matrices: nv.Array) -> nv.Array:
+    return matrices.transpose(*range(matrices.ndim - 2), -1, -2)
+
+
+def broadcast_index(matrices: nv.Array, batch: Sequence[nv.Integer]) -> tuple[nv.Integer, ...]:
+    """The index of the matrix that meets the result's at `batch`."""
+    own = range(2 - matrices.ndim, 0)
+    return tuple(nv.minimum(batch[axis], matrices.shape[axis - 2] - 1) for axis in own)
 
 
 def unravel(number: Any, shape: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,8 +1,6 @@
 """kernels.gemm equals NumPy's product, in every configuration and for any arrays."""
 
 import itertools
-import math
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,21 +10,20 @@ from ml_dtypes import bfloat16
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.kernels.matmul import api, model
+from nvdsl.kernels.matmul import api, choice
 from nvdsl.kernels.matmul.config import Config
+from nvdsl.kernels.matmul.launch import Access, Form
 
 FAMILIES = {
     "cooperative": Config(128, 48, cluster=(2, 1)),
     "ping-pong": Config(128, 64, ping_pong=True, cluster=(1, 2)),
-    "swapped": Config(64, 16, 128, consumers=1, swap=True, streamed=(True, False, True)),
+    "swapped": Config(64, 16, 128, consumers=1, swap=True),
     "split": Config(128, 32, split=2),
     "split, narrow": Config(64, 8, 128, consumers=1, split=2, swap=True),
-    "sliced": Config(128, 64, slices=2),
-    "sliced pairs": Config(128, 32, cluster=(1, 2), slices=2, swap=True),
-    "sliced apart": Config(128, 32, slices=2, apart=True),
+    "stream-K": Config(128, 64, stream_k=True),
+    "stream-K in pairs": Config(128, 32, cluster=(1, 2), stream_k=True, swap=True),
     "three consumers": Config(192, 32, consumers=3, cluster=(1, 2)),
-    "fours": Config(64, 32, consumers=1, cluster=(2, 2), across_first=True),
-    "sliced eights": Config(64, 32, consumers=1, cluster=(4, 2), slices=2, swap=True),
+    "stream-K in eights": Config(64, 32, consumers=1, cluster=(4, 2), stream_k=True, swap=True),
 }
 
 
@@ -42,16 +39,15 @@ def assert_equal(out, expected):
     np.testing.assert_array_equal(out.astype("f8"), expected.astype(out.dtype).astype("f8"))
 
 
-def check(config, m, n, k):
+def check(config, m, n, k, **cutting):
     a, b = integers((m, k), seed=1), integers((n, k), seed=2).T
     out = np.full((m, n), np.nan, bfloat16)
-    api.run(a, b, out, (), None, config)
+    api.run(a, b, out, (), None, config, **cutting)
     assert_equal(out, exact(a, b))
 
 
-@pytest.mark.parametrize("inside", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_schedule_with_an_epilogue(device, family, inside):
+def test_each_schedule_with_an_epilogue(device, family):
     m, n, k = (20, 136, 264) if FAMILIES[family].swap else (139, 72, 136)
     a, b = integers((m, k), seed=1), integers((n, k), seed=2).T
     extras = integers(n, seed=3), integers((m, 1), "f4", 4), integers((m, n), "f2", 5), 2.0
@@ -60,7 +56,7 @@ def test_each_schedule_with_an_epilogue(device, family, inside):
     def finish(tile, bias, scale, residual, factor):
         return nv.maximum(tile + bias, 0) * scale + factor * residual
 
-    api.run(a, b, out, extras, finish, replace(FAMILIES[family], inside=inside))
+    api.run(a, b, out, extras, finish, FAMILIES[family])
     bias, scale, residual = (x.astype("f8") for x in extras[:3])
     assert_equal(out, np.maximum(exact(a, b) + bias, 0) * scale + 2 * residual)
 
@@ -77,7 +73,7 @@ def test_an_epilogue_has_the_indices_and_the_shape_of_the_result(device, family)
         rows, columns = (tile + bias).indices(0), bias.indices(-1) + bias.indices(0)
         return nv.where(rows >= columns, tile, 3 * rows - tile.indices(1)) + tile.shape[1]
 
-    api.run(a, b, out, (bias, 2.0), finish, replace(FAMILIES[family], inside=True))
+    api.run(a, b, out, (bias, 2.0), finish, FAMILIES[family])
     rows, columns = np.indices((m, n))
     assert_equal(out, np.where(rows >= columns, 2 * exact(a, b), 3 * rows - columns) + n)
 
@@ -115,23 +111,34 @@ def test_one_extra_needs_no_list(device, extra):
     assert_equal(out, exact(a, b) + np.asarray(extra, "f8"))
 
 
-@pytest.mark.parametrize("steps", [3, 4, 5, 7])
-def test_stretches_of_k_cover_it_once(device, steps):
-    check(Config(64, 32, consumers=1, slices=3, apart=True), 24, 40, 64 * steps - 8)
+@pytest.mark.parametrize("gemm_on_few_blocks", [5], indirect=True)
+def test_stream_k_covers_every_step_once(device, gemm_on_few_blocks):
+    config = Config(64, 8, consumers=1, stream_k=True)
+    for tiles, steps, evenly in itertools.product((1, 2, 4, 5, 8), (1, 2, 7), (False, True)):
+        check(config, 64 * tiles - 3, 8, 64 * steps - 8, evenly=evenly)
+    check(config, 70, 8, 200, cuts=False)
+
+
+def test_stream_k_adds_many_parts_and_keeps_an_infinity_to_itself(device):
+    a, b = integers((9, 64 * 13), seed=1), np.ones((8, 64 * 13), bfloat16).T
+    a[3, -1] = np.inf
+    out = np.zeros((9, 8), np.float32)
+    api.run(a, b, out, (), None, Config(64, 8, consumers=1, stream_k=True))
+    assert_equal(out, exact(a, b))
 
 
 @pytest.mark.parametrize("swap", [False, True])
 def test_a_tile_moved_inside_keeps_a_transposed_operand_aligned(device, swap):
     a, b = integers((64, 144), seed=1)[:, :139].T, integers((64, 88), seed=2)[:, :83]
     frame = np.full((140, 88), np.nan, bfloat16)
-    config = Config(64, 64, consumers=1, cluster=(2, 1), swap=swap, inside=True)
+    config = Config(64, 64, consumers=1, cluster=(2, 1), swap=swap)
     api.run(a, b, frame[:139, :83], (), None, config)
     assert_equal(frame[:139, :83], exact(a, b))
     assert np.isnan(frame[139]).all() and np.isnan(frame[:, 83:]).all()
 
 
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1)])
-def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_two_blocks, cluster):
+def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_few_blocks, cluster):
     check(
         Config(128, 32, ping_pong=True, cluster=cluster),
         200,
@@ -140,32 +147,92 @@ def test_ping_pong_takes_turns_over_several_tiles(device, gemm_on_two_blocks, cl
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("config", model.schedules(), ids=lambda c: f"{c.rows}x{c.columns}")
-@pytest.mark.parametrize("inside", [False, True])
-def test_every_configuration_that_the_model_can_pick(device, config, inside):
-    rows, columns = config.rows + 8, 2 * config.columns + 8
-    config = replace(config, inside=inside, across_first=inside != config.swap)
-    config = replace(config, apart=inside and config.slices > 1)
-    steps = max(config.stages + 1 if config.slices == 1 else 1, config.split * config.slices)
-    check(config, *((columns, rows) if config.swap else (rows, columns)), steps * config.depth - 8)
+def name_of(config):
+    return f"{config.rows}x{config.columns}"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "config",
-    [c for c in model.schedules() if c.consumers == 3 or math.prod(c.cluster) > 2][::5],
-    ids=lambda c: f"{c.rows}x{c.columns}",
-)
-def test_large_tiles_and_clusters_with_k_as_the_slow_axis(device, config):
-    m, n, k = 2 * config.rows + 8, config.columns + 8, config.slices * config.depth + 8
+@pytest.mark.parametrize("config", choice.CONFIGS, ids=name_of)
+def test_every_configuration(device, config):
+    rows, columns = config.rows + 8, config.columns + 8
+    depth = max(2, config.split) * config.depth - 8
+    for cuts in {False, config.stream_k}:
+        check(config, *((columns, rows) if config.swap else (rows, columns)), depth, cuts=cuts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", choice.rule_for(False, False, True).tilings, ids=name_of)
+def test_k_as_the_slow_axis_with_an_epilogue_and_an_f32_result(device, config):
+    m, n, k = config.rows + 8, config.columns + 8, config.split * config.depth + 8
     m, n = (n, m) if config.swap else (m, n)
     a, b = integers((k, m), seed=1).T, integers((k, n), seed=2)
-    if config.columns % 64:  # the model then takes it only if the other operand allows
-        a, b = (np.ascontiguousarray(a), b) if config.swap else (a, np.asfortranarray(b))
-    out, bias = np.full((m, n), np.nan, bfloat16), integers(n, seed=3)
-    api.run(a, b, out, (bias,), lambda tile, bias: tile + bias, replace(config, inside=True))
+    out, bias = np.full((m, n), np.nan, np.float32), integers(n, seed=3)
+    api.run(a, b, out, (bias,), lambda tile, bias: tile + bias, config)
     assert_equal(out, exact(a, b) + bias.astype("f8"))
+
+
+SHAPES = [
+    ((16,), (16,)),
+    ((16,), (2, 16, 8)),
+    ((2, 9, 16), (16,)),
+    ((2, 3, 5, 16), (1, 16, 8)),
+    ((9, 16), (2, 16, 8)),
+    ((2, 1, 9, 7), (3, 7, 5)),
+    ((2, 1, 2, 1, 3, 16), (2, 1, 2, 16, 8)),
+    ((2, 3, 0), (0, 8)),
+    ((0, 3, 8), (8, 8)),
+]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, pytest.param(np.float32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("left, right", SHAPES, ids=str)
+def test_all_of_matmul_with_an_epilogue_that_sees_the_result_s_axes(device, left, right, dtype):
+    a, b = integers(left, dtype, 1), integers(right, dtype, 2)
+    product = np.asarray(exact(a, b))
+    shape = product.shape
+    bias, residual = integers(shape[-1:], "f4", 3), integers(shape, dtype, 4)
+
+    def finish(tile, bias, residual):
+        for axis in range(len(tile.shape)):
+            tile += tile.indices(axis) * (axis + 1) + bias.indices(axis) + bias.shape[axis]
+        return tile + bias + residual
+
+    out = kernels.gemm(a, b, epilogue=finish, extras=[np.asarray(bias), np.asarray(residual)])
+    indices = np.indices(shape)
+    places = sum((axis + 1) * index for axis, index in enumerate(indices))
+    of_bias = indices[-1] + shape[-1] + len(shape) - 1 if shape else 0
+    assert out.shape == shape
+    assert_equal(out, np.asarray(product + places + of_bias + bias + residual))
+
+
+def test_f32_takes_batches_and_epilogues(device):
+    a, b, scale = integers((2, 5, 4), "f4", 1), integers((2, 4, 3), "f4", 2), integers((2, 1, 3))
+    out = np.zeros((2, 3, 5), "f4").mT
+    kernels.gemm(a, b, out, epilogue=lambda tile, x: tile * x + tile.indices(1), extras=scale)
+    assert_equal(out, exact(a, b) * scale.astype("f8") + np.arange(5)[:, None])
+
+
+BATCHED_VIEWS = {
+    "gaps between matrices": lambda x: np.concatenate([x, x], axis=-2)[..., : x.shape[-2], :],
+    "transposed": lambda x: np.ascontiguousarray(x.mT).mT,
+    "batch inside": lambda x: np.ascontiguousarray(x.swapaxes(0, 1)).swapaxes(0, 1),
+    "reversed": lambda x: x[::-1],
+}
+
+
+@pytest.mark.parametrize("view", BATCHED_VIEWS)
+def test_views_of_a_batch(device, view):
+    a = BATCHED_VIEWS[view](integers((3, 8, 16), seed=1))
+    out = BATCHED_VIEWS[view](np.zeros((3, 8, 24), np.float32))
+    weights, scales = integers((16, 24), seed=2), integers((3, 1, 1), seed=3)
+    assert_equal(kernels.gemm(a, np.broadcast_to(weights, (3, 16, 24)), out), exact(a, weights))
+    kernels.gemm(a, weights, out, epilogue=lambda tile, scale: tile * scale, extras=scales)
+    assert_equal(out, exact(a, weights) * scales.astype("f8"))
+
+
+def test_an_f32_result_is_not_rounded(device):
+    a, b = np.full((2, 1032), 1 + 2**-7, bfloat16), np.ones((1032, 8), bfloat16)
+    assert (kernels.gemm(a, b, np.zeros((2, 8), np.float32)) == 1032 + 1032 / 128).all()
 
 
 @st.composite
@@ -218,7 +285,10 @@ A = np.ones((8, 16), np.float16)
         ((A.astype("i4"), A.T), {}, "a has the dtype i32"),
         ((A, A.T.astype(bfloat16)), {}, "b has the dtype bf16; it must be f16"),
         ((A, A), {}, r"b has the shape \(8, 16\); it must be \(16, any\)"),
-        ((A[0], A.T), {}, r"a has the shape \(16,\)"),
+        ((A[0, 0, ...], A.T), {}, r"a has the shape \(\)"),
+        ((A, A[0, :8]), {}, r"b has the shape \(8,\); it must be \(16\)"),
+        ((np.stack([A] * 2), np.stack([A.T] * 3)), {}, "leading axes must broadcast"),
+        ((A, A.T, np.ones((8, 8), "f8")), {}, "out has the dtype f64; it must be f16 or f32"),
         (([[1.0]], A.T), {}, "a is a list"),
         ((A, A.T, np.ones((8, 9), "f2")), {}, "out has the shape"),
         ((A, A.T, np.broadcast_to(A[0, 0], (8, 8))), {}, "out is read-only"),
@@ -241,32 +311,49 @@ def test_a_new_m_compiles_nothing(monkeypatch):
         assert_equal(kernels.gemm(integers((rows, 40)), b), exact(integers((rows, 40)), b))
 
 
-def test_the_model_has_an_answer_for_any_shape():
-    extents = (1, 40, 1000, 10**6)
-    for *shape, along_k, blocks in itertools.product(*[extents] * 3, (False, True), (16, 114, 132)):
-        problem = model.Problem(*shape, along_k, along_k, multiprocessors=blocks)
-        assert model.suits(problem, model.choose(problem))
+@pytest.mark.parametrize("blocks", [16, 114, 132])
+def test_the_rule_has_few_answers_and_one_for_any_shape(blocks):
+    for n, k, along_k in itertools.product((1, 1000, 10**6), (0, 136, 520, 10**6), (False, True)):
+        rule = choice.rule_for(along_k, along_k, has_epilogue=not along_k)
+        configs = {rule.choose(m, n, k, 1, blocks).tiling for m in [*range(1, 20000, 7), 10**9]}
+        assert len(configs) <= 10
+        assert all(nv.cdiv(max(k, 1), config.depth) >= config.split for config in configs)
 
 
-@pytest.mark.parametrize("rows", [2093, 3136, 4374])
-def test_rounding_m_loses_nothing(rows):
-    """A little more of each needs another wave, or wider tiles."""
-    for columns in (512, 768, 4608):
-        problem = model.Problem(rows, columns, 4096)
-        assert model.estimate(problem, model.choose(problem)) < 1.01 * min(model.estimates(problem))
-
-
-@pytest.mark.parametrize("shape", [(4096, 4096, 4096), (8192, 8192, 8192), (16, 4096, 14336)])
-def test_the_tuned_kernel_is_clean(shape):
-    a, config = np.empty((64, 64), bfloat16), model.choose(model.Problem(*shape))
-    plain = {"epilogue": None, "spans": (), "empty": False, "staged": False, "by_tma": True}
-    compiled = api._launch.compile(
-        a, a.T, a.copy(), (), config=config, repacked=(False,) * 2, **plain
+def test_after_precompiling_no_call_compiles(monkeypatch, gemm_on_few_blocks):
+    x, w, seen = integers((20, 24)), integers((24, 8), seed=1), []
+    out = np.full((20, 8), np.nan, bfloat16)
+    count = nv.precompile(
+        lambda m: kernels.gemm(x[:m], w, out[:m]), range(1, 21), progress=lambda *x: seen.append(x)
     )
-    assert compiled.spill_bytes == 0
-    assert "C75" not in compiled.log
-    assert "wgmma.mma_async.sync.aligned.m64" in compiled.ptx
-    assert "cp.async.bulk.tensor.2d.shared::cluster.global" in compiled.ptx
+    assert count and seen == [(done, count) for done in range(count + 1)]
+    assert np.isnan(out).all()
+    for name in ("lang.entry.trace", "compiler.binary._build", "compiler.binary.in_child"):
+        monkeypatch.setattr(f"nvdsl.{name}", lambda *_, **__: pytest.fail("compiled again"))
+    assert nv.precompile(lambda m: kernels.gemm(x[:m], w), range(1, 21), progress=False) == count
+    assert_equal(kernels.gemm(x[:13], w), exact(x[:13], w))
+
+
+def compiled(config):
+    a = np.empty((64, 64), bfloat16)
+    form = Form(Access(-1, True), Access(-2, True), Access(-1, True))
+    arguments = a, a.T, a.copy(), (), True, False
+    return api.launch.compile(*arguments, config=config, form=form, epilogue=None)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        c if c.ping_pong and not c.swap else pytest.param(c, marks=pytest.mark.slow)
+        for c in choice.CONFIGS
+    ],
+    ids=name_of,
+)
+def test_the_kernels_are_clean(config):
+    kernel = compiled(config)
+    assert kernel.spill_bytes == 0
+    assert "C75" not in kernel.log
+    assert "wgmma.mma_async.sync.aligned.m64" in kernel.ptx
 
 
 @pytest.mark.gpu

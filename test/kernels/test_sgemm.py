@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from nvdsl.bench.simt import saxpy, transpose
-from nvdsl.kernels import sgemm as module
-from nvdsl.kernels.sgemm import TILINGS, _sgemm, sgemm
-
-IN_PLACE = (False, False)
+from nvdsl.kernels import gemm
+from nvdsl.kernels.matmul import api, f32
+from nvdsl.kernels.matmul.f32 import TILINGS
+from nvdsl.kernels.matmul.launch import Access, Form
 
 VIEWS = {
     "rows": lambda rows, columns: np.zeros((rows, columns), np.float32),
@@ -38,21 +38,22 @@ def check(multiply, m, n, k, views):
     ],
 )
 def test_shapes_and_views(device, shape, views):
-    check(sgemm, *shape, views)
+    check(gemm, *shape, views)
 
 
 def test_large_unaligned_operands_are_repacked(device, monkeypatch):
-    monkeypatch.setattr(module, "_REPACKS_FROM", 5)
-    check(sgemm, 9, 6, 7, ("offset", "columns", "columns"))
+    monkeypatch.setattr(f32, "REPACKS_FROM", 5)
+    check(gemm, 9, 6, 7, ("offset", "columns", "columns"))
 
 
 @pytest.mark.parametrize(
     "tiling", [TILINGS[0], *(pytest.param(t, marks=pytest.mark.slow) for t in TILINGS[1:])]
 )
-def test_a_block_goes_round_its_ring_and_on_to_another_tile(device, tiling):
+@pytest.mark.parametrize("gemm_on_few_blocks", [1], indirect=True)
+def test_a_block_goes_round_its_ring_and_on_to_another_tile(device, tiling, gemm_on_few_blocks):
     shape = tiling.rows, tiling.columns + 4, 3 * tiling.depth - 4
     check(
-        lambda *x: _sgemm(*x, tiling=tiling, blocks=1, repack=IN_PLACE),
+        lambda *x: api.run(*x, (), None, tiling),
         *shape,
         ("rows", "rows", "offset"),
     )
@@ -60,7 +61,8 @@ def test_a_block_goes_round_its_ring_and_on_to_another_tile(device, tiling):
 
 def test_the_main_loop_is_nearly_all_fma():
     a = np.empty((8, 8), np.float32)
-    kernel = _sgemm.compile(a, a.T, a, tiling=TILINGS[0], blocks=132, repack=IN_PLACE)
+    options = {"config": TILINGS[0], "form": Form(*[Access(-1, True)] * 3), "epilogue": None}
+    kernel = api.launch.compile(a, a.T, a.copy(), (), False, False, **options)
     assert kernel.spill_bytes == 0 and "C75" not in kernel.log
     opcodes = re.findall(r"\*/\s+(?:@\S+ )?([A-Z]+)", kernel.sass)
     fmas = [i for i, opcode in enumerate(opcodes) if opcode == "FFMA"]
@@ -74,12 +76,12 @@ def test_large_is_accurate_and_repeatable(shape):
     m, n, k = shape
     a, b = torch.randn(m, k, device="cuda"), torch.randn(n, k, device="cuda").T
     first, out = torch.empty(2, m, n, device="cuda")
-    sgemm(a, b, first)
+    gemm(a, b, first)
     exact = a.double() @ b.double()
     # An f32 sum in order is off by 0.3 * 2**-24 * sqrt(K). cuBLAS is no measure: it may split K.
     assert (first - exact).norm() <= 0.45 * 2**-24 * k**0.5 * exact.norm()
     for _ in range(200):
-        sgemm(a, b, out.fill_(float("nan")))
+        gemm(a, b, out.fill_(float("nan")))
         assert torch.equal(out, first)
 
 

@@ -83,7 +83,7 @@ def test_a_users_epilogue_is_always_traced(epilogue, cache_dir, monkeypatch):
     a = np.ones((8, 8), np.float16)
     for factor in (2, 3):
         monkeypatch.setitem(globals(), "FACTOR", factor)
-        monkeypatch.setattr(api, "_launch", nv.jit(api._launch.__wrapped__, dynamic=True))
+        monkeypatch.setattr(api, "launch", nv.jit(api.launch.__wrapped__, dynamic=True))
         assert (kernels.gemm(a, a, epilogue=epilogue) == 8 * factor).all()
 
 

@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import nvdsl as nv
-from nvdsl.kernels.matmul import api, model
+from nvdsl.kernels.matmul import api
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.sim import Simulator
 
@@ -15,7 +15,7 @@ from .mutants import mutated, mutations
 
 # With the tiles that one cluster must do, so that each consumer has two.
 SCHEDULES = {
-    "as tuned for 8192 cubed": (model.choose(model.Problem(8192, 8192, 8192)), 4),
+    "ping-pong": (Config(128, 192, ping_pong=True, cluster=(2, 1)), 4),
     "cooperative": (Config(128, 256, cluster=(2, 1)), 2),
 }
 K = 320  # more than a lap of the ring
@@ -35,7 +35,7 @@ def harmless(all_mutations):
 
 
 @pytest.mark.parametrize(("config", "tiles"), SCHEDULES.values(), ids=SCHEDULES)
-def test_every_mutant_is_caught(config, tiles, gemm_on_two_blocks, monkeypatch):
+def test_every_mutant_is_caught(config, tiles, gemm_on_few_blocks, monkeypatch):
     m, n = tiles * config.rows * config.cluster[0], config.columns * config.cluster[1]
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-2, 3, (rows, K)).astype(bfloat16) for rows in (m, n))

@@ -13,7 +13,7 @@ from nvdsl.kernels.conv import launch
 from nvdsl.kernels.conv.fold import folded_channels
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.tiling import Tiling, choose
-from nvdsl.kernels.matmul import model
+from nvdsl.kernels.matmul.choice import rule_for, without_stream_k
 
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
 _LARGEST = 2**31 - 1
@@ -170,8 +170,10 @@ def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometr
         return out
     places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
     if tiling is None and not any(copies) and _is_gemm(problem, describe(out)):
-        config = model.choose(model.Problem(places, filters, channels, multiprocessors=blocks))
-        launch.pointwise(x, w, out, config=config)
+        rule = rule_for(True, True, False)
+        config, cuts, evenly, ever_cuts = rule.choose(places, filters, channels, 1, blocks)
+        config = config if ever_cuts else without_stream_k(config)
+        launch.pointwise(x, w, out, cuts, evenly, config=config)
         return out
     if folded := folded_channels(channels, dtype.itemsize, width, across):
         copies, channels = copies._replace(x=False, w=False), width * folded

@@ -19,6 +19,9 @@ def convolve(
     With `reverse`, the filters' taps are taken from last to first.
     """
     height, width, channels, _ = w.shape
+    out_tma = nv.Im2col(out, (64, PIECE_BYTES // out.dtype.itemsize))
+    tile = tiling.places, tiling.filters
+    tiles = nv.TileScheduler(out_tma.shape, tile, nv.multiprocessors(), cluster=tiling.cluster)
     x_tma = nv.Im2col(
         x,
         (tiling.places, tiling.depth),
@@ -26,15 +29,16 @@ def convolve(
         stride=[axis.stride for axis in axes],
         padding=[(axis.before, axis.after) for axis in axes],
         dilation=[axis.dilation for axis in axes],
+        multicast=tiles.same_rows,
     )
-    out_tma = nv.Im2col(out, (64, PIECE_BYTES // out.dtype.itemsize))
-    tiles = nv.TileScheduler(out_tma.shape, (tiling.places, tiling.filters), nv.multiprocessors())
-    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters))
+    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters), multicast=tiles.same_columns)
     steps = height * width * nv.cdiv(channels, tiling.depth)
     stages, by_fma = tiling.stages(x.dtype.itemsize), x.dtype is nv.f32
     producer_registers, consumer_registers = nv.split_registers(tiling.consumers)
 
-    @nv.kernel(tiles.grid, block=nv.WARP_GROUP_SIZE * (1 + tiling.consumers), early_launch=True)
+    threads = nv.WARP_GROUP_SIZE * (1 + tiling.consumers)
+
+    @nv.kernel(tiles.grid, block=threads, cluster=tiles.cluster_size, early_launch=True)
     def conv2d() -> None:
         ring = nv.TilePipeline(
             stages,
@@ -56,6 +60,8 @@ def convolve(
                             tap = (height - 1 - r, width - 1 - s) if reverse else (r, s)
                             for c in nv.range(0, channels, tiling.depth, unroll=1):
                                 ring.load({"at": (*place, c), "tap": (r, s)}, (*tap, c, n))
+                if tiles.cluster_size > 1:
+                    ring.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
             me, rows = consumer.index, tiling.consumer_places

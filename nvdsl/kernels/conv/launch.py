@@ -12,8 +12,8 @@ from nvdsl.kernels.conv.fold import fold
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.implicit import convolve
 from nvdsl.kernels.conv.tiling import Tiling
-from nvdsl.kernels.matmul.api import multiply
 from nvdsl.kernels.matmul.config import Config
+from nvdsl.kernels.matmul.kernel import Cutting, multiply
 
 
 class Copies(NamedTuple):
@@ -47,11 +47,13 @@ def forward(
 
 
 @nv.jit(dynamic=True)
-def pointwise(x: Any, w: Any, out: Any, *, config: Config) -> None:
+def pointwise(
+    x: nv.Array, w: nv.Array, out: nv.Array, cuts: bool, evenly: bool, *, config: Config
+) -> None:
     """A window of one pixel at every pixel is a GEMM. `x` and `out` must be contiguous."""
     pixels = math.prod(x.shape[:3])
     a, result = (each.as_strided((pixels, each.shape[3]), (each.shape[3], 1)) for each in (x, out))
-    multiply(a, w[:, 0, 0].T, result, config, nv.Epilogue(None, (), (), config.swap), by_tma=True)
+    multiply(a, w[:, 0, 0].T, result, config, Cutting(cuts, evenly), nv.Epilogue(), by_tma=True)
 
 
 @nv.jit(dynamic=True)

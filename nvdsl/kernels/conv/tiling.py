@@ -10,6 +10,7 @@ import nvdsl as nv
 PIECE_BYTES = 128  # the result leaves in pieces of 64 rows this long
 SLOTS = 2  # pieces that each consumer has on their way
 _MOST_STAGES = 12
+_PAIRED_WAVES = 2  # from which multicast repays the slower start of a cluster
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Tiling:
     depth: int = 64
     consumers: int = 2
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
+    cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
 
     @property
     def consumer_places(self) -> int:
@@ -32,9 +34,10 @@ class Tiling:
 
 
 SQUARE = Tiling(128, 128, ping_pong=True)
+PAIRED = Tiling(128, 128, ping_pong=True, cluster=(1, 2))  # the pair loads each pixel once
 TALL = Tiling(192, 128, consumers=3)
 NARROW = Tiling(128, 64, ping_pong=True)
-TILINGS = (SQUARE, TALL, NARROW)
+TILINGS = (SQUARE, PAIRED, TALL, NARROW)
 
 
 def choose(dtype: Any, places: int, filters: int, channels: int, multiprocessors: int) -> Tiling:
@@ -43,9 +46,12 @@ def choose(dtype: Any, places: int, filters: int, channels: int, multiprocessors
         costs = {Tiling(128, 128, 16): 1.0, Tiling(128, 64, 16): 1.15}
     else:
         costs = {SQUARE: 1.0, TALL: 1.02, NARROW: 1.3}
+        if places * filters >= _PAIRED_WAVES * multiprocessors * 128 * 128:
+            costs[PAIRED] = 0.97
 
     def time(tiling: Tiling) -> float:
-        tiles = nv.cdiv(places, tiling.places) * nv.cdiv(filters, tiling.filters)
+        across = tiling.cluster[1]
+        tiles = nv.cdiv(places, tiling.places) * nv.cdiv(filters, across * tiling.filters) * across
         return nv.cdiv(tiles, multiprocessors) * tiling.places * tiling.filters * costs[tiling]
 
     best = min(costs, key=time)

@@ -57,7 +57,7 @@ class Schedule(nv.TileScheduler):
         top, whole = nv.where(lower, upper.rows * tiling.patch_rows, 0), tiles - narrow
         count = nv.where(trimmed, narrow, whole)
 
-        def in_part(corner: tuple[Any, Any]) -> None:
+        def in_part(corner: tuple[nv.Integer, ...]) -> None:
             m, n = corner
             left = nv.where(trimmed, whole * tiling.columns + n - n // tiling.columns * TRIM, n)
             visit(Work(top + m, left, 0, self.shape[0], trimmed))

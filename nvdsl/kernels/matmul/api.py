@@ -1,189 +1,200 @@
-"""`gemm`: check the arguments, choose a configuration, and repack what TMA cannot read."""
+"""`gemm`: check the arguments, see how they lie in memory, and choose a configuration."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
 import nvdsl as nv
 from nvdsl.arrays import Array, describe, empty_like
 from nvdsl.kernels import operands
-from nvdsl.kernels.matmul import model
+from nvdsl.kernels.matmul import choice, f32
 from nvdsl.kernels.matmul.config import Config
-from nvdsl.kernels.matmul.persistent import persistent_gemm
-from nvdsl.kernels.matmul.split import sliced_gemm, split_gemm
-from nvdsl.kernels.sgemm import sgemm
+from nvdsl.kernels.matmul.launch import Access, Form, launch
 
-Spans = tuple[bool, bool] | None
+A = TypeVar("A", bound=nv.Array)
+Extra = nv.Array | float
+Finish = Callable[..., object]
+
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
-_EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
+_ROWS, _COLUMNS = Access(-1, True), Access(-2, True)
 
 
 def gemm(
-    a: Any,
-    b: Any,
-    out: Any = None,
+    a: A,
+    b: nv.Array,
+    out: A | None = None,
     *,
-    epilogue: Callable[..., Any] | None = None,
-    extras: Sequence[Any] = (),
-) -> Any:
-    """`a @ b` for matrices of f16, bf16 or f32, summed in f32 and returned in their dtype.
+    epilogue: Finish | None = None,
+    extras: Sequence[Extra] | Extra = (),
+) -> A:
+    """NumPy's `matmul` for f16, bf16 or f32, summed in f32. `out` has their dtype, or f32.
 
-    With 16-bit inputs, the result is `epilogue(tile, *extras)` if that is given. `tile` is the
-    f32 product, for arithmetic element by element; its `shape` and `indices` are the result's.
-    An extra is a number, or an array that broadcasts to the result. One alone needs no list.
+    The result is `epilogue(tile, *extras)` if that is given. `tile` is the f32 product, for
+    arithmetic element by element; its `shape` and `indices` are the result's. An extra is a number,
+    or an array that broadcasts to the result. One alone needs no list.
     """
-    if not isinstance(extras, (tuple, Sequence)):
-        extras = (extras,)
+    listed = tuple(extras) if isinstance(extras, (tuple, Sequence)) else (extras,)
     if out is None:
         out = empty_like(a, _result_shape(a, b))
-    if epilogue is None and not len(extras):
+    if epilogue is None and not listed:
         return _gemm(a, b, out)
-    return _gemm(a, b, out, tuple(extras), epilogue=epilogue)
+    return _gemm(a, b, out, listed, epilogue=epilogue)
 
 
-def _result_shape(a: Any, b: Any) -> tuple[int, int]:
+def _result_shape(a: nv.Array, b: nv.Array) -> tuple[int, ...]:
     try:
         (rows, _), (_, columns) = a.shape, b.shape
     except (AttributeError, ValueError):
-        rows, columns = (x.shape[i] for i, x in enumerate(_checked_operands(a, b)))
+        return _checked_operands(a, b)[2]
     return rows, columns
 
 
-def _checked_operands(a: Any, b: Any) -> tuple[Array, Array]:
-    left = operands.checked("a", a, _DTYPES, (None, None))
-    return left, operands.checked("b", b, [left.dtype], (left.shape[1], None))
+def _checked_operands(a: nv.Array, b: nv.Array) -> tuple[Array, Array, tuple[int, ...]]:
+    """Their descriptions, and the shape of their product."""
+    left = operands.checked("a", a, _DTYPES)
+    right = operands.checked("b", b, (left.dtype,))
+    first, second = left.shape, right.shape
+    if not first or not second:
+        raise nv.ArgumentError(f"{'b' if first else 'a'} has the shape (); it must have an axis")
+    if second[-2:][0] != first[-1]:
+        wanted = ", ".join(["..."] * (len(second) > 2) + [str(first[-1]), "any"][: len(second)])
+        raise nv.ArgumentError(f"b has the shape {second}; it must be ({wanted})")
+    batch = first[:-2]
+    if len(second) > 2:
+        try:
+            batch = np.broadcast_shapes(batch, second[:-2])
+        except ValueError:
+            raise nv.ArgumentError(
+                f"a has the shape {first} and b {second}; their leading axes must broadcast"
+            ) from None
+    return left, right, batch + first[-2:-1] + second[1:][-1:]
 
 
-def _spans(name: str, extra: Any, result: Array) -> Spans:
+def _checked_extra(name: str, extra: Extra, result: Array) -> Array | None:
+    """The description of an array, with as many axes as the result."""
     if isinstance(extra, (int, float, np.generic)):
         return None
     found = describe(extra, name)
     operands.on_one_device(out=result, **{name: found})
-    shape = (1, 1, *found.shape)[-2:]
-    if len(found.shape) > 2 or any(shape[i] not in (1, result.shape[i]) for i in (0, 1)):
+    missing = len(result.shape) - len(found.shape)
+    shape = (1,) * missing + found.shape
+    if missing < 0 or any(
+        n not in (1, whole) for n, whole in zip(shape, result.shape, strict=True)
+    ):
         raise nv.ArgumentError(
             f"{name} has the shape {found.shape}; it must broadcast to {result.shape}"
         )
-    return shape[0] > 1, shape[1] > 1
+    return found._replace(shape=shape, strides=(0,) * missing + found.strides)
 
 
-def _contiguous_axis(matrix: Array) -> int | None:
-    """The axis along which TMA can read it, if there is one."""
-    axis = 1 if matrix.strides[1] == 1 or 1 in matrix.shape else 0
-    return axis if operands.is_aligned(matrix, axis) and 0 not in matrix.shape else None
+def _as_matrices(x: Array, has_rows: bool, has_columns: bool) -> Array:
+    """With both axes of a matrix. This and the next two describe the views that `launch` takes."""
+    shape, strides = x.shape, x.strides
+    if not has_columns:
+        shape, strides = (*shape, 1), (*strides, 0)
+    if not has_rows:
+        shape, strides = (*shape[:-1], 1, shape[-1]), (*strides[:-1], 0, strides[-1])
+    return x._replace(shape=shape, strides=strides)
 
 
-def _pitch(matrix: Array, contiguous_axis: int | None) -> int:
-    """How many elements of a line divide the stride with which TMA reads it, or its copy."""
-    line = operands.LINE_BYTES // matrix.dtype.itemsize
-    if contiguous_axis is None or matrix.shape[1 - contiguous_axis] == 1:
-        return line
-    return math.gcd(matrix.strides[1 - contiguous_axis], line)
+def _once_each(x: Array) -> Array:
+    batch = [n if stride else 1 for n, stride in zip(x.shape[:-2], x.strides, strict=False)]
+    return x._replace(shape=(*batch, *x.shape[-2:]))
+
+
+def _folded(x: Array, rows: int) -> Array | None:
+    """One matrix with the rows of the whole batch, if they are so many and evenly spaced."""
+    axes = [(n, stride) for n, stride in zip(x.shape[:-1], x.strides, strict=False) if n != 1]
+    pairs = zip(axes, axes[1:], strict=False)
+    if math.prod(x.shape[:-1]) != rows or any(outer != n * step for (_, outer), (n, step) in pairs):
+        return None
+    return x._replace(
+        shape=(rows, x.shape[-1]), strides=(axes[-1][1] if axes else 0, x.strides[-1])
+    )
+
+
+def _access(x: Array, usable: Callable[[Array, int], bool]) -> Access:
+    if usable(x, -1):
+        return _ROWS
+    if usable(x, -2):
+        return _COLUMNS
+    return Access(-2 if x.strides[-2] == 1 != x.strides[-1] else -1, False)
+
+
+def _straddling(x: Array, access: Access) -> float:
+    """The part of the stored rows that start within a line of L2."""
+    if not access.in_place:
+        return 0.0
+    pitch = x.strides[-3 - access.axis] * x.dtype.itemsize
+    return 1 - math.gcd(pitch, operands.LINE_BYTES) / operands.LINE_BYTES
 
 
 @nv.replay
-def _gemm(a: Any, b: Any, out: Any, extras: tuple[Any, ...] = (), *, epilogue: Any = None) -> Any:
+def _gemm(
+    a: nv.Array,
+    b: nv.Array,
+    out: A,
+    extras: tuple[Extra, ...] = (),
+    *,
+    epilogue: Finish | None = None,
+) -> A:
     run(a, b, out, extras, epilogue, None)
     return out
 
 
 def run(
-    a: Any, b: Any, out: Any, extras: tuple[Any, ...], epilogue: Any, config: Config | None
+    a: nv.Array,
+    b: nv.Array,
+    out: nv.Array,
+    extras: tuple[Extra, ...],
+    epilogue: Finish | None,
+    config: Config | f32.Tiling | None,
+    cuts: bool = True,
+    evenly: bool = False,
 ) -> None:
-    """`gemm` in the given configuration, or else in the model's."""
-    left, right = _checked_operands(a, b)
-    (rows, depth), columns = left.shape, right.shape[1]
-    result = operands.checked_output(out, left.dtype, (rows, columns))
+    """`gemm` in the given configuration, or else in the rule's."""
+    left, right, shape = _checked_operands(a, b)
+    dtypes = (left.dtype,) if left.dtype is nv.f32 else (left.dtype, nv.f32)
+    result = operands.checked_output(out, dtypes, shape)
     operands.on_one_device(a=left, b=right, out=result)
     if not callable(epilogue) and (epilogue is not None or extras):
         raise nv.ArgumentError(
             f"epilogue is {epilogue!r}; it must be a function of a tile and the extras"
         )
-    if epilogue is not None and left.dtype is nv.f32:
-        raise nv.ArgumentError("an epilogue needs a and b in f16 or bf16, not f32")
-    spans = tuple(_spans(f"extras[{i}]", extra, result) for i, extra in enumerate(extras))
-    if not rows or not columns:
+    found = [_checked_extra(f"extras[{i}]", extra, result) for i, extra in enumerate(extras)]
+    if 0 in shape:
         return
-    read = [describe(extra) for extra, span in zip(extras, spans, strict=True) if span]
-    staged = operands.overlaps_any(result, left, right, *read)
+    varies = tuple([x and tuple([n != 1 for n in x.shape]) for x in found])
+    staged, folds = operands.overlaps_any(result, left, right, *found), False
+    if not len(left.shape) == len(right.shape) == 2:
+        has_axes = len(left.shape) > 1, len(right.shape) > 1
+        left = _once_each(_as_matrices(left, has_axes[0], True))
+        right = _once_each(_as_matrices(right, True, has_axes[1]))
+        result, *read = (_as_matrices(x, *has_axes) for x in (result, *found) if x)
+        if len(result.shape) > 2 and math.prod(right.shape[:-2]) == 1:
+            by_row = [x for x in read if math.prod(x.shape[:-1]) > 1]
+            flat = [_folded(x, math.prod(result.shape[:-1])) for x in (left, result, *by_row)]
+            if flat[0] and flat[1] and all(flat):
+                folds, left, result = True, flat[0], flat[1]
+    empty = not left.shape[-1]
+    a_access, b_access = _access(left, operands.is_aligned), _access(right, operands.is_aligned)
+    out_access = Access(-1, False) if staged else _access(result, operands.tma_can_write)
+    rows, columns = result.shape[-2:]
+    sizes = rows, columns, left.shape[-1], math.prod(result.shape[:-2])
+    blocks = nv.multiprocessors(left)
     if left.dtype is nv.f32:
-        _run_f32(a, b, out, empty=not depth, staged=staged)
-        return
-    a_axis, b_axis, out_axis = map(_contiguous_axis, (left, right, result))
-    problem = model.Problem(
-        *(rows, columns, depth),
-        a_along_k=a_axis != 0,
-        b_along_k=b_axis == 0,
-        has_epilogue=epilogue is not None,
-        multiprocessors=nv.multiprocessors(a),
-        pitch=math.gcd(_pitch(left, a_axis), _pitch(right, b_axis)),
-    )
-    _launch(
-        *(a, b, out, extras),
-        config=config or model.choose(problem),
-        epilogue=epilogue,
-        spans=spans,
-        empty=not depth,
-        repacked=(a_axis is None, b_axis is None),
-        staged=staged,
-        by_tma=not staged and out_axis is not None and operands.tma_can_write(result, out_axis),
-    )
-
-
-def _run_f32(a: Any, b: Any, out: Any, *, empty: bool, staged: bool) -> None:
-    if empty:
-        _clear(out)
-    elif staged:
-        result = empty_like(out)
-        sgemm(a, b, result)
-        _copy(result, out)
-    else:
-        sgemm(a, b, out)
-
-
-_copy = nv.jit(operands.copy, dynamic=True)
-_clear = nv.jit(operands.clear, dynamic=True)
-
-
-@nv.jit(dynamic=True)
-def _launch(
-    a: Any,
-    b: Any,
-    out: Any,
-    extras: tuple[Any, ...],
-    *,
-    config: Config,
-    epilogue: Any,
-    spans: tuple[Spans, ...],
-    empty: bool,
-    repacked: tuple[bool, bool],
-    staged: bool,
-    by_tma: bool,
-) -> None:
-    if empty:
-        a, b = (nv.scratch((n, _EMPTY_DEPTH), out.dtype, zeroed=True) for n in out.shape)
-        b = b.T
-    else:
-        a, b = (
-            operands.packed(x) if again else x for x, again in zip((a, b), repacked, strict=True)
-        )
-    result = nv.scratch(out.shape, out.dtype) if staged else out
-    ending = nv.Epilogue(epilogue, extras, spans, config.swap, out.shape)
-    multiply(a, b, result, config, ending, by_tma)
-    if staged:
-        operands.copy(result, out)
-
-
-def multiply(a: Any, b: Any, out: Any, config: Config, epilogue: nv.Epilogue, by_tma: bool) -> None:
-    """Launch a configuration's kernels from a host function. TMA must be able to read a and b."""
-    matrices = (b.T, a.T, out.T) if config.swap else (a, b, out)
-    if config.split > 1:
-        split_gemm(*matrices, config, epilogue)
-    elif config.slices > 1:
-        sliced_gemm(*matrices, config, epilogue)
-    else:
-        persistent_gemm(*matrices, config, epilogue, by_tma)
+        if min(sizes[:3]) < f32.REPACKS_FROM:
+            a_access = b_access = _ROWS
+        config = config or f32.choose(*sizes, out_access.axis, blocks)
+    elif config is None:
+        rule = choice.rule_for(a_access.axis == -1, b_access.axis == -2, epilogue is not None)
+        straddling = _straddling(left, a_access), _straddling(right, b_access)
+        config, cuts, evenly, ever_cuts = rule.choose(*sizes, blocks, straddling)
+        if not ever_cuts:
+            config = choice.without_stream_k(config)
+    form = Form(a_access, b_access, out_access, folds, empty, staged, varies)
+    launch(a, b, out, extras, cuts, evenly, config=config, form=form, epilogue=epilogue)

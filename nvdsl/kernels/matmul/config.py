@@ -1,4 +1,4 @@
-"""One way to run a 16-bit GEMM."""
+"""One way to run a 16-bit GEMM. Whatever is not here is decided at run time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import nvdsl as nv
 
 ITEM_BYTES = 2
 _PIECE_BYTES = 128
-_BAND_ROWS = 2048  # about as tall as one wave of tiles is then wide
 
 
 @dataclass(frozen=True)
@@ -23,49 +22,29 @@ class Config:
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
     split: int = 1  # blocks of a cluster that share one tile's K
-    slices: int = 1  # parts of K whose sums a second kernel adds up
+    stream_k: bool = False  # blocks can share the K of the last wave's tiles
     swap: bool = False  # compute the transpose, so that a short M need not fill wgmma's 64 rows
-    inside: bool = False  # move the last tiles back, so that none hangs over the matrix's edge
-    across_first: bool = False  # neighbouring blocks take tiles side by side, not one below another
-    apart: bool = False  # each part of K is one stretch, instead of every n-th step
-    streamed: tuple[bool, bool, bool] = (False, False, False)  # L2 need not keep A, B or the result
+
+    @property
+    def sharers(self) -> int:
+        """The consumers that work on one tile."""
+        return 1 if self.ping_pong else self.consumers
 
     @property
     def consumer_rows(self) -> int:
-        return self.rows if self.ping_pong else self.rows // self.consumers
+        return self.rows // self.sharers
 
     @property
-    def threads(self) -> int:
-        return 128 * (1 + self.consumers)
+    def accumulators(self) -> int:
+        """The registers in which a thread holds its sums."""
+        return self.consumer_rows * self.columns // nv.WARP_GROUP_SIZE
 
     @property
     def registers(self) -> tuple[int | None, int | None]:
-        is_tight = self.consumer_rows * self.columns >= 128 * 192
-        return nv.split_registers(self.consumers, producer=24 if is_tight else 32)
-
-    @property
-    def cache_policies(self) -> list[str | None]:
-        return ["evict_first" if once else None for once in self.streamed]
-
-    @property
-    def band(self) -> int:
-        return 1 if self.across_first else _BAND_ROWS // (self.rows * self.cluster[0])
-
-    @property
-    def result_bytes(self) -> int:
-        """Of each element that leaves the kernel. A slice's sums leave in f32."""
-        return 4 if self.slices > 1 else ITEM_BYTES
-
-    @property
-    def piece_columns(self) -> int:
-        """The result leaves in pieces this wide."""
-        widest = _PIECE_BYTES // self.result_bytes
-        return math.gcd(self.columns, widest) if self.columns % 32 == 0 else self.columns
-
-    @property
-    def slots(self) -> int:
-        """How many such pieces each consumer can hold in shared memory."""
-        return 2 if self.columns % 32 == 0 else 1
+        """The producer's and each consumer's, where an even share would not do."""
+        if self.accumulators < 64:
+            return None, None
+        return nv.split_registers(self.consumers, producer=24 if self.accumulators >= 192 else 32)
 
     @property
     def scatters(self) -> bool:
@@ -73,15 +52,19 @@ class Config:
         return self.columns % (8 * self.split) == 0
 
     @property
-    def stage_bytes(self) -> int:
-        return (self.rows + self.columns) * self.depth * ITEM_BYTES
+    def own_columns(self) -> int:
+        """Those that one block writes."""
+        return self.columns // self.split if self.scatters else self.columns
 
-    @property
-    def stages(self) -> int:
+    def pieces(self, result_bytes: int) -> tuple[int, int]:
+        """The width of the pieces in which a tile leaves, and how many a consumer can hold."""
+        if self.own_columns % 32 and result_bytes == ITEM_BYTES:
+            return self.own_columns, 1
+        return math.gcd(self.own_columns, _PIECE_BYTES // result_bytes), 2
+
+    def stages(self, result_bytes: int = ITEM_BYTES) -> int:
         """As many as fit beside the buffers through which the result leaves."""
+        other = self.consumers * 64 * math.prod(self.pieces(result_bytes)) * result_bytes
         if self.split > 1:
-            parts = (self.split - 1) / self.split if self.scatters else self.split
-            leaving = math.ceil(parts * self.rows * self.columns * 4)
-        else:
-            leaving = self.consumers * self.slots * 64 * self.piece_columns * self.result_bytes
-        return nv.stages_that_fit(self.stage_bytes, leaving)
+            other += (self.split - self.scatters) * self.rows * self.own_columns * nv.f32.itemsize
+        return nv.stages_that_fit((self.rows + self.columns) * self.depth * ITEM_BYTES, other)

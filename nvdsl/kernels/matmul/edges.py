@@ -7,9 +7,8 @@ they stop writing where it starts.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
@@ -19,40 +18,37 @@ from nvdsl.kernels.operands import ALIGNMENT, is_column_major
 class Place(NamedTuple):
     """Where a tile is computed, and whether it is the last one down and across."""
 
-    m: Any
-    n: Any
-    is_last: tuple[Any, ...] = (True, True)
-    exists: Any = True  # a cluster's patch may reach a whole tile past the edge
+    batch: Sequence[nv.Integer]
+    m: nv.Integer
+    n: nv.Integer
+    is_last: tuple[nv.Boolean, nv.Boolean]
+    exists: nv.Boolean  # a cluster may reach a whole tile past the edge
 
 
-def _last_start(extent: Any, tile: int, is_contiguous: bool) -> Any:
+def _last_start(extent: nv.Integer, tile: int, is_contiguous: bool) -> nv.Integer:
     step = ALIGNMENT // ITEM_BYTES if is_contiguous else 1
     return nv.maximum(nv.cdiv(extent - tile, step) * step, 0)
 
 
 class Edges:
-    """Make it in the host function. Unless the configuration is `inside`, no tile moves."""
+    """Make it in the host function."""
 
-    def __init__(self, a: Any, b: Any, out: Any, config: Config) -> None:
-        self._shape, self._last = out.shape[-2:], ()
-        if config.inside:
-            down = is_column_major(a) or out.static_strides[-1] != 1
-            across = is_column_major(b.T) or out.static_strides[-1] == 1
-            tile = config.rows, config.columns
-            self._last = tuple(map(_last_start, self._shape, tile, (down, across)))
+    def __init__(self, a: nv.Array, b: nv.Array, out: nv.Array, config: Config) -> None:
+        self._shape = out.shape[-2:]
+        down = is_column_major(a) or out.static_strides[-1] != 1
+        across = not is_column_major(b) or out.static_strides[-1] == 1
+        tile = config.rows, config.columns
+        self._last = tuple(map(_last_start, self._shape, tile, (down, across)))
 
-    def place(self, m: Any, n: Any) -> Place:
-        """For the tile that would otherwise start at (m, n)."""
-        if not self._last:
-            return Place(m, n)
+    def place(self, corner: Sequence[nv.Integer]) -> Place:
+        """For the tile that would otherwise start at `corner`."""
+        batch, (m, n) = corner[:-2], corner[-2:]
         (top, left), (rows, columns) = self._last, self._shape
         is_last, exists = (m >= top, n >= left), (m < rows) & (n < columns)
-        return Place(nv.minimum(m, top), nv.minimum(n, left), is_last, exists)
+        return Place(batch, nv.minimum(m, top), nv.minimum(n, left), is_last, exists)
 
-    def writable(self, out: Any, is_last: Sequence[Any]) -> Any:
+    def writable(self, out: nv.Array, is_last: Sequence[nv.Boolean]) -> nv.Array:
         """The part of `out` up to which such a tile writes."""
-        if not self._last:
-            return out
         # A tensor map cannot be empty, even if no tile will use it.
         rows, columns = (
             nv.where(last | (start == 0), extent, start)
@@ -60,31 +56,37 @@ class Edges:
         )
         return out[..., :rows, :columns]
 
-    def store(self, piece: Any, out: Any, place: Place, at: tuple[Any, Any]) -> None:
+    def store(
+        self, piece: nv.Fragment, out: nv.Array, place: Place, at: Sequence[nv.Integer]
+    ) -> None:
         """Store from registers."""
         if place.exists:
-            piece.store(self.writable(out, place.is_last), at=at)
+            piece.store(self.writable(out[(*place.batch, ...)], place.is_last), at=at[-2:])
 
-    def tma(self, out: Any, shape: tuple[int, int]) -> ResultTMA:
+    def tma(self, out: nv.Array, shape: tuple[int, int]) -> ResultTMA:
         whole = ResultTMA.tiled(out, shape)
-        whole.shorter = {
-            is_last: nv.TMA.tiled(self.writable(out, is_last), shape)
-            for is_last in itertools.product((False, True), repeat=2)
-            if self._last and not all(is_last)
-        }
+        kinds = (False, False), (False, True), (True, False)
+        whole.shorter = {kind: nv.TMA.tiled(self.writable(out, kind), shape) for kind in kinds}
         return whole
 
 
 class ResultTMA(nv.TMA):
     """The result's tensor map, with one more for each kind of tile that must stop short."""
 
-    shorter: dict[tuple[bool, ...], nv.TMA]
+    shorter: dict[tuple[bool, bool], nv.TMA]
 
-    def prefetch(self, predicate: Any = None) -> None:
+    def prefetch(self) -> None:  # type: ignore[override]
         for tma in (*self.shorter.values(), self):
-            nv.TMA.prefetch(tma, predicate)
+            nv.TMA.prefetch(tma)
 
-    def store(self, source: Any, *, place: Place, **options: Any) -> None:  # type: ignore[override]
+    def store(  # type: ignore[override]
+        self,
+        source: nv.Tile,
+        *,
+        at: Sequence[nv.Integer],
+        place: Place,
+        cache: tuple[str, nv.Boolean],
+    ) -> None:
         for (down, across), tma in {**self.shorter, (True, True): self}.items():
             applies = place.exists & (place.is_last[0] == down) & (place.is_last[1] == across)
-            nv.TMA.store(tma, source, predicate=applies if self.shorter else None, **options)
+            nv.TMA.store(tma, source, at=at, predicate=applies, cache=cache)

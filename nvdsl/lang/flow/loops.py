@@ -88,6 +88,8 @@ class Range:
     `unroll` asks the compiler to unroll it that many times; 1 forbids unrolling.
     """
 
+    _rises_safely = False
+
     def __init__(self, *bounds: Integer, unroll: int | None = None) -> None:
         if not 1 <= len(bounds) <= 3:
             raise TraceError(f"nv.range takes 1 to 3 arguments, not {len(bounds)}")
@@ -148,7 +150,9 @@ class Range:
                 return (done != count) & ~cast(stopped(), dtypes.bool_)
 
             device_while(done != count, advance)
-        elif dtype.is_signed and (stride == 1 or _cannot_overflow(end, stride)):
+        elif dtype.is_signed and (
+            stride == 1 or self._rises_safely or _cannot_overflow(end, stride)
+        ):
             self._for(
                 start, stop, step, lambda i: body(Number(i, dtype, Affine.unknown(None, multiple)))
             )
@@ -171,6 +175,12 @@ class Range:
             return []
 
         _trace_loop(make, run)
+
+
+class RisingRange(Range):
+    """Its step is positive and cannot overflow, which spares the division that counts it."""
+
+    _rises_safely = True
 
 
 def _is_whole(x: Any) -> bool:

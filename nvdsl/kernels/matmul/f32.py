@@ -7,18 +7,17 @@ The consumers then run one loop for all layouts: 16-byte loads, and outer produc
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 import nvdsl as nv
-from nvdsl.arrays import Array, describe
 from nvdsl.kernels import operands
 
 _RUN = 4  # the floats in one vector access
 _CONSUMERS = 2
-_REPACKS_FROM = 1024  # in all three extents. An aligned copy then costs less than scalar loads do
+REPACKS_FROM = 1024  # in all three extents. An aligned copy then costs less than scalar loads do
 
 
 @dataclass(frozen=True)
@@ -29,10 +28,6 @@ class Tiling:
     efficiency: float  # roughly the share of the FMA units' time that its loop uses
     stages: int = 4
     unroll: int = 16
-
-    def cost(self, rows: int, columns: int, blocks: int) -> float:
-        waves = nv.cdiv(nv.cdiv(rows, self.rows) * nv.cdiv(columns, self.columns), blocks)
-        return waves * self.rows * self.columns / self.efficiency
 
 
 TILINGS = (
@@ -80,22 +75,16 @@ def _snake(rows: int, columns: int) -> Any:
     return i, np.where(i % 2, columns - 1 - j, j)
 
 
-def _packed(matrix: Any) -> Any:
-    if operands.is_column_major(matrix):
-        return operands.packed(matrix.T).T
-    return operands.packed(matrix)
-
-
-@nv.jit(dynamic=True)
-def _sgemm(
-    a: Any, b: Any, out: Any, *, tiling: Tiling, blocks: int, repack: tuple[bool, ...]
+def multiply(
+    a: nv.Array, b: nv.Array, out: nv.Array, tiling: Tiling, epilogue: nv.Epilogue
 ) -> None:
-    a, b = (_packed(x) if again else x for x, again in zip((a, b), repack, strict=True))
+    """`out = epilogue(a @ b)`, from a host function. The batch axes of `a` and `b` broadcast."""
     if operands.is_column_major(out):
-        a, b, out = b.T, a.T, out.T
+        a, b, out = (operands.transposed(x) for x in (b, a, out))
+        epilogue = replace(epilogue, transposed=True)
     rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
-    tiles = nv.TileScheduler(out.shape, (rows, columns), blocks)
-    length = a.shape[1]
+    tiles = nv.TileScheduler(out.shape, (rows, columns), nv.multiprocessors())
+    length = a.shape[-1]
 
     @nv.kernel(grid=tiles.grid, block=128 * (1 + _CONSUMERS), blocks_per_sm=1)
     def sgemm() -> None:
@@ -104,10 +93,11 @@ def _sgemm(
         ring = nv.Pipeline(tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp")
 
         with nv.Warpgroup(0, name="producer"):
-            for m, n in tiles:
+            for *batch, m, n in tiles:
+                left, right = (x[(*operands.broadcast_index(x, batch), ...)] for x in (a, b))
                 for k in nv.range(0, length, depth):
-                    a_part = _read(a.T, (k, m), depth, rows)
-                    b_part = _read(b, (k, n), depth, columns)
+                    a_part = _read(left.T, (k, m), depth, rows)
+                    b_part = _read(right, (k, n), depth, columns)
                     stage = ring.acquire()
                     a_stages[stage.index, :, :rows] = a_part
                     b_stages[stage.index, :, :columns] = b_part
@@ -116,7 +106,7 @@ def _sgemm(
         with nv.Warpgroup(128, count=_CONSUMERS, name="consumer"):
             outputs = _outputs(rows, columns)
             i, j = _snake(rows // 16, columns // 16)
-            for m, n in tiles:
+            for *batch, m, n in tiles:
                 sums = nv.zeros(len(i), nv.f32)
                 for _ in nv.range(0, length, depth):
                     index = ring.wait()
@@ -129,22 +119,18 @@ def _sgemm(
                 # A vector store needs neighbouring registers. Adding 0 gives it copies, which
                 # leaves ptxas free to put each sum in another bank than its factors.
                 total = sums[np.lexsort((j, i))] + 0.0
-                nv.Fragment(outputs, total.registers()).store(out, at=(m, n))
+                result = epilogue.apply(nv.Fragment(outputs, total.registers()), (*batch, m, n))
+                result.store(out[(*batch, ...)], at=(m, n))
 
     sgemm()
 
 
-def _loads_as_vectors(matrix: Array) -> bool:
-    return operands.is_aligned(matrix, 0) or operands.is_aligned(matrix, 1)
+def choose(rows: int, columns: int, depth: int, batch: int, axis: int, blocks: int) -> Tiling:
+    """The tiling whose busiest block ends first, for a result that is contiguous along `axis`."""
+    rows, columns = (columns, rows) if axis == -2 else (rows, columns)
 
+    def time(tiling: Tiling) -> float:
+        tiles = batch * nv.cdiv(rows, tiling.rows) * nv.cdiv(columns, tiling.columns)
+        return nv.cdiv(tiles, blocks) * tiling.rows * tiling.columns / tiling.efficiency
 
-def sgemm(a: Any, b: Any, out: Any) -> None:
-    """`out = a @ b`, for checked f32 matrices. None is empty, and `out` overlaps neither input."""
-    found, blocks = describe(out), nv.multiprocessors(out)
-    rows, columns = found.shape
-    if found.strides[0] == 1 != found.strides[1]:
-        rows, columns = columns, rows
-    tiling = min(TILINGS, key=lambda tiling: tiling.cost(rows, columns, blocks))
-    is_large = min(rows, columns, describe(a).shape[1]) >= _REPACKS_FROM
-    repack = tuple(is_large and not _loads_as_vectors(describe(x)) for x in (a, b))
-    _sgemm(a, b, out, tiling=tiling, blocks=blocks, repack=repack)
+    return min(TILINGS, key=time)

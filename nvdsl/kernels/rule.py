@@ -1,0 +1,217 @@
+"""The rule by which the matrix products choose their tiles. It times nothing and lists no shapes.
+
+Three things limit a product: its busiest multiprocessor, the L2 cache and memory. They overlap,
+though never fully, so its time is taken as the root of the sum of their squares. To that are added
+the last tile's epilogue, and the cost of joining the parts of K if it was cut.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nvdsl import StreamK
+
+# In nanoseconds, as measured on an H200.
+LAUNCH = 3500.0  # from the kernel before to the first multiply, and from the last store on
+MULTIPLY = 1 / 3200  # a 16-bit multiply-add, in one multiprocessor
+ARRIVAL = 1 / 130  # a byte that reaches one multiprocessor
+FILL = 2 / 130  # more for one past the edge of its matrix, which TMA fills with zeros
+REQUEST = 1 / 50_000  # a byte asked of L2, which serves neighbours that ask alike as one
+STRADDLING_REQUEST = 1 / 8400  # more for one in a row that lies across two of L2's lines
+MEMORY = 1 / 5000  # a byte to or from memory
+TILE, WRITE = 200.0, 0.065  # an epilogue, and each of its elements
+PEER, EXCHANGE = 120.0, 0.09  # each further block that shares a tile's K, and each element
+SECOND_KERNEL, PARTIAL_SUM = 1800.0, 0.0018  # stream-K's, and each element that it adds
+
+MOST_KERNELS = 10  # that one matrix of weights needs, over all numbers of rows
+_WORTH_A_KERNEL = 0.001  # the part of the mean time that one more must save
+
+Times = NDArray[np.float64]
+
+
+class Tiling(Protocol):
+    """What the rule must know of a way to run a product. Rows and columns are the kernel's."""
+
+    @property
+    def rows(self) -> int: ...
+    @property
+    def columns(self) -> int: ...
+    @property
+    def depth(self) -> int: ...  # of K in a step
+    @property
+    def cluster(self) -> tuple[int, int]: ...  # tiles down and across that share their loads
+    @property
+    def split(self) -> int: ...  # blocks of a cluster that share a tile's K
+    @property
+    def stream_k(self) -> bool: ...  # whether it can cut the last wave with `nv.StreamK`
+    @property
+    def ping_pong(self) -> bool: ...  # whether one consumer writes while another multiplies
+    @property
+    def swap(self) -> bool: ...  # whether it computes the transpose
+
+
+T = TypeVar("T", bound=Tiling)
+
+
+class Choice(NamedTuple, Generic[T]):
+    tiling: T
+    cuts: bool  # these two are `nv.StreamK`'s
+    evenly: bool
+    ever_cuts: bool  # for any number of rows
+
+
+class Problem(NamedTuple):
+    """All of a product but its rows. `straddling` is the part of a's and of b's rows that do."""
+
+    columns: int
+    depth: int
+    batch: int
+    multiprocessors: int
+    straddling: tuple[float, float] = (0.0, 0.0)
+
+
+def _granule(extent: int, parts: int) -> int:
+    """A power of two, of which `extent` has from `parts` to twice as many."""
+    return max(1 << extent.bit_length() >> 1, parts) // parts
+
+
+def _row_counts() -> list[int]:
+    counts = [8]
+    while (rows := counts[-1]) < 1 << 20:
+        counts.append(rows + (min(max(_granule(rows, 16), 8), 128) if rows < 16384 else rows // 2))
+    return counts
+
+
+_ROWS = _row_counts()
+# Each doubling of the rows is as likely as the next, and many programs use round numbers.
+_LIKELIHOOD = np.diff(np.log2([1, *_ROWS])) + [
+    (n >= 256) * 4.0 ** (1 - n.bit_count()) for n in _ROWS
+]
+_LIKELIHOOD[np.array(_ROWS) > 16384] /= 16
+
+
+class Rule(Generic[T]):
+    """Chooses among `tilings`, for operands with elements of `item_bytes`.
+
+    `speed` is that of the tensor cores, as a multiple of their speed with 16-bit numbers.
+    """
+
+    def __init__(
+        self, tilings: Sequence[T], item_bytes: tuple[float, float] = (2, 2), speed: float = 1
+    ) -> None:
+        self.tilings, self._item_bytes, self._speed = tilings, item_bytes, speed
+        numbers = [
+            (t.rows, t.columns, t.depth, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
+            for t in tilings
+        ]
+        self._table = np.array(numbers, float).T[..., None]
+        self._plan = lru_cache(maxsize=1024)(self.plan)
+
+    def choose(
+        self,
+        rows: int,
+        columns: int,
+        depth: int,
+        batch: int,
+        multiprocessors: int,
+        straddling: tuple[float, float] = (0.0, 0.0),
+    ) -> Choice[T]:
+        """Nearby sizes share a plan, so that a new size mostly costs a look-up."""
+        columns += -columns % _granule(columns, 64)
+        batch += -batch % _granule(batch, 32)
+        depth -= depth % _granule(depth, 16)  # down, since each block of a split needs a step
+        plan = self._plan(Problem(columns, depth, batch, multiprocessors, straddling))
+        return plan[bisect_left(_ROWS, rows, hi=len(_ROWS) - 1)]
+
+    def plan(self, problem: Problem) -> list[Choice[T]]:
+        """The fastest for each number of rows, among the few tilings that serve them all best."""
+        all_times = self.times(np.array(_ROWS, float), problem)
+        times = all_times.min(axis=0)
+        losses = np.minimum(times / times.min(axis=0), 100) ** 2  # so that large ones weigh more
+        kept: list[int] = []
+        least = np.full(len(_ROWS), np.inf)
+        while len(kept) < MOST_KERNELS:
+            totals = np.minimum(losses, least) @ _LIKELIHOOD
+            if totals.min() > (1 - _WORTH_A_KERNEL) * (least @ _LIKELIHOOD):
+                break
+            kept.append(int(totals.argmin()))
+            least = np.minimum(least, losses[kept[-1]])
+        winners = np.array(kept)[times[kept].argmin(axis=0)]
+        ways = all_times[:, winners, range(len(_ROWS))].argmin(axis=0)
+        pairs = list(zip(winners.tolist(), ways.tolist(), strict=True))
+        cutters = {i for i, way in pairs if way}
+        choices = {
+            (i, w): Choice(self.tilings[i], w > 0, w > 1, i in cutters) for i, w in set(pairs)
+        }
+        return [choices[pair] for pair in pairs]
+
+    def times(self, rows: Times, problem: Problem) -> Times:
+        """By way, tiling and rows. The last wave's tiles stay whole, or are cut level or evenly."""
+        tall, wide, depth, down, across, split, stream_k, ping_pong, swap = self._table
+
+        def as_computed(first: Times | float, second: Times | float) -> tuple[Times, Times]:
+            return np.where(swap, second, first), np.where(swap, first, second)
+
+        (m, n), k = as_computed(rows, problem.columns), max(problem.depth, 1)
+        a_bytes, b_bytes = as_computed(*self._item_bytes)
+        # Clusters of more than two leave some multiprocessors idle.
+        size, steps = down * across * split, np.ceil(k / depth / split)
+        at_once = np.maximum(problem.multiprocessors * np.where(size > 2, 10 / 11, 1) // size, 1)
+        jobs_down, jobs_across = np.ceil(m / (tall * down)), np.ceil(n / (wide * across))
+        jobs = problem.batch * jobs_down * jobs_across
+        waves = np.ceil(jobs / at_once)
+        last = jobs - (waves - 1) * at_once
+
+        multiply = MULTIPLY / self._speed * tall * wide
+        zeros = (
+            np.maximum(tall - m, 0) * a_bytes / across + np.maximum(wide - n, 0) * b_bytes / down
+        )
+        arrival = ARRIVAL * (tall * a_bytes + wide * b_bytes) + FILL * zeros
+        step = depth * np.maximum(multiply * np.where(ping_pong, 0.95, 1), arrival)
+        epilogue = TILE + WRITE * tall * wide / split
+        earlier_waves = (waves - 1) * (steps * step + epilogue * np.where(ping_pong, 0.5, 1))
+        a_cost, b_cost = (
+            REQUEST + STRADDLING_REQUEST * x for x in as_computed(*problem.straddling)
+        )
+        a_requests = a_cost * a_bytes * np.minimum(tall, m) * down
+        cache = jobs * k * (a_requests + b_cost * b_bytes * np.minimum(wide, n) * across)
+        memory = MEMORY * problem.batch * (k * (m * a_bytes + n * b_bytes) + 2 * m * n)
+        shared = cache**2 + memory**2
+        joining = np.where(split > 1, PEER * (split - 1) + EXCHANGE * tall * wide, 0)
+
+        def time(share: Times) -> Times:
+            """If each block takes `share` steps of the last wave."""
+            busiest = earlier_waves + share * step
+            return LAUNCH + np.sqrt(busiest**2 + shared) + epilogue + joining
+
+        def time_if_cut(share: Times, suits: Times) -> Times:
+            adding = SECOND_KERNEL + PARTIAL_SUM * last * steps / share * size * tall * wide
+            return np.where(suits * (share < steps), time(share) + adding, np.inf)
+
+        # A split must fit in one wave, and have a step for each of its blocks.
+        fits = (split == 1) | ((waves == 1) & (k > depth * (split - 1)))
+        level = np.ceil(steps / np.minimum(np.floor(at_once / last), StreamK.MOST_PARTS))
+        # Blocks that are not level in K share nothing in L2, so each operand must be read once.
+        is_read_once = np.minimum(jobs_down, jobs_across) == 1
+        has_few_parts = last * StreamK.MOST_PARTS > at_once
+        return np.stack(
+            [
+                np.where(fits, time(steps), np.inf),
+                time_if_cut(level, stream_k),
+                time_if_cut(
+                    np.ceil(last * steps / at_once),
+                    stream_k
+                    * (
+                        is_read_once
+                        & has_few_parts
+                        & (np.floor(at_once / last) * last < 0.85 * at_once)
+                    ),
+                ),
+            ]
+        )
