@@ -14,6 +14,7 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm
+from nvdsl.emit.bounds import in_tensor
 from nvdsl.emit.ops import MlirType, MlirValue, emit, only_if, value
 from nvdsl.emit.wgmma import panel_bytes
 from nvdsl.hw.threads import Peers
@@ -88,6 +89,7 @@ class TMA:
         self.tile_shape = self.tma_box_shape[-2:]
         self.peers = Peers(1)
         self._transposed = False  # whether the map is of the array with its last axes swapped
+        self._stack_axes = 0  # the leading ones, which only pick a matrix
         self._array: Array | None = None
         self.desc: MlirValue | None = None
         if array is not None:
@@ -124,7 +126,8 @@ class TMA:
         """A map for tiles of `shape` from the last two axes of `array`, either one contiguous.
 
         A tile may take several boxes. With `multicast`, each of those blocks loads a share
-        of every tile into all of them, so all must ask for the same tiles.
+        of every tile into all of them, so all must ask for the same tiles. A tile may pass the
+        edges of its matrix, but the indices of any axes before those must be in range.
         """
         extents = static_shape(shape, "a tile")
         if not isinstance(array, Array) or array.ndim < 2 or len(extents) != 2:
@@ -146,6 +149,7 @@ class TMA:
         box = (1,) * (array.ndim - 2) + (box_rows, panel_bytes(swizzle) // array.dtype.itemsize)
         tma = cls(box, array, swizzle, l2promo)
         tma.tile_shape, tma.peers, tma._transposed = extents, peers, transposed
+        tma._stack_axes = array.ndim - 2
         return tma
 
     def shared_tiles(self, *stack: int, name: str | None = None) -> Tile:
@@ -235,6 +239,9 @@ class TMA:
                 f"a TMA copy starts {inner.constant} bytes into a row; "
                 f"it must be a multiple of {hopper.TMA_ALIGNMENT}",
             )
+        for axis, at in enumerate(origin[: self._stack_axes]):
+            index = at if isinstance(at, Number) else cast(at, dtypes.i32)
+            origin[axis] = Number(in_tensor(index), index.dtype)
         return origin
 
     def _boxes(

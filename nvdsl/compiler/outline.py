@@ -14,6 +14,7 @@ from nvdsl.compiler.usage import describe
 from nvdsl.core import hopper
 from nvdsl.core.errors import CompileError
 from nvdsl.core.program import Kernel, Program, Role, SharedBuffer
+from nvdsl.emit.bounds import keep_polling_loops
 from nvdsl.emit.context import (
     as_text,
     attribute_of,
@@ -148,6 +149,7 @@ def _lower_kernel(
                 "setmaxnreg needs a constant block size", source_line(launch.location)
             )
         entry_registers = _entry_registers(function, math.prod(block), blocks_per_sm or 1)
+    keep_polling_loops(function)
     lower_nvgpu(function, barrier_offsets, flat_block=block is not None and block[1:] == (1, 1))
 
     own = ir.Module.create()

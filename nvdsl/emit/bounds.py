@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from mlir import ir
 
-from nvdsl.emit.context import nested_ops
-from nvdsl.emit.ops import constant_value, value
+from nvdsl.emit.context import SIMULATED, nested_ops
+from nvdsl.emit.dataflow import LOADS
+from nvdsl.emit.ops import constant, constant_value, defining_op, emit, value
 
 CAST = "builtin.unrealized_conversion_cast"
-EXTENT, IN_VIEW = "nvdsl.extent", "nvdsl.in_view"
+EXTENT, IN_VIEW, IN_TENSOR = "nvdsl.extent", "nvdsl.in_view", "nvdsl.in_tensor"
+_COMPUTING = ("scf.", "arith.", "math.", "memref.subview", "memref.dim", "llvm.inttoptr", CAST)
 
 
 def below(index: ir.Value, extent: int) -> ir.Value:
@@ -28,8 +30,31 @@ def in_view(address: ir.Value, view: ir.Value) -> ir.Value:
     return value(CAST, address.type, address, view, **{IN_VIEW: True})
 
 
+def in_tensor(coordinate: ir.Value) -> ir.Value:
+    """A TMA coordinate that picks a matrix, so that no edge is padded or clipped along its axis."""
+    return value(CAST, coordinate.type, coordinate, coordinate, **{IN_TENSOR: True})
+
+
+def is_in_tensor(coordinate: ir.Value) -> bool:
+    op = defining_op(coordinate)
+    while op is not None and op.name.startswith(("arith.index_cast", "arith.trunci", "arith.ext")):
+        op = defining_op(op.operands[0])
+    return op is not None and IN_TENSOR in op.attributes
+
+
+def keep_polling_loops(kernel: ir.Operation) -> None:
+    """MLIR would delete a `while` loop that only loads, and with it the race that it is."""
+    for loop in nested_ops(kernel, "scf.while"):
+        names = {op.name for op in nested_ops(loop)}
+        if names & set(LOADS) and all(x in LOADS or x.startswith(_COMPUTING) for x in names):
+            with ir.InsertionPoint.at_block_begin(loop.regions[0].blocks[0]), loop.location:
+                true = constant(1, "i1")
+                opaque = value(CAST, true.type, true, true, **{EXTENT: "2 : i64"})
+                emit("cf.assert", opaque, msg=ir.StringAttr.get(""), **{SIMULATED: True})
+
+
 def is_bound(op: ir.Operation) -> bool:
-    return op.name == CAST and (EXTENT in op.attributes or IN_VIEW in op.attributes)
+    return op.name == CAST and any(x in op.attributes for x in (EXTENT, IN_VIEW, IN_TENSOR))
 
 
 def drop_bounds(root: ir.Operation) -> None:

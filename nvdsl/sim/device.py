@@ -108,7 +108,7 @@ class Simulator:
                 if memory and parameter.written:
                     memory.watch(view.dtype.itemsize if view is argument else PIECE)
                 if parameter.constant:
-                    constants.append(_addresses(view))
+                    constants.append(view)
         overlap = Overlap(self._running, constants) if kernel.early_launch else None
         grid = Grid(launch, code.op_names, code.sites, self._allocations, overlap, _BANKS.get())
         try:
@@ -124,14 +124,6 @@ class Simulator:
         workspace.mark_range(workspace.start, workspace.end)
         workspace.watch()
         self._allocations[WORKSPACE] = workspace
-
-
-def _addresses(view: View) -> range:
-    """From a view's lowest byte to its highest."""
-    size = view.dtype.itemsize
-    reaches = [(n - 1) * stride * size for n, stride in zip(view.shape, view.strides, strict=True)]
-    low, high = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches)
-    return range(view.address + low, view.address + high + size)
 
 
 def _as_register(

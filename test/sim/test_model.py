@@ -386,3 +386,52 @@ def test_scratch_counts_as_written_byte_by_byte_from_kernel_to_kernel():
     assert out == 9
     with pytest.raises(nv.MemoryAccessError, match="byte 1 of scratch.*nothing has written"):
         staged(out, 1)
+
+
+def test_a_poll_with_a_plain_load_is_a_race():
+    def body(flag):
+        if nv.block_id.x == 0:
+            nv.atomic_store(flag, 0, 1)
+        else:
+            while flag[0] == 0:
+                pass
+
+    assert "nv.atomic_load()" in report(body, zeros(1), grid=2)
+
+
+def test_tma_pads_the_edges_of_a_matrix_but_not_the_axes_before_it():
+    @nv.jit
+    def fetch(pages, page, row):
+        tma = nv.TMA.tiled(pages, (8, 32))
+
+        @nv.kernel(grid=1, block=1)
+        def kernel():
+            tile, landed = tma.shared_tiles(), nv.Mbarriers()[0]
+            landed.init(1)
+            landed.expect(tile)
+            tma.load(tile, landed, at=(page, row, 0))
+            landed.try_wait(0)
+
+        kernel()
+
+    fetch(pages := zeros(2, 8, 32), 1, 64)
+    for page in (-1, 2):
+        with pytest.raises(nv.MemoryAccessError, match=f"index {page} is out of bounds for axis 0"):
+            fetch(pages, page, 0)
+    assert "cp.async.bulk.tensor.3d" in fetch.compile(pages, 1, 0).ptx
+
+
+def test_a_constant_view_does_not_cover_what_lies_between_its_rows():
+    @nv.jit
+    def early(x, out, column):
+        @nv.kernel(grid=1, block=4, early_launch=True, constant=[x[:, :2]])
+        def kernel():
+            element = x[nv.thread_id.x % 3, column]
+            nv.wait_for_previous_kernel()
+            out[nv.thread_id.x] = element
+
+        kernel()
+
+    early(zeros(4, 4), zeros(4), 1)
+    with pytest.raises(nv.RaceError, match="wait_for_previous_kernel"):
+        early(zeros(4, 4), zeros(4), 2)

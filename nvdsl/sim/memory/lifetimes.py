@@ -86,7 +86,7 @@ class Lifetimes:
         overlap = self._overlap
         if overlap is None or self.follows_previous_kernel(team):
             return False
-        return overlap.writes_any_of(memory) or not overlap.is_constant(low, high)
+        return overlap.writes_any_of(memory) or not overlap.is_all_constant(low, high)
 
     def follows_previous_kernel(self, team: Team) -> bool:
         if Kind.PREVIOUS_KERNEL not in team.follows:
@@ -95,15 +95,15 @@ class Lifetimes:
             team.follows.add(Kind.PREVIOUS_KERNEL)
         return True
 
-    def too_early(
-        self, access: Access, memory: Allocation, low: int, high: int
-    ) -> EarlyAccess | None:
+    def too_early(self, access: Access, memory: Allocation) -> EarlyAccess | None:
         overlap, team = self._overlap, access.agent.team
         if overlap is None or self.follows_previous_kernel(team):
             return None
         early = ~self._have_waited(team)
         lanes = np.broadcast_to(early, access.addresses.shape).nonzero()[0]
-        is_constant = overlap.is_constant(low, high) and not access.site.writes
+        is_constant = not access.site.writes and overlap.is_constant(
+            access.addresses[lanes], access.size
+        )
         writer = overlap.writer(memory, access.addresses[lanes], access.size)
         if is_constant and writer is None:
             return None

@@ -100,7 +100,7 @@ class MemoryModel:
             return OutOfRange(memory, low if low < memory.first else high - 1, access.site)
         finding: Finding | None = None
         if isinstance(memory, Allocation):
-            if early := self.lifetimes.too_early(access, memory, low, high):
+            if early := self.lifetimes.too_early(access, memory):
                 return early
             finding = self._unwritten(access, memory, low, high)
             if memory.cell is None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from nvdsl.core.errors import SourceLine
+from nvdsl.core.program import View
 from nvdsl.sim.memory.actors import Sites
 from nvdsl.sim.memory.shadow import Shadow
 from nvdsl.sim.memory.spaces import Allocation
@@ -21,13 +23,40 @@ class PreviousKernel:
     shadows: Mapping[Allocation, Mapping[int, Shadow]]
 
 
+def _layout(view: View) -> tuple[int, list[tuple[int, int]]]:
+    """A view's lowest address, and the stride and extent of each axis in bytes, widest first."""
+    size = view.dtype.itemsize
+    axes = [
+        (stride * size, n) for stride, n in zip(view.strides, view.shape, strict=True) if stride
+    ]
+    start = view.address + sum(min(stride * (n - 1), 0) for stride, n in axes)
+    return start, sorted([(1, size), *((abs(stride), n) for stride, n in axes)], reverse=True)
+
+
 @dataclass(frozen=True)
 class Overlap:
     previous: Sequence[PreviousKernel]
-    constants: Sequence[range]  # the addresses that the early kernel may read before its wait
+    constants: Sequence[View]  # what the early kernel may read before its wait
 
-    def is_constant(self, low: int, high: int) -> bool:
-        return any(span.start <= low and high <= span.stop for span in self.constants)
+    def is_all_constant(self, low: int, high: int) -> bool:
+        """A quick test, which holds only within a view that has no gaps."""
+        for view in self.constants:
+            start, steps = _layout(view)
+            size = math.prod(extent for _, extent in steps)
+            is_dense = size == 1 + sum(stride * (extent - 1) for stride, extent in steps)
+            if is_dense and start <= low and high <= start + size:
+                return True
+        return False
+
+    def is_constant(self, addresses: NDArray, size: int) -> bool:
+        outside = np.concatenate([addresses, addresses + size - 1])
+        for view in self.constants:
+            start, steps = _layout(view)
+            rest = outside - start
+            for stride, extent in steps:
+                rest = rest - np.clip(rest // stride, 0, extent - 1) * stride
+            outside = outside[rest != 0]
+        return not len(outside)
 
     def writes_any_of(self, memory: Allocation) -> bool:
         return any(kernel.shadows.get(memory) for kernel in self.previous)

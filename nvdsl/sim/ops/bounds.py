@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
-from nvdsl.emit.bounds import EXTENT
+from nvdsl.emit.bounds import EXTENT, IN_TENSOR
 from nvdsl.sim.machine.decode import Op
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import Cause, make_undefined
@@ -55,6 +55,8 @@ def _starts_outside(ref: Ref) -> Value:
 def bound(op: Op) -> Step:
     """One of the casts of `nvdsl.emit.bounds`."""
     limited = op.operands[1]
+    if op.has(IN_TENSOR):  # the copy checks it
+        return op.computes(lambda x, _: x)
     if not op.has(EXTENT):
         what = "a view starts outside its array"
         return _checked(op, what, lambda x: x, lambda r: _starts_outside(r[limited]))

@@ -13,7 +13,8 @@ import numpy as np
 
 from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError, MemoryAccessError
-from nvdsl.core.program import TensorMap
+from nvdsl.core.program import TensorMap, View
+from nvdsl.emit.bounds import is_in_tensor
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.mbarrier import Mbarrier
@@ -174,6 +175,21 @@ def _mode(op: Op) -> str:
     return mode
 
 
+def _stack_axes(op: Op) -> list[int]:
+    """The axes, outermost first, along which a copy may not leave its tensor."""
+    return [axis for axis, x in enumerate(list(op.view.coordinates)[::-1]) if is_in_tensor(x)]
+
+
+def _require_inside(view: View, corner: list[int], axes: list[int], site: AccessSite) -> None:
+    for axis in axes:
+        if not 0 <= corner[axis] < view.shape[axis]:
+            raise MemoryAccessError(
+                f"TMA's index {corner[axis]} is out of bounds for axis {axis} of {view.name}, "
+                f"which has shape {view.shape}; only the edges of a matrix are padded or clipped",
+                site.line,
+            )
+
+
 def _covered(
     strand: Strand,
     site: AccessSite,
@@ -205,11 +221,13 @@ def _covered(
 def _load_box(op: Op) -> Step:
     descriptor, site, mode = op.operand("tmaDescriptor"), op.site("reads"), _mode(op)
     offsets, coordinates = op.variadic("im2colOffsets")[::-1], op.variadic("coordinates")[::-1]
+    stack_axes = _stack_axes(op)
 
     def fetch(
         strand: Strand, agent: Agent, r: Registers, address: int, values: list[int]
     ) -> tuple[NDArray, NDArray]:
         rank = len(coordinates)
+        _require_inside(r[descriptor].view, values, stack_axes, site)
         box = _covered(strand, site, r[descriptor], mode, values[:rank], values[rank:])
         return _tile_pieces(box.map, address, box.size, site), box.read(strand, agent, site)
 
@@ -248,7 +266,7 @@ def _start_store(
 
 @handles("nvvm.cp.async.bulk.tensor.global.shared.cta", "nvvm.cp.async.bulk.tensor.reduce")
 def _store_box(op: Op) -> Step:
-    mode = _mode(op)
+    mode, stack_axes = _mode(op), _stack_axes(op)
     descriptor, predicate = op.operand("tmaDescriptor"), op.operand("predicate", True)
     operands, kind = [op.operand("srcMem"), *op.variadic("coordinates")[::-1]], op.word("redKind")
     if kind and kind not in _REDUCTIONS:
@@ -258,6 +276,7 @@ def _store_box(op: Op) -> Step:
 
     def step(strand: Strand, r: Registers) -> None:
         for lane, (address, *corner) in strand.each_lane(r[predicate], *[r[x] for x in operands]):
+            _require_inside(r[descriptor].view, corner, stack_axes, write)
             box, view = _covered(strand, write, r[descriptor], mode, corner, []), r[descriptor].view
             message = f"a TMA store starts at {tuple(corner)}; only a load may start before 0"
             hopper.require(min(corner) >= 0, message, write.line)
