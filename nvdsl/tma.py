@@ -122,12 +122,14 @@ class TMA:
         multicast: Peers | None = None,
         swizzle: int | None = None,
         l2promo: int = 128,
+        pad_stack: bool = False,
     ) -> Self:
         """A map for tiles of `shape` from the last two axes of `array`, either one contiguous.
 
         A tile may take several boxes. With `multicast`, each of those blocks loads a share
         of every tile into all of them, so all must ask for the same tiles. A tile may pass the
-        edges of its matrix, but the indices of any axes before those must be in range.
+        edges of its matrix, but the indices of any axes before those must be in range. With
+        `pad_stack` they need not be: such a matrix loads as zeros, and a store to it is dropped.
         """
         extents = static_shape(shape, "a tile")
         if not isinstance(array, Array) or array.ndim < 2 or len(extents) != 2:
@@ -149,7 +151,7 @@ class TMA:
         box = (1,) * (array.ndim - 2) + (box_rows, panel_bytes(swizzle) // array.dtype.itemsize)
         tma = cls(box, array, swizzle, l2promo)
         tma.tile_shape, tma.peers, tma._transposed = extents, peers, transposed
-        tma._stack_axes = array.ndim - 2
+        tma._stack_axes = 0 if pad_stack else array.ndim - 2
         return tma
 
     def shared_tiles(self, *stack: int, name: str | None = None) -> Tile:

@@ -14,6 +14,13 @@ from nvdsl.emit.ops import constant, constant_value, defining_op, emit, value
 
 CAST = "builtin.unrealized_conversion_cast"
 EXTENT, IN_VIEW, IN_TENSOR = "nvdsl.extent", "nvdsl.in_view", "nvdsl.in_tensor"
+_INTEGER_CASTS = (
+    "arith.index_cast",
+    "arith.index_castui",
+    "arith.trunci",
+    "arith.extsi",
+    "arith.extui",
+)
 _COMPUTING = ("scf.", "arith.", "math.", "memref.subview", "memref.dim", "llvm.inttoptr", CAST)
 
 
@@ -37,7 +44,7 @@ def in_tensor(coordinate: ir.Value) -> ir.Value:
 
 def is_in_tensor(coordinate: ir.Value) -> bool:
     op = defining_op(coordinate)
-    while op is not None and op.name.startswith(("arith.index_cast", "arith.trunci", "arith.ext")):
+    while op is not None and op.name in _INTEGER_CASTS:
         op = defining_op(op.operands[0])
     return op is not None and IN_TENSOR in op.attributes
 

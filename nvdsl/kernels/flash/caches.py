@@ -31,7 +31,7 @@ def tensor_maps(problem: Problem, keys: int) -> list[nv.TMA]:
     if isinstance(problem.sequences, Paged):
         keys = math.gcd(keys, problem.sequences.page_size)
     arrays = () if keys % TMA_ROWS else (problem.k, problem.v)
-    return [nv.TMA.tiled(array, (keys, padded(array.shape[3]))) for array in arrays]
+    return [nv.TMA.tiled(array, (keys, padded(array.shape[3])), pad_stack=True) for array in arrays]
 
 
 class Step(NamedTuple):

@@ -33,7 +33,7 @@ class Source:
         self.array, self.pages, self._served = array, pages, Divisor(heads // array.shape[1])
         self.shape = (rows, padded(array.shape[3]))
         self.box_rows = rows if pages is None else math.gcd(rows, pages.page_size)
-        self.tma = nv.TMA.tiled(array, (self.box_rows, self.shape[1]))
+        self.tma = nv.TMA.tiled(array, (self.box_rows, self.shape[1]), pad_stack=pages is not None)
 
     def head_for(self, head: nv.Integer) -> nv.Integer:
         """The array's head that serves one of the queries' `heads`."""

@@ -185,7 +185,8 @@ def _require_inside(view: View, corner: list[int], axes: list[int], site: Access
         if not 0 <= corner[axis] < view.shape[axis]:
             raise MemoryAccessError(
                 f"TMA's index {corner[axis]} is out of bounds for axis {axis} of {view.name}, "
-                f"which has shape {view.shape}; only the edges of a matrix are padded or clipped",
+                f"which has shape {view.shape}; to pad or clip that axis too, "
+                "give TMA.tiled pad_stack=True",
                 site.line,
             )
 
