@@ -241,8 +241,8 @@ class TMA:
                 f"a TMA copy starts {inner.constant} bytes into a row; "
                 f"it must be a multiple of {hopper.TMA_ALIGNMENT}",
             )
-        for axis, at in enumerate(origin[: self._stack_axes]):
-            index = at if isinstance(at, Number) else cast(at, dtypes.i32)
+        for axis, x in enumerate(origin[: self._stack_axes]):
+            index = x if isinstance(x, Number) else cast(x, dtypes.i32)
             origin[axis] = Number(in_tensor(index), index.dtype)
         return origin
 

@@ -57,7 +57,8 @@ def keep_polling_loops(kernel: ir.Operation) -> None:
             with ir.InsertionPoint.at_block_begin(loop.regions[0].blocks[0]), loop.location:
                 true = constant(1, "i1")
                 opaque = value(CAST, true.type, true, true, **{EXTENT: "2 : i64"})
-                emit("cf.assert", opaque, msg=ir.StringAttr.get(""), **{SIMULATED: True})
+                check = emit("cf.assert", opaque, msg=ir.StringAttr.get(""))
+                check.attributes[SIMULATED] = ir.UnitAttr.get()
 
 
 def is_bound(op: ir.Operation) -> bool:
