@@ -17,7 +17,7 @@ from nvdsl.bench import report
 from nvdsl.bench.results import Results, load
 from nvdsl.core.errors import ArgumentError, DeviceError
 
-FAMILIES = ("gemm", "fp8", "int4", "attention", "rows", "conv", "simt", "tile")
+FAMILIES = ("gemm", "fp8", "int4", "attention", "backward", "rows", "conv", "simt", "tile")
 
 
 def _options(argv: Sequence[str] | None) -> argparse.Namespace:

@@ -60,6 +60,12 @@ def attention():
 
 
 @family
+def attention_backward():
+    q, k = small(1, 1, 384, 64), small(1, 1, 640, 64)
+    return np.concatenate(kernels.attention_backward(q, q, k, k, q, 9 * ones(1, 1, 384)), axis=2)
+
+
+@family
 def conv2d():
     return kernels.conv2d(small(2, 20, 20, 64), small(64, 3, 3, 64), padding=1)
 
