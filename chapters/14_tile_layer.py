@@ -83,7 +83,8 @@ if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):
 # TREE: pipelined loop of 6, 3 stages
 # TREE-NEXT: wait for a_tile, b_tile
 # TREE-NEXT: gemm a_tile @ b_tile (left in flight)
-# TREE-NEXT: finish the previous gemm, release a_tile, b_tile
+# TREE-NEXT: finish all gemms but 1
+# TREE-NEXT: release a_tile, b_tile
 # TREE: fetch 2 ahead
 # TREE: copy a -> a_tile (TMA)
 

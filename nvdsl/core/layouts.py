@@ -143,11 +143,12 @@ class Layout:
     def sliced(self, axis: int, size: int) -> Layout:
         """The layout of `size` elements of `axis`, a multiple of `slice_step`."""
         step = self.slice_step(axis)
+        # A digit of extent 1 may have the same stride as the one that is cut.
+        cut = max(self.values, key=lambda mode: (mode[1:] == (axis, step), mode.extent))
         return Layout(
             tuple(size if i == axis else extent for i, extent in enumerate(self.shape)),
             self.threads,
             tuple(
-                mode._replace(extent=size // step) if mode[1:] == (axis, step) else mode
-                for mode in self.values
+                mode._replace(extent=size // step) if mode is cut else mode for mode in self.values
             ),
         )

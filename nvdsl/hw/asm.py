@@ -15,7 +15,7 @@ from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
 from nvdsl.core.simulations import Simulation
 from nvdsl.emit.ops import elements, emit, from_elements, value
-from nvdsl.lang.fragment import Fragment
+from nvdsl.lang.fragment import Fragment, FragmentLike
 from nvdsl.lang.syntax.source import as_written
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.number import LITERALS, Number, Numeric, Operand, cast, dtype_of, elementwise
@@ -189,6 +189,8 @@ def _result_types(given: object, outputs: Sequence[str]) -> tuple[DType, ...]:
 def _apply(statement: _Statement, operands: Sequence[object]) -> tuple[object, ...]:
     """An elementwise function has one result, so the first emits the PTX for all."""
     emitted: list[list[Number]] = []
+    if len(statement.results) != 1:  # a tile kernel's fragment would trace each result apart
+        operands = [x.as_fragment() if isinstance(x, FragmentLike) else x for x in operands]
 
     def result(number: int, *held: object) -> object:
         if not emitted:

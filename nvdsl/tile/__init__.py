@@ -1,6 +1,16 @@
 """The tile layer: sequential code on whole tiles, for which nvdsl writes the pipeline."""
 
+from nvdsl.tile.algorithms import arange, broadcast_to, concatenate, reduce, scan, sort
+from nvdsl.tile.buffers import SharedTile
 from nvdsl.tile.launch import kernel
-from nvdsl.tile.operations import copy, fill, fragment, gemm, load, pipelined, reduce, shared
+from nvdsl.tile.operations import copy, fill, fragment, gemm, load, pipelined, shared
+from nvdsl.tile.philox import random, random_bits, random_normal
+from nvdsl.tile.tensors import Tensor
 
-__all__ = ["copy", "fill", "fragment", "gemm", "kernel", "load", "pipelined", "reduce", "shared"]
+# fmt: off
+__all__ = [
+    "arange", "broadcast_to", "concatenate", "copy", "fill", "fragment", "gemm", "kernel", "load",
+    "pipelined", "random", "random_bits", "random_normal", "reduce", "scan", "shared", "SharedTile",
+    "sort", "Tensor",
+]
+# fmt: on

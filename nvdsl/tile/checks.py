@@ -12,8 +12,8 @@ from nvdsl.emit.context import SIMULATED, nested_ops
 from nvdsl.emit.ops import DYNAMIC, constant, defining_op, emit, value
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.number import Number, cast
-from nvdsl.tile.dependence import ancestors, array_sources, is_in_kernel, origins
-from nvdsl.tile.steps import on_host, written_before
+from nvdsl.tile.analysis.dependence import ancestors, array_sources, is_in_kernel, origins
+from nvdsl.tile.program import on_host, written_before
 
 _CHECK = "nvdsl.check"
 
@@ -24,15 +24,20 @@ def require(holds: bool | Number, message: str) -> None:
         op.attributes[_CHECK] = ir.UnitAttr.get()
 
 
+def expect(holds: bool | Number, message: str) -> None:
+    """An assertion that only the simulator makes."""
+    if holds is not True:
+        op = emit("cf.assert", cast(holds, dtypes.bool_), msg=ir.StringAttr.get(message))
+        op.attributes[SIMULATED] = ir.UnitAttr.get()
+
+
 def expect_in_range(array: Array, axis: int, index: int | Number) -> None:
     """Have the simulator report a stray index, as it does elsewhere. TMA would pad it."""
     is_host_array = not is_in_kernel(defining_op(array))
     with on_host() if is_host_array else nullcontext():  # so the kernel need not be given it
         extent = array.shape[axis]
-    if (holds := (index >= 0) & (index < extent)) is not True:
-        message = f"the index is out of bounds for axis {axis} of {array.name}"
-        op = emit("cf.assert", cast(holds, dtypes.bool_), msg=ir.StringAttr.get(message))
-        op.attributes[SIMULATED] = ir.UnitAttr.get()
+    message = f"the index is out of bounds for axis {axis} of {array.name}"
+    expect((index >= 0) & (index < extent), message)
 
 
 def require_inside(views: Iterable[Array]) -> None:

@@ -1,247 +1,239 @@
-"""The operations of the tile layer. Every thread of the kernel calls each, with the same values."""
+"""The tile operations on memory. Every thread of the kernel calls each, with the same values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Literal, TypeAlias
 
 from mlir import ir
 
-from nvdsl.core import dtypes, hopper
-from nvdsl.core.errors import TraceError, user_line
-from nvdsl.core.hopper import WARP_SIZE, WGMMA_M
-from nvdsl.core.layouts import Layout, Mode
-from nvdsl.emit.ops import pick, vector_of
-from nvdsl.hw.threads import warp_id
-from nvdsl.hw.tiles import widest_swizzle
-from nvdsl.lang.flow.loops import Body, Range, Stopped
-from nvdsl.lang.fragment import COMMUTATIVE, Fragment
-from nvdsl.lang.values import memory
+from nvdsl.core import dtypes, hopper, ptx
+from nvdsl.core.dtypes import DType, DTypeLike
+from nvdsl.core.errors import TraceError
+from nvdsl.hw.accumulator import accumulates_in
+from nvdsl.lang.flow.loops import Range
+from nvdsl.lang.fragment import FragmentLike
 from nvdsl.lang.values.affine import Affine
-from nvdsl.lang.values.array import Array
-from nvdsl.lang.values.number import Number, cast, static_int
-from nvdsl.tile.buffers import Buffer, SharedTile
+from nvdsl.lang.values.array import ArrayArgument
+from nvdsl.lang.values.memref import static_shape
+from nvdsl.lang.values.number import (
+    Integer,
+    Number,
+    Numeric,
+    Shape,
+    cast,
+    require_fit,
+    static_int,
+    typed,
+)
+from nvdsl.tile.algorithms import padded, trimmed
+from nvdsl.tile.buffers import SharedTile, Storage
+from nvdsl.tile.dialect import TensorType, create, put
+from nvdsl.tile.gathers import Gather
+from nvdsl.tile.layouts import Product
+from nvdsl.tile.program import STAGES, Program, current_program, type_of
 from nvdsl.tile.regions import Region
-from nvdsl.tile.steps import STAGES, Recording, current_recording
+from nvdsl.tile.tensors import (
+    Place,
+    Tensor,
+    as_tensor,
+    fragment_shape,
+    known_shape,
+    loaded,
+    operand_for,
+    place_of,
+    splat,
+    stored,
+)
 
-_WARPS = hopper.WARPGROUP_SIZE // WARP_SIZE
-_LANE_MODES = 2  # the digits of an accumulator's layout that lie within a warp
-
-
-def block_layout(shape: tuple[int, ...], warpgroups: int) -> Layout:
-    """wgmma's accumulator layout, with the rows shared out to the warpgroups in equal runs."""
-    rows, columns = shape
-    least = WGMMA_M * warpgroups
-    hopper.require(
-        (rows == 1 or rows % least == 0) and (columns == 1 or columns % 8 == 0),
-        f"a fragment has the shape {shape}; with {warpgroups * hopper.WARPGROUP_SIZE} threads its "
-        f"rows must be 1 or a multiple of {least}, and its columns 1 or a multiple of 8",
-    )
-    share = max(rows, least) // warpgroups
-    layout = Layout.accumulator(share, max(columns, 8))
-    if warpgroups > 1:
-        threads = (*layout.threads, Mode(warpgroups, 0, share))
-        layout = Layout((share * warpgroups, layout.shape[1]), threads, layout.values)
-    for axis, extent in enumerate(shape):
-        layout = layout.reduced(axis) if extent == 1 else layout
-    return layout
+Memory: TypeAlias = ArrayArgument | SharedTile | Gather
+_REDUCIBLE = (
+    *(dtypes.f16, dtypes.bf16, dtypes.f32, dtypes.f64),
+    *(dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64),
+)
 
 
-def _matrix_shape(shape: Any, what: str) -> tuple[int, ...]:
-    extents = memory.static_shape(shape, what)
-    if len(extents) != 2:
-        raise TraceError(f"{what} has the shape {extents}; it must have two extents")
-    return extents
-
-
-def _in_memory(item: Any, what: str) -> Any:
-    if isinstance(item, Array):
-        return Region(item)
-    if not isinstance(item, SharedTile):
-        raise TraceError(f"{what} is {item!r}; it must be a slice of an array, or a tile.shared")
-    return item
-
-
-def _in_registers(item: Any, recording: Recording, what: str, *, any_order: bool) -> Fragment:
-    found = item.as_fragment() if hasattr(item, "as_fragment") else None
-    if found is None or len(found.shape) != 2 or found.layout.thread_count != recording.threads:
-        raise TraceError(
-            f"{what} is {item!r}; it must be a matrix held by all {recording.threads} threads, "
-            "as from tile.fragment, tile.load or tile.gemm"
-        )
-    if not any_order and found.layout != block_layout(found.shape, recording.warpgroups):
-        raise TraceError(f"{what} is {item!r}, transposed; copy it to a shared tile instead")
+def _element_type(dtype: DTypeLike, what: str) -> DType:
+    found = dtypes.as_dtype(dtype)
+    if found is dtypes.index:
+        raise TraceError(f"{what} holds numbers of a fixed width, not {found}")
     return found
 
 
-def _shaped(item: Any, shape: tuple[Any, ...] | None = None) -> Any:
-    """`item` with the shape of the other end of its operation, or else its own."""
-    if shape is None and isinstance(item, Region) and item.is_ambiguous:
-        raise TraceError(
-            f"the slice of {item} has a negative start and a stop of 0 or more, so it may be a "
-            "halo or count from the end; give tile.load a shape, or write x[-64:] for the end"
-        )
-    shape = item.shape if shape is None else shape
-    if None in shape:
-        raise TraceError(
-            f"the slice of {item} has a size known only at run time; "
-            "write it as x[m : m + 64, n : n + 64]"
-        )
-    if isinstance(item, Region):
-        return item.fitted(shape)
-    if item.shape != shape:
-        raise TraceError(f"{item!r} does not have the shape {shape}")
-    return item
-
-
-def _result(layout: Layout, dtype: dtypes.DType, add: Callable[[Any], Any]) -> Fragment:
-    return Fragment(layout, Number(add(vector_of(len(layout.positions), dtype.mlir)), dtype))
-
-
-def shared(shape: Any, dtype: Any, *, name: str | None = None) -> SharedTile:
+def shared(shape: Shape, dtype: DTypeLike, *, name: str | None = None) -> SharedTile:
     """An uninitialised matrix in shared memory. nvdsl chooses its order, swizzle and stages.
 
-    Reports call it `name`, or the variable that it is assigned to.
+    One extent gives a row. Reports call it `name`, or the variable that it is assigned to.
     """
-    current_recording("tile.shared")
-    extents, dtype = _matrix_shape(shape, "a shared tile"), dtypes.as_dtype(dtype)
-    if dtype.kind in ("bool", "index"):
-        raise TraceError(f"a shared tile holds numbers, not {dtype}")
-    widest_swizzle(extents[1] * dtype.itemsize)
-    buffer = Buffer(extents, dtype, user_line(), name, grain=list(extents))
-    return SharedTile(buffer, (0, 0), extents)
+    current_program("tile.shared")
+    extents, dtype = static_shape(shape, "a shared tile"), _element_type(dtype, "a shared tile")
+    if len(extents) not in (1, 2) or dtype is dtypes.bool_:
+        raise TraceError(f"a shared tile is a matrix of numbers, not {dtype}{list(extents)}")
+    return Storage.create((1, *extents)[-2:], dtype, name).whole
 
 
-def fragment(shape: Any, dtype: Any = dtypes.f32, *, fill: Any = 0) -> Fragment:
-    """A matrix of `fill` in the registers of the kernel's threads."""
-    warpgroups = current_recording("tile.fragment").warpgroups
-    return Fragment.full(block_layout(_matrix_shape(shape, "a fragment"), warpgroups), fill, dtype)
+def fragment(shape: Shape, dtype: DTypeLike = dtypes.f32, *, fill: Numeric = 0) -> Tensor:
+    """An array of `fill`, of up to three axes, in the registers of the kernel's threads."""
+    current_program("tile.fragment")
+    dtype = _element_type(dtype, "a fragment")
+    require_fit(fill, dtype, str(dtype))
+    return splat(_one_number(typed(fill, dtype), "a fragment's fill"), fragment_shape(shape))
 
 
-def load(source: Any, shape: Any = None, *, fill: Any = 0) -> Fragment:
-    """A slice of an array, or a shared tile, as a fragment. Past the array's edges it has `fill`.
+def _one_number(number: Number, what: str) -> Number:
+    if not isinstance(number, Number) or number.length:
+        raise TraceError(f"{what} must be one number, not {number!r}")
+    return number
+
+
+def load(source: Memory, shape: Shape | None = None, *, fill: Numeric = 0) -> Tensor:
+    """A slice, a gather or a shared tile as a fragment. Past the array's edges it has `fill`.
 
     A slice of one axis gives a row. `shape` is for a slice whose size is not known.
     """
-    recording = current_recording("tile.load")
-    wanted = None if shape is None else _matrix_shape(shape, "a fragment")
-    source = _shaped(_in_memory(source, "the source"), wanted)
-    layout = block_layout(source.shape, recording.warpgroups)
-    extra = layout, cast(fill, source.dtype)
-    return _result(
-        layout, source.dtype, lambda t: recording.add("load", None, source, extra=extra, result=t)
-    )
+    current_program("tile.load")
+    place = place_of(source, "the source")
+    number = _one_number(cast(fill, place.dtype), "the fill")
+    return loaded(place, None if shape is None else fragment_shape(shape), number)
 
 
-def copy(source: Any, destination: Any) -> None:
+def _destination(item: object, remedy: str) -> Place:
+    if isinstance(item, FragmentLike):
+        raise TraceError(f"a fragment cannot be overwritten; write x = {remedy}")
+    return place_of(item, "the destination")
+
+
+def copy(
+    source: Memory | FragmentLike,
+    destination: Memory,
+    *,
+    reduce: Literal["add", "max", "min"] | None = None,
+) -> None:
     """Copy a slice, a shared tile or a fragment to a slice or a shared tile, converting its type.
 
-    Past an array's edges it reads zeros and writes nothing.
+    Past an array's edges it reads zeros and writes nothing. With `reduce`, it combines each
+    element atomically with what the array holds.
     """
-    recording = current_recording("tile.copy")
-    if hasattr(destination, "as_fragment"):
-        raise TraceError("a fragment cannot be overwritten; write x = tile.load(source)")
-    target = _in_memory(destination, "the destination")
-    if hasattr(source, "as_fragment"):
-        source = _in_registers(source, recording, "the source", any_order=True)
+    current_program("tile.copy")
+    target = _destination(destination, "tile.load(source)")
+    if reduce not in (None, "add", "max", "min"):
+        raise TraceError(f'reduce is {reduce!r}; it must be "add", "max" or "min"')
+    if reduce and (isinstance(target, SharedTile) or target.dtype not in _REDUCIBLE):
+        raise TraceError(
+            f"reduce= needs an array of {', '.join(map(str, _REDUCIBLE))}, not {destination!r}"
+        )
+    if isinstance(source, FragmentLike):
+        stored(as_tensor(source, "the source"), target, reduce=reduce)
+        return
+    origin = place_of(source, "the source")
+    if isinstance(origin, Region) and isinstance(target, Region):
+        shape = known_shape(origin, origin.common_shape(target))
     else:
-        source = _in_memory(source, "the source")
-    if isinstance(source, Region):
-        to_tile = isinstance(target, SharedTile)
-        source = _shaped(source, target.shape if to_tile else source.common_shape(target))
-    recording.add("copy", _shaped(target, source.shape), source)
+        is_open = isinstance(origin, Region) or isinstance(target, SharedTile)
+        shape = known_shape(target if is_open and not isinstance(origin, SharedTile) else origin)
+    is_gather = isinstance(origin, Gather) and not isinstance(target, SharedTile)
+    if is_gather or isinstance(target, Gather) or len(shape) != 2:
+        stored(loaded(origin, shape, 0), target, reduce=reduce)
+    else:
+        create("copy", operand_for(origin, shape), operand_for(target, shape), reduce=reduce)
 
 
-def fill(destination: Any, number: Any) -> None:
+def fill(destination: Memory, number: Numeric) -> None:
     """Set every element of a shared tile, or of a slice of an array, to `number`."""
-    recording = current_recording("tile.fill")
-    if hasattr(destination, "as_fragment"):
-        raise TraceError("a fragment cannot be overwritten; write x = tile.fragment(shape, fill=)")
-    target = _shaped(_in_memory(destination, "the destination"))
-    number = cast(number, target.dtype)
-    if not isinstance(number, Number) or number.length:
-        raise TraceError(f"tile.fill takes one number, not {number!r}; use tile.copy")
-    recording.add("fill", target, extra=number)
+    current_program("tile.fill")
+    target = _destination(destination, "tile.fragment(shape, fill=)")
+    shape, element = known_shape(target), _one_number(cast(number, target.dtype), "the fill")
+    if isinstance(target, Gather) or len(shape) != 2:
+        stored(splat(element, shape), target)
+    else:
+        create("fill", operand_for(target, shape), element)
 
 
-def gemm(a: Any, b: Any, accumulator: Any = None) -> Fragment:
+def _matrix(item: SharedTile | FragmentLike, name: str) -> SharedTile | Tensor:
+    if not isinstance(item, (SharedTile, FragmentLike)):
+        raise TraceError(
+            f"tile.gemm's {name} is {item!r}; it must be a shared tile or a fragment, "
+            "as from tile.load"
+        )
+    return item if isinstance(item, SharedTile) else as_tensor(item, f"tile.gemm's {name}")
+
+
+def _grown(x: SharedTile | Tensor, shape: tuple[int, int]) -> SharedTile | Tensor:
+    if x.shape == shape:
+        return x
+    x = loaded(x, None, 0) if isinstance(x, SharedTile) else x
+    return padded(padded(x, 0, shape[0]), 1, shape[1])
+
+
+def column_step(dtype: DType) -> int:
+    """What wgmma's N is a multiple of, for operands of this type."""
+    return 16 if dtype.is_integer else 8
+
+
+def product_of(program: Program, gemm: ir.Operation) -> Product:
+    step = column_step(type_of(gemm.operands[1]).dtype)
+    return Product.of(type_of(gemm.result).shape, program.threads, step)
+
+
+def gemm(
+    a: SharedTile | FragmentLike,
+    b: SharedTile | FragmentLike,
+    accumulator: FragmentLike | None = None,
+) -> Tensor:
     """Return `accumulator + a @ b` in f32, or in i32 for 8-bit integers, from the tensor cores.
 
-    `b` is a shared tile, and `a` a shared tile or a 16-bit fragment.
+    It starts the multiply, and nvdsl waits where the result is first used.
     """
-    recording = current_recording("tile.gemm")
-    if not isinstance(b, SharedTile):
-        raise TraceError(f"tile.gemm's b is {b!r}; it must be a tile.shared")
-    if not isinstance(a, SharedTile):
-        a = _in_registers(a, recording, "tile.gemm's a, if not a tile.shared,", any_order=False)
-    shape, dtype = (a.shape[0], b.shape[1]), dtypes.i32 if b.dtype.is_integer else dtypes.f32
-    layout = block_layout(shape, recording.warpgroups)
-    if a.shape[1] != b.shape[0] or 1 in shape:
+    current_program("tile.gemm")
+    left, right = _matrix(a, "a"), _matrix(b, "b")
+    if len(left.shape) != 2 or len(right.shape) != 2 or left.shape[1] != right.shape[0]:
         raise TraceError(f"{a!r} @ {b!r} is no product of two matrices")
-    if accumulator is not None:
-        accumulator = _in_registers(accumulator, recording, "the accumulator", any_order=False)
-        if (accumulator.shape, accumulator.dtype) != (shape, dtype):
-            raise TraceError(f"{a!r} @ {b!r} is {dtype}{list(shape)}, unlike {accumulator!r}")
-    return _result(
-        layout, dtype, lambda t: recording.add("gemm", None, a, b, extra=accumulator, result=t)
+    dtype, kinds = (
+        accumulates_in(left.dtype),
+        {(x.dtype.is_float, x.dtype.bits) for x in (left, right)},
     )
-
-
-def reduce(x: Any, combine: Callable[[Any, Any], Any], axis: int) -> Fragment:
-    """Fold `axis` of a fragment to an extent of 1, in order, with an associative function.
-
-    Unlike a fragment's own `sum` and `max`, it can go down columns, through shared memory.
-    """
-    recording = current_recording("tile.reduce")
-    x = _in_registers(x, recording, "what tile.reduce folds", any_order=False)
-    if axis not in (0, -2) or x.shape[0] == 1:
-        return x.reduce(combine, axis)
-    lanes, warps = x.layout.threads[:_LANE_MODES], x.layout.threads[_LANE_MODES:]
-    # A warp has 16 rows of each 64. Where order matters, each such band is folded by itself.
-    *within, across = x.layout.values
-    bands = 1 if combine in COMMUTATIVE else across.extent
-    band = replace(x.layout, threads=lanes, values=tuple(within) if bands > 1 else x.layout.values)
-    length = len(band.positions)
-    parts = [
-        Number(pick(x.values, range(i * length, (i + 1) * length)), x.dtype) for i in range(bands)
-    ]
-    partials = [Fragment(band, part).reduce(combine, 0) for part in parts]
-    count = recording.threads // WARP_SIZE * bands
-    sums = memory.shared((count, 1, x.shape[1]), partials[0].dtype, name="tile.reduce")
-    recording.add("sync", None)
-    group, warp = divmod(warp_id(), _WARPS)
-    for i, partial in enumerate(partials):
-        partial.store(sums[(group * bands + i) * _WARPS + warp])
-    recording.add("sync", None)
-    layout = replace(partial.layout, threads=(*partial.layout.threads, *_copies(warps)))
-    folded = Fragment.load(layout, sums[0])
-    for i in range(1, count):
-        folded = Fragment(layout, combine(folded.values, Fragment.load(layout, sums[i]).values))
-    return folded
-
-
-def _copies(modes: tuple[Mode, ...]) -> Iterator[Mode]:
-    return (Mode(mode.extent, None) for mode in modes)
+    hopper.require(
+        left.dtype in ptx.WGMMA_TYPES
+        and (left.dtype is right.dtype or kinds in ({(True, 8)}, {(False, 8)})),
+        f"wgmma cannot add {left.dtype} @ {right.dtype} to {dtype}; it takes f16, bf16, "
+        "f32 (as tf32) or FP8 into f32, and i8 or u8 into i32",
+    )
+    (rows, depth), columns = left.shape, right.shape[1]
+    addend = None if accumulator is None else as_tensor(accumulator, "the accumulator")
+    if addend is not None and (addend.shape, addend.dtype) != ((rows, columns), dtype):
+        raise TraceError(f"{a!r} @ {b!r} is {dtype}{[rows, columns]}, unlike {accumulator!r}")
+    deep = depth + -depth % (hopper.WGMMA_K_BYTES // left.dtype.itemsize)
+    wide = columns + -columns % (8 if columns <= 24 else column_step(dtype))
+    operands = [_grown(left, (rows, deep)), _grown(right, (deep, wide))]
+    op = create(
+        "gemm",
+        *(x.operand() if isinstance(x, SharedTile) else x.raw for x in operands),
+        None if addend is None else padded(addend, 1, wide).raw,
+        results=[TensorType((rows, wide), dtype).mlir],
+    )
+    return trimmed(Tensor(op.result), (rows, columns))
 
 
 class pipelined:
     """`range` as a device loop whose copies into shared tiles run ahead of the rest of its body.
 
-    Each tile that it fills gets `num_stages` buffers.
+    Each tile that it fills gets `num_stages` buffers. With `overlap`, an iteration's last multiply
+    starts after the next one's first, and so runs during that one's other work.
     """
 
-    def __init__(self, *bounds: Any, num_stages: int = 2) -> None:
-        current_recording("tile.pipelined")
-        self._range = Range(*bounds)
-        self._stages = static_int(num_stages, "num_stages")
-        if self._stages < 1:
-            raise TraceError(f"num_stages is {self._stages}; it must be at least 1")
+    def __init__(self, *bounds: Integer, num_stages: int = 2, overlap: bool = False) -> None:
+        current_program("tile.pipelined")
+        self._range, self._overlap = Range(*bounds), bool(overlap)
+        self._stages, least = static_int(num_stages, "num_stages"), 2 if overlap else 1
+        if self._stages < least:
+            raise TraceError(f"num_stages is {self._stages}; this loop needs at least {least}")
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Number]:
         return iter(self._range)
 
-    def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
+    def trace_loop(
+        self, body: Callable[[Number], object], stopped: Callable[[], object] | None = None
+    ) -> None:
         if stopped is not None:
             raise TraceError(
                 "this loop cannot be pipelined: `break` or `return` would leave behind copies "
@@ -249,9 +241,16 @@ class pipelined:
             )
         steps = self._range
 
-        def turn(counter: Number) -> None:
+        def iteration(counter: Number) -> None:
             loop = ir.InsertionPoint.current.block.owner
-            loop.attributes[STAGES] = ir.Attribute.parse(f"{self._stages} : i64")
-            body(steps.start + Number(counter, counter.dtype, Affine.unknown()) * steps.step)
+            form = Affine.unknown()
+            ((unknown, _),) = form.terms
+            put(loop, **{STAGES: self._stages}, overlap=self._overlap, counter=unknown)
+            body(steps.start + Number(counter, counter.dtype, form) * steps.step)
 
-        Range(cast(steps.count(), steps.dtype)).trace_loop(turn)
+        Range(cast(steps.count(), steps.dtype)).trace_loop(iteration)
+
+
+def draw_job(counter: ArrayArgument) -> Number:
+    """For a dynamic scheduler: how far the block's next job lies from its last."""
+    return Number(create("ticket", counter, results=["i32"]).result, dtypes.i32)

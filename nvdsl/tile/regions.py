@@ -5,26 +5,34 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
+
+from mlir import ir
 
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.core.program import Alignment
 from nvdsl.emit.ops import defining_op
+from nvdsl.lang.flow.state import flatten, unflatten
+from nvdsl.lang.trace import current
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.indexing import Window
 from nvdsl.lang.values.memref import Cut
-from nvdsl.lang.values.number import form_of, known_value
+from nvdsl.lang.values.number import Integer, Number, cast, form_of, known_value
 from nvdsl.tile import checks, slices
-from nvdsl.tile.dependence import is_in_kernel
+from nvdsl.tile.analysis.dependence import is_in_kernel
+from nvdsl.tile.dialect import TensorType, create, get
+from nvdsl.tile.layouts import VECTOR_BYTES, Extents
+from nvdsl.tile.program import current_program, type_of
 
 Item = TypeVar("Item")
 _TMA_RANK = 5
-Limits = tuple[tuple[Any, Any], ...]
+Limits: TypeAlias = tuple[tuple[Integer, Integer], ...]
+Sizes: TypeAlias = tuple[int | None, ...]
 
 
-def _is_whole(chosen: Window, extent: Any) -> bool:
+def _is_whole(chosen: Window, extent: Integer) -> bool:
     return (known_value(chosen.start), chosen.step) == (0, 1) and (
         form_of(chosen.size) == form_of(extent)
     )
@@ -39,7 +47,7 @@ def _windows(cut: Cut, unclipped: Collection[int]) -> list[tuple[Window, bool]]:
     return [(w, w.kept and not _is_whole(w, extent)) for w, extent in pairs]
 
 
-def _at_least(a: Any, b: Any) -> bool:
+def _at_least(a: Integer, b: Integer) -> bool:
     difference = form_of(a) - form_of(b)
     return not difference.terms and difference.constant >= 0
 
@@ -60,26 +68,27 @@ def _start_alignment(array: Array) -> int:
 
 
 class Region:
-    """A matrix inside `base`: `axes` are base's along its rows and columns, None for one of 1.
+    """A tile inside `base`: `axes` are base's along each of its own, None where it has none.
 
     `starts` has an entry for each axis of base, and so has `limits`: the bounds of the slices that
     were taken along it, outside which nothing is touched. Constant bounds count as they were
-    written, or as NumPy has `clipped` them.
+    written, or as NumPy has `clipped` them. A gather adds the tensors `indices` to the starts of
+    the axes in `gathered`.
     """
 
-    run_time_fields = ("base", "starts", "limits")
+    run_time_fields = ("base", "starts", "limits", "indices")
 
-    def __init__(self, view: Array, *, clipped: bool = False) -> None:
-        if view.ndim not in (1, 2):
-            raise TraceError(f"a tile is cut from one or two axes, unlike {view!r}; index the rest")
+    def __init__(self, view: Array, *, clipped: bool = False, rises: bool = True) -> None:
         self.base, self.name = view, view.name
         self.is_vector = view.ndim == 1
-        self.axes: tuple[int | None, ...] = (None, 0) if self.is_vector else (0, 1)
+        self.axes: Sizes = (None, 0) if self.is_vector else tuple(range(view.ndim))
         sizes = view.static_shape if clipped else map(known_value, slices.written_shape(view))
-        self.shape: tuple[Any, ...] = (1, *sizes)[-2:]
-        self.starts: tuple[Any, ...] = (0,) * view.ndim
+        self.sizes: Sizes = (1, *sizes) if self.is_vector else tuple(sizes)
+        self.indices: tuple[ir.Value, ...] = ()
+        self.gathered: tuple[tuple[int, TensorType], ...] = ()
+        self.starts: tuple[Integer, ...] = (0,) * view.ndim
         self.limits: tuple[Limits, ...] = ((),) * view.ndim
-        while self.base.cut is not None and self._rise(self.base.cut, clipped):
+        while rises and self.base.cut is not None and self._rise(self.base.cut, clipped):
             pass
         self._refuse_lost_halo()
         self._view: Array | None = view  # until it is fitted
@@ -132,7 +141,7 @@ class Region:
                     "take the step first, as in x[:, ::2][m : m + 64]"
                 )
 
-    def _with(self, **changes: Any) -> Region:
+    def _with(self, **changes: object) -> Region:
         twin = copy.copy(self)
         vars(twin).update(changes)
         return twin
@@ -145,28 +154,41 @@ class Region:
         return self.base.dtype
 
     @property
-    def T(self) -> Region:
-        return self._with(axes=self.axes[::-1], shape=self.shape[::-1])
+    def shape(self) -> Extents:
+        """Once it is fitted to a tile."""
+        return tuple(size or 0 for size in self.sizes)
 
-    def fitted(self, shape: Sequence[int]) -> Region:
-        """The region as a tile of `shape`, without the limits that such a tile cannot pass."""
+    @property
+    def T(self) -> Region:
+        return self._with(axes=self.axes[::-1], sizes=self.sizes[::-1])
+
+    def fitted(self, shape: Sequence[int | None]) -> Region:
+        """The region as a tile of `shape`, without the limits that such a tile cannot pass.
+
+        An axis whose extent is None is left as it is.
+        """
+        if len(shape) != len(self.axes):
+            raise TraceError(
+                f"the slice of {self.name} has {len(self.axes) - self.is_vector} axes, "
+                f"but the tile has the shape {tuple(shape)}"
+            )
         region = self.T if self.is_vector and shape[0] != 1 and shape[1] == 1 else self
-        for side, wanted in enumerate(shape):
+        sides = [(side, wanted) for side, wanted in enumerate(shape) if wanted is not None]
+        for side, wanted in sides:
             region = region._clipped_to(side, wanted) or region
         for index_axis, index in enumerate(self.starts):
             if index_axis not in self.axes:
                 checks.expect_in_range(self.base, index_axis, index)
         limits = list(region.limits)
-        for side, (axis, size, wanted) in enumerate(
-            zip(region.axes, region.shape, shape, strict=True)
-        ):
-            if size not in (None, wanted) and not (size < wanted and region._ends(axis, size)):
-                raise TraceError(
-                    f"the slice of {self.name} has the shape {self.shape}, but the tile has "
-                    f"{tuple(shape)}; a slice may be smaller only where its array ends"
-                )
+        for side, wanted in sides:
+            axis, size = region.axes[side], region.sizes[side]
             if size is None:
                 self._require_at_most(0 if self.is_vector else side, wanted)
+            elif size != wanted and not (size < wanted and region._ends(axis, size)):
+                raise TraceError(
+                    f"the slice of {self.name} has the shape {self.sizes}, but the tile has "
+                    f"{tuple(shape)}; a slice may be smaller only where its array ends"
+                )
             if axis is not None:
                 start, extent = region.starts[axis], region.base.static_shape[axis]
                 limits[axis] = tuple(
@@ -175,40 +197,49 @@ class Region:
                     if not (_at_least(start, low) or known_value(low) == 0)
                     or not (_at_least(high, start + wanted) or extent and _at_least(high, extent))
                 )
-        return region._with(shape=tuple(shape), limits=tuple(limits), _view=None)
+        return region._with(sizes=tuple(shape), limits=tuple(limits), _view=None)
+
+    def gathering(self, indices: dict[int, ir.Value], axes: Sizes, shape: Extents) -> Region:
+        """A tile of `shape` whose place along some of base's axes is in tensors."""
+        gathered = tuple((axis, type_of(tensor)) for axis, tensor in indices.items())
+        return self._with(
+            indices=tuple(indices.values()), gathered=gathered, axes=axes, sizes=shape
+        )
 
     def _clipped_to(self, side: int, wanted: int) -> Region | None:
         """The region as NumPy clips it along one side, if only that makes it fit in `wanted`."""
-        axis, size = self.axes[side], self.shape[side]
+        axis, size = self.axes[side], self.sizes[side]
         if axis is None or size is None or size <= wanted or self._view is None:
             return None
         clipped = Region(self._view, clipped=True)
         if clipped.base is not self.base:
             return None
-        size = clipped.shape[clipped.axes.index(axis)]
+        size = clipped.sizes[clipped.axes.index(axis)]
         is_shifted = form_of(clipped.starts[axis]) != form_of(self.starts[axis])
         if not size or size > wanted or is_shifted and size != wanted:
             return None
         return self._with(
-            shape=_replaced(self.shape, side, size),
+            sizes=_replaced(self.sizes, side, size),
             starts=_replaced(self.starts, axis, clipped.starts[axis]),
             limits=_replaced(self.limits, axis, clipped.limits[axis]),
         )
 
-    def common_shape(self, other: Region) -> tuple[int | None, ...]:
+    def common_shape(self, other: Region) -> Sizes:
         """That of a copy between the two: the larger, unless it is so only past its array's end."""
         ends = [self, other]
-        if self.is_vector != other.is_vector and ends[self.is_vector].shape[1] == 1:
+        if len(self.axes) != len(other.axes):
+            return self.sizes
+        if self.is_vector != other.is_vector and ends[self.is_vector].sizes[1] == 1:
             ends = [end.T if end.is_vector else end for end in ends]
 
         def extent(side: int) -> int | None:
-            known = [end for end in ends if end.shape[side] is not None]
+            known = [end for end in ends if end.sizes[side] is not None]
             if not known:
                 return None
             small, large = (pick(known, key=lambda end: end.shape[side]) for pick in (min, max))
-            return (small if large._clipped_to(side, small.shape[side]) else large).shape[side]
+            return (small if large._clipped_to(side, small.shape[side]) else large).sizes[side]
 
-        return extent(0), extent(1)
+        return tuple(map(extent, range(len(self.axes))))
 
     def _require_at_most(self, axis: int, wanted: int) -> None:
         """An axis of the view that runs to the array's end must not be cut short."""
@@ -227,23 +258,88 @@ class Region:
         end = self.starts[axis] + size
         return not size or any(edge is not None and _at_least(end, edge) for edge in edges)
 
-    def _stride(self, axis: int | None) -> int | None:
-        return None if axis is None else self.base.static_strides[axis]
+    def operand(self) -> ir.Value:
+        """The `tile.slice` by which an op takes it."""
+        facts, leaves = current_program().facts, self._leaves()
+        numbers = [leaf for leaf in leaves if isinstance(leaf, Number)]
+        is_wide = any(x.dtype in (dtypes.u32, dtypes.i64, dtypes.u64) for x in numbers)
+        dtype = dtypes.i64 if is_wide else current().integer
+        region = self._rebuilt([cast(x, dtype) if isinstance(x, Number) else x for x in leaves])
+        facts.append(region)
+        return create(
+            "slice",
+            self.base,
+            [leaf for leaf in region._leaves() if isinstance(leaf, Number)],
+            *self.indices,
+            results=[f"!tile.region<{TensorType(self.shape, self.dtype).mlir}>"],
+            facts=len(facts) - 1,
+        ).result
+
+    @staticmethod
+    def of(item: ir.Value) -> Region | None:
+        """What an op's operand stands for, if it is a slice."""
+        op = defining_op(item)
+        if op is None or op.name != "tile.slice":
+            return None
+        region, operands = current_program().facts[get(op, "facts")], iter(op.operands)
+
+        def renewed(leaf: object) -> object:
+            """The op may be a clone, with operands of its own."""
+            if isinstance(leaf, Number):
+                return Number(next(operands), leaf.dtype, leaf.form)
+            if isinstance(leaf, Array):
+                array = next(operands)
+                vars(array).update(vars(leaf))
+                return array
+            return next(operands) if isinstance(leaf, ir.Value) else leaf
+
+        return region._rebuilt([*map(renewed, region._leaves())])
+
+    def _leaves(self) -> list[object]:
+        leaves: list[object] = []
+        flatten(self, leaves)
+        return leaves
+
+    def _rebuilt(self, leaves: list[object]) -> Region:
+        return unflatten(flatten(self, []), iter(leaves))
+
+    @property
+    def is_global(self) -> bool:
+        return not (self.base.is_shared or self.base.is_local)
+
+    @property
+    def contiguous(self) -> int | None:
+        """The tile's axis along which elements are neighbours in memory."""
+        strides = self.base.static_strides
+        sides = [i for i, axis in enumerate(self.axes) if axis is not None and strides[axis] == 1]
+        return next(reversed([i for i in sides if self.sizes[i] != 1] or sides), None)
 
     @property
     def column_major(self) -> bool:
-        return self._stride(self.axes[0]) == 1 != self._stride(self.axes[1])
+        return self.contiguous == 0
 
-    def matrix(self) -> tuple[Array, list[Any]]:
+    @property
+    def is_cut(self) -> bool:
+        """Whether a slice's bound, and not only the array's edge, may lie inside the tile."""
+        return any(self.limits[axis] for axis in self.axes if axis is not None)
+
+    def bounds(self, axis: int) -> tuple[Integer, Integer]:
+        """Where along one of base's axes it may touch memory."""
+        low: Integer = 0
+        high: Integer = self.base.shape[axis]
+        for first, stop in self.limits[axis]:
+            low, high = maximum(low, first), maximum(minimum(high, stop), 0)
+        return low, high
+
+    def matrix(self) -> tuple[Array, list[Integer]]:
         """A view whose edges are the region's, and where the region starts in it."""
-        keys, corner = list(self.starts), []
+        keys: list[Integer | slice] = list(self.starts)
+        corner: list[Integer] = []
         for axis in self.axes:
             if axis is None:
                 corner.append(0)
                 continue
-            low, high = 0, self.base.shape[axis]
-            for first, stop in self.limits[axis]:
-                low, high = maximum(low, first), maximum(minimum(high, stop), 0)
+            low, high = self.bounds(axis)
             keys[axis] = slice(minimum(low, high), high) if self.limits[axis] else slice(None)
             corner.append(self.starts[axis] - low)
         present = [axis for axis in self.axes if axis is not None]
@@ -252,41 +348,81 @@ class Region:
             view = view[tuple(None if axis is None else slice(None) for axis in self.axes)]
         return view.T if present != sorted(present) else view, corner
 
-    def _alignment(self) -> Alignment | None:
-        """That of a host array whose contiguous axis is one of the region's."""
+    def _inner(self) -> int | None:
+        """The contiguous axis, as base numbers it."""
+        return None if self.contiguous is None else self.axes[self.contiguous]
+
+    def _alignment(self, inner: int) -> Alignment:
         base, size = self.base, self.dtype.itemsize
         units = [axis for axis, stride in enumerate(base.static_strides) if stride == 1]
-        if units[-1:] != [self.axes[not self.column_major]] or is_in_kernel(defining_op(base)):
-            return None
-        if base.measure is not None:
+        if base.measure is not None and units[-1] == inner:
             return base.measure()
-        shape: Any = base.static_shape
-        steps: Any = [
-            s for i, s in enumerate(base.static_strides) if i != units[-1] and shape[i] != 1
-        ]
-        if not all(n and n < 2**31 for n in shape) or None in steps or min(steps, default=0) < 0:
-            return None
-        most = hopper.TMA_ALIGNMENT
-        strides = math.gcd(most, *(step * size for step in steps))
-        return Alignment(_start_alignment(base), strides, math.gcd(most, shape[units[-1]] * size))
+        outer = [i for i, extent in enumerate(base.static_shape) if i != inner and extent != 1]
+        strides = math.gcd(VECTOR_BYTES, *(base.stride_multiples[i] * size for i in outer))
+        rows = math.gcd(VECTOR_BYTES, (base.static_shape[inner] or 1) * size)
+        return Alignment(_start_alignment(base), strides, rows)
 
-    def suits_tma(self, *, storing: bool) -> bool:
-        if None in self.axes or any(self.limits[axis] for axis in self.axes if axis is not None):
-            return False
-        if self.base.ndim > _TMA_RANK or self.dtype is dtypes.bool_:
-            return False
-        if (found := self._alignment()) is None or not found.strides:
-            return False
-        corner = self.tma_corner()
-        if storing and any(form_of(start).constant < 0 for start in corner):
-            return False  # it looks like a halo, and a TMA store cannot start before its array
-        inner = form_of(corner[-2 if self.column_major else -1]).multiple * self.dtype.itemsize
-        sizes = found.start, found.strides, inner, found.rows * storing
-        return math.gcd(*sizes) % hopper.TMA_ALIGNMENT == 0
+    def vector_widths(self) -> tuple[int, int]:
+        """How many neighbours are aligned as one access; and how many never straddle an edge."""
+        inner, size = self._inner(), self.dtype.itemsize
+        if inner is None or self.dtype is dtypes.bool_:
+            return 1, 1
+        found = self._alignment(inner)
+        start = form_of(self.starts[inner]).multiple * size
+        aligned = math.gcd(VECTOR_BYTES, found.start, found.strides or size, start)
+        edges = [form_of(bound).multiple * size for pair in self.limits[inner] for bound in pair]
+        return max(aligned // size, 1), max(math.gcd(aligned, found.rows, *edges) // size, 1)
 
-    def tma_order(self) -> list[Any]:
+    def why_not_tma(self, *, storing: bool) -> str | None:
+        base, inner = self.base, self._inner()
+        if self.gathered or not self.is_global or self.dtype is dtypes.bool_:
+            return "TMA moves boxes of numbers to and from global memory"
+        if inner is None:
+            return f"no axis of this slice of {self} is contiguous"
+        if is_in_kernel(defining_op(base)):
+            return (
+                f"the kernel reshapes {self}, or takes a step in it; do that in the host function"
+            )
+        if base.ndim > _TMA_RANK:
+            return f"{self} has more than {_TMA_RANK} axes"
+        found = self._alignment(inner)
+        is_measured = base.measure is not None
+        if not is_measured and not all(n and n < 2**31 for n in base.static_shape):
+            return f"{self} is a view with run-time extents; pass the view as an argument"
+        steps = [s for s, n in zip(base.static_strides, base.static_shape, strict=True) if n != 1]
+        if not found.strides or not is_measured and any(s is None or s < 0 for s in steps):
+            return f"an axis of {self} is empty or runs backwards"
+        if storing and any(form_of(start).constant < 0 for start in self.starts):
+            return f"the slice may start before {self}"
+        sizes = {
+            f"the address of {self}": found.start,
+            f"a stride of {self}": found.strides,
+            "the start of the slice": form_of(self.starts[inner]).multiple * self.dtype.itemsize,
+            f"the length of a row of {self}": found.rows if storing else 0,
+        }
+        for what, nbytes in sizes.items():
+            if nbytes % hopper.TMA_ALIGNMENT:
+                return f"{what} is not known to be a multiple of {hopper.TMA_ALIGNMENT} bytes"
+        return None
+
+    def tma_order(self) -> list[int]:
         """The base's axes, with the region's last."""
-        return [*(axis for axis in range(self.base.ndim) if axis not in self.axes), *self.axes]
+        own = [axis for axis in self.axes if axis is not None]
+        return [*(axis for axis in range(self.base.ndim) if axis not in own), *own]
 
-    def tma_corner(self) -> list[Any]:
+    def tma_corner(self) -> list[Integer]:
         return [self.starts[axis] for axis in self.tma_order()]
+
+
+def regions_of(op: ir.Operation) -> list[Region]:
+    """The slices that a tile op reads or writes."""
+    return [region for region in (region_read(op), region_written(op)) if region is not None]
+
+
+def region_read(op: ir.Operation) -> Region | None:
+    return Region.of(op.operands[0]) if op.name in ("tile.load", "tile.copy") else None
+
+
+def region_written(op: ir.Operation) -> Region | None:
+    at = {"tile.copy": 1, "tile.fill": 0}.get(op.name)
+    return None if at is None else Region.of(op.operands[at])

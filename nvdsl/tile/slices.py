@@ -13,7 +13,7 @@ from nvdsl.lang.values.functions import maximum
 from nvdsl.lang.values.indexing import Window, window
 from nvdsl.lang.values.memref import Cut
 from nvdsl.lang.values.number import Number, form_of, known_value
-from nvdsl.tile.dependence import is_in_kernel
+from nvdsl.tile.analysis.dependence import is_in_kernel
 
 Extent = int | Number
 

@@ -11,7 +11,8 @@ import pytest
 import nvdsl as nv
 from nvdsl import kernels
 from nvdsl.call.stored_traces import Traced, load_or_trace
-from nvdsl.kernels import operands, tiled
+from nvdsl.kernels import operands
+from nvdsl.kernels.gallery import gemm as tiled
 from nvdsl.kernels.matmul import api
 
 EACH_KERNEL = """

@@ -8,7 +8,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nvdsl as nv
 from nvdsl import kernels, tile
-from nvdsl.kernels import tiled
+from nvdsl.kernels.gallery import attention as gallery_attention
+from nvdsl.kernels.gallery import gemm as gallery_gemm
 
 FAMILIES = {}
 
@@ -92,14 +93,14 @@ def gemm_layernorm():
 
 @family
 def tile_gemm_with_roles():
-    tiled.gemm(small(512, 320), small(320, 256), out := np.zeros((512, 256), bfloat16))
+    gallery_gemm.gemm(small(512, 320), small(320, 256), out := np.zeros((512, 256), bfloat16))
     return out
 
 
 @family
 def tile_attention():
     q, k = small(1, 1, 192, 64), small(1, 1, 384, 64)
-    tiled.attention(q, k, k, out := np.zeros_like(q))
+    gallery_attention.attention(q, k, k, out := np.zeros_like(q))
     return out
 
 

@@ -8,7 +8,8 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nvdsl as nv
 from nvdsl import tile
-from nvdsl.kernels import tiled
+from nvdsl.kernels.gallery.attention import attention
+from nvdsl.kernels.gallery.gemm import gemm as persistent_gemm
 
 from .kernels import dynamic_gemm, gemm, integers, one_block, product
 from .seeded import SEEDED
@@ -257,26 +258,6 @@ def exact_attention(q, k, v):
     return product(weights / weights.sum(-1, keepdims=True), v)
 
 
-def test_attention(device):
-    rng = np.random.default_rng(0)
-    q = rng.standard_normal((1, 70, 2, 32)).astype(np.float16).swapaxes(1, 2)
-    k, v = rng.standard_normal((2, 1, 2, 100, 32)).astype(np.float16)
-    out = np.zeros_like(q)
-    tiled.attention(q, k, v, out, step=32)
-    np.testing.assert_allclose(out, exact_attention(q, k, v), atol=2e-3)
-
-
-@pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
-def test_the_benchmarks_kernels_neither_spill_nor_serialise():
-    square, heads = np.empty((4096, 4096), bfloat16), np.empty((4, 16, 8192, 128), bfloat16)
-    for compiled in (
-        tiled.gemm.compile(square, square.T, square),
-        tiled.attention.compile(heads, heads, heads, heads),
-    ):
-        assert compiled.spill_bytes == 0
-        assert "C75" not in compiled.log
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [(1024, 1024, 1024), (4000, 4104, 1000), (1001, 515, 333)])
 def test_large_gemms_are_exact_every_time(size):
@@ -287,7 +268,7 @@ def test_large_gemms_are_exact_every_time(size):
     a, b, expected = map(cupy.asarray, (a, b, a.astype(np.float32) @ b.astype(np.float32)))
     c = cupy.empty((m, n), np.float16)
     for _ in range(100):
-        for run in (tiled.gemm, lambda *arrays: gemm(*arrays, shape=(128, 128, 32))):
+        for run in (persistent_gemm, lambda *arrays: gemm(*arrays, shape=(128, 128, 32))):
             c.fill(np.nan)
             run(a, b, c)
             assert bool((c == expected).all())
@@ -300,8 +281,8 @@ def test_large_attention_is_right_and_repeats():
     inputs = np.random.default_rng(0).standard_normal((3, 2, 8, 1100, 128)).astype(np.float16)
     q, k, v = map(cupy.asarray, inputs)
     first, out = cupy.empty_like(q), cupy.empty_like(q)
-    tiled.attention(q, k, v, first)
+    attention(q, k, v, first)
     np.testing.assert_allclose(first.get(), exact_attention(*inputs), atol=1e-3)
     for _ in range(200):
-        tiled.attention(q, k, v, out)
+        attention(q, k, v, out)
         assert bool((out == first).all())

@@ -147,9 +147,23 @@ def stepped_slice_may_overhang(x, y, ids):
     tile.copy(x[0, top : top + 128 : 2], staging())  # here
 
 
-@refused("rows must be 1 or a multiple of 64")
-def short_fragment(x, y, ids):
-    tile.fragment((32, 8))  # here
+@refused("cannot overlap: it needs two multiplies")
+def nothing_to_overlap(x, y, ids):
+    t, acc = staging(), tile.fragment((64, 64))
+    for i in tile.pipelined(3, overlap=True):  # here
+        tile.copy(x[i], t)
+        acc = tile.gemm(t, t.T, acc)
+    tile.copy(acc[:, :16], y[0])
+
+
+@refused("reduce= needs an array")
+def reduction_into_a_tile(x, y, ids):
+    tile.copy(x[0], staging(), reduce="add")  # here
+
+
+@refused("must be a column or a row")
+def matrix_of_indices_beside_a_slice(x, y, ids):
+    tile.load(x[0, tile.fragment((4, 4), nv.i32), :])  # here
 
 
 @refused("wgmma cannot add f32 @ f16")

@@ -61,6 +61,8 @@ def test_a_tma_store_is_written_before_a_signal(staged, signal):
         source = tile.shared((64, 8), nv.f32) if staged else tile.load(x)
         if staged:
             tile.copy(x, source)
+        else:
+            source = tile.gemm(source, tile.load(x[:8]))
         tile.copy(source, out)
         if signal == "st.release":
             announce(flags, 0)

@@ -53,14 +53,14 @@ two_kernels(f32[64, 64], f32[64, 64])
 │   │   └── arrive
 │   └── role reader: warpgroup 1
 │       └── wait
-├── 2 x tensor map
+├── tensor map
 └── launch tiles: grid 1, block 256
-    ├── shared memory: 20,528 of 232,448 bytes
-    │   ├── ██████████████··········       0 +12,288  part
-    │   ├── ··············█████████·  12,288 +8,192   out on its way out
-    │   ├── ·······················█  20,480 +24      part.full
-    │   └── ·······················█  20,504 +24      part.empty
+    ├── shared memory: 12,336 of 232,448 bytes
+    │   ├── ███████████████████████·       0 +12,288  part
+    │   ├── ·······················█  12,288 +24      part.full
+    │   └── ·······················█  12,312 +24      part.empty
     ├── barriers for part
+    ├── prefetch the tensor maps
     ├── role producer: warpgroup 1
     │   └── one thread
     │       └── pipelined loop of 4, 3 stages
@@ -68,13 +68,12 @@ two_kernels(f32[64, 64], f32[64, 64])
     │           ├── copy x -> part (TMA)
     │           └── commit part
     └── role consumer: warpgroup 0
-        ├── pipelined loop of 4, 3 stages
-        │   ├── wait for part
-        │   ├── load part
-        │   ├── release part
-        │   ├── compute
-        │   └── copy f32[64, 16] -> out (TMA)
-        └── finish the stores to out"""
+        └── pipelined loop of 4, 3 stages
+            ├── wait for part
+            ├── load part
+            ├── release part
+            ├── compute
+            └── copy f32[64, 16] -> out (threads)"""
 
 
 @pytest.fixture(scope="module")
@@ -104,10 +103,10 @@ def test_each_node_quotes_its_line(compiled):
 def test_depth(compiled):
     assert without_lines(compiled.tree(1)).splitlines()[1:] == [
         "├── launch roles: grid 2 x 3, block 256 (+13)",
-        "├── 2 x tensor map",
-        "└── launch tiles: grid 1, block 256 (+20)",
+        "├── tensor map",
+        "└── launch tiles: grid 1, block 256 (+19)",
     ]
-    assert compiled.tree(0) == "two_kernels(f32[64, 64], f32[64, 64]) (+36)"
+    assert compiled.tree(0) == "two_kernels(f32[64, 64], f32[64, 64]) (+35)"
     with pytest.raises(nv.ArgumentError, match="depth is -1"):
         compiled.tree(-1)
 

@@ -81,7 +81,9 @@ def multiply(a: nv.Array, c: nv.Array) -> None:
 def tiled(a: nv.Array) -> None:
     buffer = tile.shared((64, 64), nv.f16)
     tile.copy(buffer, a[0:64, 0:64])
-    assert_type(tile.gemm(buffer, buffer, tile.fragment((64, 64))) * 2, nv.Fragment)
+    assert_type(tile.gemm(buffer, buffer, tile.fragment((64, 64))) * 2, tile.Tensor)
+    assert_type(tile.load(buffer).T[::2].astype(nv.f32).sum(0), tile.Tensor)
+    tile.load(buffer).T.cumsun()  # error
     buffer.transpos()  # error
     tile.copy("buffer", a)  # error
     tile.copy(buffer, 1)  # error

@@ -11,10 +11,11 @@ from nvdsl.core import dtypes
 from nvdsl.emit.ops import constant_value, defining_op, only_if
 from nvdsl.lang import overlaps
 from nvdsl.lang.trace import current
+from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.number import Number, form_of
-from nvdsl.tile.dependence import allocations, ancestors, is_in_kernel, origins
-from nvdsl.tile.regions import Region
-from nvdsl.tile.steps import Site, written_before
+from nvdsl.tile.analysis.dependence import allocations, ancestors, is_in_kernel, origins
+from nvdsl.tile.program import written_before
+from nvdsl.tile.regions import Region, region_read, region_written
 
 
 class Aliases:
@@ -36,17 +37,19 @@ class Aliases:
                 if not written.isdisjoint(pair):
                     overlaps.watch(*pair)
 
-    def refuse_races(self, sites: Sequence[Site], *, between_blocks: bool) -> None:
+    def refuse_races(self, ops: Sequence[ir.Operation], *, between_blocks: bool) -> None:
         """Have the host refuse what no barrier can put in order."""
-        stores = [(site, x) for site in sites if isinstance(x := site.step.target, Region)]
-        reads = [x for site in sites for x in site.step.sources if isinstance(x, Region)]
-        for site, target in stores:
+        if not self._known:
+            return
+        stores = [(op, region) for op in ops if (region := region_written(op))]
+        reads = {op: region for op in ops if (region := region_read(op))}
+        for op, target in stores:
             aliases = self.of(allocations(target.base))
-            for other in [*reads, *(region for _, region in stores)]:
+            for other in [*reads.values(), *(region for _, region in stores)]:
                 if aliases.isdisjoint(allocations(other.base)):
                     continue
-                with written_before(self._launch, site.op.location):
-                    if any(other is source for source in site.step.sources):
+                with written_before(self._launch, op.location):
+                    if other is reads.get(op):
                         reason = "this copy would overwrite what it reads; go through tile.load"
                         _refuse(other, target, reason, _is_same_or_apart(other, target))
                     if between_blocks:
@@ -99,22 +102,45 @@ def _size(region: Region, axis: int) -> int:
 
 def _are_comparable(a: Region, b: Region) -> bool:
     """Whether equal indices mean equal places, given that the host's arrays coincide."""
+    if a.gathered or b.gathered:
+        return False
     if is_in_kernel(defining_op(a.base)) or is_in_kernel(defining_op(b.base)):
         layouts = [(x.base.static_strides, x.base.static_offset) for x in (a, b)]
         return layouts[0] == layouts[1]
     return a.base.ndim == b.base.ndim
 
 
+def _shifts(a: Region, b: Region) -> list[Affine]:
+    return [form_of(y) - form_of(x) for x, y in zip(a.starts, b.starts, strict=True)]
+
+
+def lie_apart(a: Region, b: Region) -> bool:
+    """Whether two regions that are indexed alike are seen to have no element in common."""
+    return _are_comparable(a, b) and any(
+        not shift.terms and not -_size(b, axis) < shift.constant < _size(a, axis)
+        for axis, shift in enumerate(_shifts(a, b))
+    )
+
+
+def lie_apart_in_each_iteration(a: Region, b: Region, counter: int | None) -> bool:
+    """Whether a loop's `counter`, as an unknown, moves both further than they reach together.
+
+    Unknowns are numbered as they are made, so the earlier ones are the same in each iteration.
+    """
+    if counter is None or not _are_comparable(a, b):
+        return False
+    for axis, shift in enumerate(_shifts(a, b)):
+        terms = dict(form_of(a.starts[axis]).terms)
+        reach = max(_size(a, axis), shift.constant + _size(b, axis)) - min(shift.constant, 0)
+        if not shift.terms and max(terms, default=None) == counter and abs(terms[counter]) >= reach:
+            return True
+    return False
+
+
 def _is_same_or_apart(a: Region, b: Region) -> bool:
     if not _are_comparable(a, b):
         return False
-    shifts = [form_of(y) - form_of(x) for x, y in zip(a.starts, b.starts, strict=True)]
-    if a.axes == b.axes and not any(shift.terms or shift.constant for shift in shifts):
-        return True
-    return any(
-        not shift.terms and not -_size(b, axis) < shift.constant < _size(a, axis)
-        for axis, shift in enumerate(shifts)
-    )
+    return lie_apart(a, b) or (a.axes == b.axes and all(x == Affine() for x in _shifts(a, b)))
 
 
 def _follows_block(start: object, axis: str) -> bool:

@@ -6,7 +6,7 @@ from mlir import ir
 
 from nvdsl.emit.context import nested_ops
 from nvdsl.lang.trace import current_kernel
-from nvdsl.tile.dependence import LOOPS, ancestors, is_inside
+from nvdsl.tile.analysis.dependence import LOOPS, ancestors, is_inside
 
 _FENCE = "nvvm.memory.barrier"
 _UPDATES = ("llvm.atomicrmw", "llvm.cmpxchg")

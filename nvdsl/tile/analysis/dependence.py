@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 from mlir import ir
 
-from nvdsl.emit.context import nested_ops
+from nvdsl.emit.context import nested_ops, source_line
 from nvdsl.emit.ops import constant_value, defining_op, value
+from nvdsl.tile import dialect
 
 LOOPS = ("scf.for", "scf.while")
 LOADS = ("memref.load", "vector.load", "vector.maskedload")
@@ -23,6 +23,7 @@ _SHAPE_QUERIES = (
 )
 _PURE = (
     *("arith.", "math.", "scf.", "ub.", "nvvm.read.ptx.sreg.", "gpu.block_", "gpu.grid_dim"),
+    "gpu.yield",
     *("memref.subview", "memref.reinterpret_cast", "memref.cast", *_SHAPE_QUERIES),
     *("vector.broadcast", "vector.extract", "vector.from_elements", "vector.to_elements"),
 )
@@ -31,35 +32,68 @@ _SIGNED = ("arith.subi", "arith.fptosi")
 _PER_THREAD = ("gpu.thread_id", "gpu.lane_id", "nvvm.elect.sync", "nvvm.read.ptx.sreg.tid")
 
 
-def ancestors(op: Any) -> Iterator[Any]:
+def ancestors(op: ir.Operation) -> Iterator[ir.Operation]:
     while (op := op.parent) is not None:
         yield op
 
 
-def is_inside(op: Any, outer: Any) -> bool:
+def is_inside(op: ir.Operation, outer: ir.Operation) -> bool:
     return op is not None and any(parent == outer for parent in ancestors(op))
 
 
-def is_in_kernel(op: Any) -> bool:
+def is_in_kernel(op: ir.Operation) -> bool:
     return op is not None and any(parent.name == "gpu.launch" for parent in ancestors(op))
 
 
-def body_of(op: Any, region: int = 0) -> Any:
+def innermost_loop(op: ir.Operation) -> ir.Operation | None:
+    return next((parent for parent in ancestors(op) if parent.name in LOOPS), None)
+
+
+def statement_of(op: ir.Operation, block: ir.Block) -> ir.Operation | None:
+    """The op of `block` that is or holds `op`."""
+    return next((x for x in (op, *ancestors(op)) if x.parent and x.block == block), None)
+
+
+def statements(block: ir.Block) -> list[ir.Operation]:
+    return [op.operation for op in block.operations]
+
+
+def blocks_of(op: ir.Operation) -> list[ir.Block]:
+    return [block for region in op.regions for block in region.blocks]
+
+
+def precedes(first: ir.Operation, second: ir.Operation) -> bool:
+    return first != second and first.is_before_in_block(second)
+
+
+def users_of(item: ir.Value) -> list[ir.Operation]:
+    return [use.owner.operation for use in item.uses]
+
+
+def line_of(op: ir.Operation) -> str:
+    line = source_line(op.location)
+    return "another line" if line is None else f"line {line.number}"
+
+
+def body_of(op: ir.Operation, region: int = 0) -> ir.Block:
     return op.regions[region].blocks[0]
 
 
-def terminator(op: Any, region: int = 0) -> Any:
+def terminator(op: ir.Operation, region: int = 0) -> ir.Operation:
     operations = body_of(op, region).operations
     return operations[len(operations) - 1].operation
 
 
-def _owner(item: Any) -> Any:
+def owner_of(item: ir.Value) -> ir.Operation:
     return defining_op(item) or item.owner.owner.operation
 
 
-def _inputs(item: Any) -> list[Any]:
+def _inputs(item: ir.Value) -> list[ir.Value]:
     """The values that `item` is computed from or, through a branch or loop, stands for."""
-    op, is_result = _owner(item), defining_op(item) is not None
+    op, is_result = owner_of(item), defining_op(item) is not None
+    if op.name in dialect.FOLDS:
+        used = (x for inner in nested_ops(op) for x in inner.operands)
+        return [x for x in used if (owner := owner_of(x)) != op and not is_inside(owner, op)]
     if not op.name.startswith("scf."):
         return list(op.operands) if is_result else []
     siblings = op.results if is_result else item.owner.arguments
@@ -81,7 +115,7 @@ def origins(
     found, seen, pending = set(), set(), [item] if isinstance(item, ir.Value) else []
     while pending:
         item = ir.Value(pending.pop())
-        if item not in seen and not stops_at(op := _owner(item)):
+        if item not in seen and not stops_at(op := owner_of(item)):
             seen.add(item)
             found.add(op)
             pending += _inputs(item) or list(op.operands)[: op.name == "scf.for"]
@@ -103,7 +137,7 @@ def may_be_negative(start: object) -> bool:
     return any(map(is_signed, origins(start, is_unsigned)))
 
 
-def _control(op: Any) -> list[Any]:
+def _control(op: ir.Operation) -> list[ir.Value]:
     """The values that decide whether, and how often, the inside of `op` runs."""
     if op.name == "scf.while":
         return [terminator(op).operands[0]]
@@ -118,15 +152,15 @@ class Slice:
 
     def __init__(
         self,
-        roots: Iterable[Any],
-        within: Any,
+        roots: Iterable[ir.Operation],
+        within: ir.Operation,
         *,
-        operands: Iterable[Any] | None = None,
-        is_given: Callable[[Any], bool] = lambda op: False,
+        operands: Iterable[ir.Value] | None = None,
+        is_given: Callable[[ir.Operation], bool] = lambda op: False,
     ) -> None:
         self.roots = list(roots)
-        self.ops: dict[Any, None] = {}
-        self.values: set[Any] = set()
+        self.ops: dict[ir.Operation, None] = {}
+        self.values: set[ir.Value] = set()
         self._within = within
         if operands is None:
             operands = [operand for op in self.roots for operand in op.operands]
@@ -135,31 +169,32 @@ class Slice:
             self._need(op)
         while self._pending:
             item = ir.Value(self._pending.pop())
-            op = _owner(item)
+            op = owner_of(item)
             if item in self.values or not (op == within or is_inside(op, within)) or is_given(op):
                 continue
             self.values.add(item)
             self._need(op)
             self._pending += _inputs(item)
 
-    def _need(self, op: Any) -> None:
+    def _need(self, op: ir.Operation) -> None:
         for needed in (op, *ancestors(op)):
             if needed in self.ops or needed.name == "gpu.launch":
                 return
             self.ops[needed] = None
-            if needed.regions:
+            if needed.name.startswith("scf."):
                 self._pending += _control(needed)
             if needed == self._within:
                 return
 
-    def find(self, test: Callable[[Any], bool]) -> Any:
+    def find(self, test: Callable[[ir.Operation], bool]) -> ir.Operation:
         """The first op besides the roots that passes `test`, or None."""
         return next((op for op in self.ops if op not in self.roots and test(op)), None)
 
     def erase_the_rest(self) -> None:
         """Leave nothing else inside `within`. Loops carry poison in place of what is gone."""
         for op in reversed(nested_ops(self._within)[1:]):
-            if op not in self.ops and op.name not in _TERMINATORS and op.parent in self.ops:
+            is_statement = op.parent in self.ops and not dialect.is_tile_op(op.parent)
+            if is_statement and op not in self.ops and op.name not in _TERMINATORS:
                 for result in op.results:
                     if next(iter(result.uses), None) is not None:
                         with ir.InsertionPoint(op):
@@ -167,22 +202,24 @@ class Slice:
                 op.erase()
 
 
-def is_pure(op: Any) -> bool:
-    return op.name.startswith(_PURE)
+def is_pure(op: ir.Operation) -> bool:
+    if op.name in dialect.FOLDS:
+        return all(map(is_pure, nested_ops(op)[1:]))
+    return op.name.startswith(_PURE) or op.name in dialect.PURE
 
 
-def differs_by_thread(op: Any) -> bool:
+def differs_by_thread(op: ir.Operation) -> bool:
     return op.name.startswith(_PER_THREAD)
 
 
-def _is_block_id(op: Any, cluster: tuple[int, ...]) -> bool:
+def _is_block_id(op: ir.Operation, cluster: tuple[int, ...]) -> bool:
     """Whether it reads the block's id along an axis of the cluster."""
     if op.name != "gpu.block_id":
         return False
     return cluster["xyz".index(str(op.attributes["dimension"])[-2])] > 1
 
 
-def is_cluster_id(op: Any, cluster: tuple[int, ...]) -> bool:
+def is_cluster_id(op: ir.Operation, cluster: tuple[int, ...]) -> bool:
     """Whether it divides the block's id by the cluster's size, as `TileScheduler` does."""
     if op.name not in ("arith.shrsi", "arith.shrui") or cluster[1:] != (1, 1):
         return False
@@ -193,13 +230,16 @@ def is_cluster_id(op: Any, cluster: tuple[int, ...]) -> bool:
     return source is not None and _is_block_id(source, cluster) and divisor % cluster[0] == 0
 
 
-def differs_by_block(op: Any, cluster: tuple[int, ...]) -> bool:
+def differs_by_block(op: ir.Operation, cluster: tuple[int, ...]) -> bool:
     """Whether a pure op may tell the blocks of a cluster apart."""
     return _is_block_id(op, cluster) or op.name.startswith("nvvm.")
 
 
-def _is_array(item: Any) -> bool:
-    return str(item.type).startswith(("memref<", "!nvgpu.tensormap"))
+def _is_array(item: ir.Value) -> bool:
+    kind = item.type
+    if isinstance(kind, (ir.IntegerType, ir.IndexType, ir.FloatType, ir.ShapedType)):
+        return isinstance(kind, (ir.MemRefType, ir.UnrankedMemRefType))
+    return str(kind).startswith("!nvgpu.tensormap")
 
 
 def array_sources(array: ir.Value) -> list[ir.Value]:
@@ -215,7 +255,7 @@ def allocations(array: ir.Value) -> set[ir.Value]:
     return {item for item in array_sources(array) if not any(map(_is_array, _inputs(item)))}
 
 
-def accesses(op: Any) -> Iterator[tuple[Any, bool]]:
+def accesses(op: ir.Operation) -> Iterator[tuple[ir.Value, bool]]:
     """The allocations that a low-level op touches, each with whether it may write there."""
     is_view = any(map(_is_array, op.results))
     if not (is_view or op.name in _SHAPE_QUERIES or op.name.startswith("scf.")):

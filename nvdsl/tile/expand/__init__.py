@@ -1,0 +1,1 @@
+"""The instructions for each tile op, written with the public wrappers."""

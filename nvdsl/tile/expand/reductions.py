@@ -1,0 +1,236 @@
+"""Reductions and scans, one digit of the axis at a time: in a thread, a warp, or shared memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+from mlir import ir
+
+from nvdsl.core import dtypes
+from nvdsl.core.hopper import WARP_SIZE
+from nvdsl.core.layouts import Layout, Mode
+from nvdsl.emit import nvvm
+from nvdsl.emit.ops import constant, elements, emit, from_elements, pick, value, vector_of
+from nvdsl.lang.flow.control import choose, nothing
+from nvdsl.lang.fragment import shuffle_words
+from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
+from nvdsl.lang.values.number import Integer, Number, where
+from nvdsl.tile import layouts
+from nvdsl.tile.dialect import get
+from nvdsl.tile.expand.moves import Scratch, as_bits, from_bits
+from nvdsl.tile.functions import apply_body
+from nvdsl.tile.layouts import VECTOR_BYTES
+from nvdsl.tile.program import type_of
+
+Values: TypeAlias = list[Number]  # a vector for each tensor of the tuple
+
+
+class _Step(NamedTuple):
+    """One digit of the axis, and the layout before and after it is folded."""
+
+    digit: Mode
+    among: Literal["values", "lanes", "warps"]
+    below: int  # its weight in the number of a value, or of a thread
+    before: Layout
+    after: Layout
+
+
+def _steps(op: ir.Operation) -> Iterator[_Step]:
+    """Shortest first, unless the order is free: then a thread's own values come first."""
+    axis, layout = get(op, "axis"), type_of(op.operands[0]).layout
+    threads: list[Mode] = []
+    for digit in layouts.split(layout.threads):
+        below, last = math.prod(d.extent for d in threads), threads[-1:]
+        if last and below >= WARP_SIZE * last[0].extent and last[0].axis == digit.axis == axis:
+            if last[0].extent * last[0].stride == digit.stride:  # one exchange serves both
+                digit = last[0]._replace(extent=threads.pop().extent * digit.extent)
+        threads.append(digit)
+    layout = Layout(layout.shape, tuple(threads), layouts.split(layout.values))
+    own = sorted((d for d in layout.values if d.axis == axis), key=lambda d: d.stride)
+    digits = own + [d for d in layout.threads if d.axis == axis]
+    if op.name == "tile.scan" or not get(op, "commutes"):
+        digits.sort(key=lambda d: d.stride)
+    for digit in digits:
+        modes = layout.values if digit in own else layout.threads
+        at = modes.index(digit)
+        below = math.prod(d.extent for d in modes[:at])
+        if digit in own:
+            step = _Step(
+                digit, "values", below, layout, replace(layout, values=modes[:at] + modes[at + 1 :])
+            )
+        else:
+            after = replace(
+                layout, threads=(*modes[:at], Mode(digit.extent, None), *modes[at + 1 :])
+            )
+            is_lane = digit.extent == 2 and WARP_SIZE % (2 * below) == 0
+            step = _Step(digit, "lanes" if is_lane else "warps", below, layout, after)
+        yield step
+        layout = step.after
+
+
+def _holders(layout: Layout) -> int:
+    """How many threads hold different elements."""
+    return math.prod(d.extent for d in layout.threads if d.axis is not None)
+
+
+def _part_bytes(layout: Layout, item_bytes: int) -> int:
+    size = len(layout.positions) * _holders(layout) * item_bytes
+    return size + -size % VECTOR_BYTES
+
+
+def scratch_bytes(op: ir.Operation) -> int:
+    sizes = [type_of(x).dtype.itemsize for x in op.operands]
+    exchanges = [step.before for step in _steps(op) if step.among == "warps"]
+    return max((sum(_part_bytes(x, size) for size in sizes) for x in exchanges), default=0)
+
+
+def _select(condition: Number, a: Values, b: Values) -> Values:
+    return [where(condition, x, y) for x, y in zip(a, b, strict=True)]
+
+
+class Fold:
+    def __init__(self, op: ir.Operation, scratch: Callable[[], Scratch]) -> None:
+        self.op, self.axis, self._scratch = op, get(op, "axis"), scratch
+        self.kind, self.steps = type_of(op.operands[0]), list(_steps(op))
+        self._has_exchanged = False
+
+    def _combine(self, a: Values, b: Values) -> Values:
+        raws = apply_body(self.op, [*a, *b], a[0].length or 1)
+        return [Number(raw, x.dtype) for raw, x in zip(raws, a, strict=True)]
+
+    def _indices(self, layout: Layout) -> Number:
+        """Along the axis, of each of this thread's values."""
+        steps = [position[self.axis] for position in layout.positions]
+        kind = f"vector<{len(steps)}xi32>"
+        offsets = value("arith.constant", kind, value=f"dense<{steps}> : {kind}")
+        return Number(offsets, dtypes.i32) + first_position(layout)[self.axis]
+
+    def _own_digit(self, step: _Step) -> Number:
+        return thread_rank() // step.below % step.digit.extent
+
+    def _lanes(self, step: _Step) -> np.ndarray:
+        """For each of the digit's members, its values."""
+        lanes = np.arange(len(step.before.positions)).reshape(-1, step.digit.extent, step.below)
+        return lanes.transpose(1, 0, 2).reshape(step.digit.extent, -1)
+
+    def _partner(self, step: _Step, values: Values) -> Values:
+        def shuffled(x: Number) -> Number:
+            scalars = (Number(raw, x.dtype) for raw in elements(x))
+            moved = [shuffle_words(scalar, "bfly", constant(step.below)) for scalar in scalars]
+            return Number(from_elements(moved), x.dtype)
+
+        return [
+            from_bits(shuffled(as_bits(x)), x.dtype) if x.dtype.bits < 32 else shuffled(x)
+            for x in values
+        ]
+
+    def _members(self, step: _Step, values: Values) -> list[Values]:
+        """What lies at each place along the digit, in order."""
+        if step.among == "values":
+            return [
+                [Number(pick(x, own), x.dtype) for x in values]
+                for own in self._lanes(step).tolist()
+            ]
+        if step.among == "lanes":
+            theirs, is_first = self._partner(step, values), self._own_digit(step) == 0
+            return [_select(is_first, values, theirs), _select(is_first, theirs, values)]
+        return self._exchange(step, values)
+
+    def _exchange(self, step: _Step, values: Values) -> list[Values]:
+        scratch, layout, holders = self._scratch(), step.before, _holders(step.before)
+        count, below, weight, distance = len(layout.positions), 1, 1, 1
+        slot: Integer = 0  # of the digit's first member
+        for digit in layout.threads:
+            if below == step.below:
+                distance = weight
+            elif digit.axis is not None:
+                slot += thread_rank() // below % digit.extent * weight
+            below *= digit.extent
+            weight *= 1 if digit.axis is None else digit.extent
+        sizes = [x.dtype.itemsize for x in values]
+        starts = [0, *itertools.accumulate(_part_bytes(layout, size) for size in sizes)]
+
+        def places(
+            i: int, holder: Integer, member: int = 0
+        ) -> Iterator[tuple[range, ir.Value, str]]:
+            width = math.gcd(count, VECTOR_BYTES // sizes[i])
+            nbytes = width * sizes[i]
+            address = scratch.address + holder * nbytes
+            for chunk, lane in enumerate(range(0, count, width)):
+                offset = starts[i] + (chunk * holders + member * distance) * nbytes
+                yield (
+                    range(lane, lane + width),
+                    nvvm.shared_pointer(address, offset),
+                    f"{nbytes} : i64",
+                )
+
+        def store() -> None:
+            for i, bits in enumerate(map(as_bits, values)):
+                for lanes, pointer, alignment in places(i, slot + self._own_digit(step) * distance):
+                    emit("llvm.store", pick(bits, lanes), pointer, alignment=alignment)
+
+        def load(i: int, member: int) -> Number:
+            bits, scalars = dtypes.SIGNED[8 * sizes[i]], []
+            for lanes, pointer, alignment in places(i, slot, member):
+                kind = vector_of(len(lanes), bits.mlir)
+                scalars += elements(value("llvm.load", kind, pointer, alignment=alignment))
+            return from_bits(Number(from_elements(scalars), bits), values[i].dtype)
+
+        if self._has_exchanged:
+            scratch.sync()
+        self._has_exchanged = True
+        choose(holds_original(layout), store, nothing)
+        scratch.sync()
+        return [
+            [load(i, member) for i in range(len(values))] for member in range(step.digit.extent)
+        ]
+
+    def reduce(self, values: Values) -> Values:
+        extent = self.kind.shape[self.axis]
+        is_padded = self.kind.layout.shape[self.axis] > extent
+        for step in self.steps:
+            if step.among == "lanes" and get(self.op, "commutes") and not is_padded:
+                values = self._combine(values, self._partner(step, values))
+                continue
+            values, *others = self._members(step, values)
+            for i, other in enumerate(others, 1):
+                joined = self._combine(values, other)
+                if is_padded:  # which lies at the end, so a member is either real or all padding
+                    is_real = self._indices(step.after) < extent - i * step.digit.stride
+                    joined = _select(is_real, joined, values)
+                values = joined
+        return values
+
+    def scan(self, values: Values) -> Values:
+        before = self._exclusive(self.steps, values)
+        is_first = self._indices(self.kind.layout) == 0
+        return _select(is_first, values, self._combine(before, values))
+
+    def _exclusive(self, steps: Sequence[_Step], values: Values) -> Values:
+        """All that lies before each value, combined. For the first, that is anything."""
+        step, *rest = steps
+        running = list(itertools.accumulate(self._members(step, values), self._combine))
+        choices = [running[0], *running[:-1]]
+        if rest:
+            outer, has_outer = self._exclusive(rest, running[-1]), self._indices(step.after) > 0
+            joined = (_select(has_outer, self._combine(outer, x), x) for x in running[:-1])
+            choices = [outer, *joined]
+        if step.among != "values":
+            own = self._own_digit(step)
+            numbered = enumerate(choices[1:], 1)
+            return functools.reduce(
+                lambda x, n: _select(own == n[0], n[1], x), numbered, choices[0]
+            )
+        order = np.argsort(self._lanes(step).ravel()).tolist()
+
+        def interleaved(parts: Sequence[Number]) -> Number:
+            scalars = [x for part in parts for x in elements(part)]
+            return Number(from_elements([scalars[i] for i in order]), parts[0].dtype)
+
+        return [interleaved(parts) for parts in zip(*choices, strict=True)]

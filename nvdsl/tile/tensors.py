@@ -1,0 +1,569 @@
+"""The fragments of a tile kernel, which have a shape and a type but as yet no layout."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NoReturn, TypeAlias, overload
+
+import numpy as np
+from mlir import ir
+
+from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType, DTypeLike
+from nvdsl.core.errors import TraceError
+from nvdsl.core.layouts import Layout, Mode
+from nvdsl.emit.ops import defining_op, pick, vector_of
+from nvdsl.lang.flow.calls import callee
+from nvdsl.lang.flow.merge import Promotable
+from nvdsl.lang.fragment import COMMUTATIVE, Combine, Fragment, FragmentLike, FragmentSink
+from nvdsl.lang.trace import current
+from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.functions import maximum, minimum, summand
+from nvdsl.lang.values.indexing import Index, Key, full_key, window
+from nvdsl.lang.values.memref import static_shape, unpacked
+from nvdsl.lang.values.number import (
+    Integer,
+    Number,
+    Numeric,
+    Operand,
+    Operators,
+    Shape,
+    cast,
+    known_value,
+    static_int,
+    where,
+)
+from nvdsl.tile import checks, layouts
+from nvdsl.tile.buffers import SharedTile
+from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create, get
+from nvdsl.tile.functions import trace_body
+from nvdsl.tile.gathers import Gather
+from nvdsl.tile.layouts import Extents
+from nvdsl.tile.program import current_program, type_of
+from nvdsl.tile.regions import Region
+
+MOST_AXES = 3
+Numbers: TypeAlias = Sequence[Number]
+Place: TypeAlias = Region | Gather | SharedTile
+_UNSIGNED = {dtype.bits: dtype for dtype in (dtypes.u8, dtypes.u16, dtypes.u32, dtypes.u64)}
+
+
+class _Raw(Promotable):
+    """Lets a branch or a loop join tensors of two types, as it does numbers."""
+
+    @staticmethod
+    def common_type(first: ir.Type, second: ir.Type) -> ir.Type | None:
+        a, b = (TensorType.parse(str(kind)) for kind in (first, second))
+        common = a._replace(dtype=dtypes.promote(a.dtype, b.dtype))
+        return ir.Type.parse(common.mlir) if a.shape == b.shape else None
+
+    def as_type(self, kind: ir.Type) -> ir.Value:
+        if self.type == kind:
+            return self
+        return mapped(cast, Tensor(self), TensorType.parse(str(kind)).dtype).raw
+
+
+if TYPE_CHECKING:
+
+    class _Base(Operators[Operand, "Tensor"]): ...
+
+else:
+    _Base = Fragment
+
+
+class Tensor(_Base):
+    """A fragment of a tile kernel: an immutable array in the registers of all its threads.
+
+    It has NumPy's arithmetic, broadcasting and indexing. Reductions keep their axis.
+    """
+
+    run_time_fields = ("raw",)
+
+    def __init__(self, raw: ir.Value) -> None:
+        vars(self)["raw"] = raw
+
+    @property
+    def raw(self) -> _Raw:
+        return _Raw(vars(self)["raw"])
+
+    @property
+    def shape(self) -> Extents:
+        return type_of(self.raw).shape
+
+    @property
+    def dtype(self) -> DType:
+        return type_of(self.raw).dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"<fragment {TensorType.parse(str(self.raw.type))}>"
+
+    def __bool__(self) -> bool:
+        raise TraceError(f"{self!r} has no single truth value; use nv.where")
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[i, ...] if self.ndim > 1 else self[i] for i in range(len(self)))  # type: ignore[misc]
+
+    def __setitem__(self, key: Key, item: object) -> NoReturn:
+        raise TraceError(f"{self!r} is immutable; use nv.where or tile.concatenate")
+
+    def _axis(self, axis: int) -> int:
+        if not isinstance(axis, int) or not -self.ndim <= axis < self.ndim:
+            raise TraceError(f"{self!r} has no axis {axis}")
+        return axis % self.ndim
+
+    def _moved(self, name: str, shape: Extents, **settings: Setting) -> Tensor:
+        kind = TensorType(shape, self.dtype).mlir
+        return Tensor(create(name, self.raw, results=[kind], **settings).result)
+
+    def apply_elementwise(
+        self, function: Callable[..., object], operands: Sequence[object]
+    ) -> Tensor:
+        if not all(map(_is_logical, operands)):  # it meets what only low-level code can place
+            return self.as_fragment().apply_elementwise(function, operands)  # type: ignore[return-value]
+        return mapped(function, *map(_as_operand, operands))
+
+    def indices(self, axis: int) -> Tensor:
+        """Each element's own index along `axis`, as an i32 that broadcasts along the others."""
+        axis = self._axis(axis)
+        shape = tuple(extent if i == axis else 1 for i, extent in enumerate(self.shape))
+        return iota(shape, axis)
+
+    def transpose(self, *axes: int | Sequence[int]) -> Tensor:
+        """With its axes in the given order; by default, reversed."""
+        order = [*map(self._axis, unpacked(axes))] or [*range(self.ndim)][::-1]
+        if sorted(order) != list(range(self.ndim)):
+            raise TraceError(f"{unpacked(axes)} is no order of the axes of {self!r}")
+        if order == sorted(order):
+            return self
+        return self._moved("transpose", tuple(self.shape[i] for i in order), order=order)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """The same elements in row-major order. One extent may be -1."""
+        extents = [static_int(extent, "an extent of a fragment") for extent in unpacked(shape)]
+        known = math.prod(extents)
+        if extents.count(-1) == 1 and known:
+            extents[extents.index(-1)] = self.size // abs(known)
+        if math.prod(extents) != self.size or min(extents, default=0) < 1:
+            raise TraceError(f"{self!r} cannot take the shape {unpacked(shape)}")
+        return reshaped(self, fragment_shape(extents))
+
+    def view(self, dtype: DTypeLike) -> Tensor:
+        """The same bits as another type. As in NumPy, another width changes the last extent."""
+        old, new = self.dtype, dtypes.as_dtype(dtype)
+        if old.bits == new.bits:
+            return mapped(Number.view, self, new)
+        *outer, width = self.shape
+        if width * old.bits % new.bits or dtypes.bool_ in (old, new):
+            raise TraceError(f"the rows of {self!r} are not whole numbers of the type {new}")
+        bits, word = self.view(_UNSIGNED[old.bits]), _UNSIGNED[new.bits]
+        count = max(old.bits, new.bits) // min(old.bits, new.bits)
+        if new.bits < old.bits:
+            shifts = (iota((count,), 0) * new.bits).astype(bits.dtype)
+            parts = (reshaped(bits, (*self.shape, 1)) >> shifts).astype(word)
+            return reshaped(parts, (*outer, width * count)).view(new)
+        joined = bits[..., ::count].astype(word)
+        for i in range(1, count):
+            joined |= bits[..., i::count].astype(word) << i * old.bits
+        return joined.view(new)
+
+    @overload
+    def __getitem__(  # type: ignore[overload-overlap]
+        self, key: tuple[Integer, Integer] | tuple[Integer, Integer, Integer]
+    ) -> Number: ...
+    @overload
+    def __getitem__(self, key: Key) -> Tensor: ...
+    def __getitem__(self, key: Key) -> Tensor | Number:
+        """Indices, slices with constant bounds and any step, and None."""
+        keys, taken, shape = full_key(key, self.ndim), self, []
+        starts, steps, sizes = list[int](), list[int](), list[int]()
+        for index in keys:
+            if index is None:
+                shape.append(1)
+                continue
+            if isinstance(index, Tensor):
+                raise TraceError(f"a fragment can index an array, but not {self!r}; use nv.where")
+            axis = len(starts)
+            chosen = window(index, self.shape[axis], axis)
+            start, size = known_value(chosen.start), known_value(chosen.size)
+            if start is None and not chosen.kept:
+                taken, start = taken._at(chosen.start, axis), 0
+            if start is None or size is None:
+                raise TraceError(f"a slice of {self!r} needs constant bounds")
+            last = start + (size - 1) * chosen.step
+            if not size or not 0 <= min(start, last) <= max(start, last) < self.shape[axis]:
+                raise TraceError(f"{index} takes nothing, or too much, from {self!r}")
+            starts.append(start)
+            steps.append(chosen.step if size > 1 else 1)
+            sizes.append(size)
+            if chosen.kept:
+                shape.append(size)
+        taken = extracted(taken, starts, steps, tuple(sizes))
+        return reshaped(taken, fragment_shape(shape)) if shape else taken.only_element()
+
+    def _at(self, index: Integer, axis: int) -> Tensor:
+        """The part at a run-time index."""
+        inside = (index >= 0) & (index < self.shape[axis])
+        checks.expect(inside, f"the index is out of bounds for axis {axis} of a fragment")
+
+        def the_one(a: Numbers, b: Numbers) -> Numbers:
+            return where(b[1], b[0], a[0]), a[1] | b[1]
+
+        return folded("reduce", [self, self.indices(axis) == index], the_one, axis, True)[0]
+
+    def only_element(self) -> Number:
+        """What decides its truth, as in NumPy."""
+        if self.size != 1:
+            raise TraceError(f"{self!r} has no single truth value; use nv.where, any or all")
+        return Number(create("scalar", self.raw, results=[self.dtype.mlir]).result, self.dtype)
+
+    def item(self) -> Number:
+        """Its one element, as a number that every thread has."""
+        if self.size != 1:
+            raise TraceError(f"{self!r} has more than one element; index it")
+        return self.only_element()
+
+    def reduce(self, combine: Combine, axis: int | None = -1) -> Tensor:
+        """Fold `axis`, or with None all axes, in order, with an associative function."""
+        if axis is None:
+            total = self
+            for each in reversed(range(self.ndim)):
+                total = total.reduce(combine, each)
+            return total
+        return fold("reduce", self, combine, axis)
+
+    def sum(self, axis: int | None = -1) -> Tensor:
+        """The sums along `axis`. They have at least 32 bits."""
+        return self.reduce(operator.add, axis)
+
+    def mean(self, axis: int | None = -1) -> Tensor:
+        return self.sum(axis) / (self.size if axis is None else self.shape[self._axis(axis)])
+
+    def max(self, axis: int | None = -1) -> Tensor:
+        return self.reduce(maximum, axis)
+
+    def min(self, axis: int | None = -1) -> Tensor:
+        return self.reduce(minimum, axis)
+
+    def any(self, axis: int | None = -1) -> Tensor:
+        return self.astype(dtypes.bool_).reduce(operator.or_, axis)
+
+    def all(self, axis: int | None = -1) -> Tensor:
+        return self.astype(dtypes.bool_).reduce(operator.and_, axis)
+
+    def cumsum(self, axis: int = -1) -> Tensor:
+        """The running sums along `axis`. They have at least 32 bits."""
+        return fold("scan", self, operator.add, axis)
+
+    def argmax(self, axis: int = -1) -> Tensor:
+        """The index of the first maximum, or of the first NaN, as an i32."""
+        return self._first_best(operator.gt, axis)
+
+    def argmin(self, axis: int = -1) -> Tensor:
+        """The index of the first minimum, or of the first NaN, as an i32."""
+        return self._first_best(operator.lt, axis)
+
+    def _first_best(self, beats: Combine, axis: int) -> Tensor:
+        def better(a: Numbers, b: Numbers) -> Numbers:
+            def wins(x: Number, y: Number) -> Number:
+                return beats(x, y) | (x != x) & (y == y)
+
+            takes_b = wins(b[0], a[0]) | ~wins(a[0], b[0]) & (b[1] < a[1])
+            return where(takes_b, b[0], a[0]), where(takes_b, b[1], a[1])
+
+        return folded("reduce", [self, self.indices(axis)], better, self._axis(axis), True)[1]
+
+    def gather_from(self, array: Array, keys: Sequence[Index | Tensor]) -> Gather:
+        """`array[keys]`, where this is one of the keys."""
+        return Gather(array, keys, {i: k for i, k in enumerate(keys) if isinstance(k, Tensor)})
+
+    def scatter_to(self, array: Array, keys: Sequence[Index], item: Operand) -> None:
+        """`array[keys] = item`."""
+        target = self.gather_from(array, keys)
+        shape = known_shape(target)
+        create("copy", broadcast(_as_operand(item), shape).raw, target.fitted(shape).operand())
+
+    def store(self, destination: Array | FragmentSink, at: Shape | None = None) -> None:
+        """As `tile.copy` for a slice, and otherwise as `Fragment.store`."""
+        if at is None and isinstance(destination, Array) and not destination.is_local:
+            stored(self, place_of(destination, "the destination"), implicit=True)
+        else:
+            self.as_fragment().store(destination, at)
+
+    assign_to = store
+
+    # What low-level code sees.
+    @property
+    def layout(self) -> Layout:
+        """The layout in which low-level code gets it, whatever nvdsl chooses elsewhere."""
+        threads, op = current_program().threads, defining_op(self.raw)
+        if op is not None and op.name == "tile.transpose" and self.ndim == 2:
+            return Tensor(op.operands[0]).layout.transposed()
+        if (layout := layouts.low_level_layout(self.shape, threads)) is not None:
+            return layout
+        digits = layouts.blocked(self.shape, threads, self.ndim - 1, 1)
+        if (layout := layouts.spread(digits, self.shape)).shape != self.shape:
+            raise TraceError(
+                f"low-level code cannot take {self!r}, which {threads} threads do not share evenly"
+            )
+        return layout
+
+    def as_fragment(self) -> Fragment:
+        layout = self.layout
+        own = layouts.spread(layout.threads, self.shape)
+        kind = vector_of(len(own.positions), self.dtype.mlir)
+        raw = create("unpack", self.raw, results=[kind], layout=layouts.spelled(own.threads)).result
+        return Fragment(layout, Number(pick(raw, layouts.lanes_of(own, layout)), self.dtype))
+
+    @property
+    def values(self) -> Number:
+        return self.as_fragment().values
+
+    def registers(self) -> list[Number]:
+        """This thread's values, in the order of `layout`."""
+        return self.as_fragment().registers()
+
+
+def fragment_shape(shape: Shape) -> Extents:
+    extents = static_shape(shape, "a fragment")
+    if not 1 <= len(extents) <= MOST_AXES:
+        raise TraceError(f"a fragment has the shape {extents}; it takes 1 to {MOST_AXES} axes")
+    return extents
+
+
+def splat(number: Number, shape: Extents) -> Tensor:
+    return Tensor(create("splat", number, results=[TensorType(shape, number.dtype).mlir]).result)
+
+
+def iota(shape: Extents, axis: int) -> Tensor:
+    return Tensor(create("iota", results=[TensorType(shape, dtypes.i32).mlir], axis=axis).result)
+
+
+def reshaped(x: Tensor, shape: Extents) -> Tensor:
+    return x if x.shape == shape else x._moved("reshape", shape)
+
+
+def extracted(x: Tensor, starts: Sequence[int], steps: Sequence[int], shape: Extents) -> Tensor:
+    if shape == x.shape and all(step == 1 for step in steps):
+        return x
+    return x._moved("extract", shape, starts=starts, steps=steps)
+
+
+def mapped(
+    function: Callable[..., object], *operands: object, shape: Extents | None = None
+) -> Tensor:
+    """`function` of each element of the tensors among `operands`, which broadcast together."""
+    shapes = [x.shape for x in operands if isinstance(x, Tensor)]
+    try:
+        shape = np.broadcast_shapes(*shapes, shape or ())
+    except ValueError:
+        raise TraceError(f"fragments of the shapes {shapes} do not broadcast together") from None
+    given: dict[int, tuple[ir.Value, DType]] = {}
+    for i, x in enumerate(operands):
+        if isinstance(x, Tensor):
+            given[i] = reshaped(x, (1,) * (len(shape) - x.ndim) + x.shape).raw, x.dtype
+        elif isinstance(x, Number):
+            number = cast(x, current().integer if x.dtype is dtypes.index else x.dtype)
+            given[i] = number, number.dtype
+    if len(given) > MOST_OPERANDS:
+        raise TraceError(f"a function of fragments takes at most {MOST_OPERANDS} run-time operands")
+
+    def body(*elements: Number) -> list[object]:
+        arguments = list(operands)
+        for i, element in zip(given, elements, strict=True):
+            known = known_value(operands[i])
+            arguments[i] = element if known is None else cast(known, element.dtype)
+        return [function(*arguments)]
+
+    raws, kinds = zip(*given.values(), strict=True)
+    op = create("map", *raws, results=[TensorType(shape, dtypes.bool_).mlir])
+    (dtype,) = trace_body(op, kinds, body)
+    op.result.set_type(ir.Type.parse(TensorType(shape, dtype).mlir))
+    return Tensor(op.result)
+
+
+def broadcast(x: object, shape: Extents) -> Tensor:
+    if not isinstance(x, Tensor):
+        return mapped(lambda number, _: number, x, splat(cast(0, dtypes.i32), shape))
+    result = x if x.shape == shape else mapped(lambda element: element, x, shape=shape)
+    if result.shape != shape:
+        raise TraceError(f"{x!r} does not broadcast to the shape {shape}")
+    return result
+
+
+def folded(
+    name: str,
+    tensors: Sequence[Tensor],
+    combine: Callable[[Numbers, Numbers], Sequence[object]],
+    axis: int,
+    commutes: bool,
+) -> list[Tensor]:
+    """A "reduce" or a "scan" of several tensors together. Types widen to what `combine` gives."""
+    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    tensors, count = [broadcast(x, shape) for x in tensors], len(tensors)
+    if shape[axis] == 1:
+        return list(tensors)
+    if name == "reduce":
+        shape = tuple(1 if i == axis else extent for i, extent in enumerate(shape))
+    while True:
+        kinds = [x.dtype for x in tensors]
+        wider: list[DType] = []
+
+        def body(*numbers: Number) -> Sequence[object]:
+            results = combine(numbers[:count], numbers[count:])
+            if not isinstance(results, Sequence) or len(results) != count:
+                raise TraceError(f"the function must return {count} numbers, not {results!r}")
+            given = [
+                x.dtype if isinstance(x, Number) else t for x, t in zip(results, kinds, strict=True)
+            ]
+            wider.extend(map(dtypes.promote, kinds, given))
+            return list(map(cast, results, kinds))
+
+        types = [TensorType(shape, kind).mlir for kind in kinds]
+        op = create(name, *(x.raw for x in tensors), results=types, axis=axis, commutes=commutes)
+        trace_body(op, kinds * 2, body)
+        if wider == kinds:
+            return list(map(Tensor, op.results))
+        current().abandoned.append(op)
+        tensors = [x.astype(kind) for x, kind in zip(tensors, wider, strict=True)]
+
+
+def fold(name: str, x: Tensor, combine: Combine, axis: int) -> Tensor:
+    function = callee(combine)
+    x = summand(x) if combine is operator.add else x
+
+    def of_tuples(a: Numbers, b: Numbers) -> Numbers:
+        return [function(a[0], b[0])]
+
+    return folded(name, [x], of_tuples, x._axis(axis), combine in COMMUTATIVE)[0]
+
+
+def _is_logical(x: object) -> bool:
+    if isinstance(x, Array):
+        return not x.is_local
+    if isinstance(x, FragmentLike) and not isinstance(x, Tensor):
+        layout = x.layout  # type: ignore[attr-defined]
+        return layout.thread_count in (1, current_program().threads)
+    return True
+
+
+def _as_operand(x: object) -> object:
+    if isinstance(x, Array) and not x.ndim:
+        return x[()]
+    if isinstance(x, (Array, Gather)):
+        return loaded(place_of(x, "an operand"), None, 0, implicit=True)
+    return as_tensor(x, "an operand") if isinstance(x, FragmentLike) else x
+
+
+def as_tensor(item: object, what: str) -> Tensor:
+    """A tensor, or a low-level fragment that all the threads hold."""
+    if isinstance(item, Tensor):
+        return item
+    threads = current_program().threads
+    fragment = item.as_fragment() if isinstance(item, FragmentLike) else None
+    if fragment is not None:
+        digits = fragment.layout.threads or (Mode(threads, None),)
+        if math.prod(digit.extent for digit in digits) == threads and layouts.nests(digits):
+            own = layouts.spread(digits, fragment.shape)
+            if own.shape == fragment.shape and {*own.positions} == {*fragment.layout.positions}:
+                values = pick(fragment.values, layouts.lanes_of(fragment.layout, own))
+                kind = TensorType(fragment.shape, fragment.dtype).mlir
+                layout = layouts.spelled(own.threads)
+                return Tensor(create("pack", values, results=[kind], layout=layout).result)
+    raise TraceError(
+        f"{what} is {item!r}; it must be a fragment held by all {threads} threads, "
+        "as from tile.fragment, tile.load or tile.gemm"
+    )
+
+
+def place_of(item: object, what: str) -> Place:
+    if isinstance(item, (Gather, SharedTile)):
+        return item
+    if not isinstance(item, Array):
+        raise TraceError(f"{what} is {item!r}; it must be a slice of an array, or a tile.shared")
+    if not 1 <= item.ndim <= MOST_AXES:
+        raise TraceError(f"a tile is cut from 1 to {MOST_AXES} axes, unlike {item!r}")
+    return Region(item)
+
+
+def known_shape(place: Place, sizes: Sequence[int | None] | None = None) -> Extents:
+    """The shape of a place, or the `sizes` that were found for it, which must be constants."""
+    if sizes is None and isinstance(place, Region) and place.is_ambiguous:
+        raise TraceError(
+            f"the slice of {place} has a negative start and a stop of 0 or more, so it may be a "
+            "halo or count from the end; give tile.load a shape, or write x[-64:] for the end"
+        )
+    if sizes is None:
+        sizes = place.shape if isinstance(place, SharedTile) else place.sizes
+    if None in sizes:
+        raise TraceError(
+            f"the slice of {place} has a size known only at run time; "
+            "write it as x[m : m + 64, n : n + 64], or give tile.load a shape"
+        )
+    return fragment_shape([size or 0 for size in sizes])
+
+
+def operand_for(place: Place, shape: Extents) -> ir.Value:
+    if not isinstance(place, SharedTile):
+        return place.fitted(shape).operand()
+    if place.shape != shape:
+        raise TraceError(f"{place!r} does not have the shape {shape}")
+    return place.operand()
+
+
+def _shape_in(place: Place, shape: Extents) -> Extents:
+    """`shape` with as many axes as `place` has, where adding or dropping extents of 1 does that."""
+    sizes = place.shape if isinstance(place, SharedTile) else place.sizes
+    if len(shape) == 1 and len(sizes) == 2 and sizes[1] == 1:
+        return shape[0], 1
+    if isinstance(place, Gather) and len(sizes) == 1 == len(layouts.squeezed(shape)):
+        return layouts.squeezed(shape)
+    while len(shape) > len(sizes) and shape[0] == 1:
+        shape = shape[1:]
+    return (1,) * (len(sizes) - len(shape)) + shape
+
+
+def loaded(
+    source: Place, shape: Extents | None, fill: Numeric, *, implicit: bool = False
+) -> Tensor:
+    """An `implicit` load is an operand of arithmetic, which single threads may do too."""
+    shape = shape or known_shape(source)
+    own = _shape_in(source, shape)
+    op = create(
+        "load",
+        operand_for(source, own),
+        cast(fill, source.dtype),
+        results=[TensorType(own, source.dtype).mlir],
+        implicit=implicit,
+    )
+    return reshaped(Tensor(op.result), shape)
+
+
+def stored(x: Tensor, target: Place, *, reduce: str | None = None, implicit: bool = False) -> None:
+    x = reshaped(x, _shape_in(target, x.shape))
+    create("copy", x.raw, operand_for(target, x.shape), reduce=reduce, implicit=implicit)
+
+
+def origin_of(x: ir.Value) -> tuple[ir.Value, bool]:
+    """The matrix that `x` is, or is the transpose of; and whether it is the latter."""
+    op = defining_op(x)
+    if op is None or op.name != "tile.transpose" or get(op, "order") != [1, 0]:
+        return ir.Value(x), False
+    source, transposed = origin_of(op.operands[0])
+    return source, not transposed
