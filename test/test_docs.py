@@ -20,8 +20,9 @@ def blocks(page, language):
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     """They go into a file, since a kernel's source must be readable."""
-    if "import torch" in page.read_text():
-        pytest.importorskip("torch")
+    for framework in ("torch", "jax", "transformers"):
+        if f"import {framework}" in page.read_text():
+            pytest.importorskip(framework)
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(blocks(page, "python")))

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -138,7 +139,8 @@ def _on_stream(context: ExecutionContext, device: int | None) -> Iterator[None]:
         yield
         return
     cuda = importlib.import_module("cupy").cuda
-    with cuda.Device(device), cuda.ExternalStream(context.stream, device):
+    stream = SimpleNamespace(__cuda_stream__=lambda: (0, context.stream))  # CUDA's stream protocol
+    with cuda.Device(device), cuda.Stream.from_external(stream):
         yield
 
 
