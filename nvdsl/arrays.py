@@ -61,7 +61,8 @@ def overlap(a: object, b: object) -> bool:
     first = a if isinstance(a, ArrayInfo) else describe(a)
     second = b if isinstance(b, ArrayInfo) else describe(b)
     (a_low, a_high), (b_low, b_high) = first.span, second.span
-    if a_high <= b_low or b_high <= a_low or first.device != second.device:
+    # With `|`, a binding's test holds whichever of the two lies first.
+    if (a_high <= b_low) | (b_high <= a_low) or first.device != second.device:
         return False
     return share_bytes(
         *((x.address, x.dtype.itemsize, x.shape, x.strides) for x in (first, second))

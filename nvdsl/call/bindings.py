@@ -1,89 +1,131 @@
 """A trace bound to the calls that it serves, as straight-line code.
 
 A binding tests that a call's arguments would get the same trace, reads their addresses, extents and
-scalars, and hands those to the launcher. For any other call it does nothing and returns False.
+scalars, and hands those to the launcher. It gives the call's result in a tuple. For any other call
+it does nothing and gives None.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 from nvdsl.call import guards
-from nvdsl.call.keys import EXACT, constant_key, is_atom, is_own_record
-from nvdsl.core import dtypes, hopper, settings
+from nvdsl.call.calls import queue_of
+from nvdsl.call.keys import EXACT, constant_key, is_atom, parts_of
+from nvdsl.core import dtypes, settings
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import Error
+from nvdsl.core.hopper import TMA_ALIGNMENT
 from nvdsl.core.program import ArrayType
 from nvdsl.runtime.build import PlannedCall
+from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.host import scalars, signature, strides
 from nvdsl.runtime.host.signature import Argument
-from nvdsl.runtime.launcher import Launch
 from nvdsl.runtime.libraries import autograd, torch_layouts
+from nvdsl.runtime.libraries.adapters import describe, library_of
+from nvdsl.runtime.memo import Memo
 
-Binding = Callable[[Sequence[object], Mapping[str, object]], bool]
+Binding = Callable[[Sequence[object], Mapping[str, object]], tuple[Any] | None]
 
+_OUTLINES_KEPT, _KEPT_FOR_EACH = 1024, 24
 _SOURCE = """
 def binding(args, keywords):
     try:
         {tests}
     except {errors}:
-        return False  # the full path explains an odd argument
-    if not {launch}({stream}, ({numbers},), {effects}):
-        return False
-    {bump}
-    return True
+        return None  # planning explains an odd argument
+    if {launch}({stream}, ({numbers}), {effects}):
+        {bump}
+        return ({result},)
 """
 _compiled = lru_cache(maxsize=256)(compile)
 
 
+class Bindings:
+    """A function's bindings. Callers try the `latest` first, and then `find` by an outline."""
+
+    def __init__(self) -> None:
+        self.latest: Binding = lambda args, keywords: None
+        self.kept: Memo[list[Binding]] = Memo(_OUTLINES_KEPT)
+
+    def find(
+        self, outline: Hashable, args: Sequence[object], keywords: Mapping[str, object]
+    ) -> tuple[Any] | None:
+        for binding in self.kept.get(outline, ()):
+            if binding is not self.latest and (result := binding(args, keywords)):
+                self.latest = binding
+                return result
+        return None
+
+    def add(self, outline: Hashable, binding: Binding | None) -> None:
+        if binding is not None:
+            self.latest = binding
+            self.kept.keep(outline, [binding, *self.kept.get(outline, ())][:_KEPT_FOR_EACH])
+
+
+class Read(NamedTuple):
+    """The source of what has been read of an array. If it is `static`, only the address varies."""
+
+    address: str
+    shape: str
+    strides: str
+    static: bool
+
+
 def _is_frozen(value: object) -> bool:
-    parts = _parts(value)
+    parts = parts_of(value)
     return is_atom(value) if parts is None else all(map(_is_frozen, parts.values()))
 
 
-def _parts(value: object) -> dict[str, object] | None:
-    """All that a tuple or one of nvdsl's records holds, by the source that selects it."""
-    if isinstance(value, tuple) and not type(value).__dictoffset__:
-        return {f"[{position}]": item for position, item in enumerate(value)}
-    if is_own_record(value):
-        return {f".{f.name}": getattr(value, f.name) for f in dataclasses.fields(value)}  # type: ignore[arg-type]
-    return None
+class Writer:
+    """Writes a binding for calls like this one, whose arrays are torch's or CuPy's."""
 
-
-class _Writer:
-    def __init__(self, call: PlannedCall) -> None:
-        self.call = call
-        self.scope: dict[str, object] = {}
+    def __init__(self, args: Sequence[object], keywords: Mapping[str, object]) -> None:
         self.lines: list[str] = []
-        self.numbers: list[str] = []
+        self.arrays: dict[str, Read] = {}
+        self._scope: dict[str, object] = {}
+        self._variables: dict[str, str] = {}
+        self.require(f"(*keywords,) == {(*keywords,)!r}" if keywords else "not keywords")
+        self.require(*(self.same(f"keywords[{key!r}]", value) for key, value in keywords.items()))
+        self.leaves: dict[str, Any] = dict(self._unpack("args", args, "x"))  # by their variables
+        self._tensors = [x for x, value in self.leaves.items() if library_of(value) == "torch"]
+        self._is_plain = autograd.plain_test(self.leaves.values())
 
     def name(self, value: object) -> str:
-        self.scope[name := f"c{len(self.scope)}"] = value
+        self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
     def require(self, *tests: str) -> None:
-        self.lines.append(f"if not ({' and '.join(tests) or True}): return False")
+        if tests and (line := f"if not ({' and '.join(tests)}): return None") not in self.lines:
+            self.lines.append(line)
 
-    def unpack(self, source: str, values: Sequence[object], prefix: str) -> Iterator[str]:
-        """The variables of the arguments in `values`, once their classes are tested."""
-        names = [f"{prefix}_{position}" for position in range(len(values))]
-        self.lines.append(f"[{', '.join(names)}] = {source}")
-        pairs = list(zip(names, values, strict=True))
-        self.require(*(f"type({name}) is {self.name(type(value))}" for name, value in pairs))
-        for name, value in pairs:
-            yield from (
-                self.unpack(name, value, name) if isinstance(value, (tuple, list)) else [name]
-            )
+    def let(self, source: str) -> str:
+        """A variable that holds the value of `source`."""
+        if source not in self._variables:
+            self._variables[source] = f"v{len(self._variables)}"
+            self.lines.append(f"{self._variables[source]} = {source}")
+        return self._variables[source]
+
+    def _unpack(
+        self, source: str, values: Sequence[object], x: str
+    ) -> Iterator[tuple[str, object]]:
+        named = {f"{x}_{position}": value for position, value in enumerate(values)}
+        self.lines.append(f"[{', '.join(named)}] = {source}")
+        self.require(*(f"type({x}) is {self.name(type(value))}" for x, value in named.items()))
+        for x, value in named.items():
+            is_group = isinstance(value, (tuple, list))
+            yield from self._unpack(x, value, x) if is_group else [(x, value)]  # type: ignore[arg-type]
 
     def same(self, source: str, value: object) -> str:
         """A test that `source` has the `constant_key` of `value`."""
         is_of_class = f"type({source}) is {self.name(type(value))}"
         if type(value) in EXACT:
             test = f"{is_of_class} and {source} == {self.name(value)}"
-        elif (parts := _parts(value)) is None:
+        elif (parts := parts_of(value)) is None:
             test = f"{self.name(constant_key)}({source}) == {self.name(constant_key(value))}"
         else:
             length = [f"len({source}) == {len(parts)}"] if isinstance(value, tuple) else []
@@ -91,128 +133,122 @@ class _Writer:
             test = " and ".join([is_of_class, *length, *alike])
         return f"({source} is {self.name(value)} or {test})" if _is_frozen(value) else test
 
-    def scalar(self, x: str, argument: Argument, dtype: DType) -> None:
+    def read(self, static: Mapping[str, bool]) -> None:
+        """Read these arrays. The static ones must keep their present extents and strides."""
+        if tensors := self._tensors:
+            given = [self.leaves[x] for x in tensors]
+            matches = self.name(torch_layouts.matcher(given, [static[x] for x in tensors]))
+            self.require(f"{matches}({', '.join(tensors)})", f"{self.name(self._is_plain)}()")
+        for x, is_static in static.items():
+            array, read = describe(self.leaves[x]), Read(f"{x}_at", f"{x}_n", f"{x}_s", is_static)
+            if array.library == "cupy":
+                self._read_cupy(x, read)
+            else:
+                self.lines.append(f"{read.address} = {x}.data_ptr()")
+                if not is_static:
+                    self.lines.append(f"{read.shape} = {x}.shape; {read.strides} = {x}.stride()")
+            if is_static:
+                read = read._replace(shape=str(array.shape), strides=str(array.strides))
+            self.require(read.address if array.address else f"0 in {read.shape}")
+            self.arrays[x] = read
+
+    def _read_cupy(self, x: str, read: Read) -> None:
+        given = self.leaves[x]
+        dtype, size, shape = self.name(given.dtype), given.dtype.itemsize, given.shape
+        self.lines.append(f"{read.address} = ({x}_memory := {x}.data).ptr")
+        self.require(f"{x}_memory.device_id == {given.data.device_id}")
+        self.require(f"({x}.dtype is {dtype} or {x}.dtype == {dtype})")
+        if not read.static:
+            steps = [f"{x}_step{axis}" for axis in range(len(shape))]
+            self.lines.append(f"{read.shape} = {x}.shape; [{', '.join(steps)}] = {x}.strides")
+            self.require(f"not ({' | '.join(steps)}) % {size}")
+            self.lines.append(f"{read.strides} = {''.join(f'{s} // {size}, ' for s in steps)}")
+        elif given._c_contiguous and min(shape, default=2) > 1:  # the flag is quicker to read
+            self.require(f"{x}.shape == {shape}", f"{x}._c_contiguous")
+        else:
+            self.require(f"{x}.shape == {shape}", f"{x}.strides == {given.strides}")
+
+    def _scalar(self, x: str, argument: Argument, dtype: DType) -> str:
         if dtype.is_float:
-            self.numbers.append(f"{self.name(scalars.DOUBLE.pack)}({x})")
-            return
+            return f"{self.name(scalars.DOUBLE.pack)}({x})"
         is_int = type(argument.given) is int
         number = x if is_int else f"int({x})"
         narrow, wide = (f"{-(2**bits)} <= {number} < {2**bits}" for bits in (31, 63))
         self.require(narrow if dtypes.i32.holds(argument.value) else f"{wide} and not {narrow}")
-        held = f"{self.name(scalars.held)}({x}, {self.name(dtype)})"
-        self.numbers.append(x if is_int else held)
+        return x if is_int else f"{self.name(scalars.held)}({x}, {self.name(dtype)})"
 
-    def array(self, x: str, argument: Argument, kind: ArrayType) -> None:
-        array, given, is_static = argument.value, argument.given, None not in kind.shape
-        size, axes = array.dtype.itemsize, range(len(array.shape))
-        at, shape, layout = f"{x}_at", f"{x}_shape", f"{x}_strides"
-        if array.library == "torch":
-            self.lines.append(f"{at} = {x}.data_ptr()")
-            if not is_static:
-                self.lines.append(f"{shape} = {x}.shape; {layout} = {x}.stride()")
-        else:
-            self.lines.append(f"{at} = (memory := {x}.data).ptr; {shape} = {x}.shape")
-            dtype = self.name(given.dtype)
-            self.require(
-                f"memory.device_id == {array.device}",
-                f"({x}.dtype is {dtype} or {x}.dtype == {dtype})",
-            )
-            if not is_static:
-                steps = [f"step{axis}" for axis in axes]
-                self.lines.append(f"[{', '.join(steps)}] = {x}.strides")
-                self.require(f"not ({' | '.join(steps)}) % {size}")
-                self.lines.append(f"{layout} = {''.join(f'{step} // {size}, ' for step in steps)}")
-            elif given._c_contiguous and 1 not in array.shape:  # the flag is quicker to read
-                self.require(f"{shape} == {array.shape}", f"{x}._c_contiguous")
-            else:
-                self.require(f"{shape} == {array.shape}", f"{x}.strides == {given.strides}")
-        if is_static:
-            shape, layout = self.name(array.shape), self.name(array.strides)
-        else:
-            self._dynamic_type(shape, layout, kind, argument)
-        self.require(at if array.address else f"0 in {shape}")
-        if self.call.reads_alignment and (found := argument.alignment):
-            if is_static:
-                self.require(
-                    f"{self.name(math.gcd)}({at}, {hopper.TMA_ALIGNMENT}) == {found.start}"
-                )
-            else:
-                measure = self.name(signature.alignment)
-                numbers = self.name(dataclasses.astuple(found))
-                self.require(f"{measure}({self.name(kind)}, {at}, {shape}, {layout}) == {numbers}")
-        self.numbers += at, shape, layout
-
-    def _dynamic_type(self, shape: str, layout: str, kind: ArrayType, argument: Argument) -> None:
+    def _require_type(self, read: Read, kind: ArrayType, given: strides.Ints) -> None:
         """Test that `signature.array_type` would give `kind`. The usual cases need no call."""
+        _, shape, layout, _ = read
         self.require(*(f"{shape}[{i}] == {n}" for i, n in enumerate(kind.shape) if n is not None))
-        known, varies_inside = kind.strides, None in kind.shape[1:]
-        if known is None:
-            usual = f"{layout} == {argument.value.strides}"
-        elif known[-1] == 1:
-            usual = f"{layout}[-1] == 1" if varies_inside else "False"
+        if kind.strides is None or None not in kind.shape:
+            usual = f"{layout} == {given}"
+        elif kind.strides[-1] == 1:
+            usual = f"{layout}[-1] == 1" if None in kind.shape[1:] else "False"
         else:
-            ones = (f"{layout}[{i}] {'==' if n else '!='} 1" for i, n in enumerate(known))
+            ones = (f"{layout}[{i}] {'==' if n else '!='} 1" for i, n in enumerate(kind.strides))
             usual = " and ".join([*ones, f"0 not in {shape}", f"{shape} != (1,)"])
         dynamic = [axis for axis, extent in enumerate(kind.shape) if extent is None]
-        given = f"{self.name(kind.dtype)}, {shape}, {layout}, {dynamic}"
-        typed = f"{self.name(signature.array_type)}({given})"
-        self.require(f"({usual} or {typed} == {self.name(kind)})")
-
-
-def bind(
-    call: PlannedCall,
-    args: Sequence[object],
-    keywords: Mapping[str, object],
-    guard: guards.Guard,
-    launch: Launch,
-    current_stream: Callable[[], int],
-) -> Binding | None:
-    """For calls like this one, whose arrays are torch's or CuPy's and on a GPU."""
-    wide = next((i for i, each in enumerate(call.arguments) if each.needs_wide_index), None)
-    is_torch = [getattr(each.value, "library", "") == "torch" for each in call.arguments]
-    tensors = [each for each, chosen in zip(call.arguments, is_torch, strict=True) if chosen]
-    is_plain = autograd.plain_test([each.given for each in tensors])
-    # If the host's arithmetic asked for wide indices, only planning can tell that it would again.
-    if guard is guards.never or (wide is None) != (call.build.index_bits == 32) or not is_plain():
-        return None
-    writer = _Writer(call)
-    writer.require(f"(*keywords,) == {(*keywords,)!r}" if keywords else "not keywords")
-    writer.require(*(writer.same(f"keywords[{key!r}]", value) for key, value in keywords.items()))
-    names = list(writer.unpack("args", args, "x"))
-    if tensors:
-        static = [None not in each.type.shape for each in tensors]  # type: ignore[union-attr]
-        matches = writer.name(torch_layouts.matcher([each.given for each in tensors], static))
-        passed = ", ".join(name for name, chosen in zip(names, is_torch, strict=True) if chosen)
-        writer.require(f"{matches}({passed})", f"{writer.name(is_plain)}()")
-    written = []
-    for position, (name, each) in enumerate(zip(names, call.arguments, strict=True)):
-        if isinstance(each.type, DType):
-            writer.scalar(name, each, each.type)
-        elif each.type is not None:
-            writer.array(name, each, each.type)
-            if position == wide:
-                layout = ", ".join(writer.numbers[-2:])
-                writer.require(f"{writer.name(strides.needs_wide_index)}({layout})")
-            if is_torch[position] and any(each is output for output in call.written):
-                written.append(f"{name},")
-    environment = writer.name(settings.ENVIRONMENT)
-    for key in settings.CALL_SETTINGS:
-        value = settings.ENVIRONMENT.get(key)
-        writer.require(
-            f"{key!r} not in {environment}"
-            if value is None
-            else f"{environment}[{key!r}] == {value!r}"
+        numbers = f"{self.name(kind.dtype)}, {shape}, {layout}, {dynamic}"
+        self.require(
+            f"({usual} or {self.name(signature.array_type)}({numbers}) == {self.name(kind)})"
         )
-    if guard is not guards.always:
-        writer.require(f"{writer.name(guard)}()")
-    source = _SOURCE.format(
-        tests="\n        ".join(writer.lines),
-        errors=writer.name((ValueError, LookupError, RuntimeError, Error)),
-        launch=writer.name(launch),
-        stream=writer.name(current_stream),
-        numbers=", ".join(writer.numbers),
-        effects=writer.name(call.effects),
-        bump=f"{writer.name(autograd.version_bumper())}(({''.join(written)}))" if written else "",
-    )
-    exec(_compiled(source, f"{__file__}:binding", "exec"), writer.scope)
-    return writer.scope["binding"]  # type: ignore[return-value]
+
+    def finish(
+        self,
+        device: Gpu,
+        call: PlannedCall,
+        sources: Sequence[str],
+        checks: Sequence[guards.Guard],
+        result: str = "None",
+    ) -> Binding | None:
+        """`sources` gives each of the call's arguments. None if such a call must be planned."""
+        wide = next((each for each in call.arguments if each.needs_wide_index), None)
+        # If host arithmetic asked for wide indices, only planning can tell that it would again.
+        asked_for_wide = wide is None and call.build.index_bits == 64
+        if guards.never in checks or asked_for_wide or not self._is_plain():
+            return None
+        numbers, written = [], []
+        for x, each in zip(sources, call.arguments, strict=True):
+            if isinstance(each.type, DType):
+                numbers.append(self._scalar(x, each, each.type))
+            elif each.type is not None:
+                read = self.arrays[x]
+                numbers.append(passed := ", ".join(read[:3]))
+                if not read.static:
+                    self._require_type(read, each.type, each.value.strides)
+                if each is wide and not read.static:
+                    test = self.name(strides.needs_wide_index)
+                    self.require(f"{test}({read.shape}, {read.strides})")
+                if call.reads_alignment and (found := each.alignment):
+                    measure = f"{self.name(signature.alignment)}({self.name(each.type)}, {passed})"
+                    start = (
+                        f"{self.name(math.gcd)}({read.address}, {TMA_ALIGNMENT}) == {found.start}"
+                    )
+                    self.require(
+                        start if read.static else f"{measure} == {dataclasses.astuple(found)}"
+                    )
+                if x in self._tensors and any(each is output for output in call.written):
+                    written.append(f"{x},")
+        environment = self.name(settings.ENVIRONMENT)
+        for key in settings.CALL_SETTINGS:
+            value = settings.ENVIRONMENT.get(key)
+            self.require(
+                f"{environment}[{key!r}] == {value!r}"
+                if value is not None
+                else f"{key!r} not in {environment}"
+            )
+        self.require(*(f"{self.name(each)}()" for each in checks if each is not guards.always))
+        launch, current_stream = queue_of(device, call)
+        source = _SOURCE.format(
+            tests="\n        ".join(self.lines),
+            errors=self.name((ArithmeticError, ValueError, LookupError, RuntimeError, Error)),
+            launch=self.name(launch),
+            stream=self.name(current_stream),
+            numbers="".join(f"{each}, " for each in numbers),
+            effects=self.name(call.effects),
+            bump=f"{self.name(autograd.version_bumper())}(({''.join(written)}))" if written else "",
+            result=result,
+        )
+        exec(_compiled(source, f"{__file__}:binding", "exec"), self._scope)
+        return self._scope["binding"]  # type: ignore[return-value]

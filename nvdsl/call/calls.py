@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nvdsl.core.errors import DeviceError
 from nvdsl.runtime.build import PlannedCall
@@ -43,24 +44,35 @@ def is_capturing(device: Gpu, arguments: Sequence[Argument]) -> bool:
         return StreamQueue(device, _stream_for(device, arguments)()).is_capturing
 
 
+def is_in_place(call: PlannedCall) -> bool:
+    """Whether the call need only be queued. Host and other foreign arrays have no stream on which
+    their owner would wait for the result, so their call waits."""
+    libraries = _libraries(call.arrays)
+    return bool(libraries) and libraries <= _STREAMED
+
+
+def queue_of(
+    device: Gpu, call: PlannedCall, *, private: bool = False
+) -> tuple[Launch, Callable[[], int]]:
+    """What launches calls like this one, and what gives their stream."""
+    current_stream = _stream_for(device, call.arrays)
+    return ordered(current_stream, call.build.launcher(device, private=private)), current_stream
+
+
 def run_on_gpu(
     device: Gpu, call: PlannedCall, *, private: bool = False
-) -> tuple[Launch, Callable[[], int]] | None:
-    """The result launches calls like this one, on the stream given with it.
-
-    It is None for host and other foreign arrays. They have no stream on which their owner would
-    wait for the result, so their call waits.
-    """
-    libraries, current_stream = _libraries(call.arrays), _stream_for(device, call.arrays)
-    launch = ordered(current_stream, call.build.launcher(device, private=private))
-    if libraries and libraries <= _STREAMED:
-        launch(current_stream, call.numbers(), None)
-        return launch, current_stream
+) -> Callable[[], object] | None:
+    """The result, for a call in place, does it again and keeps no array alive."""
+    launch, current_stream = queue_of(device, call, private=private)
+    if is_in_place(call):
+        repeat = partial(launch, current_stream, call.numbers(), None)
+        repeat()
+        return repeat
     if sys.stdout is not None:
         sys.stdout.flush()  # a kernel's printf goes round Python's buffer
     with driver.active(device.ordinal):
         queue = StreamQueue(device, current_stream())
-        if call.arrays and not libraries and queue.is_capturing:
+        if call.arrays and not _libraries(call.arrays) and queue.is_capturing:
             raise DeviceError("host arrays cannot be used in a CUDA graph")
         for each in call.arrays:
             if each.value.library == "dlpack" and queue.stream:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Binding, bind
+from nvdsl.call.bindings import Bindings, Writer
 from nvdsl.call.calls import run_on_gpu
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import constant_key, keyword_outline
@@ -19,6 +19,7 @@ from nvdsl.call.stored_traces import Traced, load_or_trace
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.core import dtypes, settings
+from nvdsl.core.program import ArrayType
 from nvdsl.emit.context import readable
 from nvdsl.lang import entry
 from nvdsl.lang.overlaps import Pairs, overlapping
@@ -38,7 +39,6 @@ P = ParamSpec("P")
 SIGNATURES_KEPT = 1024
 # Traces kept for one signature, so that a global which goes back and forth costs nothing.
 VARIANTS_KEPT = 4
-BINDINGS_KEPT = 32  # for one outline
 
 
 class _Request(NamedTuple):
@@ -63,8 +63,7 @@ class Jit(Generic[P]):
         self._function: Callable[..., None] = function
         self._options = dynamic, integer
         self._signature = Signature(function, dynamic, integer)
-        self._latest: Binding = lambda args, keywords: False
-        self._bindings: Memo[list[Binding]] = Memo(SIGNATURES_KEPT)  # by the call's outline
+        self._bindings = Bindings()
         self._traces: Memo[list[tuple[guards.Guard, Build]]] = Memo(SIGNATURES_KEPT)
         self._builds: Memo[Build] = Memo(SIGNATURES_KEPT)
         self._reads_alignment = False  # once a trace asks, alignments are part of every key
@@ -77,7 +76,7 @@ class Jit(Generic[P]):
             return entry.inline(self._function, *args, **keywords)
         if (handler := current_handler()) is not None:
             return handler(self, args, keywords)
-        if _recorded_calls() is not None or not self._latest(args, keywords):
+        if _recorded_calls() is not None or not self._bindings.latest(args, keywords):
             self._call(args, keywords)
         return None
 
@@ -110,14 +109,11 @@ class Jit(Generic[P]):
             return
         try:
             outline = self._signature.outline(args), *map(keyword_outline, keywords.values())
-            bindings = self._bindings.get(outline, [])
+            hash(outline)
         except (RuntimeError, TypeError):  # a tensor with no plain shape, which planning explains
-            outline, bindings = (), []
-        for binding in bindings:
-            if binding is not self._latest and binding(args, keywords):
-                self._latest = binding
-                return
-        self._run(args, keywords, outline)
+            outline = ()
+        if not self._bindings.find(outline, args, keywords):
+            self._run(args, keywords, outline)
 
     def _run(
         self, args: tuple[object, ...], keywords: dict[str, object], outline: Hashable | None
@@ -134,18 +130,15 @@ class Jit(Generic[P]):
         if request.device is None:
             call.simulate()
             return None
-        if (queued := run_on_gpu(request.device, call, private=outline is None)) is None:
+        if (repeat := run_on_gpu(request.device, call, private=outline is None)) is None:
             return None
-        launch, current_stream = queued
         if outline is None:
-            repeat = functools.partial(launch, current_stream, call.numbers(), None)
             arrays, written = ([x.value for x in each] for each in (call.arrays, call.written))
             return Recorded(guard, repeat, arrays, written)
-        if binding := bind(call, args, keywords, guard, launch, current_stream):
-            self._latest = binding
-            self._bindings.keep(
-                outline, [binding, *self._bindings.get(outline, ())][:BINDINGS_KEPT]
-            )
+        writer = Writer(args, keywords)
+        kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)
+        writer.read({x: None not in kind.shape for x, kind in kinds if isinstance(kind, ArrayType)})
+        self._bindings.add(outline, writer.finish(request.device, call, [*writer.leaves], [guard]))
         return None
 
     def _request(self, args: tuple[Any, ...], keywords: dict[str, Any], to_run: bool) -> _Request:

@@ -55,11 +55,20 @@ def _is_atomic(kind: type) -> bool:
     return is_numpys and objects.is_native(kind)
 
 
-def is_own_record(value: object) -> bool:
+def _is_own_record(value: object) -> bool:
     """Whether it is a frozen dataclass of nvdsl's, which its fields settle."""
     kind = type(value)
     options = getattr(kind, "__dataclass_params__", None)
     return bool(options and options.frozen and options.eq and kind.__module__.startswith("nvdsl."))
+
+
+def parts_of(value: Any) -> dict[str, object] | None:
+    """All that a tuple or one of nvdsl's records holds, by the source that selects it."""
+    if isinstance(value, tuple) and not type(value).__dictoffset__:
+        return {f"[{position}]": item for position, item in enumerate(value)}
+    if _is_own_record(value):
+        return {f".{each.name}": getattr(value, each.name) for each in dataclasses.fields(value)}
+    return None
 
 
 def keyword_outline(value: object) -> object:
@@ -67,7 +76,7 @@ def keyword_outline(value: object) -> object:
     if isinstance(value, FunctionType):
         return value.__code__
     try:
-        return hash(value) if is_atom(value) or is_own_record(value) else None
+        return hash(value) if is_atom(value) or _is_own_record(value) else None
     except TypeError:
         return None
 

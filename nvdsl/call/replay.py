@@ -12,6 +12,7 @@ from nvdsl.arrays import overlap
 from nvdsl.call import guards
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
+from nvdsl.call.specialising import Specialiser
 from nvdsl.lang.trace import active_trace
 from nvdsl.runtime.libraries import autograd, torch_layouts, touches
 from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, library_of
@@ -24,7 +25,7 @@ R = TypeVar("R")
 CALLS_KEPT = 4096
 # Recording costs several calls. So once this many calls have differed, one is recorded only
 # when it has come often enough to be likely to come again.
-_RECORDED_AT_ONCE, _SIGHTINGS = 64, 3
+_RECORDED_AT_ONCE, _SIGHTINGS = 16, 3
 
 
 class Recorded(NamedTuple):
@@ -53,7 +54,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     sightings: Memo[int] = Memo(CALLS_KEPT)
     find_call, latest_maker, outer_calls = calls.get, key_maker((), {}), recording.get
     own_guards: Memo[guards.Guard] = Memo(CALLS_KEPT // 4)
-    # nvdsl's own wrappers touch no element.
+    # nvdsl's own wrappers touch no element, and look at their arrays only through `describe`.
     is_own = str(getattr(function, "__module__", "")).startswith("nvdsl.")
 
     def guard_of(given: Mapping[int | str, object]) -> guards.Guard:
@@ -65,11 +66,13 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
             guard = own_guards.keep(key, guards.record({**objects, guards.FUNCTION: function}))
         return guard
 
+    specialiser = Specialiser(function, guard_of)
+
     def is_worth_recording(key: Hashable) -> bool:
         if key is None:
             return False
         count = sightings.keep(seen := hash(key), sightings.get(seen, 0) % _SIGHTINGS + 1)
-        return count == _SIGHTINGS or len(sightings) <= _RECORDED_AT_ONCE
+        return count == _SIGHTINGS or (not is_own and len(sightings) <= _RECORDED_AT_ONCE)
 
     def record(key: Hashable, /, *args: P.args, **keywords: P.kwargs) -> R:
         given: dict[int | str, object] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
@@ -116,7 +119,10 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
                 return keywords[returned] if type(returned) is str else args[returned]  # type: ignore[return-value, index]
         if outer_calls() is not None or is_worth_recording(key):
             return record(key, *args, **keywords)
-        return function(*args, **keywords)
+        if key is None or not is_own:
+            return function(*args, **keywords)
+        bound = specialiser.latest(args, keywords)
+        return bound[0] if bound else specialiser.call(args, keywords)
 
     return wrapper
 

@@ -102,13 +102,7 @@ def tma_can_write(array: Array, contiguous_axis: int = -1) -> bool:
 
 
 def overlaps_any(out: Array, *inputs: Array | None) -> bool:
-    low, high = out.span
-    for array in inputs:
-        if array is not None:
-            start, end = array.span
-            if start < high and low < end and overlap(out, array):
-                return True
-    return False
+    return any(overlap(out, array) for array in inputs if array is not None)
 
 
 # The functions below are for traced code.

@@ -298,11 +298,11 @@ def test_a_binding_serves_only_calls_that_would_get_its_trace(monkeypatch, dynam
     monkeypatch.setattr("nvdsl.runtime.build.Build.functions", lambda *_: defaultdict(int))
     for view in views:
         function(DeviceArray(view))
-    bindings = [each for kept in function._bindings.values() for each in kept]
+    bindings = [each for kept in function._bindings.kept.values() for each in kept]
     for view in views:
         (expected,) = launches_of(reference._plan_call((DeviceArray(view),), {}))
         driver.launches.clear()
-        assert sum(binding((DeviceArray(view),), {}) for binding in bindings)
+        assert any([binding((DeviceArray(view),), {}) for binding in bindings])
         assert {each.geometry[0] for each in driver.launches} == {expected.grid[0]}
 
 
@@ -382,7 +382,7 @@ def test_a_binding_keeps_no_array():
     for n in range(60):
         replay(function)(array, n)
         function(array, n)
-    assert sum(map(len, function._bindings.values())) == 1
+    assert sum(map(len, function._bindings.kept.values())) == 1
     alive = weakref.ref(array)
     del array
     assert alive() is None

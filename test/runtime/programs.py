@@ -61,5 +61,4 @@ def run(parameters, body, *values, kernel=None):
     device = devices.choose(devices.holder(call.arrays), to_run=True)
     if device is None:
         return call.simulate()
-    queued = run_on_gpu(device, call)
-    return lambda: queued[0](queued[1], call.numbers(), None)
+    return run_on_gpu(device, call)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -46,6 +46,21 @@ class ArrayInfo(NamedTuple):
         return self.address + low * size, self.address + high * size
 
 
+class Described:
+    """Stands for an array of the class `kind`, to code that needs only its description."""
+
+    def __init__(self, array: ArrayInfo, kind: type) -> None:
+        self.description, self._kind = array, kind
+        self.shape, self.ndim = array.shape, len(array.shape)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self._kind
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise LookupError(f"it reads an array's {name}")  # which `hasattr` must not swallow
+
+
 def library_of(value: object) -> str | None:
     """The adapter that reads `value`, or None if it is no array."""
     kind: type = type(value)
@@ -55,6 +70,8 @@ def library_of(value: object) -> str | None:
 
 
 def _library_of_class(kind: type) -> str | None:
+    if kind is Described:
+        return "described"
     if issubclass(kind, np.ndarray):
         return "numpy"
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):
@@ -211,6 +228,7 @@ _ADAPTERS: dict[str, Callable[..., ArrayInfo]] = {
     "torch": _from_torch,
     "dlpack": _from_dlpack,
     "cuda": _from_interface,
+    "described": lambda array, name: array.description,
 }
 
 
