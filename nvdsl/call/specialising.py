@@ -55,6 +55,7 @@ class Symbol:
         if self.source:
             self.writer.require(f"{self.source} == {self.writer.name(self.value)}")
             self.source = ""
+            del self.writer  # which holds the call's arrays
         return self.value
 
     def derived(self, function: Callable[..., object], form: str, *operands: object) -> Any:

@@ -12,7 +12,9 @@ from .mock_driver import SHIM
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="the mock driver needs a C compiler")
-@pytest.mark.parametrize("name", ["on_mock_driver.py", "torch_on_mock_driver.py"])
+@pytest.mark.parametrize(
+    "name", [f"{kind}on_mock_driver.py" for kind in ("", "library_", "torch_")]
+)
 def test_the_gpu_path_on_a_mock_driver(tmp_path, name):
     if "torch" in name:
         pytest.importorskip("torch")
