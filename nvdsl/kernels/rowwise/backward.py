@@ -83,7 +83,8 @@ def _widest_vector(array: arrays.Array) -> int:
         return 1
     most = operands.ALIGNMENT // array.dtype.itemsize
     strides = [step for n, step in zip(array.shape, array.strides[:-1], strict=False) if n > 1]
-    return math.gcd(most, array.shape[-1], array.address // array.dtype.itemsize, *strides)
+    numbers = array.shape[-1], array.address // array.dtype.itemsize, *strides
+    return math.gcd(most, *(n % most for n in numbers))
 
 
 @nv.jit

@@ -29,7 +29,7 @@ def widest_vector(x: Array, out: Array) -> tuple[int, int | None]:
     axes = [axis for axis, extent in enumerate(x.shape[:-1]) if extent > 1]
     source, target = ([a.address // size, *(a.strides[i] for i in axes)] for a in (x, out))
     full = ALIGNMENT // size
-    vector = math.gcd(full, width, *source, *target)
+    vector = math.gcd(full, width, *(n % full for n in source + target))
     in_step = all((a - b) % full == 0 for a, b in zip(source, target, strict=True))
     if vector < full and in_step and width >= _NARROWEST_SKEWED:
         return full, source[0] % full
