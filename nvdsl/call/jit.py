@@ -159,7 +159,7 @@ class Jit(Generic[P]):
             return self._planned(request._replace(overlaps=call.overlaps))
         return guard, call
 
-    def _trace_key(self, request: _Request, index_bits: int) -> Hashable:
+    def _trace_key(self, request: _Request, index_bits: int) -> object:
         types = tuple([argument.traced_type for argument in request.arguments])
         constants = [(name, constant_key(v, name)) for name, v in request.keywords.items()]
         alignments = self._reads_alignment and tuple([a.alignment for a in request.arguments])
@@ -182,7 +182,7 @@ class Jit(Generic[P]):
             self._traces.keep(key, [found, *self._traces.get(key, ())][:VARIANTS_KEPT])
             return found
 
-    def _lookup(self, key: Hashable) -> tuple[guards.Guard, Build] | None:
+    def _lookup(self, key: object) -> tuple[guards.Guard, Build] | None:
         for guard, build in self._traces.get(key, ()):
             if guard():
                 return guard, build

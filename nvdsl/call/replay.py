@@ -54,8 +54,9 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     sightings: Memo[int] = Memo(CALLS_KEPT)
     find_call, latest_maker, outer_calls = calls.get, key_maker((), {}), recording.get
     own_guards: Memo[guards.Guard] = Memo(CALLS_KEPT // 4)
-    # nvdsl's own wrappers touch no element, and look at their arrays only through `describe`.
-    is_own = str(getattr(function, "__module__", "")).startswith("nvdsl.")
+    # nvdsl's own wrappers touch no element, and the library's need only their arrays' descriptions.
+    module = str(getattr(function, "__module__", ""))
+    is_own, is_library = module.startswith("nvdsl."), module.startswith("nvdsl.kernels")
 
     def guard_of(given: Mapping[int | str, object]) -> guards.Guard:
         parts = {str(name): _may_change(value) for name, value in given.items()}
@@ -72,7 +73,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         if key is None:
             return False
         count = sightings.keep(seen := hash(key), sightings.get(seen, 0) % _SIGHTINGS + 1)
-        return count == _SIGHTINGS or (not is_own and len(sightings) <= _RECORDED_AT_ONCE)
+        return count == _SIGHTINGS or (not is_library and len(sightings) <= _RECORDED_AT_ONCE)
 
     def record(key: Hashable, /, *args: P.args, **keywords: P.kwargs) -> R:
         given: dict[int | str, object] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
@@ -119,7 +120,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
                 return keywords[returned] if type(returned) is str else args[returned]  # type: ignore[return-value, index]
         if outer_calls() is not None or is_worth_recording(key):
             return record(key, *args, **keywords)
-        if key is None or not is_own:
+        if key is None or not is_library:
             return function(*args, **keywords)
         bound = specialiser.latest(args, keywords)
         return bound[0] if bound else specialiser.call(args, keywords)

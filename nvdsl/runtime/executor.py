@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
@@ -17,11 +16,13 @@ if TYPE_CHECKING:
     from nvdsl.runtime.build import PlannedCall
 
 
-class Queue(ABC):
+class Queue(Protocol):
     """A device's memory, used in order. Leaving its `with` block frees what was borrowed."""
 
+    _borrowed: list[int]
+
     def __enter__(self) -> Self:
-        self._borrowed: list[int] = []
+        self._borrowed = []
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -32,23 +33,16 @@ class Queue(ABC):
         self._borrowed.append(address := self.allocate(size or 1, name))
         return address
 
-    @abstractmethod
     def reaches(self, array: ArrayInfo) -> bool:
         """Whether kernels can use the array where it is."""
 
-    @abstractmethod
     def allocate(self, size: int, name: str) -> int:
         """The result is aligned to 256 bytes."""
 
-    @abstractmethod
     def free(self, address: int) -> None: ...
-    @abstractmethod
     def write(self, address: int, data: np.ndarray) -> None: ...
-    @abstractmethod
     def read(self, address: int, size: int) -> np.ndarray: ...
-    @abstractmethod
     def copy(self, target: int, source: int, size: int) -> None: ...
-    @abstractmethod
     def fill(self, address: int, element: bytes, count: int) -> None: ...
 
 

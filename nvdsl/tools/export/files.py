@@ -38,10 +38,10 @@ _TAKEN = frozenset("cuda features math stddef stdint stdlib string strings".spli
 
 def export(
     path: str | os.PathLike[str],
-    function: Callable[..., Any],
+    function: Callable[..., object],
     /,
-    *examples: tuple[Any, ...],
-    **constants: Any,
+    *examples: tuple[object, ...],
+    **constants: object,
 ) -> list[Path]:
     """Write `path.h`, `path.c` and the cubins, which run `function` with only the CUDA driver.
 
