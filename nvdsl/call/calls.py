@@ -12,10 +12,10 @@ from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import execute
 from nvdsl.runtime.host.signature import Argument
-from nvdsl.runtime.launcher import Launch
+from nvdsl.runtime.launcher import Launch, Launcher
 from nvdsl.runtime.libraries import dlpack
 from nvdsl.runtime.libraries.adapters import ArrayInfo, stream_reader
-from nvdsl.runtime.libraries.streams import ordered
+from nvdsl.runtime.libraries.streams import StreamPair, ordered
 from nvdsl.runtime.queues import StreamQueue
 
 _STREAMED = frozenset({"torch", "cupy"})
@@ -51,23 +51,29 @@ def is_in_place(call: PlannedCall) -> bool:
     return bool(libraries) and libraries <= _STREAMED
 
 
-def queue_of(
-    device: Gpu, call: PlannedCall, *, private: bool = False
-) -> tuple[Launch, Callable[[], int]]:
+def queue_of(device: Gpu, call: PlannedCall) -> tuple[Launch, Callable[[], int]]:
     """What launches calls like this one, and what gives their stream."""
     current_stream = _stream_for(device, call.arrays)
-    return ordered(current_stream, call.build.launcher(device, private=private)), current_stream
+    return ordered(current_stream, call.build.launcher(device).launch), current_stream
 
 
-def run_on_gpu(
-    device: Gpu, call: PlannedCall, *, private: bool = False
-) -> Callable[[], object] | None:
-    """The result, for a call in place, does it again and keeps no array alive."""
-    launch, current_stream = queue_of(device, call, private=private)
-    if is_in_place(call):
-        repeat = partial(launch, current_stream, call.numbers(), None)
-        repeat()
+def run_to_repeat(device: Gpu, call: PlannedCall) -> Callable[[], object]:
+    """Run a call in place. The result does it again, from buffers that stay filled."""
+    shared, current_stream = queue_of(device, call)
+    own = Launcher(device, call.build.routine, call.build.functions(device))
+    given = current_stream, call.numbers(), None
+    repeat = partial(ordered(current_stream, own.launch), *given)
+    repeat()
+    if isinstance(current_stream, StreamPair):
         return repeat
+    return own.repeater(current_stream, partial(shared, *given)) or repeat
+
+
+def run_on_gpu(device: Gpu, call: PlannedCall) -> None:
+    launch, current_stream = queue_of(device, call)
+    if is_in_place(call):
+        launch(current_stream, call.numbers(), None)
+        return
     if sys.stdout is not None:
         sys.stdout.flush()  # a kernel's printf goes round Python's buffer
     with driver.active(device.ordinal):
@@ -83,4 +89,3 @@ def run_on_gpu(
         execute(call, queue, lambda numbers: launch(current_stream, numbers, None))
         if not queue.is_capturing:
             queue.wait()
-    return None

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from nvdsl.call import guards
 from nvdsl.call.bindings import Bindings, Writer
-from nvdsl.call.calls import run_on_gpu
+from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import constant_key, keyword_outline
 from nvdsl.call.replay import Recorded, recording
@@ -130,11 +130,12 @@ class Jit(Generic[P]):
         if request.device is None:
             call.simulate()
             return None
-        if (repeat := run_on_gpu(request.device, call, private=outline is None)) is None:
-            return None
-        if outline is None:
+        if outline is None and is_in_place(call):
             arrays, written = ([x.value for x in each] for each in (call.arrays, call.written))
-            return Recorded(guard, repeat, arrays, written)
+            return Recorded(guard, run_to_repeat(request.device, call), arrays, written)
+        run_on_gpu(request.device, call)
+        if not is_in_place(call):
+            return None
         writer = Writer(args, keywords)
         kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)
         writer.read({x: None not in kind.shape for x, kind in kinds if isinstance(kind, ArrayType)})

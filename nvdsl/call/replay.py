@@ -37,6 +37,14 @@ class Recorded(NamedTuple):
     written: Sequence[ArrayInfo]
 
 
+# A guard, a step for torch, the repeat, the position or keyword of the result, and the whole call.
+_Remembered = tuple[
+    guards.Guard | None,
+    Callable[..., bool] | None,
+    Callable[[], object],
+    int | str | None,
+    Recorded,
+]
 # The calls that a `replay` function has made so far. None stands for one that cannot be repeated.
 recording: ContextVar[list[Recorded | None] | None] = ContextVar("recording", default=None)
 
@@ -49,8 +57,7 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     array, makes no `jit` call, or returns anything but None or one of its arguments is run in full
     each time.
     """
-    # The call, what tells torch of it, and the position or keyword of the argument that it returns.
-    calls: Memo[tuple[Recorded, Callable[..., bool] | None, int | str | None]] = Memo(CALLS_KEPT)
+    calls: Memo[_Remembered] = Memo(CALLS_KEPT)
     sightings: Memo[int] = Memo(CALLS_KEPT)
     find_call, latest_maker, outer_calls = calls.get, key_maker((), {}), recording.get
     own_guards: Memo[guards.Guard] = Memo(CALLS_KEPT // 4)
@@ -95,7 +102,9 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         if returned and made and len(repeatable) == len(made) and guard():
             if _stays_within(repeatable, given.values()):
                 joined = _joined(guard, repeatable)
-                calls.keep(key, (joined, _torch_step([*given.values()], joined), returned[0]))
+                check = None if joined.guard is guards.always else joined.guard
+                tell = _torch_step([*given.values()], joined)
+                calls.keep(key, (check, tell, joined.repeat, returned[0], joined))
         return result
 
     @functools.wraps(function)
@@ -108,11 +117,9 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
             latest_maker = make_key = key_maker(args, keywords)
             key = make_key(args, keywords)
         if (found := find_call(key)) is not None:
-            call, tell, returned = found
-            if call.guard() and (
-                tell is None or tell((*args, *keywords.values()) if keywords else args)
-            ):
-                call.repeat()
+            guard, tell, repeat, returned, call = found
+            if (guard is None or guard()) and (tell is None or tell(args, keywords)):
+                repeat()
                 if (outer := outer_calls()) is not None:
                     outer.append(call)
                 if returned is None:
@@ -173,11 +180,11 @@ def _torch_step(given: Sequence[object], call: Recorded) -> Callable[..., bool] 
     matches = torch_layouts.matcher([*tensors.values()], [True] * len(tensors))
     is_plain, bump = autograd.plain_test(flat), autograd.version_bumper()
     pick, pick_written = _picker([*tensors]), _picker(places)
-    is_nested = any(isinstance(each, (tuple, list)) for each in given)
+    is_flat = not any(isinstance(each, (tuple, list)) for each in given)
 
-    def tell(values: Sequence[object]) -> bool:
-        if is_nested:
-            values = [*leaves(values)]
+    def tell(values: Sequence[object], keywords: Mapping[str, object]) -> bool:
+        if keywords or not is_flat:
+            values = [*leaves((*values, *keywords.values()))]
         if not (matches(*pick(values)) and is_plain()):
             return False
         bump(pick_written(values))

@@ -19,7 +19,7 @@ from nvdsl.runtime.host import steps as host
 from nvdsl.runtime.host.lowering import Lowering
 from nvdsl.runtime.host.routine import Numbers, Routine
 from nvdsl.runtime.host.signature import Argument
-from nvdsl.runtime.launcher import Launch, launcher
+from nvdsl.runtime.launcher import Launcher
 from nvdsl.runtime.libraries import autograd
 from nvdsl.runtime.libraries.adapters import ArrayInfo
 from nvdsl.runtime.queues import SimulatorQueue
@@ -34,7 +34,7 @@ class Build:
         self.traced, self.index_bits, self.bounded_waits = traced, index_bits, bounded_waits
         self._names = names
         self._functions: dict[Gpu, dict[str, object]] = {}
-        self._launchers: dict[Gpu, Launch] = {}
+        self._launchers: dict[Gpu, Launcher] = {}
 
     @cached_property
     def lowered(self) -> tuple[Program, host.HostFunction]:
@@ -71,12 +71,9 @@ class Build:
                 }
         return self._functions[device]
 
-    def launcher(self, device: Gpu, *, private: bool = False) -> Launch:
-        """A private one has buffers that no other call fills, so its repeats fill nothing."""
-        if private:
-            return launcher(device, self.routine, self.functions(device))
+    def launcher(self, device: Gpu) -> Launcher:
         if device not in self._launchers:
-            self._launchers[device] = self.launcher(device, private=True)
+            self._launchers[device] = Launcher(device, self.routine, self.functions(device))
         return self._launchers[device]
 
 

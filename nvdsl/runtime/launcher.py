@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from nvdsl.core.errors import DeviceError, Error
 from nvdsl.runtime.cuda import driver, waits
@@ -14,6 +14,8 @@ from nvdsl.runtime.host.routine import Effects, Numbers, Routine, Values
 from nvdsl.runtime.queues import StreamQueue
 
 # Takes what gives the stream, a call's numbers, and the effects that the caller has prepared for.
+# It returns False, with nothing queued, for a call that has other effects or breaks a limit.
+# Given None for the effects, it raises instead.
 Launch = Callable[[Callable[[], int], Numbers, Effects | None], bool]
 
 
@@ -50,56 +52,101 @@ def _with_bounded_waits(device: Gpu, frame: Frame) -> _Queued:
     return _Queued(device, run)
 
 
-def launcher(device: Gpu, routine: Routine, functions: Mapping[str, object]) -> Launch:
-    """A function that checks a call's limits and queues its steps, from buffers of its own.
+class Launcher:
+    """Checks a call's limits and queues its steps, from argument buffers of its own.
 
-    `functions` has the loaded kernels by their source. Given effects, the result returns False,
-    with nothing queued, for a call that has other effects or breaks a limit. Given None, it raises.
+    `functions` has the loaded kernels by their source.
     """
-    frames = [Frame(device, site, functions[site.kernel.source]) for site in routine.lowered.sites]
-    sites = [_with_bounded_waits(device, each) if each.kernel.waits else each for each in frames]
-    sites.append(_Queued(device, store))
-    cooperative = {x: f for x, f in zip(sites, frames, strict=False) if f.kernel.cooperative}
-    has_scratch = routine.lowered.buffers > routine.lowered.arrays
-    evaluate, lock = routine.evaluate, threading.Lock()
-    latest: Numbers | None = None
-    steps: Sequence[tuple[Frame, Values]] = ()
-    effects: object = None
 
-    def launch(
-        current_stream: Callable[[], int],
-        numbers: Numbers,
-        expected: Effects | None,
-        allocate: Callable[[int, str], int] | None = None,
+    def __init__(self, device: Gpu, routine: Routine, functions: Mapping[str, object]) -> None:
+        lowered = routine.lowered
+        frames = [Frame(device, site, functions[site.kernel.source]) for site in lowered.sites]
+        sites = [_with_bounded_waits(device, x) if x.kernel.waits else x for x in frames]
+        self._cooperative = {
+            x: f for x, f in zip(sites, frames, strict=True) if f.kernel.cooperative
+        }
+        self._device, self._evaluate = device, routine.evaluate
+        self._sites = [*sites, _Queued(device, store)]
+        self._lock = lock = threading.Lock()
+        self._acquire, self._release = lock.acquire, lock.release  # quicker than `with`
+        # The frames that are ready for the latest call, and what that call was.
+        self._ready: list[Frame] = []
+        self._numbers: Numbers | None = None
+        self._expected: Effects | None = None
+        self._stream = 0
+        self.launch: Launch = (
+            self._with_scratch if lowered.buffers > lowered.arrays else self._launch
+        )
+
+    def _launch(
+        self, current_stream: Callable[[], int], numbers: Numbers, expected: Effects | None
     ) -> bool:
-        nonlocal latest, steps, effects
         stream = current_stream()
-        with lock:
-            if numbers != latest or allocate:
-                latest = None
-                try:
-                    steps, effects = evaluate(allocate, sites, *numbers)
-                    for frame, values in steps if cooperative else ():
-                        if frame in cooperative:
-                            cooperative[frame].require_resident(values)
-                except Error:
-                    if expected is None:
-                        raise
-                    return False
-                latest = numbers
-            if expected is not None and effects != expected:
-                return False
-            for frame, values in steps:
-                if values is not frame.values or stream != frame.stream:
-                    frame.fill(values, stream)
+        self._acquire()
+        try:
+            if numbers != self._numbers or stream != self._stream or expected is not self._expected:
+                return self._fill_and_start(stream, numbers, expected, None)
+            for frame in self._ready:
                 if status := frame.start():
                     frame.failed(status)
+            return True
+        finally:
+            self._release()
+
+    def _with_scratch(
+        self, current_stream: Callable[[], int], numbers: Numbers, expected: Effects | None
+    ) -> bool:
+        stream = current_stream()
+        with (
+            self._lock,
+            driver.active(self._device.ordinal),
+            StreamQueue(self._device, stream) as queue,
+        ):
+            return self._fill_and_start(stream, numbers, expected, queue.borrow)
+
+    def _fill_and_start(
+        self,
+        stream: int,
+        numbers: Numbers,
+        expected: Effects | None,
+        allocate: Callable[[int, str], int] | None,
+    ) -> bool:
+        try:
+            steps, effects = self._evaluate(allocate, self._sites, *numbers)
+            for frame, values in steps if self._cooperative else ():
+                if frame in self._cooperative:
+                    self._cooperative[frame].require_resident(values)
+        except Error:
+            if expected is None:
+                raise
+            return False
+        if expected is not None and effects != expected:
+            return False
+        self._numbers = None
+        self._ready = ready = []
+        for frame, values in steps:
+            frame.fill(values, stream)
+            if status := frame.start():
+                frame.failed(status)
+            ready.append(frame)
+        # A loop fills one frame for several steps, and scratch memory is given back.
+        if not allocate and (len(ready) < 2 or len({*ready}) == len(ready)):
+            self._numbers, self._stream, self._expected = numbers, stream, expected
         return True
 
-    def launch_with_scratch(
-        current_stream: Callable[[], int], numbers: Numbers, expected: Effects | None
-    ) -> bool:
-        with driver.active(device.ordinal), StreamQueue(device, current_stream()) as queue:
-            return launch(current_stream, numbers, expected, queue.borrow)
+    def repeater(
+        self, current_stream: Callable[[], int], otherwise: Callable[[], object]
+    ) -> Callable[[], object] | None:
+        """Does the latest call again, if that was one launch. Nothing else may use this launcher.
 
-    return launch_with_scratch if has_scratch else launch
+        As no other call fills its buffer, it needs no lock. `otherwise` serves another stream.
+        """
+        if self._numbers is None or [*map(type, self._ready)] != [Frame]:
+            return None
+        stream, frame = self._stream, self._ready[0]
+
+        def repeat() -> None:
+            if current_stream() != stream or frame.start():
+                otherwise()
+
+        return repeat

@@ -15,6 +15,7 @@ from nvdsl.call.interception import intercepted
 from nvdsl.call.specialising import Specialiser
 from nvdsl.runtime.build import Build
 from nvdsl.runtime.cuda.frames import Frame
+from nvdsl.runtime.launcher import Launcher
 
 from . import mock_driver
 from .mock_driver import DeviceArray, Driver
@@ -26,16 +27,19 @@ MEMORY = np.zeros(1 << 24, "f2")
 
 @pytest.fixture
 def outcome(monkeypatch):
-    """Gives a call's launches, or its refusal. No kernel is compiled, and scratch never moves."""
+    """Gives a call's launches, or its refusal. Nothing is compiled, and a repeat fills too."""
     launches, fill = [], Frame.fill
 
     def noted(frame, values, stream):
         launches.append((hash(frame.kernel.source), values))
         fill(frame, values, stream)
-        frame.values = None
 
     monkeypatch.setenv("NVDSL_DEVICE", "cuda")
     monkeypatch.setattr(Frame, "fill", noted)
+    monkeypatch.setattr(
+        Launcher, "_launch", lambda x, s, *call: x._fill_and_start(s(), *call, None)
+    )
+    monkeypatch.setattr(Launcher, "repeater", lambda *_: None)
     monkeypatch.setattr(Build, "functions", lambda *_: defaultdict(int))
     monkeypatch.setattr("nvdsl.runtime.queues.StreamQueue.allocate", lambda *_: 1 << 40)
     for name in ("free", "fill", "copy"):

@@ -302,7 +302,7 @@ def test_a_binding_serves_only_calls_that_would_get_its_trace(monkeypatch, dynam
     for view in views:
         (expected,) = launches_of(reference._plan_call((DeviceArray(view),), {}))
         driver.launches.clear()
-        assert any([binding((DeviceArray(view),), {}) for binding in bindings])
+        assert [each for each in bindings if each((DeviceArray(view),), {})]
         assert {each.geometry[0] for each in driver.launches} == {expected.grid[0]}
 
 

@@ -1,6 +1,6 @@
 """Host functions written in MLIR, to test the runtime apart from the language."""
 
-from nvdsl.call.calls import run_on_gpu
+from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
 from nvdsl.core import dtypes
 from nvdsl.core.program import Kernel, Program
 from nvdsl.runtime import devices
@@ -61,4 +61,4 @@ def run(parameters, body, *values, kernel=None):
     device = devices.choose(devices.holder(call.arrays), to_run=True)
     if device is None:
         return call.simulate()
-    return run_on_gpu(device, call)
+    return (run_to_repeat if is_in_place(call) else run_on_gpu)(device, call)

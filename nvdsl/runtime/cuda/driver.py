@@ -119,16 +119,13 @@ def device_handle(ordinal: int) -> Any:
 
 
 @cache
-def _primary_context(ordinal: int) -> Any:
-    handle = device_handle(ordinal)
-    return checked(api().cuDevicePrimaryCtxRetain(handle), f"opening GPU {ordinal}")
-
-
 class active:
     """Make current the device's primary context, which torch, CuPy and JAX share."""
 
     def __init__(self, ordinal: int) -> None:
-        self._cuda, self._context = api(), _primary_context(ordinal)
+        self._cuda = api()
+        context = self._cuda.cuDevicePrimaryCtxRetain(device_handle(ordinal))
+        self._context = checked(context, f"opening GPU {ordinal}")
 
     def __enter__(self) -> None:
         checked(self._cuda.cuCtxPushCurrent(self._context), "selecting the GPU")

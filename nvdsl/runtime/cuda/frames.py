@@ -86,8 +86,6 @@ class Frame:
     """`start()` launches with the `values` and on the `stream` that `fill` was last given."""
 
     def __init__(self, device: Gpu, site: LaunchSite, function: object) -> None:
-        self.values: Values | None = None
-        self.stream: int | None = None
         self.kernel, self._device, self._function = site.kernel, device, function
         self._maps = [_MapSlot(device, x) for x in site.arguments if isinstance(x, TensorMap)]
         formats = parameters.formats(site.kernel)
@@ -111,14 +109,12 @@ class Frame:
         self._resident: dict[Sequence[int], int] = {}  # blocks, by their shape
 
     def fill(self, values: Values, stream: int) -> None:
-        self.values = None
         self._pack_geometry(*values[0])
         self._pack(*values[1])
         if self._maps:
             for position, slot in enumerate(self._maps, 2):
                 if values[position] != slot.values:
                     slot.fill(values[position])
-        self.values, self.stream = values, stream
         self._stream.value = stream
 
     def failed(self, status: int) -> None:

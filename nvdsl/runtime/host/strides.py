@@ -50,7 +50,7 @@ def runs(shape: Ints, *layouts: Ints) -> Iterator[tuple[int, list[int]]]:
     if 0 in shape:
         return
     length, rank = 1, len(shape)
-    while rank and (shape[rank - 1] == 1 or all(each[rank - 1] == length for each in layouts)):
+    while rank and (shape[rank - 1] == 1 or {each[rank - 1] for each in layouts} == {length}):
         rank -= 1
         length *= shape[rank]
     for position in itertools.product(*map(range, shape[:rank])):
