@@ -24,6 +24,7 @@ from nvdsl.core.program import ArrayType
 from nvdsl.runtime.build import PlannedCall
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.host import scalars, signature, strides
+from nvdsl.runtime.host.lowering import Known
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.libraries import autograd, torch_layouts
 from nvdsl.runtime.libraries.adapters import describe, library_of
@@ -201,6 +202,7 @@ class Writer:
         sources: Sequence[str],
         checks: Sequence[guards.Guard],
         result: str = "None",
+        known: Known | None = None,
     ) -> Binding | None:
         """`sources` gives each of the call's arguments. None if such a call must be planned."""
         wide = next((each for each in call.arguments if each.needs_wide_index), None)
@@ -239,7 +241,7 @@ class Writer:
                 else f"{key!r} not in {environment}"
             )
         self.require(*(f"{self.name(each)}()" for each in checks if each is not guards.always))
-        launch, current_stream = queue_of(device, call)
+        launch, current_stream = queue_of(device, call, known)
         source = _SOURCE.format(
             tests="\n        ".join(self.lines),
             errors=self.name((ArithmeticError, ValueError, LookupError, RuntimeError, Error)),

@@ -11,6 +11,7 @@ from nvdsl.runtime.build import PlannedCall
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import execute
+from nvdsl.runtime.host.lowering import Known
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launch, Launcher
 from nvdsl.runtime.libraries import dlpack
@@ -51,10 +52,12 @@ def is_in_place(call: PlannedCall) -> bool:
     return bool(libraries) and libraries <= _STREAMED
 
 
-def queue_of(device: Gpu, call: PlannedCall) -> tuple[Launch, Callable[[], int]]:
+def queue_of(
+    device: Gpu, call: PlannedCall, known: Known | None = None
+) -> tuple[Launch, Callable[[], int]]:
     """What launches calls like this one, and what gives their stream."""
     current_stream = _stream_for(device, call.arrays)
-    return ordered(current_stream, call.build.launcher(device).launch), current_stream
+    return ordered(current_stream, call.build.launcher(device, known).launch), current_stream
 
 
 def run_to_repeat(device: Gpu, call: PlannedCall) -> Callable[[], object]:

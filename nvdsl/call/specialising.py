@@ -192,16 +192,21 @@ class Specialiser(Bindings):
         ((called, own_args, own_keywords),) = calls
         _require_constant((called, *own_keywords.items()), (function, *real_keywords.items()))
         variables = {id(each): x for each, x in zip(stand_ins, names, strict=True)}
-        sources = []
+        sources, known = [], dict[int, int | Sequence[int | None]]()
         for own, argument in zip(leaves(own_args), call.arguments, strict=True):
+            position = sum(each.type is not None for each in call.arguments[: len(sources)])
             sources.append(x := variables.get(id(own)) or source_of(own, writer))
-            if library_of(argument.given) and writer.leaves[x] is not argument.given:
-                raise LookupError("it passed another array than in the real call")
             if not library_of(argument.given):
                 _require_constant(own.value if type(own) is Symbol else own, argument.given)
+                if type(own) is int:
+                    known[position] = own
+            elif writer.leaves[x] is argument.given:
+                known[position] = common[names.index(x)]
+            else:
+                raise LookupError("it passed another array than in the real call")
         checks = guard, self._guard_of({**dict(enumerate(args)), **keywords})
         returned = "None" if result is None else variables[id(result)]
-        return writer.finish(request.device, call, sources, checks, returned)
+        return writer.finish(request.device, call, sources, checks, returned, known)
 
 
 def _stand_in(writer: Writer, x: str, common: Sequence[int | None]) -> Described:

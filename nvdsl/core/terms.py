@@ -62,7 +62,6 @@ class Term:
         return _quotient(other, self)
 
     def __mod__(self, other: int) -> Int:
-        """C's differs for a negative number, except in whether it is 0."""
         return _made("%", (self, other), 0, other - 1)
 
     def __le__(self, other: Int) -> Int:

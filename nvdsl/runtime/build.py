@@ -16,7 +16,7 @@ from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import execute
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host import steps as host
-from nvdsl.runtime.host.lowering import Lowering
+from nvdsl.runtime.host.lowering import Known, Lowering
 from nvdsl.runtime.host.routine import Numbers, Routine
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launcher
@@ -49,7 +49,7 @@ class Build:
 
     @cached_property
     def routine(self) -> Routine:
-        return Routine(Lowering(*self.lowered, self._names))
+        return Routine(Lowering(*self.lowered, self._names, {}))
 
     @cached_property
     def kernels(self) -> dict[str, CompiledKernel]:
@@ -71,7 +71,11 @@ class Build:
                 }
         return self._functions[device]
 
-    def launcher(self, device: Gpu) -> Launcher:
+    def launcher(self, device: Gpu, known: Known | None = None) -> Launcher:
+        """With `known`, one for only such calls, in which much of the arithmetic is done already."""
+        if known:
+            routine = Routine(Lowering(*self.lowered, self._names, known))
+            return Launcher(device, routine, self.functions(device))
         if device not in self._launchers:
             self._launchers[device] = Launcher(device, self.routine, self.functions(device))
         return self._launchers[device]

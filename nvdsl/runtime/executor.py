@@ -30,7 +30,9 @@ class Queue(Protocol):
             self.free(address)
 
     def borrow(self, size: int, name: str) -> int:
-        self._borrowed.append(address := self.allocate(size or 1, name))
+        if not size:
+            return 0
+        self._borrowed.append(address := self.allocate(size, name))
         return address
 
     def reaches(self, array: ArrayInfo) -> bool:

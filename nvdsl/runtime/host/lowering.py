@@ -6,7 +6,7 @@ Python and the C export both run these statements, and so refuse the same calls.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -43,6 +43,7 @@ class LaunchSite(NamedTuple):
     arguments: list[View | TensorMap | None]
 
 
+Known = Mapping[int, int | Sequence[int | None]]
 Value: TypeAlias = "HostView | HostMap | Int"
 
 
@@ -89,9 +90,15 @@ def given_view(position: int, name: str, kind: MemrefType) -> HostView:
 
 
 class Lowering(Views):
-    """The op `dialect.name` is the method `dialect_name`. Async tokens are 0."""
+    """The op `dialect.name` is the method `dialect_name`. Async tokens are 0.
 
-    def __init__(self, program: Program, host: HostFunction, names: Sequence[str]) -> None:
+    `known` may give, by position, more than an argument's type says: an integer's value, or an
+    array's extents and then its strides, with None for those that vary.
+    """
+
+    def __init__(
+        self, program: Program, host: HostFunction, names: Sequence[str], known: Known
+    ) -> None:
         super().__init__(program.index_bits)
         self.names = names
         self.types = [host.types[number] for number in host.body.arguments]
@@ -100,15 +107,21 @@ class Lowering(Views):
         self.arrays = self.buffers = 0
         self._program, self._types = program, host.types
         self._values: dict[int, Value] = {}
-        self._run(host.body, [self._argument(i) for i in range(len(names))])
+        self._run(host.body, [self._argument(i, known.get(i)) for i in range(len(names))])
 
-    def _argument(self, position: int) -> Value:
+    def _argument(self, position: int, known: int | Sequence[int | None] | None) -> Value:
         name, kind = self.names[position], self.types[position]
+        if isinstance(known, int):
+            return known
         if not isinstance(kind, MemrefType):
             dtype = BY_MLIR[kind]
             number = self.let(Term("scalar", (str(position), dtype), *range_of(dtype)), dtype)
             is_wide = dtype.is_integer and dtype.bits == 64
             return self.narrow_index(number, name, None) if is_wide and self.narrow else number
+        if known:
+            pairs = zip((*kind.shape, *kind.strides), known, strict=True)
+            numbers, rank = [n if typed is None else typed for typed, n in pairs], len(kind.shape)
+            kind = replace(kind, shape=(*numbers[:rank],), strides=(*numbers[rank:],))
         view = given_view(position, name, kind)
         shape, strides = (tuple(map(self.let, each)) for each in (view.shape, view.strides))
         view = replace(view, shape=shape, strides=strides, base=self.let(view.base))

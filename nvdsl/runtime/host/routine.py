@@ -39,7 +39,7 @@ _QUICK = {
 
 
 class Effects(NamedTuple):
-    """What a call does to its arrays. Bit n stands for buffer n, or for the nth watched pair."""
+    """What a call does to its arrays. Bit n stands for the nth array, or for the nth watched pair."""
 
     used: int
     written: int
@@ -126,7 +126,8 @@ class Routine:
                 f"def routine(allocate, sites, {', '.join(parameters)}):",
                 "    steps, used, written, overlapping, misplaced = [], 0, 0, 0, None",
                 *_without_unread(lines),
-                "    return steps, (used | written, written, overlapping, misplaced)",
+                f"    given = {(1 << lowered.arrays) - 1}",
+                "    return steps, ((used | written) & given, written & given, overlapping, misplaced)",
             ]
         )
         # The name puts its frames among nvdsl's, so that an error names the caller's line.

@@ -122,6 +122,10 @@ class Statements:
             if checked and target is dtypes.i32 and self.narrow:
                 exact = self.narrow_index(self.let(exact), "a size", op.line)
             return self.let(exact if target.bits == 1 else wrapped(exact, target.bits))
+        if not (source.is_float or target.is_float or any(isinstance(x, Term) for x in operands)):
+            exact = scalars.evaluate(operation, operands)
+            if not checked or scalars.held(exact, target) == exact:
+                return int(scalars.held(exact, target))
         fits = Term("fits", (operation, *operands), 0, 1)
         if checked and target is dtypes.i32 and self.narrow:
             self.require(fits, NeedsWideIndex, f"a size {TOO_WIDE}", op.line)
@@ -156,6 +160,8 @@ def _exact(operation: Operation, a: Int, b: Int = 0, *_: Int) -> Int | None:
             return terms.minimum(a, b)
         case "maxsi":
             return terms.maximum(a, b)
+        case "andi" if isinstance(b, int) and b >= 0 and b & b + 1 == 0:
+            return a % (b + 1) if b < HIGHEST else None
         case "shli" if isinstance(b, int) and 0 <= b < 63:
             return a * (1 << b)
         case "shrsi" if isinstance(b, int) and 0 <= b < 63:

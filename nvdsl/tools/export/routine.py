@@ -67,11 +67,12 @@ def _tensor_map(
 _SPELLINGS: terms.Spellings = {
     "variable": "{0}",
     "integer": lambda n: f"({spelling.integer(max(terms.LOWEST, min(n, terms.HIGHEST)))})",
-    **{op: f"((int64_t){{0}} {op} {{1}})" for op in "+ - * % < <= == !=".split()},
+    **{op: f"((int64_t){{0}} {op} {{1}})" for op in "+ - * < <= == !=".split()},
     "wide +": "sum({0}, {1})",
     "wide -": "sum({0}, negative({1}))",
     "wide *": "product({0}, {1})",
     "//": "floor_quotient({0}, {1})",
+    "%": "((int64_t){0} - {1} * floor_quotient({0}, {1}))",
     "and": "({0} && {1})",
     "or": "({0} || {1})",
     "abs": "magnitude({0})",
