@@ -206,7 +206,11 @@ class Specialiser(Bindings):
                 raise LookupError("it passed another array than in the real call")
         checks = guard, self._guard_of({**dict(enumerate(args)), **keywords})
         returned = "None" if result is None else variables[id(result)]
-        return writer.finish(request.device, call, sources, checks, returned, known)
+        # Lowering again takes milliseconds, which only a changing length repays.
+        varies = any(None in numbers for numbers in common)
+        return writer.finish(
+            request.device, call, sources, checks, returned, known if varies else None
+        )
 
 
 def _stand_in(writer: Writer, x: str, common: Sequence[int | None]) -> Described:

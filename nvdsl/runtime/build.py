@@ -22,6 +22,7 @@ from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launcher
 from nvdsl.runtime.libraries import autograd
 from nvdsl.runtime.libraries.adapters import ArrayInfo
+from nvdsl.runtime.memo import Memo
 from nvdsl.runtime.queues import SimulatorQueue
 
 
@@ -34,7 +35,7 @@ class Build:
         self.traced, self.index_bits, self.bounded_waits = traced, index_bits, bounded_waits
         self._names = names
         self._functions: dict[Gpu, dict[str, object]] = {}
-        self._launchers: dict[Gpu, Launcher] = {}
+        self._launchers: Memo[Launcher] = Memo(64)
 
     @cached_property
     def lowered(self) -> tuple[Program, host.HostFunction]:
@@ -73,12 +74,12 @@ class Build:
 
     def launcher(self, device: Gpu, known: Known | None = None) -> Launcher:
         """With `known`, one for only such calls, in which much of the arithmetic is done already."""
-        if known:
-            routine = Routine(Lowering(*self.lowered, self._names, known))
-            return Launcher(device, routine, self.functions(device))
-        if device not in self._launchers:
-            self._launchers[device] = Launcher(device, self.routine, self.functions(device))
-        return self._launchers[device]
+        if (found := self._launchers.get(key := (device, repr(known)))) is None:
+            routine = (
+                Routine(Lowering(*self.lowered, self._names, known)) if known else self.routine
+            )
+            found = self._launchers.keep(key, Launcher(device, routine, self.functions(device)))
+        return found
 
 
 def _bits_of(mask: int, count: int) -> set[int]:

@@ -142,6 +142,24 @@ def test_threads_call_with_changing_extents(library, request):
     assert sums.tolist() == [list(range(300, 0, -1))] * 4
 
 
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_library_calls_with_growing_lengths(library, request):
+    module, random = request.getfixturevalue(library), np.random.default_rng(0)
+    on_host = [random.integers(-2, 3, shape).astype("f2") for shape in [(1, 2, 400, 64)] * 3]
+    where = {"device": "cuda"} if library == "torch" else {}
+    q, k, v = (module.asarray(each, **where) for each in on_host)
+    for n in range(300, 312):
+        found = [
+            kernels.attention(q[:, :, n : n + 1], k[:, :, :n], v[:, :, :n]),
+            kernels.gemm(q[0, 0, :n], k[0, 0, :64].T),
+        ]
+        wide_q, wide_k, wide_v = (each.astype("f4") for each in on_host)
+        weights = np.exp(wide_q[:, :, n : n + 1] @ wide_k[:, :, :n].mT / 8)
+        attended = weights / weights.sum(-1, keepdims=True) @ wide_v[:, :, :n]
+        np.testing.assert_allclose(found[0].tolist(), attended, atol=0.01)
+        assert found[1].tolist() == (wide_q[0, 0, :n] @ wide_k[0, 0, :64].T).tolist()
+
+
 def test_replay_gives_what_the_wrapper_would(torch):
     function = jit(axpy)
 
