@@ -45,10 +45,12 @@ def is_capturing(device: Gpu, arguments: Sequence[Argument]) -> bool:
         return StreamQueue(device, _stream_for(device, arguments)()).is_capturing
 
 
-def is_in_place(call: PlannedCall) -> bool:
-    """Whether the call need only be queued. Host and other foreign arrays have no stream on which
-    their owner would wait for the result, so their call waits."""
-    libraries = _libraries(call.arrays)
+def is_in_place(arguments: Sequence[Argument]) -> bool:
+    """Whether a call need only be queued.
+
+    Other arrays have no stream on which their owner would wait for the result, so their call waits.
+    """
+    libraries = _libraries(arguments)
     return bool(libraries) and libraries <= _STREAMED
 
 
@@ -74,7 +76,7 @@ def run_to_repeat(device: Gpu, call: PlannedCall) -> Callable[[], object]:
 
 def run_on_gpu(device: Gpu, call: PlannedCall) -> None:
     launch, current_stream = queue_of(device, call)
-    if is_in_place(call):
+    if is_in_place(call.arrays):
         launch(current_stream, call.numbers(), None)
         return
     if sys.stdout is not None:

@@ -130,11 +130,11 @@ class Jit(Generic[P]):
         if request.device is None:
             call.simulate()
             return None
-        if outline is None and is_in_place(call):
+        if outline is None and is_in_place(call.arrays):
             arrays, written = ([x.value for x in each] for each in (call.arrays, call.written))
             return Recorded(guard, run_to_repeat(request.device, call), arrays, written)
         run_on_gpu(request.device, call)
-        if not is_in_place(call):
+        if not is_in_place(call.arrays):
             return None
         writer = Writer(args, keywords)
         kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)

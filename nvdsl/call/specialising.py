@@ -176,10 +176,10 @@ class Specialiser(Bindings):
         made: Sequence[_Call],
     ) -> Binding | None:
         ((function, real_args, real_keywords),) = made
-        request = function._request(real_args, real_keywords, to_run=True)
-        guard, call = function._planned(request)
-        if request.device is None or not is_in_place(call):
+        request = function._request(real_args, real_keywords, to_run=False)
+        if request.device is None or not is_in_place(request.arguments):
             return None
+        guard, call = function._planned(request)
         writer = Writer(args, keywords)
         names = [x for x, value in writer.leaves.items() if library_of(value)]
         writer.require(*(writer.same(x, v) for x, v in writer.leaves.items() if x not in names))

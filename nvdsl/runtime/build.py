@@ -73,7 +73,7 @@ class Build:
         return self._functions[device]
 
     def launcher(self, device: Gpu, known: Known | None = None) -> Launcher:
-        """With `known`, one for only such calls, in which much of the arithmetic is done already."""
+        """With `known`, one for only such calls, with much of the arithmetic done already."""
         if (found := self._launchers.get(key := (device, repr(known)))) is None:
             routine = (
                 Routine(Lowering(*self.lowered, self._names, known)) if known else self.routine

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 
 from nvdsl.core.errors import DeviceError, Error
 from nvdsl.runtime.cuda import driver, waits
@@ -67,23 +67,31 @@ class Launcher:
         }
         self._device, self._evaluate = device, routine.evaluate
         self._sites = [*sites, _Queued(device, store)]
-        self._lock = lock = threading.Lock()
-        self._acquire, self._release = lock.acquire, lock.release  # quicker than `with`
+        # A call holds this token while it uses the buffers. One that finds none goes to a twin.
+        self._idle = [True]
+        self._twin = cache(partial(Launcher, device, routine, functions))
         # The frames that are ready for the latest call, and what that call was.
         self._ready: list[Frame] = []
         self._numbers: Numbers | None = None
         self._expected: Effects | None = None
         self._stream = 0
-        self.launch: Launch = (
-            self._with_scratch if lowered.buffers > lowered.arrays else self._launch
-        )
+        self._has_scratch = lowered.buffers > lowered.arrays
 
-    def _launch(
+    def launch(
         self, current_stream: Callable[[], int], numbers: Numbers, expected: Effects | None
     ) -> bool:
-        stream = current_stream()
-        self._acquire()
         try:
+            self._idle.pop()
+        except IndexError:
+            return self._twin().launch(current_stream, numbers, expected)
+        try:
+            stream = current_stream()
+            if self._has_scratch:
+                with (
+                    driver.active(self._device.ordinal),
+                    StreamQueue(self._device, stream) as queue,
+                ):
+                    return self._fill_and_start(stream, numbers, expected, queue.borrow)
             if numbers != self._numbers or stream != self._stream or expected is not self._expected:
                 return self._fill_and_start(stream, numbers, expected, None)
             for frame in self._ready:
@@ -91,18 +99,7 @@ class Launcher:
                     frame.failed(status)
             return True
         finally:
-            self._release()
-
-    def _with_scratch(
-        self, current_stream: Callable[[], int], numbers: Numbers, expected: Effects | None
-    ) -> bool:
-        stream = current_stream()
-        with (
-            self._lock,
-            driver.active(self._device.ordinal),
-            StreamQueue(self._device, stream) as queue,
-        ):
-            return self._fill_and_start(stream, numbers, expected, queue.borrow)
+            self._idle.append(True)
 
     def _fill_and_start(
         self,
@@ -139,7 +136,7 @@ class Launcher:
     ) -> Callable[[], object] | None:
         """Does the latest call again, if that was one launch. Nothing else may use this launcher.
 
-        As no other call fills its buffer, it needs no lock. `otherwise` serves another stream.
+        As no other call fills its buffer, it needs no token. `otherwise` serves another stream.
         """
         if self._numbers is None or [*map(type, self._ready)] != [Frame]:
             return None

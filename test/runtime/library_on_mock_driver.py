@@ -36,9 +36,7 @@ def outcome(monkeypatch):
 
     monkeypatch.setenv("NVDSL_DEVICE", "cuda")
     monkeypatch.setattr(Frame, "fill", noted)
-    monkeypatch.setattr(
-        Launcher, "_launch", lambda x, s, *call: x._fill_and_start(s(), *call, None)
-    )
+    monkeypatch.setattr(Launcher, "_numbers", property(lambda _: None, lambda *_: None), False)
     monkeypatch.setattr(Launcher, "repeater", lambda *_: None)
     monkeypatch.setattr(Build, "functions", lambda *_: defaultdict(int))
     monkeypatch.setattr("nvdsl.runtime.queues.StreamQueue.allocate", lambda *_: 1 << 40)

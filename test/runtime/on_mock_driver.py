@@ -84,7 +84,8 @@ def test_parameter_bytes(monkeypatch):
 def test_tensor_maps_go_innermost_first_and_are_encoded_once():
     a = DeviceArray(np.zeros((24, 104), "f2")[:, :100])
     repeat = steps.run_tma(a, blocks=3, shared_bytes=1024)
-    repeat()
+    with real_driver.active(0):
+        repeat()
     assert driver.tensor_maps == [(6, a.data.ptr, [100, 24], [208], [64, 8], 3, 0)]
     assert driver.launches[0].geometry == [3, 1, 1, 1, 1, 1, 1024]
 
@@ -115,9 +116,11 @@ def test_the_stride_of_a_single_row_is_made_legal():
 @pytest.mark.parametrize("early", [False, True])
 def test_a_repeat_follows_the_current_stream_and_never_waits(monkeypatch, early):
     repeat = launch_vector(DeviceArray(np.zeros(4, np.int32)), early_launch=early, shared_bytes=64)
-    monkeypatch.setattr(current_stream, "ptr", 0x5EED0)
-    repeat()
-    assert [each.stream for each in driver.launches] == [0, 0x5EED0]
+    for stream in (0x5EED0, 0):
+        monkeypatch.setattr(current_stream, "ptr", stream)
+        with real_driver.active(0):
+            repeat()
+    assert [each.stream for each in driver.launches] == [0, 0x5EED0, 0]
     assert driver.launches[1].geometry == [1, 1, 1, 1, 1, 1, 64]
     assert driver.launches[1].attributes == ([(6, 1)] if early else [])
     assert not driver.waits
@@ -128,6 +131,25 @@ def test_a_thread_without_a_context_can_repeat():
     thread.start()
     thread.join()
     assert len(driver.launches) == 2
+
+
+def test_a_call_in_the_middle_of_another_has_buffers_of_its_own(monkeypatch):
+    function, out, seen = jit(store), DeviceArray(np.zeros(1, np.int32)), []
+
+    def interrupt(get):
+        if value_of(get) == 1:
+            function(out, 2)
+        seen.append(value_of(get))
+
+    def value_of(get):
+        return int.from_bytes(get(place, 4), "little")
+
+    (site,) = function._plan_call((out, 0), {}).build.routine.lowered.sites
+    place = 0 if site.kernel.parameters[0].kind == "scalar" else 5
+    function(out, 0)
+    monkeypatch.setattr(driver, "on_launch", interrupt)
+    function(out, 1)
+    assert seen == [2, 1]
 
 
 def test_out_of_memory_says_what_to_do(monkeypatch):

@@ -61,4 +61,4 @@ def run(parameters, body, *values, kernel=None):
     device = devices.choose(devices.holder(call.arrays), to_run=True)
     if device is None:
         return call.simulate()
-    return (run_to_repeat if is_in_place(call) else run_on_gpu)(device, call)
+    return (run_to_repeat if is_in_place(call.arrays) else run_on_gpu)(device, call)

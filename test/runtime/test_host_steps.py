@@ -1,5 +1,7 @@
 """The lowering and the executor, on host functions that launch nothing or are only planned."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, LimitError, MemoryAccessError, TraceError
 from nvdsl.core.program import Parameter
+from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host.statements import NeedsWideIndex
 
 from .programs import kernel_of, launch, launches_of, plan_of, run
@@ -61,6 +64,64 @@ def test_comparisons(comparison, a, b, expected):
     kind = "f32" if isinstance(a, float) else "i32"
     body = f"%r = arith.{comparison}, %a, %b : {kind}"
     assert scalar_result(body, "i1", f"%a: {kind}, %b: {kind}", a, b) == expected
+
+
+INTEGER_OPS = [
+    *"addi subi muli andi xori divsi remsi divui remui minsi maxsi minui shli shrsi shrui".split(),
+    *(f"cmpi {predicate}," for predicate in "eq ne slt sle sgt sge ult uge".split()),
+]
+
+
+@pytest.mark.parametrize("dtype", [dtypes.i8, dtypes.i64], ids=str)
+@pytest.mark.parametrize("op", INTEGER_OPS)
+def test_what_ranges_simplify_equals_the_plain_op(op, dtype):
+    """Each operand is an argument, one known not to be negative, or a constant."""
+    limits, name = np.iinfo(dtype.numpy), op.split()[0]
+    numbers = [limits.min, limits.min + 1, -7, -1, 0, 1, 3, 4, 7, limits.max]
+    target = dtypes.bool_ if name == "cmpi" else dtype
+    predicates = "eq ne slt sle sgt sge ult ule ugt uge".split()
+    predicate = predicates.index(op[5:-1]) if name == "cmpi" else None
+    operation = scalars.Operation(f"arith.{name}", dtype, target, predicate, None)
+    forms = {
+        "%x": lambda n: n,
+        "%natural_x": lambda n: max(n, 0),
+        "%k_x": lambda n: 3,
+        "%m_x": lambda n: -1,
+    }
+    setup = f"%zero = arith.constant 0 : {dtype}\n" + "".join(
+        f"%natural_{x} = arith.maxsi %{x}, %zero : {dtype}\n"
+        f"%k_{x} = arith.constant 3 : {dtype}\n%m_{x} = arith.constant -1 : {dtype}\n"
+        for x in "ab"
+    )
+    kernel = kernel_of(Parameter("scalar", target))
+    for first, second in itertools.product(forms, repeat=2):
+        operands = f"{first.replace('x', 'a')}, {second.replace('x', 'b')}"
+        body = f"{setup}%r = arith.{op} {operands} {{nvdsl.wraps}} : {dtype}\n"
+        example = dtype.numpy.type(limits.max)
+        body += launch(f"%r : {target.mlir}")
+        routine = plan_of(
+            f"%a: {dtype}, %b: {dtype}", body, example, example, kernel=kernel
+        ).build.routine
+        for a, b in itertools.product(numbers, repeat=2):
+            values = forms[first](a), forms[second](b)
+            if values[1] or name not in scalars.DIVISIONS:
+                ((_, (_, passed)),), _ = routine.evaluate(None, [None], a, b)
+                assert passed == (scalars.held(scalars.evaluate(operation, values), target),), body
+
+
+def test_a_loop_may_swap_views_and_writes_only_those_that_it_reaches():
+    kind = "memref<?xi32>"
+    body = f"""
+    %one = arith.constant 1 : i32
+    %x, %y = scf.for %i = %c0 to %n step %c1 iter_args(%p = %a, %q = %b) -> ({kind}, {kind}) {{
+      gpu.memset %q, %one : {kind}, i32
+      scf.yield %q, %p : {kind}, {kind}
+    }}"""
+    for n, expected in enumerate([[0, 0], [0, 3], [2, 3]]):
+        a, b = np.zeros(2, "i4"), np.zeros(3, "i4")
+        a.flags.writeable = n == 2
+        run(f"%a: {kind}, %b: {kind}, %n: index", body, a, b, n)
+        assert [a.sum(), b.sum()] == expected
 
 
 def test_floats_round_at_each_step():

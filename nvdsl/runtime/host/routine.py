@@ -39,7 +39,7 @@ _QUICK = {
 
 
 class Effects(NamedTuple):
-    """What a call does to its arrays. Bit n stands for the nth array, or for the nth watched pair."""
+    """What a call does to its arrays. Bit n stands for the nth array, or watched pair."""
 
     used: int
     written: int
@@ -117,7 +117,7 @@ class Routine:
             f"address{i}, shape{i}, strides{i}" if isinstance(kind, MemrefType) else f"x{i}"
             for i, kind in enumerate(lowered.types)
         ]
-        lines, depth = [], 1
+        lines, depth, given = [], 1, (1 << lowered.arrays) - 1
         for statement in lowered.list:
             lines.append("    " * depth + str(terms.spell(statement, table)))
             depth += (statement.op in ("if", "loop")) - (statement.op == "end")
@@ -126,8 +126,8 @@ class Routine:
                 f"def routine(allocate, sites, {', '.join(parameters)}):",
                 "    steps, used, written, overlapping, misplaced = [], 0, 0, 0, None",
                 *_without_unread(lines),
-                f"    given = {(1 << lowered.arrays) - 1}",
-                "    return steps, ((used | written) & given, written & given, overlapping, misplaced)",
+                f"    written &= {given}",
+                f"    return steps, (used & {given} | written, written, overlapping, misplaced)",
             ]
         )
         # The name puts its frames among nvdsl's, so that an error names the caller's line.

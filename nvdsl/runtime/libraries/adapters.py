@@ -66,7 +66,10 @@ def library_of(value: object) -> str | None:
     kind: type = type(value)
     if (library := library_of_class(kind)) or not kind.__dictoffset__ or issubclass(kind, type):
         return library
-    return "cuda" if _INTERFACE in object.__getattribute__(value, "__dict__") else None
+    try:  # the interface may be the instance's own; none of its code may run
+        return "cuda" if _INTERFACE in object.__getattribute__(value, "__dict__") else None
+    except AttributeError:
+        return None
 
 
 def _library_of_class(kind: type) -> str | None:
