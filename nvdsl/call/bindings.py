@@ -32,7 +32,7 @@ from nvdsl.runtime.memo import Memo
 
 Binding = Callable[[Sequence[object], Mapping[str, object]], tuple[Any] | None]
 
-_OUTLINES_KEPT, _KEPT_FOR_EACH = 1024, 24
+_OUTLINES_KEPT, _KEPT_FOR_EACH = 1024, 64
 _SOURCE = """
 def binding(args, keywords):
     try:
@@ -93,6 +93,7 @@ class Writer:
         self.require(f"(*keywords,) == {(*keywords,)!r}" if keywords else "not keywords")
         self.require(*(self.same(f"keywords[{key!r}]", value) for key, value in keywords.items()))
         self.leaves: dict[str, Any] = dict(self._unpack("args", args, "x"))  # by their variables
+        self.first, self.lines = self.lines, []  # where tests of lengths go, to fail sooner
         self._tensors = [x for x, value in self.leaves.items() if library_of(value) == "torch"]
         self._is_plain = autograd.plain_test(self.leaves.values())
 
@@ -100,9 +101,10 @@ class Writer:
         self._scope[name := f"c{len(self._scope)}"] = value
         return name
 
-    def require(self, *tests: str) -> None:
-        if tests and (line := f"if not ({' and '.join(tests)}): return None") not in self.lines:
-            self.lines.append(line)
+    def require(self, *tests: str, first: bool = False) -> None:
+        lines = self.first if first else self.lines
+        if tests and (line := f"if not ({' and '.join(tests)}): return None") not in lines:
+            lines.append(line)
 
     def let(self, source: str) -> str:
         """A variable that holds the value of `source`."""
@@ -243,7 +245,7 @@ class Writer:
         self.require(*(f"{self.name(each)}()" for each in checks if each is not guards.always))
         launch, current_stream = queue_of(device, call, known)
         source = _SOURCE.format(
-            tests="\n        ".join(self.lines),
+            tests="\n        ".join(self.first + self.lines),
             errors=self.name((ArithmeticError, ValueError, LookupError, RuntimeError, Error)),
             launch=self.name(launch),
             stream=self.name(current_stream),

@@ -22,7 +22,7 @@ from nvdsl.runtime.libraries.autograd import leaves
 from nvdsl.runtime.libraries.touches import replaced
 from nvdsl.runtime.memo import Memo
 
-_FREE_ATTEMPTS, _CALLS_PER_ATTEMPT = 64, 128  # an attempt costs about twenty unbound calls
+_FREE_ATTEMPTS, _CALLS_PER_ATTEMPT = 128, 128  # an attempt costs about twenty unbound calls
 _ARITHMETIC = dict(
     zip(
         "add sub mul floordiv truediv mod pow lshift rshift and or xor".split(),
@@ -43,8 +43,9 @@ class Symbol:
     From then on it has no source, so it is harmless in a cache.
     """
 
-    def __init__(self, writer: Writer, value: Any, source: str) -> None:
+    def __init__(self, writer: Writer, value: Any, source: str, is_early: bool = False) -> None:
         self.writer, self.value, self.source = writer, value, source
+        self.is_early = is_early  # it is an extent, or a comparison of extents
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -67,11 +68,15 @@ class Symbol:
             return value
         writer = live[0].writer
         source = form.format(*(source_of(x, writer) for x in operands))
-        return Symbol(writer, value, source if type(value) is bool else writer.let(source))
+        if type(value) is bool:
+            return Symbol(writer, value, source, all(x.is_early for x in live))
+        return Symbol(writer, value, writer.let(source))
 
     def __bool__(self) -> bool:
         if self.source:
-            self.writer.require(self.source if self.value else f"not {self.source}")
+            self.writer.require(
+                self.source if self.value else f"not {self.source}", first=self.is_early
+            )
         return bool(self.value)
 
     def __repr__(self) -> str:
@@ -220,7 +225,10 @@ def _stand_in(writer: Writer, x: str, common: Sequence[int | None]) -> Described
     rank = len(array.shape)
     for position, known in enumerate(() if read.static else common):
         source = f"{read.shape if position < rank else read.strides}[{position % rank}]"
-        if known is None:
+        if known is None and position < rank:
+            writer.first.append(f"{x}_{position}_extent = {x}.shape[{position}]")
+            numbers[position] = Symbol(writer, numbers[position], f"{x}_{position}_extent", True)
+        elif known is None:
             numbers[position] = Symbol(writer, numbers[position], writer.let(source))
         else:
             writer.require(f"{source} == {known}")
