@@ -126,11 +126,14 @@ class Rule(Generic[T]):
         columns += -columns % _granule(columns, 64)
         batch += -batch % _granule(batch, 32)
         depth -= depth % _granule(depth, 16)  # down, since each block of a split needs a step
-        plan = self._plan(Problem(columns, depth, batch, multiprocessors, straddling))
-        return plan[bisect_left(_ROWS, rows, hi=len(_ROWS) - 1)]
+        ends, choices = self._plan(Problem(columns, depth, batch, multiprocessors, straddling))
+        return choices[bisect_left(ends, rows)]
 
-    def plan(self, problem: Problem) -> list[Choice[T]]:
-        """The fastest for each number of rows, among the few tilings that serve them all best."""
+    def plan(self, problem: Problem) -> tuple[list[int], list[Choice[T]]]:
+        """The fastest for each range of rows, among the few tilings that serve them all best.
+
+        The first list has the most rows of each range but the last.
+        """
         all_times = self.times(np.array(_ROWS, float), problem)
         times = all_times.min(axis=0)
         losses = np.minimum(times / times.min(axis=0), 100) ** 2  # so that large ones weigh more
@@ -149,7 +152,8 @@ class Rule(Generic[T]):
         choices = {
             (i, w): Choice(self.tilings[i], w > 0, w > 1, i in cutters) for i, w in set(pairs)
         }
-        return [choices[pair] for pair in pairs]
+        lasts = [i for i in range(len(pairs) - 1) if pairs[i] != pairs[i + 1]]
+        return [_ROWS[i] for i in lasts], [choices[pairs[i]] for i in (*lasts, -1)]
 
     def times(self, rows: Times, problem: Problem) -> Times:
         """By way, tiling and rows. The last wave's tiles stay whole, or are cut level or evenly."""
