@@ -197,7 +197,8 @@ class Specialiser(Bindings):
         ((called, own_args, own_keywords),) = calls
         _require_constant((called, *own_keywords.items()), (function, *real_keywords.items()))
         variables = {id(each): x for each, x in zip(stand_ins, names, strict=True)}
-        sources, known = [], dict[int, int | Sequence[int | None]]()
+        sources: list[str] = []
+        known: dict[int, int | Sequence[int | None]] = {}
         for own, argument in zip(leaves(own_args), call.arguments, strict=True):
             position = sum(each.type is not None for each in call.arguments[: len(sources)])
             sources.append(x := variables.get(id(own)) or source_of(own, writer))
