@@ -27,7 +27,7 @@ def empty_like(array: A, shape: Sequence[int] | None = None, dtype: DTypeLike | 
     Other libraries get a CuPy array on a GPU and a NumPy array off it.
     """
     given: Any = array
-    if library_of_class(type(array)) == "torch":
+    if library_of_class(type(array)) in ("torch", "described"):  # a description refuses
         extents = given.shape if shape is None else shape
         if dtype is None:
             return given.new_empty(extents)

@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from nvdsl.call import guards
-from nvdsl.call.calls import queue_of
+from nvdsl.call.calls import is_in_place, queue_of
 from nvdsl.call.keys import EXACT, constant_key, is_atom, parts_of
 from nvdsl.core import dtypes, settings
 from nvdsl.core.dtypes import DType
@@ -80,6 +80,18 @@ class Read(NamedTuple):
 def _is_frozen(value: object) -> bool:
     parts = parts_of(value)
     return is_atom(value) if parts is None else all(map(_is_frozen, parts.values()))
+
+
+def can_bind(call: PlannedCall, *checks: guards.Guard) -> bool:
+    """If not, each such call must be planned."""
+    # If host arithmetic asked for wide indices, only planning can tell that it would again.
+    is_narrow = call.build.index_bits == 32
+    return (
+        is_in_place(call.arrays)
+        and guards.never not in checks
+        and autograd.plain_test(each.given for each in call.arrays)()
+        and (is_narrow or any(each.needs_wide_index for each in call.arguments))
+    )
 
 
 class Writer:
@@ -205,13 +217,9 @@ class Writer:
         checks: Sequence[guards.Guard],
         result: str = "None",
         known: Known | None = None,
-    ) -> Binding | None:
-        """`sources` gives each of the call's arguments. None if such a call must be planned."""
+    ) -> Binding:
+        """`sources` gives each of the call's arguments."""
         wide = next((each for each in call.arguments if each.needs_wide_index), None)
-        # If host arithmetic asked for wide indices, only planning can tell that it would again.
-        asked_for_wide = wide is None and call.build.index_bits == 64
-        if guards.never in checks or asked_for_wide or not self._is_plain():
-            return None
         numbers, written = [], []
         for x, each in zip(sources, call.arguments, strict=True):
             if isinstance(each.type, DType):

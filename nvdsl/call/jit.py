@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Bindings, Writer
+from nvdsl.call.bindings import Bindings, Writer, can_bind
 from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import constant_key, keyword_outline
@@ -134,7 +134,7 @@ class Jit(Generic[P]):
             arrays, written = ([x.value for x in each] for each in (call.arrays, call.written))
             return Recorded(guard, run_to_repeat(request.device, call), arrays, written)
         run_on_gpu(request.device, call)
-        if not is_in_place(call.arrays):
+        if not can_bind(call, guard):
             return None
         writer = Writer(args, keywords)
         kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)

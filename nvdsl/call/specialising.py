@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Binding, Bindings, Writer
+from nvdsl.call.bindings import Binding, Bindings, Writer, can_bind
 from nvdsl.call.calls import is_in_place
 from nvdsl.call.interception import handled_by, intercepted
 from nvdsl.call.keys import constant_key, keyword_outline, parts_of
@@ -123,9 +123,9 @@ def _require_constant(symbolic: object, real: object) -> None:
     if own is not None and others is not None and type(symbolic) is type(real):
         for pair in zip(own.values(), others.values(), strict=True):
             _require_constant(*pair)
-    elif constant_key(symbolic.pinned() if type(symbolic) is Symbol else symbolic) != constant_key(
-        real
-    ):
+        return
+    value = symbolic.pinned() if type(symbolic) is Symbol else symbolic
+    if constant_key(value) != constant_key(real):
         raise LookupError(f"it gave {symbolic!r} where the real call gave {real!r}")
 
 
@@ -185,6 +185,9 @@ class Specialiser(Bindings):
         if request.device is None or not is_in_place(request.arguments):
             return None
         guard, call = function._planned(request)
+        checks = guard, self._guard_of({**dict(enumerate(args)), **keywords})
+        if not can_bind(call, *checks):
+            return None
         writer = Writer(args, keywords)
         names = [x for x, value in writer.leaves.items() if library_of(value)]
         writer.require(*(writer.same(x, v) for x, v in writer.leaves.items() if x not in names))
@@ -210,7 +213,6 @@ class Specialiser(Bindings):
                 known[position] = common[names.index(x)]
             else:
                 raise LookupError("it passed another array than in the real call")
-        checks = guard, self._guard_of({**dict(enumerate(args)), **keywords})
         returned = "None" if result is None else variables[id(result)]
         # Lowering again takes milliseconds, which only a changing length repays.
         varies = any(None in numbers for numbers in common)

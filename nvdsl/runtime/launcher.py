@@ -86,14 +86,12 @@ class Launcher:
             return self._twin().launch(current_stream, numbers, expected)
         try:
             stream = current_stream()
-            if self._has_scratch:
-                with (
-                    driver.active(self._device.ordinal),
-                    StreamQueue(self._device, stream) as queue,
-                ):
-                    return self._fill_and_start(stream, numbers, expected, queue.borrow)
             if numbers != self._numbers or stream != self._stream or expected is not self._expected:
-                return self._fill_and_start(stream, numbers, expected, None)
+                if not self._has_scratch:
+                    return self._fill_and_start(stream, numbers, expected, None)
+                device = self._device
+                with driver.active(device.ordinal), StreamQueue(device, stream) as queue:
+                    return self._fill_and_start(stream, numbers, expected, queue.borrow)
             for frame in self._ready:
                 if status := frame.start():
                     frame.failed(status)

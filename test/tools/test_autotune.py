@@ -50,6 +50,27 @@ def test_a_gap_is_seen_even_if_the_output_already_holds_the_result(device, dtype
         assert tuned.best(x, x, np.full(64, 2, dtype)) == {"blocks": 1}
 
 
+def test_a_new_extent_keeps_its_winner_without_planning_until_that_is_refused(monkeypatch):
+    @nv.autotune([{"per_thread": 1}, {"per_thread": 2}])
+    @nv.jit(dynamic=True)
+    def mark(x, *, per_thread):
+        @nv.kernel(grid=1, block=nv.cdiv(x.shape[0], per_thread) + 16)
+        def kernel():
+            if nv.thread_id.x == 0:
+                x[0] = 1
+
+        kernel()
+
+    monkeypatch.setenv("NVDSL_DEVICE", "sim")
+    x = np.zeros(1024, np.int32)
+    mark(x[:600])
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "fits", None)
+        mark(x[1:700])
+    mark(x[2:])
+    assert x[:4].tolist() == [1, 1, 1, 0]
+
+
 def test_errors_say_what_is_wrong():
     x = np.ones(4, np.float32)
     with pytest.raises(nv.LimitError, match=r"(?s)no configuration fits.*2048.*4096"):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from nvdsl.call import guards
@@ -13,7 +14,7 @@ from nvdsl.call.jit import SIGNATURES_KEPT, Jit
 from nvdsl.call.keys import constant_key
 from nvdsl.call.replay import replay
 from nvdsl.core import settings
-from nvdsl.core.errors import ArgumentError
+from nvdsl.core.errors import ArgumentError, LimitError
 from nvdsl.core.program import ArrayType
 from nvdsl.lang.entry import is_tracing
 from nvdsl.runtime.host.signature import Argument
@@ -62,6 +63,7 @@ class Tuned:
         self._definitions: Memo[tuple[guards.Guard, str | None]] = Memo(SIGNATURES_KEPT)
         # For each key, the positions of the configurations that have won, the latest first.
         self._winners: dict[str, list[int]] = {}
+        self._latest: Memo[dict[str, object]] = Memo(SIGNATURES_KEPT)
         self._lock = threading.RLock()
         self._call = replay(self._run)
 
@@ -69,7 +71,24 @@ class Tuned:
         self._call(*args, **keywords)
 
     def _run(self, /, *args: object, **keywords: object) -> None:
-        self._function(*args, **keywords, **self.best(*args, **keywords))
+        """Within a power of two, a new extent goes to the same winner, unless that is refused."""
+        key = None if is_tracing() or current_handler() else self._quick_key(args, keywords)
+        if (config := self._latest.get(key)) is not None:
+            with suppress(LimitError):
+                return self._function(*args, **keywords, **config)
+        config = self.best(*args, **keywords)
+        if key is not None and key not in self._latest:
+            self._latest.keep(key, config)
+        return self._function(*args, **keywords, **config)
+
+    def _quick_key(self, args: Sequence[object], keywords: Mapping[str, object]) -> Hashable:
+        """It settles the key of a result, and needs no planning."""
+        if (definition := self._definition(keywords)) is None:
+            return None
+        arguments = self._function._signature.read(args)[0]
+        kinds = [(x.name, x.type, getattr(x.value, "device", None)) for x in arguments]
+        environment = map(settings.ENVIRONMENT.get, settings.CALL_SETTINGS)
+        return definition, *kinds, str([*map(_kind, arguments)]), *environment
 
     def best(self, /, *args: object, **keywords: object) -> dict[str, object]:
         """The keywords that such a call uses. It searches if need be, and changes no array."""
@@ -116,6 +135,7 @@ class Tuned:
             if search.card:
                 store.remember(key, search.keywords, self._configs, result)
             found = result.position
+        self._latest.clear()
         for positions in (winners, alike):
             positions[:] = dict.fromkeys([found, *positions])
         return found
