@@ -95,7 +95,7 @@ def case(
 
 
 def cases() -> Iterator[Case]:
-    yield case(HEADLINE, target=0.9)
+    yield case(HEADLINE, target=1.0)
     yield from map(case, RESNET_50)
     yield case(Layer(14, 256, 512, 3), torch.float32)
     yield case(Layer(16, 512, 256, 4, 2), transposed=True)

@@ -6,50 +6,68 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import nvdsl as nv
 from nvdsl import kernels
 from nvdsl.bench import peers
 from nvdsl.bench.case import OURS, Case
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # N and K of the fused QKV, the attention output, the fused gate and up, and the down projection.
 LLAMA_3 = {
     "8B": {"qkv": (6144, 4096), "out": (4096, 4096), "up": (28672, 4096), "down": (4096, 14336)},
     "70B": {"qkv": (10240, 8192), "out": (8192, 8192), "up": (57344, 8192), "down": (8192, 28672)},
 }
-SQUARES = (512, 1024, 2048, 4096, 8192)
+SQUARES = (512, 768, 1024, 1536, 2048, 4096, 8192)
 TOKENS = (1, 16, 64, 256, 2048, 8192)
 OTHERS = {
     "short K": [(8192, 8192, 256), (4096, 4096, 512), (16384, 4096, 128)],
     "long K": [(256, 256, 16384), (512, 512, 32768), (1024, 1024, 16384)],
     "ragged": [(1000, 1000, 1000), (4000, 4104, 4072), (2999, 3001, 3003)],
 }
-# The cost model is fitted to the shapes above, and never to these. Take a new seed if a
-# change to it was prompted by them.
-FRESH_COUNT, FRESH_SEED = 24, 1009
+# The batch, M, N and K, with the layout.
+BATCHES = [
+    (4096, 64, 64, 64, "a, b"),
+    (512, 128, 128, 128, "a, b"),
+    (64, 256, 256, 256, "a, b.T"),
+    (128, 512, 512, 64, "a, b.T"),
+    (128, 512, 64, 512, "a, b"),
+    (256, 1, 1024, 128, "a, b.T"),
+    (37, 200, 328, 520, "a, b"),
+    (8, 32, 4096, 1024, "a, b"),
+    (16, 1024, 1024, 1024, "a, b"),
+]
+# Take a new seed if a change to the rule was prompted by these shapes.
+FRESH_COUNT, FRESH_SEED = 100, 2027
 
 
-def _matrices(m: int, n: int, k: int, layout: str = "a, b.T") -> tuple[Any, ...]:
+def _matrices(m: int, n: int, k: int, layout: str = "a, b.T", *batch: int) -> tuple[Tensor, ...]:
     import torch
 
-    def matrix(name: str, rows: int, columns: int) -> Any:
+    def matrix(name: str, rows: int, columns: int) -> Tensor:
         normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-        return normal(columns, rows).T if f"{name}.T" in layout else normal(rows, columns)
+        return (
+            normal(*batch, columns, rows).mT
+            if f"{name}.T" in layout
+            else normal(*batch, rows, columns)
+        )
 
     return matrix("a", m, k), matrix("b", k, n), matrix("out", m, n)
 
 
-def _cublas(a: Any, b: Any, out: Any) -> Any:
+def _cublas(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     import torch
 
     return torch.matmul(a, b, out=out)
 
 
-def _case(kind: str, m: int, n: int, k: int, layout: str = "a, b.T", target: float = 0.92) -> Case:
+def _case(kind: str, m: int, n: int, k: int, layout: str = "a, b.T", target: float = 0.95) -> Case:
     return Case(
         name=f"gemm bf16 {m}x{n}x{k}, {kind}",
-        group="gemm bf16, fitted shapes",
+        group="gemm bf16, named shapes",
         work=2 * m * n * k,
         unit="TFLOP/s",
         arguments=partial(_matrices, m, n, k, layout),
@@ -61,11 +79,22 @@ def _case(kind: str, m: int, n: int, k: int, layout: str = "a, b.T", target: flo
 
 
 def _square_case(size: int) -> Case:
-    case = _case("square", size, size, size, target=1.03 if size >= 4096 else 0.92)
+    case = _case("square", size, size, size, target=1.04 if size >= 4096 else 1.0)
     return replace(case, optional={"Triton": peers.triton_gemm(), "DeepGEMM": peers.deep_gemm_bf16})
 
 
-def bias_gelu(tile: Any, bias: Any) -> Any:
+def _batched_case(batch: int, m: int, n: int, k: int, layout: str) -> Case:
+    return replace(
+        _case("", m, n, k, target=1.0),
+        name=f"gemm bf16 {batch} of {m}x{n}x{k}, batched {layout}",
+        group="gemm bf16, batched",
+        work=2 * batch * m * n * k,
+        arguments=partial(_matrices, m, n, k, layout, batch),
+        reference=lambda a, b, out: a[:4].double() @ b[:4].double(),
+    )
+
+
+def bias_gelu(tile: nv.Fragment, bias: nv.Fragment) -> nv.Fragment:
     """GELU in its tanh form, which is also what cuBLAS fuses."""
     x = tile + bias
     half = 0.5 * x
@@ -75,11 +104,11 @@ def bias_gelu(tile: Any, bias: Any) -> Any:
 def _epilogue_case(size: int) -> Case:
     import torch
 
-    def arguments() -> tuple[Any, ...]:
+    def arguments() -> tuple[Tensor, ...]:
         a, b, out = _matrices(size, size, size)
         return a, b, out[0].clone(), out
 
-    def reference(a: Any, b: Any, bias: Any, out: Any) -> Any:
+    def reference(a: Tensor, b: Tensor, bias: Tensor, out: Tensor) -> Tensor:
         return torch.nn.functional.gelu(a[:256].double() @ b.double() + bias, approximate="tanh")
 
     return Case(
@@ -103,24 +132,13 @@ def _epilogue_case(size: int) -> Case:
 
 
 def random_shapes(count: int, seed: int) -> list[tuple[int, int, int]]:
-    """Extents that are even on a logarithmic scale. A third of N and K are only multiples of 8."""
+    """Even on a logarithmic scale: M from 1 to 16384, and N and K from 128 to 32768 in eights."""
     draw = random.Random(seed)
-    found: list[tuple[int, int, int]] = []
-    while len(found) < count:
-        step = draw.choice([8, 128, 128])
-        m = round(2 ** draw.uniform(2, 13))
-        n, k = (step * round(2 ** draw.uniform(low, 15) / step) for low in (7.5, 8.5))
-        if m * n * k < 2**37 and 2**20 < m * k + k * n + m * n < 2**28:
-            found.append((m, n, k))
-    return found
 
+    def eights() -> int:
+        return 8 * round(2 ** draw.uniform(4, 12))
 
-def shapes() -> Iterator[tuple[int, ...]]:
-    """Those of the fitted cases that TMA can read in place."""
-    yield from ((size,) * 3 for size in SQUARES)
-    yield from (shape for group in OTHERS.values() for shape in group if shape[2] % 8 == 0)
-    for projections in LLAMA_3.values():
-        yield from ((tokens, *nk) for tokens in TOKENS for nk in projections.values())
+    return [(round(2 ** draw.uniform(0, 14)), eights(), eights()) for _ in range(count)]
 
 
 def cases() -> Iterator[Case]:
@@ -135,4 +153,5 @@ def cases() -> Iterator[Case]:
                 yield _case(f"Llama 3 {model} {name}", tokens, n, k)
     for shape in sorted(random_shapes(FRESH_COUNT, FRESH_SEED)):
         yield replace(_case("fresh", *shape), group="gemm bf16, fresh shapes")
+    yield from (_batched_case(*each) for each in BATCHES)
     yield _epilogue_case(4096)

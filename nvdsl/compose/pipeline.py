@@ -17,7 +17,7 @@ from nvdsl.mbarrier import Buffer, Mbarrier, Mbarriers
 _RELEASING_THREADS = {"warpgroup": hopper.WARPGROUP_SIZE, "warp": hopper.WARP_SIZE}
 
 
-class Cursor:
+class PipelineState:
     """One thread's place in a pipeline: a slot, and its phase's parity. It lives in registers."""
 
     def __init__(self, slots: int) -> None:
@@ -102,7 +102,9 @@ class Pipeline:
                 empty.init(releases)
 
         choose(thread_rank() == 0, initialise, nothing)
-        self._acquired, self._awaited, self._released = (Cursor(self.stages) for _ in range(3))
+        self._acquired, self._awaited, self._released = (
+            PipelineState(self.stages) for _ in range(3)
+        )
 
     def name_after(self, name: str) -> None:
         self.full.name_after(f"{name}.full")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from nvdsl.compose.pipeline import Cursor
+from nvdsl.compose.pipeline import PipelineState
 from nvdsl.core import hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.hw.im2col import Im2col
@@ -34,7 +34,7 @@ class TileWriter:
         groups = kernel.warpgroups or range(kernel.threads // hopper.WARPGROUP_SIZE)
         self._tma, self._count = tma, slots
         self._slots = tma.shared_tiles(len(groups), slots, name=name)[warpgroup_id() - groups.start]
-        self._state = Cursor(slots)
+        self._state = PipelineState(slots)
         self._leader = elect()
 
     def name_after(self, name: str) -> None:

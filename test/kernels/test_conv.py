@@ -12,7 +12,7 @@ import nvdsl as nv
 from nvdsl.kernels import conv2d, conv2d_transpose
 from nvdsl.kernels.conv import launch
 from nvdsl.kernels.conv.api import _conv2d
-from nvdsl.kernels.conv.tiling import TILINGS, Tiling
+from nvdsl.kernels.conv.tiling import TILINGS, ConvTiling
 
 
 def pair(n):
@@ -294,7 +294,7 @@ def test_new_extents_and_geometry_compile_nothing():
 
 @pytest.mark.parametrize(
     ("dtype", "tiling"),
-    [*((bfloat16, each) for each in TILINGS), (np.float32, Tiling(128, 128, 16))],
+    [*((bfloat16, each) for each in TILINGS), (np.float32, ConvTiling(128, 128, 16))],
     ids=str,
 )
 def test_it_compiles_cleanly(dtype, tiling):

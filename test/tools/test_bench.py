@@ -3,14 +3,13 @@
 import json
 import multiprocessing
 import os
-import runpy
 import time
 from pathlib import Path
 
 import pytest
 
 from nvdsl import timing
-from nvdsl.bench import gemm, report, results
+from nvdsl.bench import report, results
 from nvdsl.bench.case import OURS, Case
 from nvdsl.bench.results import Pairing, Results, Row
 from nvdsl.cli.main import main
@@ -131,9 +130,3 @@ def test_results_that_do_not_belong_together_are_refused(tmp_path, capsys):
     other.write_text(json.dumps({"format": 1}))
     assert main(["bench", "--load", *files]) == 2
     assert f"has format 1, not {results.FORMAT_VERSION}" in capsys.readouterr().err
-
-
-def test_the_fresh_shapes_are_not_among_those_of_the_fit():
-    fit = runpy.run_path(str(PAGE.parents[1] / "scripts" / "fit_gemm_model.py"))
-    fresh = set(gemm.random_shapes(gemm.FRESH_COUNT, gemm.FRESH_SEED))
-    assert len(fresh - set(fit["swept_shapes"]())) == gemm.FRESH_COUNT

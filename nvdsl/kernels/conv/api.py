@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import nvdsl as nv
 from nvdsl.arrays import Array, describe, empty_like
@@ -12,8 +13,11 @@ from nvdsl.kernels import operands
 from nvdsl.kernels.conv import launch
 from nvdsl.kernels.conv.fold import folded_channels
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
-from nvdsl.kernels.conv.tiling import Tiling, choose
+from nvdsl.kernels.conv.tiling import ConvTiling, choose
 from nvdsl.kernels.matmul.choice import rule_for, without_stream_k
+
+A = TypeVar("A", bound=nv.Array)
+Pair = int | Sequence[int]
 
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
 _LARGEST = 2**31 - 1
@@ -21,8 +25,13 @@ _GEMM_WIDTH = 256  # with fewer channels or filters, the convolution's own kerne
 
 
 def conv2d(
-    x: Any, w: Any, stride: Any = 1, padding: Any = 0, dilation: Any = 1, out: Any = None
-) -> Any:
+    x: A,
+    w: nv.Array,
+    stride: Pair = 1,
+    padding: Pair | str = 0,
+    dilation: Pair = 1,
+    out: A | None = None,
+) -> A:
     """Torch's `conv2d` of images [N, H, W, C] with filters [K, R, S, C], giving [N, P, Q, K].
 
     The arrays are all f16, bf16 or f32, and sums are in f32. `stride`, `padding` and `dilation`
@@ -34,14 +43,14 @@ def conv2d(
 
 
 def conv2d_transpose(
-    x: Any,
-    w: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    dilation: Any = 1,
-    out: Any = None,
-) -> Any:
+    x: A,
+    w: nv.Array,
+    stride: Pair = 1,
+    padding: Pair = 0,
+    output_padding: Pair = 0,
+    dilation: Pair = 1,
+    out: A | None = None,
+) -> A:
     """Torch's `conv_transpose2d` of images [N, H, W, C] with filters [C, R, S, K].
 
     It is the gradient of `conv2d` with the same `w` and geometry. `output_padding` adds rows
@@ -62,7 +71,7 @@ class Problem(NamedTuple):
     shape: tuple[int, ...]  # of the result
 
 
-def _pair(name: str, given: Any, least: int) -> tuple[int, int]:
+def _pair(name: str, given: Pair, least: int) -> tuple[int, int]:
     both = tuple(given) if isinstance(given, (tuple, list)) else (given,)
     if len(both) not in (1, 2) or not all(
         isinstance(n, numbers.Integral) and not isinstance(n, bool) and least <= int(n) <= _LARGEST
@@ -74,7 +83,7 @@ def _pair(name: str, given: Any, least: int) -> tuple[int, int]:
     return int(both[0]), int(both[-1])
 
 
-def _checked_operands(x: Any, w: Any, channel_axis: int) -> tuple[Array, Array]:
+def _checked_operands(x: nv.Array, w: nv.Array, channel_axis: int) -> tuple[Array, Array]:
     images = operands.checked("x", x, _DTYPES, (None,) * 4)
     shape = [images.shape[3] if axis == channel_axis else None for axis in range(4)]
     filters = operands.checked("w", w, [images.dtype], shape)
@@ -83,7 +92,9 @@ def _checked_operands(x: Any, w: Any, channel_axis: int) -> tuple[Array, Array]:
     return images, filters
 
 
-def forward_problem(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) -> Problem:
+def forward_problem(
+    x: nv.Array, w: nv.Array, stride: Pair, padding: Pair | str, dilation: Pair
+) -> Problem:
     images, filters = _checked_operands(x, w, 3)
     strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     pixels, window = images.shape[1:3], filters.shape[1:3]
@@ -107,7 +118,7 @@ def forward_problem(x: Any, w: Any, stride: Any, padding: Any, dilation: Any) ->
 
 
 def transposed_problem(
-    x: Any, w: Any, stride: Any, padding: Any, output_padding: Any, dilation: Any
+    x: nv.Array, w: nv.Array, stride: Pair, padding: Pair, output_padding: Pair, dilation: Pair
 ) -> Problem:
     """Its axes are those of the convolution that it is the transpose of."""
     images, filters = _checked_operands(x, w, 0)
@@ -132,7 +143,7 @@ def transposed_problem(
     return Problem(images, filters, axes, (images.shape[0], *results, filters.shape[3]))
 
 
-def _copies(problem: Problem, out: Any) -> tuple[launch.Copies, bool]:
+def _copies(problem: Problem, out: nv.Array) -> tuple[launch.Copies, bool]:
     """What TMA cannot use in place, and whether `out` shares memory with an input."""
     x, w = problem.x, problem.w
     result = operands.checked_output(out, x.dtype, problem.shape)
@@ -158,8 +169,17 @@ def _is_gemm(problem: Problem, out: Array) -> bool:
 
 
 @nv.replay
-def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometry: Any) -> Any:
-    problem = forward_problem(x, w, **geometry)
+def _conv2d(
+    x: nv.Array,
+    w: nv.Array,
+    out: A,
+    *,
+    stride: Pair,
+    padding: Pair | str,
+    dilation: Pair,
+    tiling: ConvTiling | None = None,
+) -> A:
+    problem = forward_problem(x, w, stride, padding, dilation)
     copies, aliased = _copies(problem, out)
     (down, across), dtype = problem.axes, problem.x.dtype
     filters, height, width, channels = problem.w.shape
@@ -183,7 +203,7 @@ def _conv2d(x: Any, w: Any, out: Any, *, tiling: Tiling | None = None, **geometr
 
 
 @nv.replay
-def _conv2d_transpose(x: Any, w: Any, out: Any, **geometry: Any) -> Any:
+def _conv2d_transpose(x: nv.Array, w: nv.Array, out: A, **geometry: Pair) -> A:
     problem = transposed_problem(x, w, **geometry)
     copies, aliased = _copies(problem, out)
     (down, across), (channels, *window, filters) = problem.axes, problem.w.shape

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.conv.geometry import Axis
@@ -12,7 +11,9 @@ from nvdsl.kernels.operands import unravel
 _THREADS = 128
 
 
-def _pixel(axis: Axis, result: Any, tap: Any, pixels: Any, transposed: bool) -> tuple[Any, Any]:
+def _pixel(
+    axis: Axis, result: nv.Number, tap: nv.Number, pixels: nv.Integer, transposed: bool
+) -> tuple[nv.Number, nv.Boolean]:
     """The pixel that `tap` multiplies for `result`, and whether there is one."""
     offset = tap.astype(nv.i64) * axis.dilation - axis.before
     if transposed:
@@ -22,7 +23,9 @@ def _pixel(axis: Axis, result: Any, tap: Any, pixels: Any, transposed: bool) -> 
     return pixel.astype(result.dtype), (between == 0) & (pixel >= 0) & (pixel < pixels)
 
 
-def convolve_directly(x: Any, w: Any, out: Any, axes: Sequence[Axis], transposed: bool) -> None:
+def convolve_directly(
+    x: nv.Array, w: nv.Array, out: nv.Array, axes: Sequence[Axis], transposed: bool
+) -> None:
     """Fill `out` from `x` and the filters `w`, as [R, S, C, K]. They may have any strides."""
     size = out.size
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import nvdsl as nv
 
 _GROUP = 8  # channels loaded at once: a tile can be cut only every 8 rows
 _RUN = 8  # steps summed apart before they join the total, so that less rounding error builds up
 
 
-def _layouts(filters: int, channels_adjacent: bool) -> tuple[Any, Any, Any]:
+def _layouts(filters: int, channels_adjacent: bool) -> tuple[nv.Layout, nv.Layout, nv.Layout]:
     """Of a warpgroup's sums, and of the channels of `x` and of `w` that it loads at once.
 
     Each thread loads along the axis that is contiguous in the tile.
@@ -26,7 +24,9 @@ def _layouts(filters: int, channels_adjacent: bool) -> tuple[Any, Any, Any]:
     )
 
 
-def sum_by_fma(ring: Any, x_tiles: Any, w_tiles: Any, steps: Any) -> Any:
+def sum_by_fma(
+    ring: nv.Pipeline, x_tiles: nv.Tile, w_tiles: nv.Tile, steps: nv.Integer
+) -> nv.Fragment:
     _, depth, filters = w_tiles.shape
     layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
     total = nv.Fragment.full(layout, 0, nv.f32)

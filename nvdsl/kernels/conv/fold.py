@@ -7,7 +7,6 @@ once. A 7 x 7 window over 3 channels then takes 7 steps, not 49.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.conv.geometry import Axis
@@ -25,7 +24,7 @@ def folded_channels(channels: int, item_bytes: int, taps: int, across: Axis) -> 
     return nv.cdiv(channels, step) * step
 
 
-def _padded(source: Any, before: Any, width: Any, channels: int) -> Any:
+def _padded(source: nv.Array, before: nv.Integer, width: nv.Integer, channels: int) -> nv.Array:
     """A copy with `before` pixels of zeros ahead of each row, and zeros to fill the rest."""
     images, height, present, _ = source.shape
     copy = nv.scratch((images, height, nv.cdiv(width, 8) * 8, channels), source.dtype)
@@ -49,7 +48,7 @@ def _padded(source: Any, before: Any, width: Any, channels: int) -> Any:
     return copy
 
 
-def fold(x: Any, w: Any, across: Axis, channels: int) -> tuple[Any, Any, Axis]:
+def fold(x: nv.Array, w: nv.Array, across: Axis, channels: int) -> tuple[nv.Array, nv.Array, Axis]:
     """Images, filters one tap wide, and their axis, which together give the same result."""
     taps, pixels = w.shape[2], x.shape[2]
     places = across.places(pixels, taps)

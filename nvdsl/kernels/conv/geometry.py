@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nvdsl as nv
 
@@ -11,15 +11,15 @@ import nvdsl as nv
 class Axis(NamedTuple):
     """Result `i` sums tap `t` times pixel `i * stride - before + t * dilation`."""
 
-    stride: Any
-    before: Any  # padding; a negative one crops
-    after: Any
-    dilation: Any
+    stride: int
+    before: int  # padding; a negative one crops
+    after: int
+    dilation: int
 
-    def reach(self, taps: Any) -> Any:
+    def reach(self, taps: int) -> int:
         return (taps - 1) * self.dilation
 
-    def places(self, pixels: Any, taps: Any) -> Any:
+    def places(self, pixels: int, taps: int) -> int:
         return (pixels + self.before + self.after - self.reach(taps) - 1) // self.stride + 1
 
     def suits_tma(self, taps: int) -> bool:
@@ -34,9 +34,9 @@ class Phase(NamedTuple):
     It is a plain convolution along `axis`, with its taps in reverse.
     """
 
-    start: Any
-    results: Any
-    taps: Any
+    start: int
+    results: int
+    taps: int
     axis: Axis
 
 
@@ -45,7 +45,7 @@ def tap_period(axis: Axis) -> int:
     return axis.stride // math.gcd(axis.stride, axis.dilation)
 
 
-def phase(axis: Axis, pixels: Any, taps: Any, results: Any, first_tap: Any) -> Phase:
+def phase(axis: Axis, pixels: int, taps: int, results: int, first_tap: int) -> Phase:
     """The phase to which `first_tap` adds, in the transpose of a convolution along `axis`."""
     count = nv.cdiv(taps - first_tap, tap_period(axis))
     dilation = axis.dilation * tap_period(axis) // axis.stride

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import nvdsl as nv
 from nvdsl.kernels.conv.fma import sum_by_fma
 from nvdsl.kernels.conv.geometry import Axis
-from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, Tiling
+from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, ConvTiling
 
 
 def convolve(
-    x: Any, w: Any, out: Any, axes: Sequence[Axis], tiling: Tiling, *, reverse: bool = False
+    x: nv.Array,
+    w: nv.Array,
+    out: nv.Array,
+    axes: Sequence[Axis],
+    tiling: ConvTiling,
+    *,
+    reverse: bool = False,
 ) -> None:
     """Fill `out` from `x` and the filters `w`, as [R, S, C, K]. TMA must be able to copy all three.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.kernels import operands
@@ -11,7 +11,7 @@ from nvdsl.kernels.conv.direct import convolve_directly
 from nvdsl.kernels.conv.fold import fold
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.implicit import convolve
-from nvdsl.kernels.conv.tiling import Tiling
+from nvdsl.kernels.conv.tiling import ConvTiling
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.kernel import Cutting, multiply
 
@@ -24,17 +24,23 @@ class Copies(NamedTuple):
     out: bool
 
 
-def _readable(x: Any, w: Any, copies: Copies) -> tuple[Any, Any]:
+def _readable(x: nv.Array, w: nv.Array, copies: Copies) -> tuple[nv.Array, nv.Array]:
     return operands.packed(x) if copies.x else x, operands.packed(w) if copies.w else w
 
 
-def _axes(numbers: tuple[Any, ...]) -> tuple[Axis, Axis]:
+def _axes(numbers: tuple[int, ...]) -> tuple[Axis, Axis]:
     return Axis(*numbers[:4]), Axis(*numbers[4:])
 
 
 @nv.jit(dynamic=True)
 def forward(
-    x: Any, w: Any, out: Any, *geometry: Any, tiling: Tiling, copies: Copies, folded: int
+    x: nv.Array,
+    w: nv.Array,
+    out: nv.Array,
+    *geometry: int,
+    tiling: ConvTiling,
+    copies: Copies,
+    folded: int,
 ) -> None:
     down, across = _axes(geometry)
     if folded:
@@ -58,15 +64,15 @@ def pointwise(
 
 @nv.jit(dynamic=True)
 def transposed(
-    x: Any,
-    w: Any,
-    out: Any,
-    top: Any,
-    left: Any,
+    x: nv.Array,
+    w: nv.Array,
+    out: nv.Array,
+    top: int,
+    left: int,
     *,
     stride: tuple[int, int],
     dilation: tuple[int, int],
-    tiling: Tiling,
+    tiling: ConvTiling,
     copies: Copies,
     has_gaps: bool,
 ) -> None:
@@ -91,7 +97,9 @@ def transposed(
 
 
 @nv.jit(dynamic=True)
-def direct(x: Any, w: Any, out: Any, *geometry: Any, transpose: bool, staged: bool) -> None:
+def direct(
+    x: nv.Array, w: nv.Array, out: nv.Array, *geometry: int, transpose: bool, staged: bool
+) -> None:
     result = nv.scratch(out.shape, out.dtype) if staged else out
     w = w.transpose(1, 2, 0, 3) if transpose else w.transpose(1, 2, 3, 0)
     convolve_directly(x, w, result, _axes(geometry), transpose)

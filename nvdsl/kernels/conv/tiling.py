@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import nvdsl as nv
 
@@ -14,7 +13,7 @@ _PAIRED_WAVES = 2  # from which multicast repays the slower start of a cluster
 
 
 @dataclass(frozen=True)
-class Tiling:
+class ConvTiling:
     """A block sums `depth` channels of one tap at a time, for `places` x `filters` results."""
 
     places: int
@@ -33,23 +32,25 @@ class Tiling:
         return nv.stages_that_fit(stage, self.consumers * SLOTS * 64 * PIECE_BYTES, _MOST_STAGES)
 
 
-SQUARE = Tiling(128, 128, ping_pong=True)
-PAIRED = Tiling(128, 128, ping_pong=True, cluster=(1, 2))  # the pair loads each pixel once
-TALL = Tiling(192, 128, consumers=3)
-NARROW = Tiling(128, 64, ping_pong=True)
+SQUARE = ConvTiling(128, 128, ping_pong=True)
+PAIRED = ConvTiling(128, 128, ping_pong=True, cluster=(1, 2))  # the pair loads each pixel once
+TALL = ConvTiling(192, 128, consumers=3)
+NARROW = ConvTiling(128, 64, ping_pong=True)
 TILINGS = (SQUARE, PAIRED, TALL, NARROW)
 
 
-def choose(dtype: Any, places: int, filters: int, channels: int, multiprocessors: int) -> Tiling:
+def choose(
+    dtype: nv.DType, places: int, filters: int, channels: int, multiprocessors: int
+) -> ConvTiling:
     """The tiling whose busiest block ends first. Its cost is for each result."""
     if dtype is nv.f32:
-        costs = {Tiling(128, 128, 16): 1.0, Tiling(128, 64, 16): 1.15}
+        costs = {ConvTiling(128, 128, 16): 1.0, ConvTiling(128, 64, 16): 1.15}
     else:
         costs = {SQUARE: 1.0, TALL: 1.02, NARROW: 1.3}
         if places * filters >= _PAIRED_WAVES * multiprocessors * 128 * 128:
             costs[PAIRED] = 0.97
 
-    def time(tiling: Tiling) -> float:
+    def time(tiling: ConvTiling) -> float:
         across = tiling.cluster[1]
         tiles = nv.cdiv(places, tiling.places) * nv.cdiv(filters, across * tiling.filters) * across
         return nv.cdiv(tiles, multiprocessors) * tiling.places * tiling.filters * costs[tiling]

@@ -152,7 +152,7 @@ def run(
     out: nv.Array,
     extras: tuple[Extra, ...],
     epilogue: Finish | None,
-    config: Config | f32.Tiling | None,
+    config: Config | f32.FmaTiling | None,
     cuts: bool = True,
     evenly: bool = False,
 ) -> None:

@@ -8,9 +8,9 @@ The consumers then run one loop for all layouts: 16-byte loads, and outer produc
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import nvdsl as nv
 from nvdsl.kernels import operands
@@ -21,7 +21,7 @@ REPACKS_FROM = 1024  # in all three extents. An aligned copy then costs less tha
 
 
 @dataclass(frozen=True)
-class Tiling:
+class FmaTiling:
     rows: int
     columns: int
     depth: int
@@ -31,13 +31,15 @@ class Tiling:
 
 
 TILINGS = (
-    Tiling(128, 128, 32, 0.8),
-    Tiling(64, 128, 32, 0.65),
-    Tiling(64, 64, 64, 0.5),
+    FmaTiling(128, 128, 32, 0.8),
+    FmaTiling(64, 128, 32, 0.65),
+    FmaTiling(64, 64, 64, 0.5),
 )
 
 
-def _read(source: Any, at: tuple[Any, Any], depth: int, width: int) -> Any:
+def _read(
+    source: nv.Array, at: tuple[nv.Integer, nv.Integer], depth: int, width: int
+) -> nv.Fragment:
     """The producer's share of a [K, M or N] tile, which is zero beyond the edges."""
     if operands.is_column_major(source):
         # Two threads share a 32-byte sector, and 16 neighbouring rows then meet in no bank.
@@ -47,7 +49,7 @@ def _read(source: Any, at: tuple[Any, Any], depth: int, width: int) -> Any:
     return nv.Fragment.load(layout, source, at)
 
 
-def _outputs(rows: int, columns: int) -> Any:
+def _outputs(rows: int, columns: int) -> nv.Layout:
     """Who sums what: each thread has one square of 4 x 4 in every 64 x 64.
 
     Lanes alternate between the axes, since shared memory serves neighbours that ask for the same
@@ -56,17 +58,16 @@ def _outputs(rows: int, columns: int) -> Any:
     lanes = [(2, 1, 4), (2, 0, 4), (4, 1, 8), (2, 0, 8)]
     warps = [(2, 1, 32), (4, 0, 16)]
     values = [(_RUN, 1, 1), (columns // 64, 1, 64), (_RUN, 0, 1), (rows // 64, 0, 64)]
-    layout: Any = nv.Layout
-    return layout((rows, columns), lanes + warps, values)
+    return nv.Layout((rows, columns), lanes + warps, values)
 
 
-def _row(outputs: Any, stage: Any, k: Any) -> Any:
+def _row(outputs: nv.Layout, stage: nv.Array, k: nv.Integer) -> nv.Fragment:
     """What this thread's outputs need of one row of a stage."""
     row = nv.Fragment.load(outputs.reduced(0), stage[k : k + 1, : outputs.shape[1]])
     return nv.vector(row.registers())
 
 
-def _snake(rows: int, columns: int) -> Any:
+def _snake(rows: int, columns: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The row and column of each of a thread's FMAs, to and fro.
 
     Each then shares an operand with the last, and need not read it from the register file again.
@@ -76,7 +77,7 @@ def _snake(rows: int, columns: int) -> Any:
 
 
 def multiply(
-    a: nv.Array, b: nv.Array, out: nv.Array, tiling: Tiling, epilogue: nv.Epilogue
+    a: nv.Array, b: nv.Array, out: nv.Array, tiling: FmaTiling, epilogue: nv.Epilogue
 ) -> None:
     """`out = epilogue(a @ b)`, from a host function. The batch axes of `a` and `b` broadcast."""
     if operands.is_column_major(out):
@@ -94,10 +95,10 @@ def multiply(
 
         with nv.Warpgroup(0, name="producer"):
             for *batch, m, n in tiles:
-                left, right = (x[(*operands.broadcast_index(x, batch), ...)] for x in (a, b))
+                a_matrix, b_matrix = (x[(*operands.broadcast_index(x, batch), ...)] for x in (a, b))
                 for k in nv.range(0, length, depth):
-                    a_part = _read(left.T, (k, m), depth, rows)
-                    b_part = _read(right, (k, n), depth, columns)
+                    a_part = _read(a_matrix.T, (k, m), depth, rows)
+                    b_part = _read(b_matrix, (k, n), depth, columns)
                     stage = ring.acquire()
                     a_stages[stage.index, :, :rows] = a_part
                     b_stages[stage.index, :, :columns] = b_part
@@ -125,11 +126,11 @@ def multiply(
     sgemm()
 
 
-def choose(rows: int, columns: int, depth: int, batch: int, axis: int, blocks: int) -> Tiling:
+def choose(rows: int, columns: int, depth: int, batch: int, axis: int, blocks: int) -> FmaTiling:
     """The tiling whose busiest block ends first, for a result that is contiguous along `axis`."""
     rows, columns = (columns, rows) if axis == -2 else (rows, columns)
 
-    def time(tiling: Tiling) -> float:
+    def time(tiling: FmaTiling) -> float:
         tiles = batch * nv.cdiv(rows, tiling.rows) * nv.cdiv(columns, tiling.columns)
         return nv.cdiv(tiles, blocks) * tiling.rows * tiling.columns / tiling.efficiency
 

@@ -73,7 +73,7 @@ def launch(
     cuts: bool,
     evenly: bool,
     *,
-    config: Config | f32.Tiling,
+    config: Config | f32.FmaTiling,
     form: Form,
     epilogue: Callable[..., object] | None,
 ) -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mlir import ir
 
 from nvdsl.compose.mainloop import PingPong
-from nvdsl.compose.pipeline import Cursor, Pipeline
+from nvdsl.compose.pipeline import Pipeline, PipelineState
 from nvdsl.compose.scheduler import JobQueue
 from nvdsl.compose.writer import TileWriter
 from nvdsl.core import dtypes
@@ -150,7 +150,7 @@ class Resources:
             with only_if(thread_rank() == 0):
                 for barrier in self._arrivals:
                     barrier.init(1)
-            self.phases = [Cursor(1) for _ in range(program.arrivals)]
+            self.phases = [PipelineState(1) for _ in range(program.arrivals)]
 
     def _create_gates(self) -> None:
         if gates := self.program.ops("tile.open_gate"):
