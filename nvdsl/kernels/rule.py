@@ -18,18 +18,23 @@ from numpy.typing import NDArray
 from nvdsl import StreamK
 
 # In nanoseconds, as measured on an H200.
-LAUNCH = 3500.0  # from the kernel before to the first multiply, and from the last store on
+LAUNCH = 3100.0  # from the kernel before to the first multiply, and from the last store on
 MULTIPLY = 1 / 3200  # a 16-bit multiply-add, in one multiprocessor
 ARRIVAL = 1 / 130  # a byte that reaches one multiprocessor
-FILL = 2 / 130  # more for one past the edge of its matrix, which TMA fills with zeros
-REQUEST = 1 / 50_000  # a byte asked of L2, which serves neighbours that ask alike as one
-STRADDLING_REQUEST = 1 / 8400  # more for one in a row that lies across two of L2's lines
-MEMORY = 1 / 5000  # a byte to or from memory
-TILE, WRITE = 200.0, 0.065  # an epilogue, and each of its elements
-PEER, EXCHANGE = 120.0, 0.09  # each further block that shares a tile's K, and each element
-SECOND_KERNEL, PARTIAL_SUM = 1800.0, 0.0018  # stream-K's, and each element that it adds
+FILL = 1 / 100  # more for one past the edge of its matrix, which TMA fills with zeros
+REQUEST = 1 / 60_000  # a byte asked of L2, which serves neighbours that ask alike as one
+STRADDLING = 1 / 9800  # more for one in a row that lies across two of L2's lines
+MEMORY = 1 / 4900  # a byte to or from memory
+TILE, WRITE = 300.0, 0.033  # an epilogue, and each of its elements
+CLUSTER = 170.0  # the start of one that multicasts
+PEER, EXCHANGE = 135.0, 0.095  # each further block that shares a tile's K, and each element
+SECOND_KERNEL, PARTIAL_SUM = 1550.0, 0.002  # stream-K's, and each element that it adds
+# Factors on those.
+_NARROW_PIECES = 1.45  # an epilogue whose pieces are less than 64 wide
+_PING_PONG_MULTIPLY, _PING_PONG_EPILOGUE = 0.96, 0.5
 
 MOST_KERNELS = 10  # that one matrix of weights needs, over all numbers of rows
+_WELL_FILLED = 0.85  # the part of the blocks that level parts must keep busy
 _WORTH_A_KERNEL = 0.001  # the part of the mean time that one more must save
 
 Times = NDArray[np.float64]
@@ -173,49 +178,41 @@ class Rule(Generic[T]):
         last = jobs - (waves - 1) * at_once
 
         multiply = MULTIPLY / self._speed * tall * wide
-        zeros = (
-            np.maximum(tall - m, 0) * a_bytes / across + np.maximum(wide - n, 0) * b_bytes / down
-        )
-        arrival = ARRIVAL * (tall * a_bytes + wide * b_bytes) + FILL * zeros
-        step = depth * np.maximum(multiply * np.where(ping_pong, 0.95, 1), arrival)
-        epilogue = TILE + WRITE * tall * wide / split
-        earlier_waves = (waves - 1) * (steps * step + epilogue * np.where(ping_pong, 0.5, 1))
-        a_cost, b_cost = (
-            REQUEST + STRADDLING_REQUEST * x for x in as_computed(*problem.straddling)
-        )
-        a_requests = a_cost * a_bytes * np.minimum(tall, m) * down
-        cache = jobs * k * (a_requests + b_cost * b_bytes * np.minimum(wide, n) * across)
+        a_zeros, b_zeros = np.maximum(tall - m, 0) / across, np.maximum(wide - n, 0) / down
+        arrival = a_bytes * (ARRIVAL * tall + FILL * a_zeros)
+        arrival += b_bytes * (ARRIVAL * wide + FILL * b_zeros)
+        step = depth * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
+        epilogue = TILE + WRITE * tall * wide / split * np.where(wide % 64, _NARROW_PIECES, 1)
+        wave = steps * step + epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
+
+        a_straddles, b_straddles = as_computed(*problem.straddling)
+        a_requests = a_bytes * np.minimum(tall, m) * down * (REQUEST + STRADDLING * a_straddles)
+        b_requests = b_bytes * np.minimum(wide, n) * across * (REQUEST + STRADDLING * b_straddles)
+        cache = jobs * k * (a_requests + b_requests)
         memory = MEMORY * problem.batch * (k * (m * a_bytes + n * b_bytes) + 2 * m * n)
-        shared = cache**2 + memory**2
-        joining = np.where(split > 1, PEER * (split - 1) + EXCHANGE * tall * wide, 0)
+
+        ends = LAUNCH + CLUSTER * (down * across > 1) + epilogue
+        ends += np.where(split > 1, PEER * (split - 1) + EXCHANGE * tall * wide, 0)
+        earlier_waves, others = (waves - 1) * wave, cache**2 + memory**2
 
         def time(share: Times) -> Times:
             """If each block takes `share` steps of the last wave."""
-            busiest = earlier_waves + share * step
-            return LAUNCH + np.sqrt(busiest**2 + shared) + epilogue + joining
+            return ends + np.sqrt((earlier_waves + share * step) ** 2 + others)
 
-        def time_if_cut(share: Times, suits: Times) -> Times:
+        def time_if_cut(share: Times, suits: NDArray[np.bool_]) -> Times:
             adding = SECOND_KERNEL + PARTIAL_SUM * last * steps / share * size * tall * wide
-            return np.where(suits * (share < steps), time(share) + adding, np.inf)
+            return np.where(suits & (share < steps), time(share) + adding, np.inf)
 
         # A split must fit in one wave, and have a step for each of its blocks.
         fits = (split == 1) | ((waves == 1) & (k > depth * (split - 1)))
-        level = np.ceil(steps / np.minimum(np.floor(at_once / last), StreamK.MOST_PARTS))
+        parts = np.floor(at_once / last)
+        level, even = (
+            np.ceil(steps / np.minimum(parts, StreamK.MOST_PARTS)),
+            np.ceil(last * steps / at_once),
+        )
         # Blocks that are not level in K share nothing in L2, so each operand must be read once.
         is_read_once = np.minimum(jobs_down, jobs_across) == 1
-        has_few_parts = last * StreamK.MOST_PARTS > at_once
-        return np.stack(
-            [
-                np.where(fits, time(steps), np.inf),
-                time_if_cut(level, stream_k),
-                time_if_cut(
-                    np.ceil(last * steps / at_once),
-                    stream_k
-                    * (
-                        is_read_once
-                        & has_few_parts
-                        & (np.floor(at_once / last) * last < 0.85 * at_once)
-                    ),
-                ),
-            ]
-        )
+        needs_even = is_read_once & (parts * last < _WELL_FILLED * at_once)
+        whole = np.where(fits, time(steps), np.inf)
+        cuts = stream_k > 0
+        return np.stack([whole, time_if_cut(level, cuts), time_if_cut(even, cuts & needs_even)])

@@ -16,6 +16,7 @@ def _pixel(
 ) -> tuple[nv.Number, nv.Boolean]:
     """The pixel that `tap` multiplies for `result`, and whether there is one."""
     offset = tap.astype(nv.i64) * axis.dilation - axis.before
+    between: nv.Integer
     if transposed:
         pixel, between = divmod(result - offset, axis.stride)
     else:

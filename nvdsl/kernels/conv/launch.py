@@ -84,8 +84,8 @@ def transposed(
     if has_gaps:
         zero = nv.scratch(1, out.dtype, zeroed=True)
         operands.copy(zero.as_strided(result.shape, (0, 0, 0, 0)), result)
-    for r in nv.range(nv.minimum(w.shape[0], tap_period(down))):
-        for s in nv.range(nv.minimum(w.shape[1], tap_period(across))):
+    for r in range(nv.minimum(w.shape[0], tap_period(down))):
+        for s in range(nv.minimum(w.shape[1], tap_period(across))):
             rows = phase(down, x.shape[1], w.shape[0], out.shape[1], r)
             columns = phase(across, x.shape[2], w.shape[1], out.shape[2], s)
             if rows.results > 0 and columns.results > 0:

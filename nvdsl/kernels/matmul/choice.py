@@ -20,14 +20,15 @@ def _config(rows: int, columns: int, cluster: tuple[int, int] = (1, 1), split: i
 
 _UNSWAPPED = (
     # Few rows, or a small result.
-    *(_config(64, columns) for columns in (8, 16, 32, 48, 64, 128, 160)),
+    *(_config(64, columns) for columns in (8, 16, 32, 48, 64, 80, 96, 128, 160)),
     *(_config(64, 16, split=split) for split in (2, 4, 8)),
     *(_config(64, columns, split=4) for columns in (32, 64, 128)),
     _config(128, 32),
     # About one wave of tiles, so widths lie close together.
-    *(_config(128, columns) for columns in (112, 128, 160)),
+    *(_config(128, columns) for columns in (64, 96, 112, 128, 160)),
     *(_config(128, columns, _DOWN) for columns in (96, 192, 224, 256)),
-    *(_config(64, columns, _DOWN) for columns in (96, 128)),
+    _config(64, 128, _DOWN),
+    _config(192, 96),
     _config(192, 96, _ACROSS),
     _config(192, 144, _DOWN),
     # Rows that straddle lines of L2, for which only multicast makes up.

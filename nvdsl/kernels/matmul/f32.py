@@ -58,7 +58,7 @@ def _outputs(rows: int, columns: int) -> nv.Layout:
     lanes = [(2, 1, 4), (2, 0, 4), (4, 1, 8), (2, 0, 8)]
     warps = [(2, 1, 32), (4, 0, 16)]
     values = [(_RUN, 1, 1), (columns // 64, 1, 64), (_RUN, 0, 1), (rows // 64, 0, 64)]
-    return nv.Layout((rows, columns), lanes + warps, values)
+    return nv.Layout((rows, columns), lanes + warps, values)  # type: ignore[arg-type]
 
 
 def _row(outputs: nv.Layout, stage: nv.Array, k: nv.Integer) -> nv.Fragment:

@@ -72,11 +72,11 @@ def multiply(
     out_tma = edges.tma(out, (64, piece_columns)) if by_tma else None
 
     def stretch(work: Corner | nv.Stretch) -> nv.Stretch:
-        """The steps of a split's blocks interleave, so that memory is read in long runs."""
         if isinstance(work, nv.Stretch):
             return work
-        first = nv.block_id.y if split > 1 else 0
-        return nv.Stretch(work, first, (all_steps - first + split - 1) // split, -1)
+        part = nv.block_id.y if split > 1 else 0
+        first, end = (all_steps * i // split for i in (part, part + 1))
+        return nv.Stretch(work, first, end - first, -1)
 
     def produce(ring: nv.TilePipeline) -> None:
         for work in stream or tiles:
@@ -84,8 +84,8 @@ def multiply(
             batch, m, n, *_ = edges.place(corner)
             a_batch, b_batch = broadcast_index(a, batch), broadcast_index(b, batch)
             nv.wait_for_previous_kernel()  # in the loop, so that the first tile is found meanwhile
-            for step in nv.range(steps, unroll=1):
-                k = (first + step * split) * depth
+            for step in nv.range(first, first + steps, unroll=1):
+                k = step * depth
                 ring.load(
                     {"at": (*a_batch, m, k), "cache": a_cache},
                     {"at": (*b_batch, k, n), "cache": b_cache},
@@ -100,7 +100,7 @@ def multiply(
             batch, m, *_ = edges.place(corner)
             if steps >= 4 * _PREFETCHED_STEPS:
                 for step in range(_PREFETCHED_STEPS):
-                    k = (first + step * split) * depth
+                    k = (first + step) * depth
                     a_tma.prefetch_tile((*broadcast_index(a, batch), m, k))
             break
 

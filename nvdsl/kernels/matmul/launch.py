@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import nvdsl as nv
 from nvdsl.kernels import operands
@@ -90,7 +90,8 @@ def launch(
 
     axes = [-2 if form.folds else axis - 2 for axis in range(-batch_rank, 0)]
     axes += [axis for axis, is_there in ((-2, has_rows), (-1, has_columns)) if is_there]
-    matrices = [as_matrices(x) if isinstance(x, nv.Array) else x for x in extras]
+    pairs = zip(extras, form.varies, strict=True)
+    matrices = [x if varies is None else as_matrices(cast(nv.Array, x)) for x, varies in pairs]
     ending = nv.Epilogue(epilogue, shape, matrices, form.varies, axes)
     a, b = _once_each(a if has_rows else a[None]), _once_each(b if has_columns else b[:, None])
     if form.folds:
