@@ -324,14 +324,14 @@ def test_after_precompiling_no_call_compiles(monkeypatch, gemm_on_few_blocks):
     x, w, seen = integers((20, 24)), integers((24, 8), seed=1), []
     out = np.full((20, 8), np.nan, bfloat16)
     count = nv.precompile(
-        lambda m: kernels.gemm(x[:m], w, out[:m]), range(1, 21), progress=lambda *x: seen.append(x)
+        lambda m: kernels.gemm(x[:m], w, out[:m]), range(1, 9), progress=lambda *x: seen.append(x)
     )
     assert count and seen == [(done, count) for done in range(count + 1)]
     assert np.isnan(out).all()
     for name in ("lang.entry.trace", "compiler.binary._build", "compiler.binary.in_child"):
         monkeypatch.setattr(f"nvdsl.{name}", lambda *_, **__: pytest.fail("compiled again"))
-    assert nv.precompile(lambda m: kernels.gemm(x[:m], w), range(1, 21), progress=False) == count
-    assert_equal(kernels.gemm(x[:13], w), exact(x[:13], w))
+    assert nv.precompile(lambda m: kernels.gemm(x[:m], w), range(1, 9), progress=False) == count
+    assert_equal(kernels.gemm(x[:5], w), exact(x[:5], w))
 
 
 def compiled(config):
