@@ -186,7 +186,7 @@ class Writer:
     def _scalar(self, x: str, argument: Argument, dtype: DType) -> str:
         if dtype.is_float:
             return f"{self.name(scalars.DOUBLE.pack)}({x})"
-        is_int = type(argument.given) is int
+        is_int = type(argument.given) in (int, bool)
         number = x if is_int else f"int({x})"
         narrow, wide = (f"{-(2**bits)} <= {number} < {2**bits}" for bits in (31, 63))
         self.require(narrow if dtypes.i32.holds(argument.value) else f"{wide} and not {narrow}")

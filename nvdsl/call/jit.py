@@ -43,8 +43,8 @@ VARIANTS_KEPT = 4
 
 class _Request(NamedTuple):
     arguments: list[Argument]
-    nesting: tuple[Any, ...]
-    keywords: dict[str, Any]
+    nesting: tuple[object, ...]
+    keywords: dict[str, object]
     device: Gpu | None
     bounded_waits: bool
     overlaps: Pairs | None = None  # the arrays to trace as overlapping; None: those that do
@@ -89,7 +89,7 @@ class Jit(Generic[P]):
         return build.compiled
 
     def _plan_call(
-        self, args: tuple[Any, ...], keywords: dict[str, Any], **how: Any
+        self, args: tuple[object, ...], keywords: dict[str, object], **how: Any
     ) -> PlannedCall:
         """For nvdsl's tools. `how` overrides the request's fields, such as `device`."""
         request = self._request(args, keywords, to_run=False)._replace(**how)
@@ -142,7 +142,9 @@ class Jit(Generic[P]):
         self._bindings.add(outline, writer.finish(request.device, call, [*writer.leaves], [guard]))
         return None
 
-    def _request(self, args: tuple[Any, ...], keywords: dict[str, Any], to_run: bool) -> _Request:
+    def _request(
+        self, args: tuple[object, ...], keywords: dict[str, object], to_run: bool
+    ) -> _Request:
         arguments, nesting = self._signature.read(args)
         device = devices.choose(devices.holder(_arrays_in(arguments)), to_run=to_run)
         simulates = to_run and device is None
@@ -203,7 +205,7 @@ class Jit(Generic[P]):
         function = self._function
         if any(request.nesting):
 
-            def function(*flat: Any, **keywords: Any) -> Any:
+            def function(*flat: object, **keywords: object) -> None:
                 args = regroup(request.nesting, iter(flat))
                 return entry.inline(self._function, *args, **keywords)
 

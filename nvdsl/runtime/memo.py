@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 V = TypeVar("V")
 
 
-class Memo(dict[Any, V]):
+class Memo(dict[object, V]):
     """Read it as a `dict`. Threads may share it: a lost entry is only computed again."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
 
-    def keep(self, key: Any, value: V) -> V:
+    def keep(self, key: object, value: V) -> V:
         if len(self) >= self.capacity:
             for oldest in list(self)[: self.capacity // 4 + 1]:
                 self.pop(oldest, None)

@@ -175,6 +175,28 @@ def test_a_cuda_graph_captures_a_call_with_scratch(tmp_path):
             assert out.get()[:, 2].tolist() == [0, value, value, value]
 
 
+def test_a_cooperative_grid_must_be_resident(exported):
+    @nv.jit
+    def mark(out, blocks):
+        gpu.memset(None, [], out, nv.const(1, nv.i32))
+
+        @nv.kernel(grid=blocks, block=1024, cooperative=True)
+        def kernel():
+            nv.sync_grid()
+            if nv.thread_id.x == 0:
+                out[nv.block_id.x] += 1
+
+        kernel()
+
+    out = np.zeros(2, "i4")
+    run = exported(mark, (out, 2))
+    with pytest.raises(Refused, match="OVER_LIMIT: a cooperative kernel has more blocks"):
+        run(out, 1000)
+    assert not out.any()
+    run(out, 2)
+    assert out.tolist() == [2, 2]
+
+
 @nv.jit(dynamic=True)
 def first_tile(x, out):
     source, target = nv.TMA.tiled(x, (8, 64)), nv.TMA.tiled(out, (8, 64))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 from nvdsl.compiler import ptxas
 from nvdsl.core import dtypes, hopper
@@ -70,11 +70,11 @@ class Gpu:
                 f"{capability[1]}, but nvdsl's kernels need Hopper's 9.0 (H100, H200, GH200)"
             )
         # Modules are never unloaded, because a captured graph may still launch them.
-        self._functions: dict[tuple[bytes, int], Any] = {}
+        self._functions: dict[tuple[bytes, int], object] = {}
         self._resident_clusters: dict[int, int] = {}
 
     @cached_property
-    def pool(self) -> Any:
+    def pool(self) -> object:
         """A pool of nvdsl's own, so that its threshold does not change the process's default."""
         cuda = self.cuda
         properties = cuda.CUmemPoolProps()
@@ -89,7 +89,7 @@ class Gpu:
         return pool
 
     @cached_property
-    def _empty_kernel(self) -> Any:
+    def _empty_kernel(self) -> object:
         cuda, doing = self.cuda, "querying the GPU"
         with driver.outside_capture():
             module = checked(cuda.cuModuleLoadData(ptxas.assemble(_EMPTY_KERNEL)[0]), doing)
@@ -130,14 +130,14 @@ class Gpu:
         config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [shape], 1
         return checked(cuda.cuOccupancyMaxActiveClusters(function, config), "querying the GPU")
 
-    def function(self, kernel: Kernel, cubin: bytes) -> Any:
+    def function(self, kernel: Kernel, cubin: bytes) -> object:
         key = cubin, kernel.shared_bytes
         if key not in self._functions:
             with driver.outside_capture():
                 self._functions[key] = self._load(kernel, cubin)
         return self._functions[key]
 
-    def _load(self, kernel: Kernel, cubin: bytes) -> Any:
+    def _load(self, kernel: Kernel, cubin: bytes) -> object:
         cuda, doing = self.cuda, f"loading the kernel {kernel.name}"
         module = checked(cuda.cuModuleLoadData(cubin), doing)
         function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()), doing)
@@ -145,7 +145,7 @@ class Gpu:
         self._allow(function, kernel.shared_bytes, x * y * z > hopper.PORTABLE_CLUSTER, doing)
         return function
 
-    def _allow(self, function: Any, shared_bytes: int, large_cluster: bool, doing: str) -> None:
+    def _allow(self, function: object, shared_bytes: int, large_cluster: bool, doing: str) -> None:
         cuda, attributes = self.cuda, {"MAX_DYNAMIC_SHARED_SIZE_BYTES": shared_bytes}
         if large_cluster:
             attributes["NON_PORTABLE_CLUSTER_SIZE_ALLOWED"] = 1

@@ -74,7 +74,7 @@ def alignment(kind: ArrayType, address: int, shape: Ints, steps: Ints) -> tuple[
 class Signature:
     """Turns a function's positional arguments into `Argument`s."""
 
-    def __init__(self, function: Callable[..., Any], dynamic: Dynamic, integer: DType) -> None:
+    def __init__(self, function: Callable[..., object], dynamic: Dynamic, integer: DType) -> None:
         self._name = getattr(function, "__name__", "the function")
         self._python = inspect.signature(function)
         self._integer = integer
@@ -94,13 +94,13 @@ class Signature:
                     f"are {', '.join(known) or 'none'}"
                 )
 
-    def check(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    def check(self, args: Sequence[object], keywords: Mapping[str, object]) -> None:
         try:
             self._python.bind(*args, **keywords)
         except TypeError as error:
             raise ArgumentError(f"{self._name}(): {error}") from None
 
-    def read(self, args: Sequence[Any]) -> tuple[list[Argument], tuple[Any, ...]]:
+    def read(self, args: Sequence[object]) -> tuple[list[Argument], tuple[object, ...]]:
         """The flat arguments, and the nesting with which `regroup` restores them."""
         flat: list[Argument] = []
         nesting = []

@@ -89,11 +89,14 @@ def export(
 
 
 def _calls(
-    function: Any, args: tuple[Any, ...], constants: Mapping[str, Any], **how: object
+    function: Callable[..., object],
+    args: tuple[object, ...],
+    constants: Mapping[str, object],
+    **how: object,
 ) -> list[PlannedCall]:
     calls = []
 
-    def plan(called: Jit, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    def plan(called: Jit, args: tuple[object, ...], keywords: dict[str, object]) -> None:
         call = called._plan_call(args, keywords, bounded_waits=False, **how)
         call.check_arrays()
         calls.append(call)
@@ -116,13 +119,13 @@ def _by_overlap(given: Sequence[Argument], pairs: Pairs, apart: str, overlapping
     )
 
 
-def _parameter_names(function: Any, count: int) -> list[str]:
+def _parameter_names(function: Callable[..., object], count: int) -> list[str]:
     parameters = inspect.signature(function).parameters.values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
     return [names[i] if i < len(names) else f"argument {i}" for i in range(count)]
 
 
-def _split(name: str, value: Any, arrays: list[Argument]) -> Any:
+def _split(name: str, value: object, arrays: list[Argument]) -> object:
     """Add the arrays in `value` to `arrays`, and give what all examples must have in common."""
     if isinstance(value, (tuple, list)):
         return tuple(_split(f"{name}[{i}]", item, arrays) for i, item in enumerate(value))
@@ -134,7 +137,9 @@ def _split(name: str, value: Any, arrays: list[Argument]) -> Any:
 
 
 def _recorded(
-    function: Any, examples: Sequence[tuple[Any, ...]], constants: Mapping[str, Any]
+    function: Callable[..., object],
+    examples: Sequence[tuple[object, ...]],
+    constants: Mapping[str, object],
 ) -> list[Example]:
     recorded: list[Example] = []
     outlines = set()
@@ -181,7 +186,7 @@ class _Launcher:
 
     def __init__(self) -> None:
         self.routines: list[str] = []
-        self._names: dict[Any, str] = {}
+        self._names: dict[object, str] = {}
         self._kernels: dict[tuple[Kernel, bytes], int] = {}
         self._rank = 1
 
