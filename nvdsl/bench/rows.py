@@ -102,15 +102,20 @@ def layernorm_case(m: int, n: int, k: int, target: float | None = None) -> Case:
     )
 
 
-def _compiled_gradients(forward: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
-    """torch.compile's forward and backward passes, for the first `count` arguments."""
-    compiled = cache(lambda: torch.compile(forward, dynamic=False))
+def _both_passes(forward: Callable[..., Tensor], count: int) -> Callable[..., Tensor]:
+    """Forward and backward through autograd, for the first `count` arguments."""
 
     def both(x: Tensor, other: Tensor, grad: Tensor, out: Tensor) -> Tensor:
         inputs = [each.detach().requires_grad_(i < count) for i, each in enumerate((x, other))]
-        return torch.autograd.grad(compiled()(*inputs), inputs[:count], grad)[0]
+        return torch.autograd.grad(forward(*inputs), inputs[:count], grad)[0]
 
     return both
+
+
+def _compiled(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Made at the first call, since listing the rows must be quick."""
+    compiled = cache(lambda: torch.compile(forward, dynamic=False))
+    return lambda *inputs: compiled()(*inputs)
 
 
 def _exact_gradient(
@@ -124,17 +129,16 @@ def rms_norm_training_case(rows: int, width: int) -> Case:
     def forward(x: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(x, (width,), weight, 1e-6)
 
-    def ours(x: Tensor, weight: Tensor, grad: Tensor, out: Tensor) -> Tensor:
-        kernels.rms_norm(x, weight, out=out)
-        return kernels.rms_norm_backward(grad, x, weight)[0]
-
     return Case(
         name=f"rms_norm {rows}x{width}, forward and backward",
         group="row kernels in training",
         work=5 * rows * width * 2,
         unit="TB/s",
         arguments=lambda: (_normal(rows, width), _normal(width), *_normal(2, rows, width)),
-        contenders={"torch.compile": _compiled_gradients(forward, 2), OURS: ours},
+        contenders={
+            "torch.compile": _both_passes(_compiled(forward), 2),
+            OURS: _both_passes(kernels.rms_norm, 2),
+        },
         reference=lambda x, weight, grad, _: _exact_gradient(forward, x, weight.double(), grad),
         tolerance=_TOLERANCES[torch.bfloat16],
         target=1.15,
@@ -146,10 +150,6 @@ def cross_entropy_case(rows: int, classes: int) -> Case:
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return functional.cross_entropy(wide, targets[: len(logits)], reduction="none")
 
-    def ours(logits: Tensor, targets: Tensor, grad: Tensor, out: Tensor) -> Tensor:
-        _, stats = kernels.cross_entropy(logits, targets, return_stats=True)
-        return kernels.cross_entropy_backward(grad, logits, targets, stats, out=out)
-
     def arguments() -> tuple[Tensor, ...]:
         logits, targets = _normal(rows, classes), torch.randint(classes, (rows,), device="cuda")
         return logits, targets, _normal(rows, dtype=torch.float32), torch.empty_like(logits)
@@ -160,7 +160,10 @@ def cross_entropy_case(rows: int, classes: int) -> Case:
         work=3 * rows * classes * 2,
         unit="TB/s",
         arguments=arguments,
-        contenders={"torch.compile": _compiled_gradients(forward, 1), OURS: ours},
+        contenders={
+            "torch.compile": _both_passes(_compiled(forward), 1),
+            OURS: _both_passes(kernels.cross_entropy, 1),
+        },
         reference=lambda *given: _exact_gradient(forward, *given[:3]),
         tolerance=_TOLERANCES[torch.bfloat16],
         target=1.5,

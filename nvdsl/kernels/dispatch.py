@@ -31,6 +31,14 @@ def needs_operator(first: object, *others: object) -> bool:
     return False
 
 
+def is_recorded(*tensors: Tensor | None) -> bool:
+    """Whether a call that has been autocast still needs its operator, which costs much more."""
+    torch = sys.modules["torch"]
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
 def _are_tensors(arrays: tuple[object, ...]) -> bool:
     """Anything else takes the plain way, which refuses it or leaves it without a gradient."""
     return all(each is None or isinstance(each, sys.modules["torch"].Tensor) for each in arrays)
@@ -54,4 +62,7 @@ def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
             f"{name} is {out.dtype} {tuple(out.shape)} on {out.device}; "
             f"it must be {result.dtype} {tuple(result.shape)} on {result.device}"
         )
+    if not sys.modules["torch"].compiler.is_compiling():
+        if result.requires_grad and out.grad_fn is not None and out._base is None:
+            out.detach_()  # or a loop over one buffer would keep every earlier graph
     return out.copy_(result)

@@ -30,6 +30,11 @@ def within(tool):
     return call
 
 
+def library_call(x, y):
+    """One that is no operator."""
+    kernels.cross_entropy_backward(x[0], x, x.new_zeros((), dtype=torch.int64), x[:2], out=y)
+
+
 tuned = nv.autotune([{"alpha": 1.0}])(nv.jit(lambda x, y, *, alpha: axpy(x, y, alpha)))
 CALLS = {
     "axpy": lambda x, y: add(x, y, 1.0),
@@ -38,7 +43,7 @@ CALLS = {
     "lambda, tuned": tuned,
     "axpy, counted": within(nv.count_bank_conflicts),
     "axpy, timed": within(nv.timeline),
-    "kernels.softmax": kernels.softmax,
+    "kernels.cross_entropy_backward": library_call,
 }
 each_call = pytest.mark.parametrize("name", CALLS)
 
@@ -171,7 +176,7 @@ TRACERS = {
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["axpy", "kernels.softmax"])
+@pytest.mark.parametrize("name", ["axpy", "kernels.cross_entropy_backward"])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_tracer_that_would_miss_the_call_is_refused(ones, tracer, name):
     def function(x):

@@ -23,7 +23,7 @@ mock_driver.install(os.environ["MOCK_DRIVER"])
 torch_stream = SimpleNamespace(ptr=0)
 torch._C._cuda_getCurrentRawStream = lambda device: torch_stream.ptr
 each_call = pytest.mark.parametrize(
-    "name", ["axpy", "axpy, replayed", "add_nested", "kernels.softmax"]
+    "name", ["axpy", "axpy, replayed", "add_nested", "kernels.cross_entropy_backward"]
 )
 
 

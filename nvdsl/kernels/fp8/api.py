@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import operands
+from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.fp8 import blockwise, kernel, scales
 from nvdsl.kernels.fp8.block_tiling import BlockTiling, choose_block_tiling
 from nvdsl.kernels.fp8.scales import Scale
@@ -49,10 +49,19 @@ def grouped_gemm(
     `offsets` holds each group's end row as i32 or i64, and only the device reads it. An offset
     below an earlier one counts as that one, and one above M as M. Rows past the last group become
     zero. FP8 takes `scaled_gemm`'s scales, with a leading G for `scale_b`; bf16 takes none.
+
+    With torch's tensors and no scales it is differentiable, follows autocast, and can be compiled.
     """
+    if scale_a is None and scale_b is None and dispatch.needs_operator(a, b, offsets, out):
+        from nvdsl.kernels.fp8 import operators
+
+        if out is None:
+            a, b = operators.autocast(a), operators.autocast(b)
+        if dispatch.is_recorded(a, b, offsets, out):
+            return dispatch.deliver(operators.grouped_gemm(a, b, offsets), out)
     out = _new_output(a, b, 3) if out is None else out
     scale_a, scale_b = scales.as_argument(scale_a), scales.as_argument(scale_b)
-    return _grouped(a, b, offsets, scale_a, scale_b, fast_accum, out)
+    return plain_grouped_gemm(a, b, offsets, scale_a, scale_b, fast_accum, out)
 
 
 def _new_output(a: A, b: nv.Array, b_rank: int) -> A:
@@ -73,7 +82,7 @@ def _scaled(
 
 
 @nv.replay
-def _grouped(
+def plain_grouped_gemm(
     a: A,
     b: nv.Array,
     offsets: nv.Array,

@@ -10,7 +10,7 @@ import numpy as np
 
 import nvdsl as nv
 from nvdsl.arrays import Array, describe, empty_like
-from nvdsl.kernels import operands
+from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.matmul import choice, f32
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.launch import Access, Form, launch
@@ -36,13 +36,23 @@ def gemm(
     The result is `epilogue(tile, *extras)` if that is given. `tile` is the f32 product, for
     arithmetic element by element; its `shape` and `indices` are the result's. An extra is a number,
     or an array that broadcasts to the result. One alone needs no list.
+
+    With torch's tensors it follows autocast and can be compiled. Without an epilogue it is
+    differentiable.
     """
     listed = tuple(extras) if isinstance(extras, (tuple, Sequence)) else (extras,)
+    if dispatch.needs_operator(a, b, out):
+        if out is None:
+            a, b = dispatch.autocast(a), dispatch.autocast(b)
+        if epilogue is None and not listed and dispatch.is_recorded(a, b, out):
+            from nvdsl.kernels.matmul import operators
+
+            return operators.call(a, b, out)
     if out is None:
         out = empty_like(a, _result_shape(a, b))
     if epilogue is None and not listed:
-        return _gemm(a, b, out)
-    return _gemm(a, b, out, listed, epilogue=epilogue)
+        return plain_gemm(a, b, out)
+    return plain_gemm(a, b, out, listed, epilogue=epilogue)
 
 
 def _result_shape(a: nv.Array, b: nv.Array) -> tuple[int, ...]:
@@ -134,7 +144,7 @@ def _straddling(x: Array, access: Access) -> float:
 
 
 @nv.replay
-def _gemm(
+def plain_gemm(
     a: nv.Array,
     b: nv.Array,
     out: A,

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import operands
+from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.rowwise import layernorm, reductions, spreads
 from nvdsl.kernels.rowwise.arguments import (
     HALVES,
@@ -27,7 +27,14 @@ A = TypeVar("A", bound=nv.Array)
 
 def softmax(x: A, out: A | None = None) -> A:
     """`exp(x) / sum(exp(x))` over the last axis, for f16, bf16 or f32. It computes in f32."""
-    return _softmax(x, new_like(x, "x") if out is None else out)
+    if dispatch.needs_operator(x, out):
+        from nvdsl.kernels.rowwise import operators
+
+        if out is None:
+            x = operators.autocast_rows("softmax", x)
+        if dispatch.is_recorded(x, out):
+            return dispatch.deliver(operators.softmax(x), out)
+    return plain_softmax(x, new_like(x, "x") if out is None else out)
 
 
 def rms_norm(x: A, weight: nv.Array | None, eps: float = 1e-6, out: A | None = None) -> A:
@@ -35,7 +42,16 @@ def rms_norm(x: A, weight: nv.Array | None, eps: float = 1e-6, out: A | None = N
 
     `weight` has `x`'s dtype, is f32, or is None for no factor. It computes in f32 and rounds once.
     """
-    return _rms_norm(x, weight, checked_eps(eps), new_like(x, "x") if out is None else out)
+    eps = checked_eps(eps)
+    if dispatch.needs_operator(x, weight, out):
+        from nvdsl.kernels.rowwise import operators
+
+        if out is None:
+            x = operators.autocast_rows("rms_norm", x)
+            weight = operators.autocast_weight(weight, x)
+        if dispatch.is_recorded(x, weight, out):
+            return dispatch.deliver(operators.rms_norm(x, weight, eps), out)
+    return plain_rms_norm(x, weight, eps, new_like(x, "x") if out is None else out)
 
 
 def gemm_layernorm(
@@ -45,20 +61,33 @@ def gemm_layernorm(
 
     `weight` and `bias` are [N], of that dtype or f32. The product stays in f32 until the end.
     """
+    eps = checked_eps(eps)
+    if weight is None or bias is None:
+        raise nv.ArgumentError(
+            f"{'weight' if weight is None else 'bias'} is None; it must be an array"
+        )
+    if dispatch.needs_operator(a, b, weight, bias, out):
+        from nvdsl.kernels.rowwise import operators
+
+        if out is None:
+            a, b = dispatch.autocast(a), dispatch.autocast(b)
+            weight, bias = operators.autocast_weight(weight, a), operators.autocast_weight(bias, a)
+        if dispatch.is_recorded(a, b, weight, bias, out):
+            return dispatch.deliver(operators.gemm_layernorm(a, b, weight, bias, eps), out)
     if out is None:
         # With a wrong rank, the checks refuse the call before they look at the output.
         left, right = arrays.describe(a, "a").shape, arrays.describe(b, "b").shape
         out = arrays.empty_like(a, left[:1] + right[1:2])
-    return _gemm_layernorm(a, b, weight, bias, checked_eps(eps), out)
+    return plain_gemm_layernorm(a, b, weight, bias, eps, out)
 
 
 @nv.replay
-def _softmax(x: nv.Array, out: A) -> A:
+def plain_softmax(x: nv.Array, out: A) -> A:
     return _over_rows(x, None, None, out)
 
 
 @nv.replay
-def _rms_norm(x: nv.Array, weight: nv.Array | None, eps: float, out: A) -> A:
+def plain_rms_norm(x: nv.Array, weight: nv.Array | None, eps: float, out: A) -> A:
     return _over_rows(x, weight, eps, out)
 
 
@@ -121,16 +150,12 @@ def _normalise_rows(
 
 
 @nv.replay
-def _gemm_layernorm(
+def plain_gemm_layernorm(
     a: nv.Array, b: nv.Array, weight: nv.Array, bias: nv.Array, eps: float, out: A
 ) -> A:
     left = operands.checked("a", a, HALVES, (None, None))
     right = operands.checked("b", b, [left.dtype], (left.shape[1], None))
     width = right.shape[1]
-    if weight is None or bias is None:
-        raise nv.ArgumentError(
-            f"{'weight' if weight is None else 'bias'} is None; it must be an array"
-        )
     vectors = checked_vectors(left.dtype, width, weight=weight, bias=bias)
     target = operands.checked_output(out, left.dtype, (left.shape[0], width))
     operands.on_one_device(a=left, b=right, **vectors, out=target)

@@ -25,13 +25,13 @@ _ALGORITHMS = {
 
 def softmax_backward(grad: A, y: nv.Array) -> A:
     """The gradient of `softmax`'s `x`, from its result `y` and that result's gradient."""
-    return _backward("softmax", grad, y, None, 0.0, new_like(grad, "grad"), None, None)
+    return fill_gradients("softmax", grad, y, None, 0.0, new_like(grad, "grad"), None, None)
 
 
 def rms_norm_backward(grad: A, x: A, weight: A | None, eps: float = 1e-6) -> tuple[A, A | None]:
     """The gradients of `rms_norm`'s `x` and `weight`, from the gradient of its result."""
     of_x, of_weight = new_like(grad, "grad"), None if weight is None else new_like(weight, "weight")
-    return _backward(
+    return fill_gradients(
         "rms_norm", grad, x, weight, checked_eps(eps), of_x, of_weight, None
     ), of_weight
 
@@ -42,12 +42,12 @@ def layer_norm_backward(grad: A, x: A, weight: A, bias: A, eps: float = 1e-5) ->
     For `gemm_layernorm`, `x` is `a @ b`. It may be f32; its gradient has `grad`'s dtype.
     """
     results = new_like(grad, "grad"), new_like(weight, "weight"), new_like(bias, "bias")
-    _backward("layer_norm", grad, x, weight, checked_eps(eps), *results)
+    fill_gradients("layer_norm", grad, x, weight, checked_eps(eps), *results)
     return results
 
 
 @nv.replay
-def _backward(
+def fill_gradients(
     name: str,
     grad: nv.Array,
     x: nv.Array,
@@ -69,7 +69,7 @@ def _backward(
         if width and column_sums:
             _clear(column_sums)
         return of_x
-    vector = math.gcd(_widest_vector(incoming), _widest_vector(saved))
+    vector = math.gcd(*map(_widest_vector, (incoming, saved, arrays.describe(of_x))))
     walk = gradients.choose_walk(width, vector, incoming.dtype.itemsize + saved.dtype.itemsize)
     repack = weight is not None and not operands.is_aligned(vectors["weight"])
     kernel = _gradients_of_rank(len(incoming.shape))

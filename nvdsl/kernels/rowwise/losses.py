@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, overload
 
 import nvdsl as nv
 from nvdsl import arrays
-from nvdsl.kernels import operands
+from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.rowwise import reductions, spreads
 from nvdsl.kernels.rowwise.arguments import checked_rows, is_same_view, new_like
 from nvdsl.kernels.rowwise.reductions import Row, Spread
@@ -37,10 +37,16 @@ def cross_entropy(
     `targets` [...] is i64 or i32. A target of `ignore_index` gives 0, and any other that is no
     class gives NaN. `return_stats` adds what `cross_entropy_backward` needs: f32 [..., 2].
     """
+    ignore_index = _checked_index(ignore_index)
+    if dispatch.needs_operator(logits, targets) and dispatch.is_recorded(logits, targets):
+        from nvdsl.kernels.rowwise import operators
+
+        results = operators.cross_entropy(logits, targets, ignore_index)
+        return results if return_stats else results[0]
     rows = checked_rows("logits", logits).shape[:-1]
     loss = arrays.empty_like(logits, rows, nv.f32)
     stats = arrays.empty_like(logits, (*rows, 2), nv.f32) if return_stats else None
-    _forward(logits, targets, _checked_index(ignore_index), loss, stats)
+    plain_cross_entropy(logits, targets, ignore_index, loss, stats)
     return loss if stats is None else (loss, stats)
 
 
@@ -74,7 +80,7 @@ def _checked(logits: nv.Array, targets: nv.Array) -> tuple[arrays.Array, arrays.
 
 
 @nv.replay
-def _forward(
+def plain_cross_entropy(
     logits: nv.Array, targets: nv.Array, ignore_index: int, loss: nv.Array, stats: nv.Array | None
 ) -> None:
     source, classes = _checked(logits, targets)

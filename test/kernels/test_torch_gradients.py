@@ -1,0 +1,205 @@
+"""Products and the functions over rows under torch's autograd, autocast and compiler."""
+
+import operator
+from importlib import import_module
+
+import pytest
+
+import nvdsl as nv
+from nvdsl import kernels
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def normal(device):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("torch has no CUDA")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    place = "cpu" if device == "sim" else "cuda"
+    return lambda *shape, dtype=torch.bfloat16: (
+        torch.randn(shape, device=place).to(dtype).requires_grad_()
+    )
+
+
+def with_gradients(function, *inputs):
+    result = function(*inputs)
+    weights = torch.arange(result.numel(), device=result.device).sin().bfloat16()
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    return result, *torch.autograd.grad(result, wanted, weights.view(result.shape).to(result.dtype))
+
+
+def assert_close(ours, exact, *inputs, tolerance=6e-3):
+    found = with_gradients(ours, *inputs)
+    wide = [x.double() if x is not None and x.is_floating_point() else x for x in inputs]
+    for each, expected in zip(found, with_gradients(exact, *wide), strict=True):
+        assert each.shape == expected.shape
+        assert (each - expected).norm() <= tolerance * expected.norm()
+    return found
+
+
+def grouped(a, b, offsets):
+    group = torch.searchsorted(offsets, torch.arange(len(a), device=a.device), right=True)
+    return (a[:, None] @ functional.pad(b, (0, 0, 0, 0, 0, 1))[group])[:, 0]
+
+
+def rms_norm(x, weight):
+    return functional.rms_norm(x, x.shape[-1:], weight, 1e-6)
+
+
+def gemm_layernorm(a, b, weight, bias):
+    return functional.layer_norm(a @ b, weight.shape, weight, bias)
+
+
+def cross_entropy(logits, targets):
+    return functional.cross_entropy(logits, targets, reduction="none")
+
+
+EXACT = {
+    "gemm": torch.matmul,
+    "grouped_gemm": grouped,
+    "softmax": lambda x: x.softmax(-1),
+    "rms_norm": rms_norm,
+    "gemm_layernorm": gemm_layernorm,
+    "cross_entropy": cross_entropy,
+}
+each_function = pytest.mark.parametrize("name", EXACT)
+
+
+def arguments(name, normal, rows=8, **options):
+    x, vector = normal(rows, 16, **options), normal(16, **options)
+    weight = normal(16, 16, **options).detach().T.requires_grad_()
+    return {
+        "gemm": (x, weight),
+        "grouped_gemm": (x, normal(3, 16, 16, **options), torch.tensor([3, 3, 7]).to(x.device)),
+        "softmax": (x,),
+        "rms_norm": (x, vector),
+        "gemm_layernorm": (x, weight, vector, normal(16, **options)),
+        "cross_entropy": (x, torch.tensor([-100, *range(rows - 1)], device=x.device)),
+    }[name]
+
+
+@each_function
+def test_gradients_eager_and_compiled(normal, name):
+    function = getattr(kernels, name)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True)
+    for rows in (8, 12):
+        inputs = arguments(name, normal, rows)
+        eager = assert_close(function, EXACT[name], *inputs)
+        assert all(map(torch.equal, eager, with_gradients(compiled, *inputs)))
+    for given, gradient in zip(inputs, eager[1:], strict=False):
+        assert gradient.stride() == given.stride()
+
+
+@each_function
+def test_only_some_inputs_need_a_gradient(normal, name):
+    inputs = arguments(name, normal)
+    for wanted in [x for x in inputs[:2] if x.requires_grad]:
+        some = [x if x is wanted else x.detach() for x in inputs]
+        assert_close(getattr(kernels, name), EXACT[name], *some)
+
+
+@each_function
+def test_autocast(normal, name):
+    function, inputs = getattr(kernels, name), arguments(name, normal, dtype=torch.float32)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    with torch.autocast(inputs[0].device.type, torch.bfloat16):
+        found = assert_close(function, EXACT[name], *inputs, tolerance=1e-2)
+        assert torch.equal(compiled(*inputs), found[0])
+        with torch.no_grad():
+            assert torch.equal(function(*inputs), found[0])
+    assert found[0].dtype == (torch.bfloat16 if "gemm" in name else torch.float32)
+    assert all(gradient.dtype == torch.float32 for gradient in found[1:])
+
+
+@pytest.mark.parametrize("name", ["softmax", "rms_norm"])
+def test_autocast_widens_rows_where_torch_does(normal, name):
+    inputs = arguments(name, normal)
+    with torch.autocast(inputs[0].device.type, torch.bfloat16):
+        assert getattr(kernels, name)(*inputs).dtype == EXACT[name](*inputs).dtype
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((2, 4, 16), (16, 16)),
+        ((16,), (16,)),
+        ((2, 1, 8, 16), (3, 16, 8)),
+        ((0, 8, 16), (16, 8)),
+        pytest.param((16,), (2, 16, 8), marks=slow),
+        pytest.param((2, 3, 8, 16), (16,), marks=slow),
+        pytest.param((8, 16), (2, 1, 16, 8), marks=slow),
+        pytest.param((2, 5, 7), (2, 7, 3), marks=slow),
+        pytest.param((8, 0), (0, 8), marks=slow),
+    ],
+)
+def test_batches_and_vectors(normal, left, right):
+    assert_close(kernels.gemm, torch.matmul, normal(*left), normal(*right))
+
+
+@slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 1e-3), (torch.float32, 1e-6)])
+@pytest.mark.parametrize("name", ["gemm", "softmax", "rms_norm", "cross_entropy"])
+def test_other_dtypes(normal, name, dtype, tolerance):
+    inputs = arguments(name, normal, dtype=dtype)
+    assert_close(getattr(kernels, name), EXACT[name], *inputs, tolerance=tolerance)
+
+
+@slow
+@each_function
+def test_a_transposed_input_and_the_gradient_of_a_sum(normal, name):
+    x, *others = arguments(name, normal)
+    x = x.detach().T.contiguous().T.requires_grad_()
+
+    def summed(function):
+        return lambda *inputs: function(*inputs).sum(0)
+
+    assert_close(summed(getattr(kernels, name)), summed(EXACT[name]), x, *others, tolerance=2e-2)
+
+
+def test_out_takes_the_history_and_drops_its_own(normal):
+    a, b = arguments("gemm", normal)
+    out = torch.empty(8, 16, device=a.device)
+    for _ in range(2):
+        assert assert_close(lambda a, b: kernels.gemm(a, b, out), torch.matmul, a, b)[0] is out
+    assert (out - a.double() @ b.double()).abs().max() < 1e-5
+
+
+def test_what_has_no_gradient_says_so(normal):
+    a, b = arguments("gemm", normal)
+    with pytest.raises(nv.Error, match="gemm.*, which has no gradient"):
+        kernels.gemm(a, b, epilogue=operator.neg).sum().backward()
+    _, stats = kernels.cross_entropy(*arguments("cross_entropy", normal), return_stats=True)
+    with pytest.raises(nv.Error, match="the stats of cross_entropy, which has no gradient"):
+        stats.sum().backward()
+    (first,) = torch.autograd.grad(kernels.softmax(a)[0, 0], a, create_graph=True)
+    with pytest.raises(RuntimeError, match="softmax"):
+        first.sum().backward()
+
+
+def test_bad_arguments_are_refused_as_without_gradients(normal):
+    x = normal(8, 16)
+    for message, call in {
+        "b has the shape": lambda: kernels.gemm(x, x),
+        "must broadcast": lambda: kernels.gemm(normal(2, 8, 8), normal(3, 8, 8)),
+        "b has the dtype": lambda: kernels.gemm(x, x.T.half()),
+        "out is": lambda: kernels.softmax(x, out=x.detach()[:4]),
+        "eps is": lambda: kernels.rms_norm(x, None, eps="small"),
+        "bias is None": lambda: kernels.gemm_layernorm(x.T, x, x[0], None),
+        "targets has the dtype": lambda: kernels.cross_entropy(x, x[:, 0]),
+        "offsets has the dtype": lambda: kernels.grouped_gemm(x.T, x[None], x[0, :1]),
+    }.items():
+        with pytest.raises(nv.ArgumentError, match=message):
+            call()
+
+
+@slow
+@each_function
+def test_opcheck(normal, name):
+    family = {"gemm": "matmul", "grouped_gemm": "fp8"}.get(name, "rowwise")
+    function = getattr(import_module(f"nvdsl.kernels.{family}.operators"), name)
+    options = {"gemm": [False], "rms_norm": [1e-6], "gemm_layernorm": [1e-5], "cross_entropy": [0]}
+    torch.library.opcheck(function, (*arguments(name, normal), *options.get(name, [])))
