@@ -26,7 +26,12 @@ MASKS = {
     "left": [[1] * 12, [0] * 4 + [1] * 8],
     "right": [[1] * 12, [1] * 5 + [0] * 7],
 }
-each_padding = pytest.mark.parametrize("padding", MASKS)
+# The argument's new name is not in every release.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+
+
+def slowly(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 @pytest.fixture
@@ -56,7 +61,7 @@ def assert_close(found, expected):
     assert (found - expected).norm() < 0.03 * expected.norm()
 
 
-@pytest.mark.parametrize("padding", ["left", pytest.param("none", marks=pytest.mark.slow), "right"])
+@pytest.mark.parametrize("padding", ["left", *slowly("none", "right")])
 def test_training(place, padding):
     (tokens, mask), pair = batch(place, padding), models(place)
     labels = tokens.masked_fill(mask * mask.roll(1, 1) == 0, -100)
@@ -83,8 +88,8 @@ def assert_same_with_a_cache(pair, tokens, mask, cache):
         assert_close(found[is_real, position], expected[is_real, position])
 
 
-@each_padding
-@pytest.mark.parametrize("kind", ["dynamic", "static"])
+@pytest.mark.parametrize("padding", ["left", *slowly("none", "right")])
+@pytest.mark.parametrize("kind", [*slowly("dynamic"), "static"])
 def test_caches(place, padding, kind):
     pair = models(place)
     cache = transformers.DynamicCache(config=pair[0].config)
