@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Literal, ParamSpec
 
+from mlir import ir
+
 from nvdsl import launch
 from nvdsl.core import hopper
 from nvdsl.core.errors import TraceError
@@ -14,6 +16,7 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import emit
 from nvdsl.lang.entry import inline, verify
 from nvdsl.lang.trace import current, current_kernel
+from nvdsl.lang.values.array import ArrayArgument
 from nvdsl.lang.values.number import Shape, static_int
 from nvdsl.tile import dialect, passes
 from nvdsl.tile.analysis.dependence import is_inside
@@ -32,6 +35,7 @@ def kernel(
     cluster: int | Sequence[int] = 1,
     blocks_per_sm: int | None = None,
     early_launch: bool = False,
+    constant: Sequence[ArrayArgument] = (),
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """`nv.kernel` for a function that uses tile operations. `block` is a multiple of 128.
 
@@ -39,7 +43,8 @@ def kernel(
     `ping_pong="multiplies"`, the block's warpgroups start their multiplies in turn. With
     `ping_pong="tiles"`, two consumers of `block` threads take turns at the loop round the pipelined
     one. In a `cluster`, a tile that all its blocks need is multicast. With `early_launch`, the
-    barriers are set up while the previous kernel ends, and the function starts after it.
+    barriers are set up while the previous kernel ends, and the function starts after it. A
+    producer starts at once if it reads only `constant` arrays, which no running kernel may write.
     """
     threads = static_int(block, "a tile kernel's block")
     hopper.require(
@@ -57,7 +62,10 @@ def kernel(
         cluster=cluster,
         blocks_per_sm=blocks_per_sm,
         early_launch=early_launch,
+        constant=constant,
     )
+    declared = list(constant) if isinstance(constant, list | tuple) else [constant]
+    loads_early = bool(early_launch and specialise and declared)
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:
         @functools.wraps(function)
@@ -66,12 +74,17 @@ def kernel(
             scope = current_kernel("a tile kernel")
             scope.draw_job = draw_job
             program = Program(scope, threads, bool(specialise), ping_pong, anchor())
-            if early_launch:
+            if loads_early:
+                program.constant = {ir.Value(x) for x in declared if isinstance(x, ir.Value)}
+            elif early_launch:
                 launch.wait_for_previous_kernel()
+            if early_launch:
                 launch.allow_next_kernel()
             with building(program):
                 if specialise:
                     with launch.Warpgroup(0, count=consumers // WARPGROUP_SIZE, name="consumer"):
+                        if loads_early:
+                            launch.wait_for_previous_kernel()
                         _trace(program, lambda: inline(function, *args, **kwargs))
                 else:
                     _trace(program, lambda: inline(function, *args, **kwargs))

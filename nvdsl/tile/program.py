@@ -49,6 +49,8 @@ class Program:
     buffers: int = 0
     arrivals: int = 0  # how many TMA loads are outside rings
     has_lone_producer: bool = True  # whether one thread can start all the pipelined copies
+    # If the roles wait for the previous kernel by themselves, what a producer may read before.
+    constant: set[ir.Value] | None = None
     arrays: Arrays = field(init=False)
     types: dict[ir.Type, TensorType] = field(default_factory=dict)  # since printing one is slow
 

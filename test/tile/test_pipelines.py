@@ -1,5 +1,7 @@
 """Pipelined loops give what the sequential code means, and the checker stays silent."""
 
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -286,3 +288,35 @@ def test_large_attention_is_right_and_repeats():
     for _ in range(200):
         attention(q, k, v, out)
         assert bool((out == first).all())
+
+
+@pytest.mark.parametrize(
+    ("specialise", "declared", "waits"), [(True, 2, 1), (True, 1, 2), (False, 2, 1)]
+)
+def test_a_producer_starts_early_only_if_all_it_reads_is_constant(
+    device, specialise, declared, waits
+):
+    @nv.jit
+    def add_picked(weights, picks, out):
+        @tile.kernel(1)
+        def start():
+            tile.fill(out, 1)
+
+        constant = [weights, picks][:declared]
+
+        @tile.kernel(1, specialise=specialise, early_launch=True, constant=constant)
+        def kernel():
+            w_tile, total = tile.shared((64, 8), nv.f32), tile.load(out)
+            for i in tile.pipelined(len(picks)):
+                tile.copy(weights[picks[i]], w_tile)
+                total += tile.load(w_tile)
+            tile.copy(total, out)
+
+        start()
+        kernel()
+
+    weights, picks = integers((4, 64, 8), np.float32), np.array([3, 0, 3], np.int32)
+    add_picked(weights, picks, out := np.zeros((64, 8), np.float32))
+    np.testing.assert_array_equal(out, 1 + weights[picks].sum(0))
+    code = add_picked.compile(weights, picks, out).mlir
+    assert len(re.findall(r"griddepcontrol +wait", code)) == waits

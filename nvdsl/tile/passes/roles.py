@@ -18,18 +18,21 @@ from nvdsl.hw.threads import elect
 from nvdsl.lang.values.functions import minimum
 from nvdsl.lang.values.memory import local
 from nvdsl.lang.values.number import Integer, Number, cast
+from nvdsl.tile.analysis.arrays import arrays_of
 from nvdsl.tile.analysis.dependence import (
     BOUNDS,
     Slice,
+    accesses,
     body_of,
     innermost_loop,
     statements,
     terminator,
     users_of,
 )
-from nvdsl.tile.dialect import create, get, put
+from nvdsl.tile.dialect import create, get, is_tile_op, put
 from nvdsl.tile.passes.checking import erase_unused
 from nvdsl.tile.program import STAGES, TITLE, Program, anchor, written_before
+from nvdsl.tile.regions import region_read
 
 _NEED_WHOLE_BLOCK = ("nvgpu.mbarrier.init", "nvvm.cluster.wait")
 _NO_UNROLL = "#llvm.loop_annotation<unroll = <disable = true>>"
@@ -74,6 +77,15 @@ def keep_only(clone: ir.Operation, roots: list[ir.Operation]) -> Slice:
     return needed
 
 
+def _arrays_used(producer: ir.Operation) -> set[ir.Value]:
+    used: set[ir.Value] = set()
+    for op in nested_ops(producer):
+        used |= {array for array, _ in accesses(op)}
+        if is_tile_op(op):
+            used |= arrays_of(region_read(op))
+    return used
+
+
 def _write_producer(program: Program) -> None:
     consumers = program.root
     for op in nested_ops(consumers, *_NEED_WHOLE_BLOCK):
@@ -88,6 +100,9 @@ def _write_producer(program: Program) -> None:
             with _only_producers(program, elect()):
                 clone = consumers.clone().operation
     keep_only(clone, _producing(clone) + nested_ops(clone, "tile.ticket"))
+    if program.constant is not None and not _arrays_used(clone) <= program.constant:
+        with written_before(clone):
+            launch.wait_for_previous_kernel()
     for op in statements(body_of(clone))[:-1]:
         op.move_before(clone)
     clone.erase()
