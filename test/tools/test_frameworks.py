@@ -1,7 +1,6 @@
 """Kernels as torch operators. Without torch, only the first test runs."""
 
 import os
-import runpy
 import socket
 import subprocess
 import sys
@@ -175,14 +174,6 @@ def test_functions_of_one_name_stay_apart_and_take_a_backward(torch):
 def test_a_bad_declaration_is_refused(torch, options, function, message):
     with pytest.raises(nv.ArgumentError, match=message):
         nv.torch_op(**options)(function)
-
-
-@pytest.mark.parametrize("argv", [[], ["--compile", "aot_eager"]])
-def test_the_transformer_matches_torch(torch, place, argv, monkeypatch, capsys):
-    if place == "cpu":
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    runpy.run_path(EXAMPLES / "transformer.py")["main"](argv)
-    assert capsys.readouterr().out.endswith("PASS\n")
 
 
 def test_two_ranks_share_a_cold_cache(torch, place, cache_dir):

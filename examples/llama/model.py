@@ -1,0 +1,176 @@
+"""A Llama-family model on packed tokens. The same code serves and trains."""
+
+import math
+import operator
+from dataclasses import dataclass
+
+import fused
+import torch
+from torch import nn
+
+import nvdsl as nv
+from nvdsl import kernels
+
+
+@dataclass(frozen=True)
+class Config:
+    vocabulary: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    longest: int  # positions that it was trained for
+    eps: float = 1e-5
+    rope_theta: float = 500_000.0
+    rope_scaling: dict | None = None
+    tied: bool = False  # the output's weights are the embedding's
+    window: tuple[int, int] | None = None
+
+    @property
+    def qkv_heads(self):
+        return self.heads, self.kv_heads, self.kv_heads
+
+
+def rope_table(config, length, device):
+    """The cosines and sines of each position: f32 [length, 2, head_dim / 2]."""
+    frequencies = config.rope_theta ** -(torch.arange(0, config.head_dim, 2) / config.head_dim)
+    if scaling := config.rope_scaling:
+        kept = 0  # the share of each frequency that is not scaled
+        if scaling["rope_type"] == "llama3":
+            turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling["factor"])
+    angles = torch.arange(length)[:, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()], dim=1).to(device)
+
+
+def _rope_backward(grad_q_out, grad_k_out, grad_v_out, angles, kv_heads, grad_qkv):
+    gradients = grad_q_out, grad_k_out, grad_v_out
+    fused.rope(gradients, angles, _split_heads(grad_qkv, kv_heads), sign=-1)
+
+
+def _split_heads(qkv, kv_heads):
+    return qkv[:, : -2 * kv_heads], qkv[:, -2 * kv_heads : -kv_heads], qkv[:, -kv_heads:]
+
+
+def _like_part(i):
+    return lambda qkv, kv_heads: qkv.new_empty(_split_heads(qkv, kv_heads)[i].shape)
+
+
+@nv.torch_op(
+    returns={"q_out": _like_part(0), "k_out": _like_part(1), "v_out": _like_part(2)},
+    backward=_rope_backward,
+)
+def rope(qkv, angles, kv_heads: int, q_out, k_out, v_out):
+    fused.rope(_split_heads(qkv, kv_heads), angles, (q_out, k_out, v_out))
+
+
+gate = nv.torch_op(
+    returns={"out": lambda gate_up: gate_up.new_empty(gate_up.shape[::2])},
+    backward=fused.gate_backward,
+)(fused.gate)
+
+
+class AddLinear(torch.autograd.Function):
+    """`residual + x @ weight.T`, with the sum in the product's epilogue."""
+
+    @staticmethod
+    def forward(context, residual, x, weight):
+        context.save_for_backward(x, weight)
+        return kernels.gemm(x, weight.T, epilogue=operator.add, extras=[residual])
+
+    @staticmethod
+    def backward(context, grad):
+        x, weight = context.saved_tensors
+        return grad, kernels.gemm(grad, weight), kernels.gemm(grad.T, x)
+
+
+def is_packed(weight):
+    return isinstance(weight, kernels.PackedInt4)
+
+
+def is_one_token(x, weight):
+    """Whether a kernel that streams the weights can do a whole step, with its norm and its end."""
+    return len(x) == 1 and not (is_packed(weight) or torch.is_grad_enabled() or len(weight) % 2)
+
+
+def norm_linear(x, gain, eps, weight):
+    if is_one_token(x, weight):
+        out = x.new_empty(1, len(weight))
+        fused.token_linear(x, gain, eps, weight, out)
+        return out
+    x = kernels.rms_norm(x, gain, eps)
+    return kernels.int4_gemm(x, weight) if is_packed(weight) else kernels.gemm(x, weight.T)
+
+
+def add_linear(residual, x, weight):
+    if is_one_token(x, weight):
+        fused.token_linear(x, None, None, weight, residual, accumulate=True)
+        return residual
+    if is_packed(weight):
+        return residual + kernels.int4_gemm(x, weight)
+    return AddLinear.apply(residual, x, weight)
+
+
+def _parameter(*shape):
+    return nn.Parameter(torch.empty(shape, dtype=torch.bfloat16))
+
+
+class Layer(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.config, width = config, config.width
+        self.attention_norm, self.mlp_norm = _parameter(width), _parameter(width)
+        self.qkv = _parameter(sum(config.qkv_heads) * config.head_dim, width)
+        self.out = _parameter(width, config.heads * config.head_dim)
+        self.gate_up = _parameter(2 * config.mlp_width, width)
+        self.down = _parameter(width, config.mlp_width)
+
+    def forward(self, x, angles, attend):
+        x = add_linear(x, attend(*self.attention_inputs(x, angles)).flatten(1), self.out)
+        return add_linear(x, self.gated(x), self.down)
+
+    def attention_inputs(self, x, angles):
+        config = self.config
+        inputs = x, self.attention_norm, config.eps, self.qkv
+        if is_one_token(x, self.qkv):
+            qkv = x.new_empty(1, sum(config.qkv_heads), config.head_dim)
+            fused.token_qkv(*inputs, angles, qkv, rotated_heads=config.heads + config.kv_heads)
+            return _split_heads(qkv, config.kv_heads)
+        qkv = norm_linear(*inputs).view(len(x), -1, config.head_dim)
+        return rope(qkv, angles, config.kv_heads)
+
+    def gated(self, x):
+        inputs = x, self.mlp_norm, self.config.eps, self.gate_up
+        if is_one_token(x, self.gate_up):
+            out = x.new_empty(1, self.config.mlp_width)
+            fused.token_gate(*inputs, out)
+            return out
+        return gate(norm_linear(*inputs).view(len(x), 2, -1))
+
+
+class Llama(nn.Module):
+    """Its weights are uninitialised: see `checkpoint.load`."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.config = config
+        self.embedding = _parameter(config.vocabulary, config.width)
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.norm = _parameter(config.width)
+        self.head = self.embedding if config.tied else _parameter(config.vocabulary, config.width)
+
+    def forward(self, tokens, angles, attend, wanted=None):
+        """The logits of `tokens`, or of the `wanted` among them.
+
+        `angles` has each token's row of `rope_table`. `attend(layer, q, k, v)` is the attention,
+        on [tokens, heads, d], and so decides which tokens belong together.
+        """
+        x = nn.functional.embedding(tokens, self.embedding)
+        for i, layer in enumerate(self.layers):
+            x = layer(x, angles, lambda q, k, v: attend(i, q, k, v))
+        x = x if wanted is None else x[wanted]
+        return norm_linear(x, self.norm, self.config.eps, self.head)
