@@ -27,15 +27,16 @@ def attention_backward(
     scale, log2_e = d**-0.5, math.log2(math.e)
     delta, sums = nv.scratch(lse.shape, nv.f32), nv.scratch(q.shape, nv.f32)
 
-    @tile.kernel((nv.cdiv(length, ROWS), heads), block=256)
+    @tile.kernel((nv.cdiv(length, ROWS), heads), block=256, early_launch=True)
     def prepare() -> None:
         h, rows = nv.block_id.y, slice(ROWS * nv.block_id.x, ROWS * nv.block_id.x + ROWS)
         tile.copy((tile.load(out[h, rows]).astype(nv.f32) * d_out[h, rows]).sum(), delta[h, rows])
         tile.fill(sums[h, rows], 0)
 
     group = math.gcd(heads, 4)  # heads that run together, few enough for their sums to stay in L2
+    grid = group, nv.cdiv(length, KEYS), heads // group
 
-    @tile.kernel((group, nv.cdiv(length, KEYS), heads // group), block=256, specialise=True)
+    @tile.kernel(grid, block=256, specialise=True, ping_pong="multiplies", early_launch=True)
     def multiply() -> None:
         n, h = KEYS * nv.block_id.y, group * nv.block_id.z + nv.block_id.x
         k_tile, v_tile = tile.shared((KEYS, d), k.dtype), tile.shared((KEYS, d), v.dtype)
@@ -51,14 +52,14 @@ def attention_backward(
             weights = nv.exp2(nv.fma(scores, scale * log2_e, shift), fast=True)
             if m < n + KEYS:
                 weights = nv.where(weights.indices(0) - (m - n) <= weights.indices(1), weights, 0)
-            dv = tile.gemm(weights.astype(q.dtype), d_tile, dv)
             d_scores = (weights * (d_weights - delta[h, m : m + ROWS])).astype(q.dtype)
+            dv = tile.gemm(weights.astype(q.dtype), d_tile, dv)
             dq, dk = tile.gemm(d_scores.T, k_tile), tile.gemm(d_scores, q_tile, dk)
             tile.copy(dq, sums[h, m : m + ROWS], reduce="add")
         tile.copy(dk * scale, grads[1, h, n : n + KEYS])
         tile.copy(dv, grads[2, h, n : n + KEYS])
 
-    @tile.kernel((nv.cdiv(length, ROWS), heads), block=256)
+    @tile.kernel((nv.cdiv(length, ROWS), heads), block=256, early_launch=True)
     def finish() -> None:
         h, rows = nv.block_id.y, slice(ROWS * nv.block_id.x, ROWS * nv.block_id.x + ROWS)
         tile.copy(tile.load(sums[h, rows]) * scale, grads[0, h, rows])

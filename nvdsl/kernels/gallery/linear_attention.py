@@ -16,7 +16,7 @@ def linear_attention(
     """
     heads, length, d = q.shape
 
-    @tile.kernel(heads, specialise=True)
+    @tile.kernel(heads, specialise=True, blocks_per_sm=2)
     def kernel() -> None:
         h, state = nv.block_id.x, tile.fragment((d, v.shape[2]))
         for t in tile.pipelined(0, length, CHUNK, num_stages=3):

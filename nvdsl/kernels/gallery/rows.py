@@ -37,8 +37,10 @@ def layer_norm_backward(
         x_row, dy_row = tile.shared(width, x.dtype), tile.shared(width, dy.dtype)
         scale = tile.load(weight)
         d_weight, d_bias = tile.fragment((1, width)), tile.fragment((1, width))
-        for i in tile.pipelined(nv.block_id.x, rows, blocks, num_stages=4):
-            centre, spread = mean[i], rstd[i]
+        ahead = mean[nv.block_id.x], rstd[nv.block_id.x]
+        for i in tile.pipelined(nv.block_id.x, rows, blocks, num_stages=3):
+            later = min(i + blocks, rows - 1)  # its two numbers arrive during this row's work
+            (centre, spread), ahead = ahead, (mean[later], rstd[later])
             tile.copy(x[i], x_row)
             tile.copy(dy[i], dy_row)
             given, grad = tile.load(x_row), tile.load(dy_row).astype(nv.f32)

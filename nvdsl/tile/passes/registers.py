@@ -12,12 +12,13 @@ from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import emit
 from nvdsl.tile.analysis.dependence import LOOPS, ancestors, is_inside, owner_of, users_of
-from nvdsl.tile.dialect import is_tensor, put
+from nvdsl.tile.dialect import get, is_tensor, put
 from nvdsl.tile.program import Program, type_of, written_before
 
 _MOST_REGISTERS = 240
 # What a producer needs: one thread in a tight spot, one thread at ease, and a whole warpgroup.
 _FEWEST, _FOR_TMA, _FOR_COPYING = 24, 32, 56
+_COPIES_WITH_FEWEST = 4  # with more, the producer would spill
 _FOR_ADDRESSES = 48  # what a consumer needs beside its fragments
 _NAMED = 4
 # These take no registers of their own, or none for long.
@@ -96,7 +97,8 @@ def assign_registers(program: Program) -> None:
     if split is None:
         return
     needed = sum(life.registers for life in fullest) + _FOR_ADDRESSES
-    if program.has_lone_producer and needed > split[1]:
+    copies = [op for op in program.ops("tile.copy") if get(op, "fill") is not None]
+    if program.has_lone_producer and needed > split[1] and len(copies) <= _COPIES_WITH_FEWEST:
         split = _split(consumers, blocks, _FEWEST) or split
     places = (program.producer, program.start)
     for place, count, action in zip(places, split, ("decrease", "increase"), strict=True):
