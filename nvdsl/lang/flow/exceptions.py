@@ -26,6 +26,9 @@ from nvdsl.lang.values.printing import without_values
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _MOST_NESTED = 250
+_MISUSED_TYPE = re.compile(
+    r"'DType' object is not callable|Cannot interpret '(b?f|[iu]|e\dm)\d+' as a data type"
+)
 _TOO_DEEP = (
     "calls or run-time branches nest too deeply here. Functions are inlined, so a recursion must "
     "end on compile-time values; use a loop"
@@ -174,6 +177,11 @@ def _message(error: Exception, trace: Trace) -> str:
     if name is not None and name in trace.unbound:
         subject = "this function's result" if name == RESULT else f"`{name}`"
         return f"{subject} has no value here: {trace.unbound[name]}"
+    if isinstance(error, TypeError) and _MISUSED_TYPE.search(str(error)):
+        return (
+            "an nvdsl type is not called, and NumPy does not take one; "
+            "write nv.const(0, nv.u32) for a number of that type, or use NumPy's own types"
+        )
     return without_values(f"{type(error).__name__}: {error}")
 
 

@@ -11,7 +11,7 @@ from nvdsl.core.hopper import WGMMA_M
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import defining_op
 from nvdsl.hw.tiles import widest_swizzle
-from nvdsl.tile.analysis.dependence import innermost_loop, users_of
+from nvdsl.tile.analysis.dependence import innermost_loop, is_inside, users_of
 from nvdsl.tile.buffers import SharedTile, Storage, tiles_of, uses_of_buffers
 from nvdsl.tile.dialect import create, get, put
 from nvdsl.tile.operations import product_of
@@ -64,7 +64,7 @@ def _place(program: Program, gemm: ir.Operation, side: int) -> None:
     load, loop = defining_op(source), innermost_loop(gemm)
     if fits and load is not None and _is_plain_load(load):
         # A that is loaded once stays in registers.
-        if side == 1 or _is_pipelined(loop) and innermost_loop(load) == loop:
+        if side == 1 or _is_pipelined(loop) and is_inside(load, loop):
             _through_shared(load)
     if fits and load is not None and load.name == "tile.load" and get(load, "of_own_tile"):
         _use(gemm, side, tiles_of(load)[0], transposed)
