@@ -131,3 +131,23 @@ def tile_gemm_by_threads():
     a, b = small(192, 226)[:, :224], small(224, 66)[:, :64]  # strides that TMA cannot take
     _plain_gemm(a, b, out := np.zeros((192, 64), bfloat16))
     return out
+
+
+@nv.jit
+def _moves(x, order, out):
+    @tile.kernel(grid=1, specialise=True)
+    def kernel():
+        rows, total = tile.shared((32, 32), x.dtype), tile.fragment((32, 32))
+        for m in tile.pipelined(0, len(order), 32):
+            tile.copy(x[tile.load(order[m : m + 32, None]), :], rows)
+            total = total.T + tile.load(rows).cumsum(0)
+        tile.copy(total - total.max(0), out)
+
+    kernel()
+
+
+@family
+def tile_gather_and_conversions():
+    order = np.arange(160, dtype=np.int32)[::-1].copy()
+    _moves(small(160, 32), order, out := np.zeros((32, 32), np.float32))
+    return out

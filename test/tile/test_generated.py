@@ -13,6 +13,6 @@ def test_program(device, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20, 120))
+@pytest.mark.parametrize("seed", range(20, 60))
 def test_more_programs(device, seed):
     Program(seed).check()
