@@ -1,8 +1,9 @@
-"""Random programs on fragments give what NumPy gives, and the checker stays silent."""
+"""Random programs give what NumPy gives, and the checker stays silent."""
 
 import pytest
 
 from .generator import Program
+from .nests import Nest
 
 pytestmark = pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
 
@@ -16,3 +17,14 @@ def test_program(device, seed):
 @pytest.mark.parametrize("seed", range(20, 60))
 def test_more_programs(device, seed):
     Program(seed).check()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_nest(device, seed):
+    Nest(seed).check()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10, 50))
+def test_more_nests(device, seed):
+    Nest(seed).check()
