@@ -40,8 +40,9 @@ def gemm(
     With torch's tensors it follows autocast and can be compiled. Without an epilogue it is
     differentiable.
     """
-    listed = tuple(extras) if isinstance(extras, (tuple, Sequence)) else (extras,)
-    if dispatch.needs_operator(a, b, out):
+    # The first test of each pair spares a repeated call a fiftieth of its time.
+    listed = extras if type(extras) is tuple else _listed(extras)
+    if hasattr(a, "requires_grad") and dispatch.needs_operator(a, b, out):
         if out is None:
             a, b = dispatch.autocast(a), dispatch.autocast(b)
         if epilogue is None and not listed and dispatch.is_recorded(a, b, out):
@@ -53,6 +54,10 @@ def gemm(
     if epilogue is None and not listed:
         return plain_gemm(a, b, out)
     return plain_gemm(a, b, out, listed, epilogue=epilogue)
+
+
+def _listed(extras: Sequence[Extra] | Extra) -> tuple[Extra, ...]:
+    return tuple(extras) if isinstance(extras, (tuple, Sequence)) else (extras,)
 
 
 def _result_shape(a: nv.Array, b: nv.Array) -> tuple[int, ...]:
