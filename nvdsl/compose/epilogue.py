@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from nvdsl.compose.elements import Varies, call_elementwise
+from nvdsl.core.errors import TraceError
 from nvdsl.core.layouts import Layout
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.values.array import Array
@@ -33,6 +34,14 @@ class Epilogue:
     transposed: bool = False
     outer: Corner = ()
 
+    def __post_init__(self) -> None:
+        ranks = [len(self.shape) if isinstance(x, Array) else None for x in self.extras]
+        if ranks != [None if each is None else len(each) for each in self.varies]:
+            raise TraceError(
+                f"varies is {self.varies}; it takes None for each number among the extras, "
+                f"and {len(self.shape)} bools for each array"
+            )
+
     @property
     def _axes(self) -> Sequence[int]:
         return range(-len(self.shape), 0) if self.axes is None else self.axes
@@ -47,6 +56,10 @@ class Epilogue:
         assert isinstance(extra, Array)
         for axis in (0, 1):
             layout = layout if self._spans(varies, axis - 2) else layout.reduced(axis)
+        if extra.ndim != len(at):
+            raise TraceError(
+                f"{extra!r} must have {len(at)} axes, as a corner has; add some by None"
+            )
         at = [at[axis] if self._spans(varies, axis) else 0 for axis in range(-len(at), 0)]
         return Fragment.load(layout, extra[(*at[:-2], ...)], at=at[-2:])
 

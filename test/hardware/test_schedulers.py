@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.compose.division import Divisor
 
 
 @nv.jit
@@ -67,6 +68,43 @@ def test_a_queue_must_be_opened():
     with pytest.raises(nv.TraceError, match="`open`") as caught:
         forgets(np.zeros(4, np.int32))
     assert "for job in jobs" in caught.value.line.text
+
+
+def test_a_reciprocal_divides_exactly(device):
+    @nv.jit
+    def divide(numbers, by, out):
+        divisor = Divisor.of(by)
+
+        @nv.kernel(grid=1, block=len(numbers))
+        def kernel():
+            out[nv.thread_id.x, 0], out[nv.thread_id.x, 1] = divisor.divmod(numbers[nv.thread_id.x])
+
+        kernel()
+
+    for by in (1, 2, 3, 641, 65537, 2**30 + 1, 2**31 - 1):
+        most = (2**31 - 1) // by * by
+        numbers = np.array([0, by - 1, by, most - 1, most, 2**31 - 1], np.int32)
+        divide(numbers, by, out := np.zeros((6, 2), np.int32))
+        assert (out.T == np.divmod(numbers, by)).all()
+
+
+def test_an_epilogue_in_a_kernel_of_one_s_own(device):
+    @nv.jit
+    def finish(x, bias, *, varies):
+        ending = nv.Epilogue(lambda t, b: t + b + t.indices(0), x.shape, [bias[None]], [varies])
+
+        @nv.kernel(grid=2, block=128)
+        def kernel():
+            at = 64 * nv.block_id.x, 0
+            ending.apply(nv.Fragment.load(nv.Layout.accumulator(64, 8), x, at), at).store(x, at)
+
+        kernel()
+
+    x, bias = np.ones((70, 8), np.float32), np.arange(8, dtype=np.float32)
+    finish(x, bias, varies=(False, True))
+    assert (x == 1 + bias + np.arange(70)[:, None]).all()
+    with pytest.raises(nv.TraceError, match="2 bools for each array"):
+        finish(x, bias, varies=(True,))
 
 
 def test_budgets():
