@@ -180,7 +180,9 @@ class Specialiser(Bindings):
         common: Sequence[Sequence[int | None]],
         made: Sequence[_Call],
     ) -> Binding | None:
-        ((function, real_args, real_keywords),) = made
+        if len(made) != 1:
+            raise LookupError(f"it made {len(made)} jit calls, not one")
+        function, real_args, real_keywords = made[0]
         request = function._request(real_args, real_keywords, to_run=False)
         if request.device is None or not is_in_place(request.arguments):
             return None
