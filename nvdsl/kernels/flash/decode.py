@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import nvdsl as nv
 from nvdsl.kernels.flash import caches, masks
@@ -20,29 +19,11 @@ from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of, uns
 from nvdsl.kernels.flash.shares import Shares, Span
 from nvdsl.kernels.flash.softmax import NO_MAXIMUM
 from nvdsl.kernels.flash.streams import padded
+from nvdsl.kernels.flash.tilings import DecodeTiling
 
 _BLOCKS_PER_SM = 2
 # A block reads this much while shared sequences are merged, and this much is worth balancing.
 _MERGE_BYTES, _RAGGED_BYTES = 200_000, 2**21
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A block has `rows` rows. Each warp takes `keys` keys at a step, through `stages` buffers.
-
-    A `cluster` of blocks shares each sequence, unless the whole batch is shared out.
-    """
-
-    rows: int
-    keys: int
-    stages: int
-    cluster: int
-    warps: int = 4
-    early: bool = True
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps
 
 
 class _Units:
@@ -63,7 +44,7 @@ class _Block:
     """A block's shared memory, and its work on one part of a sequence after another."""
 
     def __init__(
-        self, problem: Problem, tiling: Tiling, maps: list[nv.TMA], units: _Units, unit: nv.Integer
+        self, problem: Problem, tiling: DecodeTiling, maps: list[nv.TMA], units: _Units, unit: nv.Integer
     ) -> None:
         self.problem, self.tiling, self.group = problem, tiling, units.group
         q, self.dv, self.thread = problem.q, problem.v.shape[3], as_i32(nv.thread_id.x)
@@ -185,7 +166,7 @@ class _Block:
 class _Launcher:
     """The two ways to deal the work."""
 
-    def __init__(self, problem: Problem, group: nv.Integer, tiling: Tiling) -> None:
+    def __init__(self, problem: Problem, group: nv.Integer, tiling: DecodeTiling) -> None:
         self.problem, self.tiling, self.units = problem, tiling, _Units(problem, group, tiling.rows)
         self.per_sequence = self.units.count.number
         self.shares = Shares(problem, tiling.warps, tiling.keys)
@@ -286,7 +267,7 @@ class _Launcher:
 
 
 def launch(
-    problem: Problem, group: nv.Integer, tiling: Tiling, multiprocessors: int, force=0
+    problem: Problem, group: nv.Integer, tiling: DecodeTiling, multiprocessors: int, force=0
 ) -> None:
     """`group` heads share a block. Both ways are compiled, so a growing cache compiles nothing."""
     launcher = _Launcher(problem, group, tiling)

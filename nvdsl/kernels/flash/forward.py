@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
+from nvdsl.kernels.flash.consumer import Consumer, Streams
 from nvdsl.kernels.flash.problem import Problem
-from nvdsl.kernels.flash.results import WARP_ROWS, Place, Writer, clear_padding
+from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
 from nvdsl.kernels.flash.schedule import Board, Schedule, Work
-from nvdsl.kernels.flash.sequences import Dense, Packed, Paged, matrix_of
-from nvdsl.kernels.flash.softmax import ROWS, Softmax, log_sum_exp, reciprocal
+from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
+from nvdsl.kernels.flash.softmax import ROWS
 from nvdsl.kernels.flash.streams import Source, Stream, padded
+from nvdsl.kernels.flash.tilings import ForwardTiling
 
-_WGMMA_K = 16
 _RESULT_COLUMNS = 128  # that leave through shared memory at a time
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """A block multiplies 64 queries for each of its `consumers` by `keys` keys at a time."""
-
-    keys: int
-    consumers: int = 2
-    queries_in_registers: bool = True
-    query_stages: int = 1
-    stages: int = 2  # of K, and of V
-    producer: int = 32
-    early_exp: bool = True
 
 
 class _Block:
     """The roles of a block. Make it at the kernel's top level."""
 
-    def __init__(self, problem: Problem, tiling: Tiling, sources: list[Source]) -> None:
+    def __init__(self, problem: Problem, tiling: ForwardTiling, sources: list[Source]) -> None:
         self.problem, self.tiling = problem, tiling
         sequences, consumers = problem.sequences, tiling.consumers
         self.queries = Stream(
@@ -85,121 +71,18 @@ class _Block:
     def consume(
         self, me: nv.Integer, out_tma: nv.TMA, mask: masks.Bias | masks.Bits | None
     ) -> None:
-        problem, tiling, queries = self.problem, self.tiling, self.queries
-        scoring, out, width = problem.scoring, problem.out, tiling.keys
-        depth, dv = padded(int(problem.q.shape[3]), _WGMMA_K), int(out.shape[3])
-        writer = Writer(problem, out_tma, me, tiling.consumers)
-        order, layout = nv.PingPong(me, tiling.consumers), nv.Layout.accumulator(ROWS, width)
-        sums, weights = nv.accumulator((ROWS, dv)), nv.Fragment.full(layout, 0, out.dtype)
-        normaliser = nv.Fragment.full(layout.reduced(1), 0, nv.f32)
-        unwritten, has_sums = Place(0, 0, 0, 0), True
-
-        def next_scores(
-            query: nv.Tile | nv.Fragment, key, at: tuple[nv.Integer, ...]
-        ) -> nv.Fragment:
-            """Also starts to add the values of the step before, by its weights."""
-            given = None if mask is None else mask.load(layout, at)
-            order.take()
-            product = nv.matmul_async(query, key[:, :depth].T)
-            sums.mma(weights, self.values.wait()[:, :dv], accumulate=has_sums)
-            order.pass_on()
-            products = product.wait(pending=1)
-            self.keys.ring.release()
-            scores = scoring.scores(products, given if isinstance(mask, masks.Bias) else None)
-            return mask.hide(scores, given) if isinstance(mask, masks.Bits) else scores
-
-        def hidden(scores: nv.Fragment, work: Work, start: nv.Integer, is_first: bool):
-            """Only the tiles on the edges of the window pay for it."""
-            first, keys = work.top + ROWS * me + work.sequence.shift, work.sequence.keys
-            may_be_late = is_first or scoring.rule.right is not None
-            if may_be_late and start + width > scoring.end_key(first, keys):
-                scores = scoring.hide_late(scores, scores.indices(0) + first, start, keys)
-            if scoring.rule.left is not None and start < scoring.first_key(first + ROWS - 1):
-                scores = scoring.hide_early(scores, scores.indices(0) + first, start)
-            return scores
-
-        def wait_for_sums() -> nv.Fragment:
-            result = sums.wait()
-            self.values.ring.release()
-            return result
-
-        def write(result: nv.Fragment) -> None:
-            if unwritten.rows > 0:
-                writer.write(result * normaliser, unwritten)
-
+        streams = Streams(self.queries, self.keys, self.values)
+        writer = Writer(self.problem, out_tma, me, self.tiling.consumers)
+        consumer = Consumer(self.problem, self.tiling, streams, mask, writer, me)
         work = self.board.read()
         while work.steps > 0:
-            top = work.top + ROWS * me
-            query = queries.wait()[ROWS * me : ROWS * me + ROWS, :depth]
-            if tiling.queries_in_registers:
-                query = nv.load_matrix(nv.Layout.accumulator(ROWS, depth), query)
-                queries.ring.release()
-
-            # The first step of these queries is also the last step of those before.
-            key = self.keys.wait()
-            scores = next_scores(query, key, (work.batch, work.head, top, work.start))
-            scores = hidden(scores, work, work.start, is_first=True)
-            softmax = Softmax(scores, scoring.unit)
-            first_weights = softmax.weigh(scores - softmax.maximum, 0.0)
-            if tiling.early_exp:
-                first_weights = first_weights.pinned()
-                if work.steps > 1:
-                    key = self.keys.wait()
-            finished = wait_for_sums()
-            weights = first_weights.astype(out.dtype)
-            write(finished)
-            has_sums = False
-
-            for step in nv.range(1, work.steps, unroll=1):
-                start = work.start - step * width
-                if not tiling.early_exp:
-                    key = self.keys.wait()
-                scores = next_scores(query, key, (work.batch, work.head, top, start))
-                scores, has_sums = hidden(scores, work, start, is_first=False), True
-                outgrown, maximum = softmax.is_outgrown(scores), softmax.maximum
-                zeros = nv.Fragment.full(maximum.layout, 0, nv.f32)
-                if tiling.early_exp:
-                    factor = zeros
-                    if outgrown:
-                        factor = softmax.raise_maximum(scores)
-                        scores, maximum = scores - softmax.maximum, zeros
-                    exps = softmax.weigh(scores, maximum).pinned()
-                    if step + 1 < work.steps:
-                        key = self.keys.wait()
-                    so_far = wait_for_sums()
-                    if outgrown:
-                        sums.assign(so_far * factor)
-                    weights = exps.astype(out.dtype)
-                else:
-                    so_far = wait_for_sums()
-                    if outgrown:
-                        sums.assign(so_far * softmax.raise_maximum(scores))
-                        # Subtracted before the scaling, a maximum of any size leaves exactly zero.
-                        scores, maximum = scores - softmax.maximum, zeros
-                    weights = softmax.weigh(scores, maximum).astype(out.dtype)
-
-            if not tiling.queries_in_registers:
-                queries.ring.release()
-            sequence, total = work.sequence, softmax.totals.sum()
-            matrix, rows = matrix_of(out, work.batch), sequence.queries - top
-            normaliser = reciprocal(total)
-            unwritten = Place(matrix, work.head, sequence.query_start + top, rows)
-            if problem.lse is not None:
-                logs = log_sum_exp(softmax.maximum, total, scoring.unit)
-                for row, log in zip(logs.indices(0).registers(), logs.registers(), strict=True):
-                    if row < rows and nv.lane_id() % 4 == 0:
-                        problem.lse[matrix, work.head, unwritten.top + row] = log
+            consumer.attend(work)
             work = self.board.read()
-
-        sums.mma(weights, self.values.wait()[:, :dv], accumulate=has_sums)
-        write(wait_for_sums())
-        writer.drain()
-        if me == 0:
-            order.take()  # the last consumer has passed on once more
+        consumer.finish()
 
 
 def launch(
-    problem: Problem, tiling: Tiling, multiprocessors: int, mask_has_keys: bool = True
+    problem: Problem, tiling: ForwardTiling, multiprocessors: int, mask_has_keys: bool = True
 ) -> None:
     q, k, v, out = problem[:4]
     rows, width, consumers = ROWS * tiling.consumers, tiling.keys, tiling.consumers

@@ -10,7 +10,7 @@ from nvdsl.kernels.flash import decode, forward, masks
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.scores import Rule, Scoring
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged, as_i32
-from nvdsl.kernels.flash.tilings import Tiling
+from nvdsl.kernels.flash.tilings import DecodeTiling, ForwardTiling, Tiling
 
 _THREADS = 256
 _HEADS_FIRST = (0, 2, 1, 3)
@@ -54,7 +54,7 @@ def dense(
         mask = mask[(None,) * (4 - mask.ndim)] if mask.ndim < 4 else mask
     scoring = Scoring(rule, sign, masks.is_additive(mask))
     problem = Problem(q, k, v, result, lse, Dense(result, k), scoring, mask)
-    if isinstance(tiling, decode.Tiling):
+    if isinstance(tiling, DecodeTiling):
         decode.launch(problem, group, tiling, multiprocessors, teams)
     else:
         forward.launch(problem, tiling, multiprocessors, mask_has_keys)
@@ -73,7 +73,7 @@ def packed(
     rule: Rule,
     *,
     sign: int,
-    tiling: forward.Tiling,
+    tiling: ForwardTiling,
     multiprocessors: int,
     repack: tuple[bool, ...],
 ) -> None:
@@ -114,7 +114,7 @@ def paged(
     k, v, rows = (x.aligned().transpose(_HEADS_FIRST) for x in (*pools, result))
     sequences = Paged(k, table, lengths, q.shape[2])
     problem = Problem(q, k, v, rows, lse, sequences, Scoring(rule, sign, False), new=tuple(fresh))
-    if isinstance(tiling, decode.Tiling):
+    if isinstance(tiling, DecodeTiling):
         decode.launch(problem, group, tiling, multiprocessors, teams)
     else:
         if fresh:

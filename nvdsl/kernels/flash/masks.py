@@ -6,7 +6,7 @@ import math
 
 import nvdsl as nv
 from nvdsl.kernels import operands
-from nvdsl.kernels.flash.scores import column_offsets
+from nvdsl.kernels.flash.scores import Scoring, column_offsets
 from nvdsl.kernels.flash.sequences import as_i32
 
 _QUAD = 4  # lanes that share a row of an accumulator
@@ -43,6 +43,9 @@ class Bias:
         matrix = self._mask[broadcast_index(self._mask, *at[:2])]
         return nv.Fragment.load(layout, matrix, at[2:])
 
+    def scores(self, scoring: Scoring, products: nv.Fragment, bias: nv.Fragment) -> nv.Fragment:
+        return scoring.scores(products, bias)
+
 
 class Bits:
     """A boolean mask, packed by a kernel of its own so that a thread loads a word for each row.
@@ -76,7 +79,7 @@ class Bits:
         starts = [broadcast_index(self._words, batch, head, row) for row in rows.registers()]
         return nv.Fragment(rows.layout, [self._words[(*row, *place)] for row in starts])
 
-    @staticmethod
-    def hide(scores: nv.Fragment, words: nv.Fragment) -> nv.Fragment:
+    def scores(self, scoring: Scoring, products: nv.Fragment, words: nv.Fragment) -> nv.Fragment:
+        scores = scoring.scores(products)
         offsets = column_offsets(scores)[1].astype(nv.u32)
         return nv.where(words & 1 << offsets // 8 * 2 + offsets % 2 != 0, scores, -math.inf)

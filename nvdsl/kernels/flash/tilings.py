@@ -2,15 +2,49 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from nvdsl.kernels.flash import decode, forward
-
-Tiling = decode.Tiling | forward.Tiling
+import nvdsl as nv
 
 _MOST_DECODED = 128  # queries
 _CLUSTERS = (1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class ForwardTiling:
+    """A block multiplies 64 queries for each of its `consumers` by `keys` keys at a time."""
+
+    keys: int
+    consumers: int = 2
+    queries_in_registers: bool = True
+    query_stages: int = 1
+    stages: int = 2  # of K, and of V
+    producer: int = 32
+    order: str = "base"
+
+
+@dataclass(frozen=True)
+class DecodeTiling:
+    """A block has `rows` rows. Each warp takes `keys` keys at a step, through `stages` buffers.
+
+    A `cluster` of blocks shares each sequence, unless the whole batch is shared out.
+    """
+
+    rows: int
+    keys: int
+    stages: int
+    cluster: int
+    warps: int = 4
+    early: bool = True
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+
+Tiling = ForwardTiling | DecodeTiling
 
 
 class Extents(NamedTuple):
@@ -29,7 +63,7 @@ class Extents(NamedTuple):
     @property
     def row_tiles(self) -> int:
         """Of a group, when decoding."""
-        return -(self.queries * self.group // -self.decoding_rows)
+        return nv.cdiv(self.queries * self.group, self.decoding_rows)
 
     @property
     def decoding_blocks(self) -> int:
@@ -40,11 +74,11 @@ def is_decoding(extents: Extents, multiprocessors: int) -> bool:
     """A block of either kernel takes about as long over the same keys, and decoding splits them."""
     if extents.queries > _MOST_DECODED:
         return False
-    waves = -(extents.batch * extents.heads // -multiprocessors)
+    waves = nv.cdiv(extents.batch * extents.heads, multiprocessors)
     return extents.row_tiles == 1 or 4 * extents.decoding_blocks <= 3 * waves * multiprocessors
 
 
-def for_decoding(extents: Extents, multiprocessors: int) -> decode.Tiling:
+def for_decoding(extents: Extents, multiprocessors: int) -> DecodeTiling:
     """Half the multiprocessors can use all the bandwidth, and more blocks only add latency."""
     blocks = extents.decoding_blocks
     cluster = next((n for n in _CLUSTERS if 9 * blocks * n >= 4 * multiprocessors), _CLUSTERS[-1])
@@ -52,24 +86,24 @@ def for_decoding(extents: Extents, multiprocessors: int) -> decode.Tiling:
 
 
 @cache
-def _for_decoding(d: int, rows: int, cluster: int) -> decode.Tiling:
-    return decode.Tiling(rows, 32 if d <= 64 else 16, 3 if d <= 128 else 2, cluster)
+def _for_decoding(d: int, rows: int, cluster: int) -> DecodeTiling:
+    return DecodeTiling(rows, 32 if d <= 64 else 16, 3 if d <= 128 else 2, cluster)
 
 
-def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> forward.Tiling:
+def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> ForwardTiling:
     """`is_even` says that all queries see equally many keys."""
     # At d = 64 the softmax takes as long as the multiplies, so hiding it takes a third consumer.
     # That is a quarter faster, if its taller tiles waste no more on edges and diagonals.
-    is_tall = 4 * 192 * -(queries // -192) <= 5 * 128 * -(queries // -128)
-    return _for_many(d, d <= 64 and (is_tall if is_even else queries > 1800), is_biased)
+    is_tall = 4 * 192 * nv.cdiv(queries, 192) <= 5 * 128 * nv.cdiv(queries, 128)
+    return _for_many(d, d <= 64 and bool(is_tall if is_even else queries > 1800), is_biased)
 
 
 @cache
-def _for_many(d: int, is_tall: bool, is_biased: bool) -> forward.Tiling:
+def _for_many(d: int, is_tall: bool, is_biased: bool) -> ForwardTiling:
     if d > 192 or (is_biased and d > 128):
-        return forward.Tiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
+        return ForwardTiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
     if d > 128 or is_biased:
-        return forward.Tiling(keys=64, stages=3)
+        return ForwardTiling(keys=64, stages=3)
     if is_tall:
-        return forward.Tiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
-    return forward.Tiling(keys=128)
+        return ForwardTiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
+    return ForwardTiling(keys=128)

@@ -1,0 +1,170 @@
+"""A consumer of the forward kernel: a warpgroup that owns 64 rows of each tile of queries."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import nvdsl as nv
+from nvdsl.kernels.flash import masks
+from nvdsl.kernels.flash.problem import Problem
+from nvdsl.kernels.flash.results import Place, Writer
+from nvdsl.kernels.flash.schedule import Work
+from nvdsl.kernels.flash.sequences import matrix_of
+from nvdsl.kernels.flash.softmax import ROWS, Softmax, log_sum_exp, reciprocal
+from nvdsl.kernels.flash.streams import Stream, padded
+from nvdsl.kernels.flash.tilings import ForwardTiling
+
+_WGMMA_K = 16
+
+
+class Streams(NamedTuple):
+    queries: Stream
+    keys: Stream
+    values: Stream
+
+
+class Consumer:
+    """Each step starts a tile's QK with the PV of the step before, even one of earlier queries.
+
+    So a tile's result is `_unwritten` until the first step of the next tile, or `finish`.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        tiling: ForwardTiling,
+        streams: Streams,
+        mask: masks.Bias | masks.Bits | None,
+        writer: Writer,
+        me: nv.Integer,
+    ) -> None:
+        self._problem, self._tiling, self._streams = problem, tiling, streams
+        self._mask, self._writer, self._me = mask, writer, me
+        self._depth, self._dv = padded(problem.q.shape[3], _WGMMA_K), problem.out.shape[3]
+        self._order = nv.PingPong(me, tiling.consumers)
+        layout = nv.Layout.accumulator(ROWS, tiling.keys)
+        self._weights = nv.Fragment.full(layout, 0, problem.v.dtype)
+        self._sums = nv.accumulator((ROWS, self._dv))
+        self._has_sums: nv.Boolean = True
+        self._normaliser = nv.Fragment.full(layout.reduced(1), 0, nv.f32)
+        self._unwritten = Place(0, 0, 0, 0)
+
+    def _add_values(self) -> None:
+        values = self._streams.values.wait()[:, : self._dv]
+        self._sums.mma(self._weights, values, accumulate=self._has_sums)
+
+    def _wait_for_sums(self) -> nv.Fragment:
+        sums = self._sums.wait()
+        self._streams.values.ring.release()
+        return sums
+
+    def _scores(
+        self, query: nv.Tile | nv.Fragment, key: nv.Tile, work: Work, start: nv.Integer
+    ) -> nv.Fragment:
+        """Of the keys from `start` on. It leaves the PV of the step before in flight."""
+        mask, at = self._mask, (work.batch, work.head, work.top + ROWS * self._me, start)
+        given = None if mask is None else mask.load(self._weights.layout, at)
+        self._order.take()
+        product = nv.matmul_async(query, key[:, : self._depth].T)
+        self._add_values()
+        self._order.pass_on()
+        products = product.wait(pending=1)
+        self._streams.keys.ring.release()
+        if mask is None or given is None:
+            return self._problem.scoring.scores(products)
+        return mask.scores(self._problem.scoring, products, given)
+
+    def _within_window(
+        self, scores: nv.Fragment, work: Work, start: nv.Integer, is_first: bool
+    ) -> nv.Fragment:
+        """Only the tiles on its edges pay for it."""
+        scoring, keys = self._problem.scoring, work.sequence.keys
+        first = work.top + ROWS * self._me + work.sequence.shift
+        may_be_late = is_first or scoring.rule.right is not None
+        if may_be_late and start + self._tiling.keys > scoring.end_key(first, keys):
+            scores = scoring.hide_late(scores, scores.indices(0) + first, start, keys)
+        if scoring.rule.left is not None and start < scoring.first_key(first + ROWS - 1):
+            scores = scoring.hide_early(scores, scores.indices(0) + first, start)
+        return scores
+
+    def _write(self, sums: nv.Fragment) -> None:
+        if self._unwritten.rows > 0:
+            self._writer.write(sums * self._normaliser, self._unwritten)
+
+    def _close(self, softmax: Softmax, work: Work) -> None:
+        problem, sequence, top = self._problem, work.sequence, work.top + ROWS * self._me
+        matrix, total = matrix_of(problem.out, work.batch), softmax.totals.sum()
+        place = Place(matrix, work.head, sequence.query_start + top, sequence.queries - top)
+        self._normaliser, self._unwritten = reciprocal(total), place
+        if problem.lse is not None:
+            logs = log_sum_exp(softmax.maximum, total, problem.scoring.unit)
+            for row, log in zip(logs.indices(0).registers(), logs.registers(), strict=True):
+                if row < place.rows and nv.lane_id() % 4 == 0:
+                    problem.lse[matrix, work.head, place.top + row] = log
+
+    def attend(self, work: Work) -> None:
+        (queries, keys, _), tiling, dtype = self._streams, self._tiling, self._weights.dtype
+        query: nv.Tile | nv.Fragment
+        query = queries.wait()[ROWS * self._me : ROWS * self._me + ROWS, : self._depth]
+        if tiling.queries_in_registers:
+            query = nv.load_matrix(nv.Layout.accumulator(ROWS, self._depth), query)
+            queries.ring.release()
+
+        key = keys.wait()
+        scores = self._scores(query, key, work, work.start)
+        scores = self._within_window(scores, work, work.start, is_first=True)
+        softmax = Softmax(scores, self._problem.scoring.unit)
+        if tiling.order == "base":
+            weights = softmax.weigh(scores - softmax.maximum, 0.0).pinned()
+        if work.steps > 1:
+            key = keys.wait()
+        finished = self._wait_for_sums()
+        if tiling.order == "base":
+            self._weights = weights.astype(dtype)
+            self._write(finished)
+        elif tiling.order == "mid":
+            self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
+            self._write(finished)
+        else:
+            self._write(finished)
+            self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
+        self._has_sums = False
+
+        for step in nv.range(1, work.steps, unroll=1):
+            start = work.start - step * tiling.keys
+            scores = self._scores(query, key, work, start)
+            scores, self._has_sums = self._within_window(scores, work, start, is_first=False), True
+            outgrown, maximum = softmax.is_outgrown(scores), softmax.maximum
+            zeros = nv.Fragment.full(maximum.layout, 0, nv.f32)
+            if tiling.order == "base":
+                factor = zeros
+                if outgrown:
+                    factor = softmax.raise_maximum(scores)
+                    scores, maximum = scores - softmax.maximum, zeros
+                exps = softmax.weigh(scores, maximum).pinned()
+                if step + 1 < work.steps:
+                    key = keys.wait()
+                so_far = self._wait_for_sums()
+                if outgrown:
+                    self._sums.assign(so_far * factor)
+                self._weights = exps.astype(dtype)
+                continue
+            if step + 1 < work.steps:  # here, while the PV is in flight anyway
+                key = keys.wait()
+            so_far = self._wait_for_sums()
+            if outgrown:
+                self._sums.assign(so_far * softmax.raise_maximum(scores))
+                # Subtracted before the scaling, a maximum of any size leaves exactly zero.
+                scores, maximum = scores - softmax.maximum, zeros
+            self._weights = softmax.weigh(scores, maximum).astype(dtype)
+
+        if not tiling.queries_in_registers:
+            queries.ring.release()
+        self._close(softmax, work)
+
+    def finish(self) -> None:
+        self._add_values()
+        self._write(self._wait_for_sums())
+        self._writer.drain()
+        if self._me == 0:
+            self._order.take()  # the last consumer has passed on once more
