@@ -92,11 +92,12 @@ def cases() -> Iterator[Case]:
         for shape in ((16, 16, 2048, 128), (4, 32, 8192, 64), (4, 8, 8192, 256)):
             yield attention_case(shape, causal, target=0.97)
     yield attention_case((2, 32, 8192, 128), True, kv_heads=8, dtype=torch.float16, target=1.02)
-    for shape in ((32, 16, 200, 128), (8, 16, 1000, 64), (4, 16, 3000, 96), (4, 8, 4096, 192)):
-        for causal in (False, True):
-            yield attention_case(shape, causal, target=0.97)
+    for shape in ((32, 16, 200, 128), (4, 8, 3000, 192)):
+        yield attention_case(shape, False, target=0.97)
+    for shape in ((8, 16, 1000, 64), (4, 16, 3000, 96)):
+        yield attention_case(shape, True, target=0.97)
     yield attention_case((2, 16, 8192, 128), True, window=1024)
-    for batches, length in ((64, 1024), (32, 4096), (5, 4096), (1, 32768), (1, 8192), (1, 1024)):
+    for batches, length in ((64, 1024), (32, 4096), (1, 32768), (1, 8192), (1, 1024)):
         shape = (batches, 32, length, 128)
         yield attention_case(shape, False, kv_heads=8, decode=True, target=0.97)
     yield from serving.cases()

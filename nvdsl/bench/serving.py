@@ -30,8 +30,8 @@ def ragged_case(lengths: Sequence[int], heads: int, kv_heads: int, d: int, causa
 
     def peer(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
         for start, end in pairwise(starts):
-            inputs = [x[None, start:end].transpose(1, 2) for x in (q, k, v)]
-            out[start:end] = peers.cudnn_attention(*inputs, causal)[0].transpose(0, 1)
+            rows, keys, values = (x[None, start:end].transpose(1, 2) for x in (q, k, v))
+            out[start:end] = peers.cudnn_attention(rows, keys, values, causal)[0].transpose(0, 1)
         return out
 
     def ours(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, out: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def paged_case(batches: int, length: int, heads: int = 32, kv_heads: int = 8, d:
         for name, call in peers.flash_attentions(causal=False).items()
     }
     return Case(
-        f"Attention {batches}x{heads}x{length}x{d}, decode on pages of {_PAGE}, {kv_heads} KV heads",
+        f"Attention {batches}x{heads}x{length}x{d}, in pages of {_PAGE}, {kv_heads} KV heads",
         2 * batches * kv_heads * length * d * torch.bfloat16.itemsize,
         "TB/s",
         arguments,
@@ -99,5 +99,5 @@ def cases() -> Iterator[Case]:
     mixed = [1500, 90, 4096, 700, 2311, 33, 3000, 1024, 260, 1800, 512, 1058]
     yield ragged_case(mixed, 32, 8, 128, causal=True)
     yield ragged_case([100 + 37 * i % 400 for i in range(64)], 16, 16, 64, causal=False)
-    for batches, length in ((32, 4096), (8, 8192), (1, 8192)):
+    for batches, length in ((32, 4096), (1, 8192)):
         yield paged_case(batches, length)

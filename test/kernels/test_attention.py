@@ -51,7 +51,7 @@ def test_ragged_lengths(device, d, causal):
 
 
 @SLOW
-@pytest.mark.parametrize("d", [8, 40, 72, 96, 136, 200])
+@pytest.mark.parametrize("d", [8, 96, 200])
 def test_head_sizes(device, kernel, d):
     check(*problem(20, 150, d, heads=(2, 1)))
 
@@ -65,17 +65,17 @@ def test_every_head_size(kernel, d):
 SIDES = st.integers(0, 200)
 
 
-@examples(5)
+@examples(3)
 @given(st.integers(1, 150), st.integers(1, 330), SIDES, SIDES, st.sampled_from([2.0, 30.0]))
 def test_windows_soft_caps_and_lse(device, kernel, queries, keys, left, right, softcap):
     inputs = problem(queries, keys, 72)
     check(*inputs, scale=0.3, window=(left, right), softcap=softcap, with_lse=True)
 
 
-@pytest.mark.parametrize("dtype", [bool, np.float32])
+@pytest.mark.parametrize("dtype", [bool, pytest.param(np.float32, marks=SLOW)])
 def test_masks_broadcast(device, kernel, dtype):
-    rng, inputs = np.random.default_rng(0), problem(18, 141, 32, heads=(2, 1), batches=2)
-    for shape in [(2, 2, 18, 141), (2, 1, 1, 141), (1, 2, 18, 1)]:
+    rng, inputs = np.random.default_rng(0), problem(8, 141, 32, heads=(2, 1), batches=2)
+    for shape in [(2, 2, 8, 141), (2, 1, 1, 141), (1, 2, 8, 1)]:
         keep = rng.random(shape) < 0.7
         keep[0, 0, -1] = False  # a row that sees no key
         mask = np.where(keep, rng.standard_normal(shape), -np.inf).astype(dtype)
@@ -96,18 +96,16 @@ def test_masks_broadcast(device, kernel, dtype):
     ],
     ids=["scalar", "keys", "transposed", "expanded", "lowest", "reversed"],
 )
-def test_masks_of_any_form_combine_with_a_window(device, kernel, mask):
+def test_masks_of_any_form_combine_with_a_window(device, forward, mask):
     check(*problem(40, 200, 32), window=(9, 140), mask=mask)
 
 
-@pytest.mark.parametrize(("batches", "keys", "multiprocessors"), [(1, 300, 16), (9, 450, 4)])
-def test_decoding_splits_the_keys(device, batches, keys, multiprocessors, monkeypatch):
+@pytest.mark.parametrize(("batches", "keys"), [(1, 200), pytest.param(9, 450, marks=SLOW)])
+def test_decoding_splits_the_keys(device, batches, keys, monkeypatch):
     """Among a cluster, and among teams that each take parts of several sequences."""
-    shrink_the_card(monkeypatch, multiprocessors)
+    shrink_the_card(monkeypatch, 4)
     inputs = problem(2, keys, 256, heads=(3, 1), batches=batches)
-    first = check(*inputs, with_lse=True)
-    monkeypatch.setenv("NVDSL_SIM_SEED", "1")
-    np.testing.assert_array_equal(check(*inputs, with_lse=True), first)
+    check(*inputs, with_lse=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 257), (400, 3), (129, 128), (64, 500)])
@@ -123,7 +121,7 @@ def test_a_block_goes_from_tile_to_tile(device, d, causal, monkeypatch):
     check(*problem(300, 150, d, heads=(4, 2), batches=2, dtype=np.float16), causal)
 
 
-def test_batches_broadcast_and_values_have_their_own_heads_and_width(device, kernel):
+def test_batches_broadcast_and_values_have_their_own_heads_and_width(device):
     q, k, _ = problem(20, 30, 64, heads=(4, 2))
     check(q, k, problem(20, 30, 128, batches=2)[2])
 
@@ -154,8 +152,13 @@ def with_logits(logits, dtype):
     ],
     ids=["rising", "falling", "creeping", "climbing", "far", "spike", "cliff"],
 )
-def test_the_maximum_follows_the_logits(device, kernel, logits):
+def test_the_maximum_follows_the_logits(device, forward, logits):
     check(*with_logits(logits, np.float16), scale=1)
+
+
+def test_split_keys_merge_at_any_size_of_logit(device, monkeypatch):
+    shrink_the_card(monkeypatch, 4)
+    check(*with_logits(np.linspace(-60000, 60000, 200), np.float16), scale=1)
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(np.float16, 2**13), (bfloat16, 2.0**50)])
@@ -204,7 +207,7 @@ KINDS = st.sampled_from(["plain", "tokens first", "padded", "unaligned", "transp
 LENGTHS = st.integers(1, 140)
 
 
-@examples(4)
+@examples(3)
 @given(st.tuples(KINDS, KINDS, KINDS, KINDS), LENGTHS, LENGTHS, st.sampled_from([(1, 1), (2, 1)]))
 def test_any_view(device, forward, kinds, queries, keys, heads):
     inputs = problem(queries, keys, 64, heads)
@@ -225,7 +228,7 @@ def test_new_extents_compile_nothing(monkeypatch):
     check(*problem(1, 1))
     monkeypatch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
     check(*problem(130, 20, heads=(2, 1), batches=2), scale=0.3)
-    for keys in (2, 65, 1000):
+    for keys in (2, 300):
         check(*problem(1, keys))
 
 

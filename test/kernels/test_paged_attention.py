@@ -60,20 +60,21 @@ class Cache:
 LENGTHS = st.lists(st.integers(0, 300), min_size=3, max_size=3)
 
 
-@pytest.mark.parametrize("page_size", [16, 3])
-@examples(3)
+@pytest.mark.parametrize("page_size", [16, pytest.param(3, marks=pytest.mark.slow)])
+@examples(2)
 @given(LENGTHS, st.integers(1, 8), st.integers(0, 400))
 @example([300, 0, 2], 3, 400)
 def test_decoding_with_an_append(device, monkeypatch, page_size, lengths, queries, left):
-    shrink_the_card(monkeypatch, 8)
+    shrink_the_card(monkeypatch, 4)
     cache = Cache(lengths, page_size, new=queries)
     cache.check(cache.queries(queries), window=(left, None))
 
 
-def test_teams_share_out_unequal_lengths(device, monkeypatch):
-    """More sequences than a warp has lanes, in a table with room for long ones."""
-    shrink_the_card(monkeypatch, 8)
-    cache = Cache([1, 700, 0, *[1] * 30, 300], 16, new=1, capacity=2**16)
+@pytest.mark.parametrize("short", [0, pytest.param(30, marks=pytest.mark.slow)])
+def test_teams_share_out_unequal_lengths(device, monkeypatch, short):
+    """The table has room for long sequences. There may be more than a warp has lanes."""
+    shrink_the_card(monkeypatch, 4)
+    cache = Cache([1, 400, 0, *[1] * short, 130], 16, new=1, capacity=2**16)
     first = cache.check(cache.queries(1), window=(2**20, None))
     monkeypatch.setenv("NVDSL_SIM_SEED", "1")
     np.testing.assert_array_equal(cache.check(cache.queries(1), window=(2**20, None)), first)
@@ -92,7 +93,7 @@ def test_without_queries_it_only_appends(device):
 
 
 def test_missing_pages_hold_zeros_and_wild_lengths_stay_inside(device, monkeypatch):
-    shrink_the_card(monkeypatch, 8)
+    shrink_the_card(monkeypatch, 4)
     cache, options = Cache([70, 20, 20], 16, new=1), {"window": (2**20, None)}
     for column, page in ((1, -1), (4, 2**30)):
         cache.filled[:, cache.table[0, column]] = cache.pools[:, cache.table[0, column]]

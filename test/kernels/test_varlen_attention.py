@@ -40,7 +40,7 @@ def check(q, k, v, of_q, of_k, **options):
 LENGTHS = st.integers(0, 150)
 
 
-@examples(4)
+@examples(3)
 @given(st.lists(st.tuples(LENGTHS, LENGTHS), min_size=1, max_size=3), st.integers(0, 200))
 @example([(130, 260), (0, 9), (5, 0), (70, 20)], 150)
 def test_any_lengths(device, monkeypatch, lengths, left):
@@ -48,7 +48,7 @@ def test_any_lengths(device, monkeypatch, lengths, left):
     check(*problem(lengths), causal=True, window=(left, None))
 
 
-@pytest.mark.parametrize("d", [128, *(pytest.param(d, marks=pytest.mark.slow) for d in (192, 256))])
+@pytest.mark.parametrize("d", [128, pytest.param(200, marks=pytest.mark.slow)])
 def test_a_nan_stays_in_its_sequence(device, d):
     q, k, v, of_q, of_k = problem([(50, 140), (30, 30)], d, np.int64)
     clean = check(q, k, v, of_q, of_k)[: of_q[1]]

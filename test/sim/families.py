@@ -67,6 +67,18 @@ def attention_backward():
 
 
 @family
+def varlen_attention():
+    q, starts = small(300, 1, 64), np.array([0, 20, 300], np.int32)
+    return kernels.varlen_attention(q, q, q, starts, starts, causal=True)
+
+
+@family
+def paged_attention():
+    pages, table = small(20, 16, 1, 128), np.arange(20, dtype=np.int32)[None]
+    return kernels.paged_attention(small(1, 1, 2, 128), pages, pages, table, np.array([300]))
+
+
+@family
 def conv2d():
     return kernels.conv2d(small(2, 20, 20, 64), small(64, 3, 3, 64), padding=1)
 

@@ -77,17 +77,15 @@ def plain_attention(
         return out
 
     group = math.gcd(heads // key_heads, heads // values.shape[1])
-    extents, sms = (
-        tilings.Extents(batches, heads, group, count, max(d, dv)),
-        nv.multiprocessors(result),
-    )
+    extents = tilings.Extents(batches, heads, group, count, max(d, dv))
+    sms = nv.multiprocessors(result)
     tiling: tilings.Tiling
     if tilings.is_decoding(extents, sms):
         tiling, mask_has_keys = tilings.for_decoding(extents, sms), True
     else:
         is_biased = given is not None and given.dtype is not nv.bool_
         tiling = tilings.for_many(extents.d, count, rule.left is rule.right is None, is_biased)
-        mask_has_keys = not is_biased or given.shape[-1:] == (length,)
+        mask_has_keys = given is None or not is_biased or given.shape[-1:] == (length,)
     launches.dense(
         *(q, k, v, out, lse, mask, rule, group),
         sign=sign,

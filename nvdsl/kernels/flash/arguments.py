@@ -119,7 +119,8 @@ def checked_dense(
     queries = operands.checked("q", q, DTYPES, (None, None, None, None))
     keys = operands.checked("k", k, (queries.dtype,), (None, None, None, queries.shape[3]))
     values = operands.checked("v", v, (queries.dtype,), (None, None, keys.shape[2], None))
-    shape = dense_shape(queries, keys, values)
+    batch = next((x.shape[0] for x in (queries, keys) if x.shape[0] != 1), values.shape[0])
+    shape = (batch, *queries.shape[1:3], values.shape[3])
     for name, array in (("q", queries), ("k", keys), ("v", values)):
         batches, heads, length, _ = array.shape
         check_extents(name, array, heads, length, shape[1])

@@ -72,7 +72,7 @@ class CacheReader:
     def _advance(self, which: int) -> tuple[list[nv.Tile], nv.Mbarrier, nv.Integer]:
         phase, stage = unsigned_divmod(self._counts[which], self._stages)
         self._counts[which] += 1
-        both, cut = self.tiles[nv.warp_id(), stage], self._widths[0]
+        both, cut = self.tiles[nv.warp_id(), stage, ...], self._widths[0]
         return (
             [both[:, :cut], both[:, cut:]],
             self._full[nv.warp_id() * self._stages + stage],
@@ -121,8 +121,8 @@ class CacheReader:
             return
 
         barrier.arrive(predicate=nv.lane_id() == 0)
-        for top in nv.range(0, self._keys, ROWS_AT_ONCE, unroll=1 if self._maps else 4):
-            row = top + nv.lane_id() // LANES
+        for first in nv.range(0, self._keys, ROWS_AT_ONCE, unroll=1 if self._maps else 4):
+            row = first + nv.lane_id() // LANES
             key, own = start + row, nv.shuffle(page, row)
             valid = (key >= span.low) & (key < span.high) & (own >= 0)
             for i, pool in enumerate((self._problem.k, self._problem.v)):

@@ -114,20 +114,11 @@ class Consumer:
         scores = self._scores(query, key, work, work.start)
         scores = self._within_window(scores, work, work.start, is_first=True)
         softmax = Softmax(scores, self._problem.scoring.unit)
-        if tiling.order == "base":
-            weights = softmax.weigh(scores - softmax.maximum, 0.0).pinned()
         if work.steps > 1:
             key = keys.wait()
         finished = self._wait_for_sums()
-        if tiling.order == "base":
-            self._weights = weights.astype(dtype)
-            self._write(finished)
-        elif tiling.order == "mid":
-            self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
-            self._write(finished)
-        else:
-            self._write(finished)
-            self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
+        self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
+        self._write(finished)
         self._has_sums = False
 
         for step in nv.range(1, work.steps, unroll=1):
@@ -135,27 +126,14 @@ class Consumer:
             scores = self._scores(query, key, work, start)
             scores, self._has_sums = self._within_window(scores, work, start, is_first=False), True
             outgrown, maximum = softmax.is_outgrown(scores), softmax.maximum
-            zeros = nv.Fragment.full(maximum.layout, 0, nv.f32)
-            if tiling.order == "base":
-                factor = zeros
-                if outgrown:
-                    factor = softmax.raise_maximum(scores)
-                    scores, maximum = scores - softmax.maximum, zeros
-                exps = softmax.weigh(scores, maximum).pinned()
-                if step + 1 < work.steps:
-                    key = keys.wait()
-                so_far = self._wait_for_sums()
-                if outgrown:
-                    self._sums.assign(so_far * factor)
-                self._weights = exps.astype(dtype)
-                continue
             if step + 1 < work.steps:  # here, while the PV is in flight anyway
                 key = keys.wait()
             so_far = self._wait_for_sums()
             if outgrown:
                 self._sums.assign(so_far * softmax.raise_maximum(scores))
                 # Subtracted before the scaling, a maximum of any size leaves exactly zero.
-                scores, maximum = scores - softmax.maximum, zeros
+                scores = scores - softmax.maximum
+                maximum = nv.Fragment.full(maximum.layout, 0, nv.f32)
             self._weights = softmax.weigh(scores, maximum).astype(dtype)
 
         if not tiling.queries_in_registers:

@@ -15,15 +15,16 @@ from nvdsl.kernels.flash.caches import LANES, MMA_K, CacheReader, Step
 from nvdsl.kernels.flash.partials import EXTRA, RUN, Inbox, Partial, Workspace, merged
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.scores import LOG2_E
-from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of, unsigned_divmod
+from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
 from nvdsl.kernels.flash.shares import Shares, Span
 from nvdsl.kernels.flash.softmax import NO_MAXIMUM
 from nvdsl.kernels.flash.streams import padded
 from nvdsl.kernels.flash.tilings import DecodeTiling
 
 _BLOCKS_PER_SM = 2
-# A block reads this much while shared sequences are merged, and this much is worth balancing.
-_MERGE_BYTES, _RAGGED_BYTES = 200_000, 2**21
+_MOST_PARTS = 64  # of a sequence: more take longer to merge than they save
+_MERGE_BYTES = 200_000  # what a block reads in the time that the merging kernel adds
+_RAGGED_BYTES = 2**21  # for a block, beyond which lengths that may be unequal are evened out
 
 
 class _Units:
@@ -31,28 +32,30 @@ class _Units:
 
     def __init__(self, problem: Problem, group: nv.Integer, rows: int) -> None:
         heads, queries = map(as_i32, problem.out.shape[1:3])
-        self.rows, self.group, self.groups = (
-            queries * group,
-            Divisor(group),
-            Divisor(heads // group),
-        )
-        self.count = Divisor(heads // group * nv.cdiv(self.rows, rows))
-        self.served = [Divisor(heads // array.shape[1]) for array in (problem.k, problem.v)]
+        self.rows, self.count = queries * group, heads // group * nv.cdiv(queries * group, rows)
+        self.group, self.groups = nv.Divisor.of(group), nv.Divisor.of(heads // group)
+        self.per_sequence = nv.Divisor.of(self.count)
+        self.served = [nv.Divisor.of(heads // array.shape[1]) for array in (problem.k, problem.v)]
 
 
 class _Block:
     """A block's shared memory, and its work on one part of a sequence after another."""
 
     def __init__(
-        self, problem: Problem, tiling: DecodeTiling, maps: list[nv.TMA], units: _Units, unit: nv.Integer
+        self,
+        problem: Problem,
+        tiling: DecodeTiling,
+        maps: list[nv.TMA],
+        units: _Units,
+        unit: nv.Integer,
     ) -> None:
         self.problem, self.tiling, self.group = problem, tiling, units.group
         q, self.dv, self.thread = problem.q, problem.v.shape[3], as_i32(nv.thread_id.x)
-        tile, number = units.groups.divmod(unit)
-        self.top, self.first_head = tile * tiling.rows, number * units.group.number
+        tile, number = unsigned_divmod(unit, units.groups)
+        self.top, self.first_head = tile * tiling.rows, number * as_i32(units.group.value)
         self.rows = nv.minimum(units.rows - self.top, tiling.rows)
         self.pieces = self.rows * (self.dv // RUN)
-        self.kv_heads = [served.divmod(self.first_head)[0] for served in units.served]
+        self.kv_heads = [unsigned_divmod(self.first_head, served)[0] for served in units.served]
 
         stack = (tiling.warps, tiling.stages, tiling.keys)
         self.reader = CacheReader(problem, maps, self.kv_heads, stack)
@@ -62,7 +65,7 @@ class _Block:
 
     def place(self, row: nv.Integer) -> tuple[nv.Integer, nv.Integer]:
         """The head and the query of one of the block's rows."""
-        query, member = self.group.divmod(self.top + row)
+        query, member = unsigned_divmod(self.top + row, self.group)
         return self.first_head + member, query
 
     def fetch_queries(self, batch: nv.Integer) -> None:
@@ -76,6 +79,7 @@ class _Block:
 
     def append(self, batch: nv.Integer) -> None:
         problem, threads = self.problem, self.tiling.threads
+        assert isinstance(problem.sequences, Paged)
         for pool, new, head in zip(problem[1:3], problem.new, self.kv_heads, strict=True):
             problem.sequences.append(pool, new, (batch, head), self.thread, threads)
 
@@ -92,8 +96,8 @@ class _Block:
         pages = [reader.look_up(batch, start_of(step)) for step in range(stages)]
         if is_paged:  # while the pages are looked up
             self.fetch_queries(batch)
-        for step in range(stages):
-            reader.fetch(Step(batch, span, start_of(step), pages[step]), step < steps)
+        for stage, page in enumerate(pages):
+            reader.fetch(Step(batch, span, start_of(stage), page), stage < steps)
         if not is_paged:
             self.fetch_queries(batch)
         if problem.new and first == 0 and self.top == 0:
@@ -109,9 +113,8 @@ class _Block:
         nv.sync_block()
         # With wide sums there are no registers to hold the queries, or the values ahead of use.
         has_room = tiling.rows * max(depth, self.dv) <= 16 * 128
-        query = self.queries[:, :depth]
-        if has_room:
-            query = mma.load("a", query)
+        holds_query = has_room and nv.block_id.x.dtype is nv.i32  # nor with 64-bit addresses
+        query = mma.load("a", self.queries[:, :depth]) if holds_query else self.queries[:, :depth]
 
         for step in nv.range(steps, unroll=1):
             start, ahead = start_of(step), start_of(step + stages)
@@ -121,9 +124,9 @@ class _Block:
                 given = masks.gather(mask, totals.layout, batch, heads, queries, keys)
             key_tile, value_tile = reader.wait()
             products = mma(query, key_tile[:, :depth].T)
-            values = value_tile[:, : self.dv]
-            if has_room and tiling.early:
-                values = mma.load("b", values)
+            values: nv.Tile | nv.Fragment = value_tile[:, : self.dv]
+            if has_room:
+                values = mma.load("b", value_tile[:, : self.dv])
                 reader.release()
                 reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
 
@@ -140,7 +143,7 @@ class _Block:
             if nv.warp_any(any((rescale != 1).registers())):
                 sums *= rescale
             sums = mma(weights.astype(values.dtype), values, sums)
-            if not (has_room and tiling.early):
+            if not has_room:
                 reader.release()
                 reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
 
@@ -168,7 +171,6 @@ class _Launcher:
 
     def __init__(self, problem: Problem, group: nv.Integer, tiling: DecodeTiling) -> None:
         self.problem, self.tiling, self.units = problem, tiling, _Units(problem, group, tiling.rows)
-        self.per_sequence = self.units.count.number
         self.shares = Shares(problem, tiling.warps, tiling.keys)
         self.maps = caches.tensor_maps(problem, tiling.keys)
 
@@ -187,9 +189,9 @@ class _Launcher:
         """A cluster takes a unit of one of the first `count` sequences, and finishes it."""
         problem, cluster, threads = self.problem, self.tiling.cluster, self.tiling.threads
 
-        @self._kernel(count * self.per_sequence * cluster, cluster)
+        @self._kernel(count * self.units.count * cluster, cluster)
         def decode() -> None:
-            batch, unit = self.units.count.divmod(nv.block_id.x // cluster)
+            batch, unit = unsigned_divmod(nv.block_id.x // cluster, self.units.per_sequence)
             block, rank = self._block(unit), nv.cluster_rank()
             if cluster > 1:
                 inbox = Inbox(cluster, self.tiling.rows * block.dv // RUN, block.pieces)
@@ -216,9 +218,9 @@ class _Launcher:
         """Each team, with a block for each unit, takes an equal share of all the batch's keys."""
         problem, workspace = self.problem, Workspace(self.problem, teams)
 
-        @self._kernel(teams * self.per_sequence)
+        @self._kernel(teams * self.units.count)
         def decode_shares() -> None:
-            team, unit = self.units.count.divmod(nv.block_id.x)
+            team, unit = unsigned_divmod(nv.block_id.x, self.units.per_sequence)
             block = self._block(unit)
             nv.wait_for_previous_kernel()
             nv.allow_next_kernel()
@@ -255,23 +257,22 @@ class _Launcher:
         )  # to use the whole bandwidth
 
         # The last wave of blocks may be too few for that. Two on a multiprocessor lose far less.
-        wave, last = divmod(count * self.per_sequence * cluster - 1, multiprocessors)
+        wave, last = divmod(count * self.units.count * cluster - 1, multiprocessors)
         idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 8)
         shares = each * idle > _MERGE_BYTES // step_bytes * enough
         if isinstance(problem.sequences, Paged):
             shares |= each > _RAGGED_BYTES // step_bytes
 
-        teams = nv.maximum(multiprocessors // self.per_sequence, 1)
-        aligned = nv.minimum(teams // count, steps) * count  # no team then has two sequences
+        teams = nv.maximum(multiprocessors // self.units.count, 1)
+        aligned = (
+            nv.minimum(nv.minimum(teams // count, steps), _MOST_PARTS) * count
+        )  # no team then has two sequences
         return nv.where(shares, nv.where(count <= teams, aligned, teams), 0)
 
 
-def launch(
-    problem: Problem, group: nv.Integer, tiling: DecodeTiling, multiprocessors: int, force=0
-) -> None:
+def launch(problem: Problem, group: nv.Integer, tiling: DecodeTiling, multiprocessors: int) -> None:
     """`group` heads share a block. Both ways are compiled, so a growing cache compiles nothing."""
     launcher = _Launcher(problem, group, tiling)
     teams = launcher.teams(multiprocessors)
-    teams = nv.where(force == 0, teams, nv.maximum(force, 0))
     launcher.by_sequence(nv.where(teams == 0, problem.sequences.count, 0))
     launcher.by_team(teams)

@@ -93,13 +93,13 @@ def launch(
 
     alignment = 1 if pages is None else sources[1].box_rows
     mask: masks.Bias | masks.Bits | None = None
-    if masks.is_additive(problem.mask):
+    if problem.mask is not None and masks.is_additive(problem.mask):
         mask = masks.Bias(problem.mask, out.shape[2], k.shape[2], mask_has_keys)
         alignment = 2  # for its loads of pairs
     elif problem.mask is not None:
         mask, alignment = masks.Bits(problem.mask, k.shape[2], width), width
     schedule = Schedule(problem, (rows, width), alignment, multiprocessors)
-    few, many = nv.split_registers(consumers, tiling.producer)
+    few, many = nv.split_registers(consumers, 24 if isinstance(problem.sequences, Dense) else 32)
 
     @nv.kernel(grid=schedule.grid, block=nv.WARP_GROUP_SIZE * (1 + consumers), early_launch=True)
     def attend() -> None:

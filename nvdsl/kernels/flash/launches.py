@@ -40,7 +40,6 @@ def dense(
     mask: nv.Array | None,
     rule: Rule,
     group: int,
-    teams: int = 0,
     *,
     sign: int,
     tiling: Tiling,
@@ -55,7 +54,7 @@ def dense(
     scoring = Scoring(rule, sign, masks.is_additive(mask))
     problem = Problem(q, k, v, result, lse, Dense(result, k), scoring, mask)
     if isinstance(tiling, DecodeTiling):
-        decode.launch(problem, group, tiling, multiprocessors, teams)
+        decode.launch(problem, group, tiling, multiprocessors)
     else:
         forward.launch(problem, tiling, multiprocessors, mask_has_keys)
     if repack[3]:
@@ -78,15 +77,15 @@ def packed(
     repack: tuple[bool, ...],
 ) -> None:
     result = _result(out, repack[3])
-    arrays = [*(aligned(x, repack[i]) for i, x in enumerate((q, k, v))), result]
-    arrays = [as_one_matrix(x) for x in arrays]
-    sequences, logs = Packed(*arrays[:2], *starts), None if lse is None else lse[None]
-    problem = Problem(*arrays, logs, sequences, Scoring(rule, sign, False))
+    q, k, v = (as_one_matrix(aligned(x, repack[i])) for i, x in enumerate((q, k, v)))
+    sequences, logs = Packed(q, k, *starts), None if lse is None else lse[None]
+    problem = Problem(q, k, v, as_one_matrix(result), logs, sequences, Scoring(rule, sign, False))
     forward.launch(problem, tiling, multiprocessors)
     if repack[3]:
         operands.copy(result, out)
 
 
+_PAGED: dict[str, bool | tuple[int, ...]]
 _PAGED = {"pools": (0, 2), "new": (0, 1, 2), "table": True, "lengths": True}
 
 
@@ -101,7 +100,6 @@ def paged(
     lse: nv.Array | None,
     rule: Rule,
     group: int,
-    teams: int = 0,
     *,
     sign: int,
     tiling: Tiling,
@@ -115,7 +113,7 @@ def paged(
     sequences = Paged(k, table, lengths, q.shape[2])
     problem = Problem(q, k, v, rows, lse, sequences, Scoring(rule, sign, False), new=tuple(fresh))
     if isinstance(tiling, DecodeTiling):
-        decode.launch(problem, group, tiling, multiprocessors, teams)
+        decode.launch(problem, group, tiling, multiprocessors)
     else:
         if fresh:
             _append((k, v), problem.new, sequences)

@@ -49,7 +49,8 @@ def _result_shape(q: nv.Array, k_pages: nv.Array, v_pages: nv.Array) -> tuple[in
     try:
         (batches, queries, heads, _), (_, _, _, d) = q.shape, v_pages.shape
     except (AttributeError, ValueError):
-        return _result_shape(*_checked_inputs(q, k_pages, v_pages))
+        inputs = _checked_inputs(q, k_pages, v_pages)
+        return *inputs[0].shape[:3], inputs[2].shape[3]
     return batches, queries, heads, d
 
 
@@ -129,7 +130,7 @@ def _paged_attention(
         overlaps = [operands.overlaps_any(x, keys, values) for x in (queries, *fresh)]
         repack = (*[a or b for a, b in zip(repack, overlaps, strict=False)], repack[-1])
 
-    new = (k_new, v_new) if fresh and 0 not in fresh[0].shape else ()
+    new = () if k_new is None or v_new is None or 0 in fresh[0].shape else (k_new, v_new)
     if pages == 0 or capacity == 0:
         launches.without_keys(out, lse)
         return out

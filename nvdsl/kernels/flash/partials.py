@@ -115,7 +115,7 @@ class Workspace:
             def part_of(team: nv.Integer) -> Partial:
                 row = self.row(nv.minimum(team, last), team == first, head, query)
                 part, exists = Partial.load(row, d, column), team <= last
-                total, columns = (nv.where(exists, x, 0) for x in part[1:])
+                total, columns = nv.where(exists, part.total, 0), nv.where(exists, part.columns, 0)
                 return Partial(part.maximum, total, columns)
 
             if first < last:
@@ -126,7 +126,8 @@ class Workspace:
                     so_far = merged([so_far, *parts], unit)
                 maximum = nv.warp_reduce(so_far.maximum, nv.maximum, lanes=_LANES)
                 own = so_far.relative_to(maximum, unit)
-                total, columns = (nv.warp_reduce(x, lanes=_LANES) for x in own[1:])
+                total = nv.warp_reduce(own.total, lanes=_LANES)
+                columns = nv.warp_reduce(own.columns, lanes=_LANES)
                 if lane == 0 and RUN * run < d:
                     Partial(maximum, total, columns).finish(problem, batch, head, query, column)
 

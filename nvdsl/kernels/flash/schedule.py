@@ -69,7 +69,8 @@ class Board:
         self._posted[slot].try_wait(phase)
         words = self._posts[slot, : self._words].load().registers()
         self._read[slot].arrive()
-        return Work(*words[:5], self._common or Sequence(*words[5:10]))
+        batch, head, top, start, steps, *rest = words
+        return Work(batch, head, top, start, steps, self._common or Sequence(*rest))
 
 
 class Schedule:
@@ -137,7 +138,7 @@ class Schedule:
     def deal(self, jobs: nv.Scheduler, take: Callable[[Work], None]) -> None:
         """One thread calls `take` with each of the block's tiles."""
         if isinstance(self._sequences, Packed):
-            self._deal_packed(jobs, take)
+            self._deal_packed(self._sequences, jobs, take)
             return
         for number in jobs:
             job = as_i32(number)
@@ -151,9 +152,12 @@ class Schedule:
                 take(self._work(batch, head, tile, self._sequences.at(batch)))
                 tile, second = second, -1
 
-    def _deal_packed(self, jobs: nv.Scheduler, take: Callable[[Work], None]) -> None:
-        sequences, heads = self._sequences, self._heads
-        batch, first, end = -1, 0, 0  # the jobs of a sequence are those from `first` up to `end`
+    def _deal_packed(
+        self, sequences: Packed, jobs: nv.Scheduler, take: Callable[[Work], None]
+    ) -> None:
+        heads = self._heads
+        batch: nv.Integer = -1
+        first = end = nv.const(0, nv.i32)  # a sequence's jobs are those from `first` up to `end`
         sequence = sequences.before_first()
         for number in jobs:
             while number >= end and batch + 1 < sequences.count:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import nvdsl as nv
 from nvdsl.kernels.flash.sequences import Sequence
+
+Positions = TypeVar("Positions", "nv.Integer", "nv.Fragment")
 
 LOG2_E = math.log2(math.e)
 
@@ -47,11 +49,11 @@ class Scoring:
             scores = nv.fma(scores, self._unbiased_unit, bias.astype(nv.f32))
         return scores
 
-    def first_key(self, position: nv.Integer) -> nv.Integer:
+    def first_key(self, position: Positions) -> Positions | int:
         """The first key that a query sees."""
         return 0 if self.rule.left is None else nv.maximum(position - self.rule.left, 0)
 
-    def end_key(self, position: nv.Integer, keys: nv.Integer) -> nv.Integer:
+    def end_key(self, position: Positions, keys: nv.Integer) -> Positions | nv.Integer:
         """The key after the last that a query sees."""
         right = self.rule.right
         return keys if right is None else nv.minimum(position + (right + 1), keys)

@@ -6,7 +6,7 @@ the device holds, the rows that these classes give are inside the arrays.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import nvdsl as nv
 
@@ -24,8 +24,12 @@ class Sequence(NamedTuple):
     shift: nv.Integer
 
 
+def _cast(number: nv.Integer, dtype: nv.DType) -> nv.Integer:
+    return number if nv.is_constant(number) else cast("nv.Number", number).astype(dtype)
+
+
 def as_i32(number: nv.Integer) -> nv.Integer:
-    return number if nv.is_constant(number) else number.astype(nv.i32)
+    return _cast(number, nv.i32)
 
 
 def clamped(number: nv.Integer, low: nv.Integer, high: nv.Integer) -> nv.Integer:
@@ -33,30 +37,16 @@ def clamped(number: nv.Integer, low: nv.Integer, high: nv.Integer) -> nv.Integer
     return as_i32(nv.minimum(nv.maximum(number, low), high))
 
 
-def unsigned_divmod(a: nv.Integer, b: nv.Integer) -> tuple[nv.Integer, nv.Integer]:
+def unsigned_divmod(a: nv.Integer, b: nv.Integer | nv.Divisor) -> tuple[nv.Integer, nv.Integer]:
     """Of numbers that are not negative, which need no correction towards the floor."""
-    a, b = (x if nv.is_constant(x) else x.astype(nv.u32) for x in (a, b))
-    quotient, rest = divmod(a, b)
-    return as_i32(quotient), as_i32(rest)
+    both: tuple[nv.Integer, nv.Integer]
+    both = b.divmod(a) if isinstance(b, nv.Divisor) else divmod(_cast(a, nv.u32), _cast(b, nv.u32))
+    return as_i32(both[0]), as_i32(both[1])
 
 
 def matrix_of(array: nv.Array, batch: nv.Integer) -> nv.Integer:
     """An array of one matrix serves every sequence."""
     return nv.minimum(batch, as_i32(array.shape[0]) - 1)
-
-
-class Divisor:
-    """Make it in the host function. A kernel then divides by it in a few quick instructions."""
-
-    def __init__(self, number: nv.Integer) -> None:
-        self.number = as_i32(number)
-        self._inverse = (nv.const(2**32 - 1, nv.i64) // number).astype(nv.u32)
-
-    def divmod(self, dividend: nv.Integer) -> tuple[nv.Integer, nv.Integer]:
-        """Of a number that is not negative, for which the estimate is at most 1 too low."""
-        estimate = (dividend.astype(nv.u32).astype(nv.u64) * self._inverse >> 32).astype(nv.i32)
-        quotient = estimate + (as_i32(dividend) - estimate * self.number >= self.number)
-        return quotient, as_i32(dividend) - quotient * self.number
 
 
 class Dense:
@@ -106,7 +96,7 @@ class Packed:
         first = end = self.query_start(0, 0)
         for batch in nv.range(nv.lane_id(), self.count + 1, 32, unroll=1):
             end = self.query_start(batch, end)
-        return first, nv.warp_reduce(end, nv.maximum)
+        return first, nv.warp_reduce(end, max)
 
 
 class Paged:

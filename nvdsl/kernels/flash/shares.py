@@ -25,6 +25,7 @@ class Shares:
     """The steps of all sequences, of `keys` for each warp, form a line that teams cut up."""
 
     def __init__(self, problem: Problem, warps: int, keys: int) -> None:
+        assert isinstance(problem.sequences, Dense | Paged)
         self._sequences, self._scoring = problem.sequences, problem.scoring
         self._keys, self._width = keys, warps * keys
 
@@ -67,13 +68,13 @@ class Shares:
         def steps_of(batch: nv.Integer) -> nv.Integer:
             return nv.where(batch < count, self.span(nv.minimum(batch, count - 1)).steps, 0)
 
-        total = 0
+        total: nv.Integer = 0
         for base in nv.range(0, count, _WARP):
             total += steps_of(base + lane)
         first, steps = self._cut(nv.warp_reduce(total), team, teams)
 
         # The sequences that end by `first` are passed over, a warp's worth at a time.
-        batch, passed, reached = 0, 0, 0
+        batch = passed = reached = nv.const(0, nv.i32)
         for base in nv.range(0, count, _WARP, unroll=1):
             own = end = steps_of(base + lane)
             for distance in (1, 2, 4, 8, 16):

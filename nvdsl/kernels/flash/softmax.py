@@ -65,7 +65,7 @@ class Softmax:
         self.limit = self._limit_bits()
         return factor
 
-    def weigh(self, scores: nv.Fragment, maximum: nv.Fragment) -> nv.Fragment:
+    def weigh(self, scores: nv.Fragment, maximum: nv.Fragment | float) -> nv.Fragment:
         """The weights. `maximum` is what has yet to be subtracted from `scores`."""
         weights = nv.exp2(nv.fma(scores, self.scale, maximum * -self.scale), fast=True)
         self.totals = sum(_strips(weights), self.totals)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 import nvdsl as nv
-from nvdsl.kernels.flash.sequences import Divisor, Paged, as_i32, matrix_of
+from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
 
 PANEL = 64  # columns; TMA fills the last of a tile's panels up with zeros
 TMA_ROWS = 8  # the fewest that one load puts in a swizzled tile
@@ -30,14 +30,14 @@ class Source:
     def __init__(
         self, array: nv.Array, rows: int, heads: nv.Integer, pages: Paged | None = None
     ) -> None:
-        self.array, self.pages, self._served = array, pages, Divisor(heads // array.shape[1])
+        self.array, self.pages, self._served = array, pages, nv.Divisor.of(heads // array.shape[1])
         self.shape = (rows, padded(array.shape[3]))
         self.box_rows = rows if pages is None else math.gcd(rows, pages.page_size)
         self.tma = nv.TMA.tiled(array, (self.box_rows, self.shape[1]), pad_stack=pages is not None)
 
     def head_for(self, head: nv.Integer) -> nv.Integer:
         """The array's head that serves one of the queries' `heads`."""
-        return self._served.divmod(head)[0]
+        return unsigned_divmod(head, self._served)[0]
 
     def load(self, tile: nv.Tile, barrier: nv.Mbarrier, corner: Corner) -> None:
         """One thread calls it. A page that does not exist reads as zeros."""

@@ -21,8 +21,6 @@ class ForwardTiling:
     queries_in_registers: bool = True
     query_stages: int = 1
     stages: int = 2  # of K, and of V
-    producer: int = 32
-    order: str = "base"
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,6 @@ class DecodeTiling:
     stages: int
     cluster: int
     warps: int = 4
-    early: bool = True
 
     @property
     def threads(self) -> int:
@@ -100,8 +97,8 @@ def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> Fo
 
 @cache
 def _for_many(d: int, is_tall: bool, is_biased: bool) -> ForwardTiling:
-    if d > 192 or (is_biased and d > 128):
-        return ForwardTiling(keys=64, queries_in_registers=False)  # the sums take 128 of them
+    if d > 192 or (is_biased and d > 128):  # the sums take most of the registers
+        return ForwardTiling(keys=48 if is_biased else 64, queries_in_registers=False)
     if d > 128 or is_biased:
         return ForwardTiling(keys=64, stages=3)
     if is_tall:
