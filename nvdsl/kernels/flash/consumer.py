@@ -89,7 +89,7 @@ class Consumer:
 
     def _write(self, sums: nv.Fragment) -> None:
         if self._unwritten.rows > 0:
-            self._writer.write(sums * self._normaliser, self._unwritten)
+            self._writer.write(sums, self._normaliser, self._unwritten)
 
     def _close(self, softmax: Softmax, work: Work) -> None:
         problem, sequence, top = self._problem, work.sequence, work.top + ROWS * self._me

@@ -9,7 +9,7 @@ import nvdsl as nv
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.sequences import Packed, as_i32
 from nvdsl.kernels.flash.softmax import ROWS
-from nvdsl.kernels.flash.streams import padded
+from nvdsl.kernels.flash.streams import PANEL, padded
 
 WARP_ROWS = 16
 
@@ -21,6 +21,12 @@ class Place(NamedTuple):
     head: nv.Integer
     top: nv.Integer
     rows: nv.Integer
+
+
+def _whole_panels(tile: nv.Fragment) -> nv.Fragment:
+    """With more columns, of any value, which TMA drops."""
+    layout, values = nv.Layout.accumulator(ROWS, padded(tile.shape[1])), tile.registers()
+    return nv.Fragment(layout, values + values[:1] * (len(layout.positions) - len(values)))
 
 
 class Writer:
@@ -36,17 +42,14 @@ class Writer:
         shape = (consumers, ROWS, tma.tile_shape[1])
         self._staged = nv.shared_tile(shape, problem.out.dtype, name="the result")[consumer]
 
-    def write(self, tile: nv.Fragment, place: Place) -> None:
-        tile, top = tile.astype(self._out.dtype), nv.warp_id() % 4 * WARP_ROWS
-        layout, values = nv.Layout.accumulator(ROWS, padded(tile.shape[1])), tile.registers()
-        spare = values[:1] * (len(layout.positions) - len(values))  # which TMA drops
-        tile, width = nv.Fragment(layout, values + spare), self._staged.shape[1]
-        for left in range(0, tile.shape[1], width):
-            piece = tile[:, left : left + width]
+    def write(self, sums: nv.Fragment, normaliser: nv.Fragment, place: Place) -> None:
+        top, width = nv.warp_id() % 4 * WARP_ROWS, self._staged.shape[1]
+        for left in range(0, sums.shape[1], width):
+            piece = _whole_panels(sums[:, left : left + width])
             staged = self._staged[:, : piece.shape[1]]
             self.drain()
             nv.sync_warp()
-            piece.store(staged)
+            (piece * normaliser).store(staged)
             nv.fence_proxy("shared")
             nv.sync_warp()
             if self._is_packed and place.rows < top + WARP_ROWS:
@@ -57,16 +60,16 @@ class Writer:
                 nv.commit_stores()
 
     def _copy_rows(self, staged: nv.Tile, place: Place, left: int) -> None:
-        layout, lane = nv.Layout.interleaved((8, 32), threads=(8, 4), run=8), nv.lane_id()
-        for band in nv.range(WARP_ROWS // 8, unroll=1):
-            top = nv.warp_id() % 4 * WARP_ROWS + 8 * band
+        layout, lane = nv.Layout.interleaved((8, PANEL), threads=(8, 4), run=8), nv.lane_id()
+        for number in nv.range(2 * staged.shape[1] // PANEL, unroll=1):
+            top, start = nv.warp_id() % 4 * WARP_ROWS + number % 2 * 8, number // 2 * PANEL
+            piece = nv.Fragment.load(layout, staged[top : top + 8, start : start + PANEL])
             row = top + lane // 4
-            for start in range(0, staged.shape[1], 32):
-                piece = nv.Fragment.load(layout, staged[top : top + 8, start : start + 32])
-                column = left + start + lane % 4 * 8
+            for half in range(2):
+                column = left + start + 32 * half + lane % 4 * 8
                 if (row < place.rows) & (column < self._out.shape[3]):
                     dest = self._out[place.matrix, place.head, place.top + row]
-                    dest[column : column + 8] = nv.vector(piece.registers())
+                    dest[column : column + 8] = nv.vector(piece.registers()[8 * half :][:8])
 
     def drain(self) -> None:
         nv.wait_stores()
