@@ -186,6 +186,24 @@ def _checked(given: Sequence[FragmentLike]) -> list[Fragment]:
     return fragments
 
 
+def _lane_modes(layout: Layout) -> list[tuple[int, bool]]:
+    """The extents of a lane's digits, lowest first, each with whether its lanes hold copies."""
+    modes, below = [], 1
+    for extent, axis, _ in layout.threads:
+        if below >= WARP_SIZE or extent.bit_count() > 1:
+            break
+        extent = min(extent, WARP_SIZE // below)
+        modes.append((extent, axis is None))
+        below *= extent
+    return modes
+
+
+def inbox_bytes(layout: Layout, fragments: int, threads: int, peers: int) -> int:
+    """The shared memory that a `gather` of so many fragments takes, with two slots."""
+    copies = math.prod(extent for extent, is_copied in _lane_modes(layout) if is_copied)
+    return 2 * peers * threads // copies * fragments * len(layout.positions) * 4
+
+
 class _Message:
     """A warp's fragments as it sends them: [vector, holder, word], which has no bank conflicts.
 
@@ -201,11 +219,8 @@ class _Message:
         self.copy: Integer = 0
         self.holder: Integer = 0
         self.copies = 1
-        for extent, axis, _ in fragments[0].layout.threads:
-            if below >= WARP_SIZE or extent.bit_count() > 1:
-                break
-            extent = min(extent, WARP_SIZE // below)
-            if axis is None:
+        for extent, is_copied in _lane_modes(fragments[0].layout):
+            if is_copied:
                 self.copy += lane // below % extent * self.copies
                 self.copies *= extent
             else:

@@ -201,3 +201,26 @@ def _bitonic(columns: list[Tensor], axis: int, bits: int, descending: bool) -> l
             swapped = mapped(swaps, index_bit(bit), index_bit(merged), *compared)
             columns = [mapped(where, swapped, *pair) for pair in zip(others, columns, strict=True)]
     return columns
+
+
+@overload
+def all_gather(x: FragmentLike) -> list[Tensor]: ...
+@overload
+def all_gather(x: Sequence[FragmentLike]) -> list[tuple[Tensor, ...]]: ...
+def all_gather(x: FragmentLike | Sequence[FragmentLike]) -> Sequence[Tensor | tuple[Tensor, ...]]:
+    """The `x` of each block of the cluster, in order of rank. All of them must make the call.
+
+    `x` is a fragment of f32, i32 or u32, or a tuple of such fragments of one type.
+    """
+    blocks = current_program("tile.all_gather").scope.cluster_size
+    is_tuple = isinstance(x, (tuple, list))
+    own = _together(x if is_tuple else [x], "tile.all_gather")  # type: ignore[arg-type, list-item]
+    if {each.dtype for each in own} not in ({dtypes.f32}, {dtypes.i32}, {dtypes.u32}):
+        raise TraceError(f"tile.all_gather takes one of f32, i32 and u32; convert {x!r}")
+    parts = own
+    if blocks > 1:
+        raws = [each.raw for each in own]
+        op = create("all_gather", raws, results=[raw.type for raw in raws] * blocks)
+        parts = list(map(Tensor, op.results))
+    by_block = [tuple(parts[i : i + len(own)]) for i in range(0, len(parts), len(own))]
+    return by_block if is_tuple else parts

@@ -51,6 +51,7 @@ _OPS = {
     "reduce": _Signature(_TENSORS, _TENSORS, "axis", has_body=True),
     "scan": _Signature(_TENSORS, _TENSORS, "axis", has_body=True),
     "gemm": _Signature("any any tensor?", "tensor"),
+    "all_gather": _Signature("tensor*", "tensor*"),  # the operands of each block of the cluster
     # Moves, each of which renames registers, shuffles or goes through shared memory.
     "transpose": _Signature("tensor", "tensor", "order"),
     "reshape": _Signature("tensor", "tensor"),
@@ -87,7 +88,7 @@ PURE = (
     *("tile.pack", "tile.unpack", "tile.scalar", "tile.shared", "tile.ring"),
 )
 # All threads do these together and at one place.
-COLLECTIVE = ("tile.load", "tile.copy", "tile.fill", "tile.gemm", "tile.ticket")
+COLLECTIVE = ("tile.load", "tile.copy", "tile.fill", "tile.gemm", "tile.ticket", "tile.all_gather")
 _CONSTRAINTS = {
     "any": "irdl.any",
     **{name: f'irdl.base "!builtin.{name}"' for name in ("tensor", "vector", "memref")},

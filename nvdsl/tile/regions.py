@@ -12,7 +12,7 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.core.program import Alignment
-from nvdsl.emit.ops import defining_op
+from nvdsl.emit.ops import constant_value, defining_op
 from nvdsl.lang.flow.state import flatten, unflatten
 from nvdsl.lang.trace import current
 from nvdsl.lang.values.array import Array
@@ -65,6 +65,28 @@ def _start_alignment(array: Array) -> int:
     steps = zip(windows or (), parent.static_strides, strict=False)
     shifts = [form_of(chosen.start).multiple * (stride or 1) for chosen, stride in steps]
     return math.gcd(_start_alignment(parent), *(n * array.dtype.itemsize for n in shifts))
+
+
+def _is_never_empty(array: Array, axis: int) -> bool:
+    """Whether an extent is a constant that TMA takes, or a scratch array's `maximum(n, 1)`."""
+    if (extent := array.static_shape[axis]) is not None:
+        return 0 < extent < 2**31
+    if (cut := array.cut) is not None:
+        source = None if cut.axes is None else cut.axes[axis]
+        if source is None or cut.windows is not None and not _is_all(cut.keys[source]):
+            return False
+        return _is_never_empty(cut.parent, source)
+    if (op := defining_op(array)) is None or op.name != "gpu.alloc":
+        return False
+    op = defining_op(op.operands[array.static_shape[:axis].count(None)])
+    while op is not None and op.name == "arith.index_cast":
+        op = defining_op(op.operands[0])
+    bounds = op.operands if op is not None and op.name == "arith.maxsi" else ()
+    return any((constant_value(bound) or 0) > 0 for bound in bounds)
+
+
+def _is_all(key: object) -> bool:
+    return isinstance(key, slice) and key.start is key.stop is key.step is None
 
 
 class Region:
@@ -387,8 +409,11 @@ class Region:
             return f"{self} has more than {_TMA_RANK} axes"
         found = self._alignment(inner)
         is_measured = base.measure is not None
-        if not is_measured and not all(n and n < 2**31 for n in base.static_shape):
-            return f"{self} is a view with run-time extents; pass the view as an argument"
+        if not is_measured and not all(_is_never_empty(base, i) for i in range(base.ndim)):
+            return (
+                f"{self} has run-time extents, and may be empty; pass a view as an argument, "
+                "and give a scratch array the extent nv.maximum(n, 1)"
+            )
         steps = [s for s, n in zip(base.static_strides, base.static_shape, strict=True) if n != 1]
         if not found.strides or not is_measured and any(s is None or s < 0 for s in steps):
             return f"an axis of {self} is empty or runs backwards"

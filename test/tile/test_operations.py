@@ -201,3 +201,21 @@ def test_a_reduction_keeps_its_operands_in_order(device, shape, block):
     one_block(body, block=block)(x, of_columns, of_rows)
     np.testing.assert_array_equal(of_columns[0], functools.reduce(then, x))
     np.testing.assert_array_equal(of_rows[:, 0], functools.reduce(then, x.T))
+
+
+@pytest.mark.parametrize("least", [0, 1])
+def test_a_scratch_array_uses_tma_if_it_cannot_be_empty(least, recwarn):
+    @nv.jit(dynamic={"x": 0})
+    def from_scratch(x):
+        zeros = nv.scratch((nv.maximum(x.shape[0], least), 72), nv.f16, zeroed=True)[:, :64]
+
+        @tile.kernel(1)
+        def kernel():
+            tile.copy(zeros[0:64, 0:64], staging := tile.shared((64, 64), nv.f16))
+            tile.copy(staging, x[0:64, 0:64])
+
+        kernel()
+
+    from_scratch(x := np.ones((5, 64), np.float16))
+    assert not x.any()
+    assert any("may be empty" in str(each.message) for each in recwarn) == (least == 0)

@@ -124,6 +124,8 @@ def _label(op: ir.Operation) -> str | None:
             return "hand shared memory to the producer"
         case "await_gate":
             return "wait for shared memory"
+        case "all_gather":
+            return f"gather {type_of(op.operands[0])} from the cluster"
         case "ticket":
             return "next job"
         case "reduce" | "scan":
@@ -158,6 +160,7 @@ class _Expander:
             "tile.reduce": lambda op: self._fold(op).reduce([*map(self._values, op.operands)]),
             "tile.scan": lambda op: self._fold(op).scan([*map(self._values, op.operands)]),
             "tile.gemm": self._gemm,
+            "tile.all_gather": self._all_gather,
             **dict.fromkeys(dialect.MOVES, self._move),
             "tile.pack": lambda op: [op.operands[0]],
             "tile.unpack": lambda op: [self._values(op.operands[0])],
@@ -316,6 +319,11 @@ class _Expander:
         if self._spent:
             return [multiply(a, b, self._spent.pop(), part, layout, adds=False, chained=True)]
         return [multiply(a, b, total, part, layout, chained=get(op, "chained", False))]
+
+    def _all_gather(self, op: ir.Operation) -> Results:
+        found = self.resources.exchange.gather(*map(self._fragment, op.operands))
+        parts = found if len(op.operands) == 1 else [x for each in found for x in each]
+        return [part.values for part in parts]
 
     def _commit(self, op: ir.Operation) -> None:
         ring, index = self._ring(op), op.operands[1]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from nvdsl.compose.exchange import ClusterExchange
 from nvdsl.compose.mainloop import PingPong
 from nvdsl.compose.pipeline import Pipeline, PipelineState
 from nvdsl.compose.scheduler import JobQueue
@@ -76,6 +77,9 @@ class Resources:
             op: self._allocate_scratch(op) for op in program.ops() if get(op, "scratch")
         }
         program.scope.shared_bytes = self._end
+        if gathers := program.ops("tile.all_gather"):
+            with written_before(program.top, gathers[0].location, "barriers for all_gather"):
+                self.exchange = ClusterExchange(name="tile.all_gather")
         self._queues: dict[ir.Value, JobQueue] = {}
 
     @contextmanager

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from mlir import ir
 
+from nvdsl.compose.exchange import inbox_bytes
 from nvdsl.core import dtypes, hopper
 from nvdsl.emit.context import nested_ops
 from nvdsl.lang.values.number import cast
@@ -190,15 +191,25 @@ class _Allocator:
         ranges = [*tiles, *scratch, *(writers if budget.slots else ())]
         return _Map(ranges, scratch, writers, self._place(ranges))
 
+    def _inboxes(self) -> int:
+        """Peers write these at any time, so they come last and share with nothing."""
+        program = self.program
+        threads, peers = program.threads * program.teams, program.scope.cluster_size
+        return sum(
+            inbox_bytes(type_of(op.operands[0]).layout, len(op.operands), threads, peers)
+            for op in program.ops("tile.all_gather")
+        )
+
     def run(self) -> None:
         program = self.program
+        room = hopper.SHARED_BYTES - _ROOM_FOR_BARRIERS - self._inboxes()
         can_gate = program.specialise and program.teams == program.scope.cluster_size == 1
         choices = [*itertools.product(_BUDGETS, sorted({False, can_gate}))]
         if self._lay_out(*choices[0]).end > hopper.SHARED_BYTES // 2:
             choices.insert(0, (_AMPLE, False))
         for budget, gated in choices:
             ranges, scratch, writers, end = self._lay_out(budget, gated)
-            if end <= hopper.SHARED_BYTES - _ROOM_FOR_BARRIERS:
+            if end <= room:
                 break
         slots = budget.slots
         if gated:
