@@ -24,6 +24,12 @@ def _axis_order(strides: Sequence[int]) -> list[int]:
     return [*axes] if 0 in strides else sorted(axes, key=lambda axis: -strides[axis])
 
 
+def _is_optional(parameter: inspect.Parameter) -> bool:
+    return parameter.default is None or any(
+        word in str(parameter.annotation) for word in ("None", "Optional")
+    )
+
+
 class BackwardRule:
     """`types` has the schema's type of each of the operator's arguments, in their order."""
 
@@ -41,6 +47,9 @@ class BackwardRule:
         self._saved = [name for name in (*tensors, *results) if name in parameters]
         self._constants = [name for name in types if name in parameters and name not in tensors]
         self.outputs = [_PREFIX + name for name in tensors if _PREFIX + name in parameters]
+        self._optional = {name for name, each in parameters.items() if _is_optional(each)}
+        self._by_keyword = [p.name for p in parameters.values() if p.kind == p.KEYWORD_ONLY]
+        self._by_position = [name for name in parameters if name not in self._by_keyword]
         inputs = [_PREFIX + name for name in results if _PREFIX + name in parameters]
         known = [*types, *results, *(_PREFIX + name for name in (*results, *tensors))]
         for name in parameters:
@@ -59,15 +68,27 @@ class BackwardRule:
         """`traceable` is the kernel as an operator."""
         self._traceable = traceable
 
-        def save(
-            ctx: FunctionCtx, inputs: Sequence[object], output: object, **more: object
-        ) -> None:
-            results = output if isinstance(output, tuple) else (output,)
-            values = dict(zip(self._arguments, inputs, strict=False))
-            values |= dict(zip(self._results, results, strict=True))
-            self._save(ctx, values | more.get("keyword_only_inputs", {}))  # type: ignore[operator]
+        operator.register_autograd(self.differentiate, setup_context=self._set_up)
 
-        operator.register_autograd(self.differentiate, setup_context=save)
+    def eager(self, run: Callable[..., object]) -> Callable[..., object]:
+        """`run` with these gradients and none of an operator's layers. It takes every argument."""
+        torch = sys.modules["torch"]
+
+        def forward(context: FunctionCtx, *inputs: object) -> object:
+            self._set_up(context, inputs, output := run(*inputs))
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.differentiate)}
+        function = type(self._label, (torch.autograd.Function,), methods)
+        return torch._disable_dynamo(lambda *inputs: function.apply(*inputs))  # type: ignore[attr-defined, no-any-return]
+
+    def _set_up(
+        self, ctx: FunctionCtx, inputs: Sequence[object], output: object, **more: object
+    ) -> None:
+        results = output if isinstance(output, tuple) else (output,)
+        values = dict(zip(self._arguments, inputs, strict=False))
+        values |= dict(zip(self._results, results, strict=True))
+        self._save(ctx, values | more.get("keyword_only_inputs", {}))  # type: ignore[operator]
 
     def _save(self, context: FunctionCtx, values: Mapping[str, Tensor]) -> None:
         torch = sys.modules["torch"]
@@ -75,16 +96,10 @@ class BackwardRule:
         context.save_for_backward(*(values[name] for name in self._saved))
         context.constants = {name: values[name] for name in self._constants}
         context.layouts = {
-            name: (x.shape, _axis_order(x.stride()), x.dtype, x.device)
+            name: (x.shape, x.stride(), x.dtype, x.device)
             for name, x in values.items()
             if isinstance(x, torch.Tensor)
         }
-
-    def _is_optional(self, name: str) -> bool:
-        parameter = self._parameters[name]
-        return parameter.default is None or any(
-            word in str(parameter.annotation) for word in ("None", "Optional")
-        )
 
     def differentiate(self, context: FunctionCtx, *given: Tensor | None) -> tuple[object, ...]:
         torch, needs = sys.modules["torch"], context.needs_input_grad
@@ -93,31 +108,28 @@ class BackwardRule:
             return (None,) * len(needs)
 
         def empty_like(name: str) -> Tensor:
-            shape, order, dtype, device = context.layouts[name]
-            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+            shape, strides, dtype, device = context.layouts[name]
+            return torch.empty_permuted(shape, _axis_order(strides), dtype=dtype, device=device)
 
         values = dict(zip(self._saved, context.saved_tensors, strict=True)) | context.constants
         needed = [name for name, need in zip(self._arguments, needs, strict=False) if need]
         failure = None
         for name, gradient in zip(self._results, given, strict=True):
             if _PREFIX + name in self._parameters:
-                is_wanted = gradient is None and not self._is_optional(_PREFIX + name)
+                is_wanted = gradient is None and _PREFIX + name not in self._optional
                 values[_PREFIX + name] = empty_like(name).zero_() if is_wanted else gradient
             elif gradient is not None:
                 failure = autograd.missing_gradient(gradient, f"the {name} of {self._label}")
         for output in self.outputs:
             name = output.removeprefix(_PREFIX)
-            is_wanted = name in needed or (
-                name in context.layouts and not self._is_optional(output)
-            )
+            is_wanted = name in needed or (name in context.layouts and output not in self._optional)
             values[output] = empty_like(name) if is_wanted else None
 
         # In plain eager mode nothing needs to see an operator, which costs more than a launch.
         is_seen = autograd.is_traced() or torch.is_grad_enabled()
-        by_position = [p.name for p in self._parameters.values() if p.kind != p.KEYWORD_ONLY]
         (self._traceable if is_seen else self.kernel)(
-            *(values[name] for name in by_position),
-            **{name: values[name] for name in self._parameters if name not in by_position},
+            *(values[name] for name in self._by_position),
+            **{name: values[name] for name in self._by_keyword},
         )
 
         def gradient_of(name: str) -> Tensor:

@@ -16,8 +16,8 @@ from nvdsl.tools.backward_rules import BackwardRule
 from nvdsl.tools.declared_writes import DeclaredWrites, require_among
 
 if TYPE_CHECKING:
-    from torch import Tensor
-    from torch.library import CustomOpDef, Library
+    from torch import DispatchKeySet, Tensor
+    from torch.library import CustomOpDef
 
 _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 _TENSORS = ("Tensor", "Array", "Any")
@@ -164,7 +164,7 @@ class _Operator:
         if rule is not None:
             traceable = _Operator(rule.kernel, rule.outputs, {}, self._types)
             rule.attach(operator, traceable.register(f"{name}__backward"))
-        self._guard_gradients(name, operator._lib)
+        self._guard_gradients(name, operator, rule, run)
         # A graph calls the kernels by name, but has the rest of the definition built in.
         torch_caches.register(name, lambda: self._built_in(operator, fake, rule))
         for method in ("register_autograd", "register_fake"):
@@ -188,24 +188,48 @@ class _Operator:
             backward = None, None  # it follows from the schemas of the two operators
         return self._schema(), dict(self._made), own_fake, *backward
 
-    def _guard_gradients(self, name: str, library: Library) -> None:
+    def _guard_gradients(
+        self,
+        name: str,
+        operator: CustomOpDef,
+        rule: BackwardRule | None,
+        run: Callable[..., object],
+    ) -> None:
         """torch's own rule drops tangents, and keeps the old history of what is written."""
         torch = sys.modules["torch"]
         places = [self._names.index(each) for each in self._written]
 
+        eager = None if rule is None else rule.eager(run)
+        below, devices = torch._C._after_ADInplaceOrView_keyset, torch._C.DispatchKey
+        backends = devices.CPU, devices.CUDA
+
+        def is_plain(keys: DispatchKeySet, args: Sequence[object]) -> bool:
+            """Whether only the kernel and its own backward lie ahead: no mode and no subclass."""
+            return (
+                rule is not None
+                and len(args) == len(self._names)
+                and (keys & below).highestPriorityTypeId() in backends
+                and operator._backward_fn == rule.differentiate
+                and len(operator._backend_fns) == 1
+            )
+
         def guarded(key: str) -> Callable[..., object]:
             usual = torch.library.get_kernel(name, key).call_boxed
 
-            def kernel(keys: object, /, *args: object, **keywords: object) -> object:
+            def kernel(keys: DispatchKeySet, /, *args: object, **keywords: object) -> object:
                 autograd.refuse_tangents(self._label, args)
+                if eager is not None and is_plain(keys, args):
+                    return eager(*args)
                 result = usual(keys, *args, **keywords)
-                autograd.set_history(self._label, args, [args[i] for i in places if i < len(args)])
+                if places:
+                    written = [args[i] for i in places if i < len(args)]
+                    autograd.set_history(self._label, args, written)
                 return result
 
             return kernel
 
         for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl(name, guarded(key), key, with_keyset=True)
+            operator._lib.impl(name, guarded(key), key, with_keyset=True)
 
     def _allocate(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         values = {**self._defaults, **dict(zip(self._names, args, strict=False)), **keywords}
