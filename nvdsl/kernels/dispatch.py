@@ -39,6 +39,11 @@ def is_recorded(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` traces this call. A graph that is saved could not name a function."""
+    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+
+
 def _are_tensors(arrays: tuple[object, ...]) -> bool:
     """Anything else takes the plain way, which refuses it or leaves it without a gradient."""
     return all(each is None or isinstance(each, sys.modules["torch"].Tensor) for each in arrays)

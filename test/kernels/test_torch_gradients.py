@@ -180,6 +180,60 @@ def test_what_has_no_gradient_says_so(normal):
         first.sum().backward()
 
 
+def test_an_epilogue_is_compiled_and_has_no_gradient(normal):
+    def layer(a, b, bias):
+        return kernels.gemm(a, b, epilogue=lambda z, n, bias: z * n + bias, extras=[2, bias])
+
+    a, b, bias, _ = arguments("gemm_layernorm", normal)
+    found = torch.compile(layer, fullgraph=True, backend="aot_eager")(a, b, bias)
+    assert torch.equal(found, layer(a, b, bias))
+    with pytest.raises(nv.Error, match="gemm with an epilogue, which has no gradient"):
+        found.sum().backward()
+
+
+@slow
+def test_a_compiled_call_never_runs_another_epilogue(normal):
+    def times(factor):
+        return lambda z: z * factor
+
+    def layer(epilogue, *extras):
+        return kernels.gemm(a, b, epilogue=epilogue, extras=extras)
+
+    a, b = arguments("gemm", normal)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for given in (
+        [operator.neg],
+        [lambda z: z + 1],
+        [lambda z: z + 2],
+        [operator.mul, 0.5],
+        [operator.mul, 0.25],
+    ):
+        assert torch.equal(compiled(*given), layer(*given))
+    with pytest.raises(Exception, match="no closure and no defaults"):
+        compiled(times(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_inductor(normal):
+    def loss(a, b, weight, bias, targets):
+        x = kernels.gemm_layernorm(kernels.rms_norm(a + 1, weight), b, weight, bias)
+        return kernels.cross_entropy(kernels.softmax(kernels.gemm(x, b.T)), targets)
+
+    def layer(a, b, bias):
+        return kernels.gemm(
+            kernels.gemm(a, b, epilogue=operator.add, extras=bias),
+            b,
+            epilogue=operator.mul,
+            extras=0.5,
+        )
+
+    inputs = *arguments("gemm_layernorm", normal), arguments("cross_entropy", normal)[1]
+    compiled = with_gradients(torch.compile(loss, fullgraph=True), *inputs)
+    torch.testing.assert_close(compiled, with_gradients(loss, *inputs), rtol=0.02, atol=1e-3)
+    assert torch.equal(torch.compile(layer, fullgraph=True)(*inputs[:3]), layer(*inputs[:3]))
+
+
 def test_bad_arguments_are_refused_as_without_gradients(normal):
     x = normal(8, 16)
     for message, call in {

@@ -49,6 +49,10 @@ def gemm(
             from nvdsl.kernels.matmul import operators
 
             return operators.call(a, b, out)
+        if epilogue is not None and dispatch.is_compiling():
+            from nvdsl.kernels.matmul import epilogue_operator
+
+            return epilogue_operator.call(a, b, out, epilogue, listed)
     if out is None:
         out = empty_like(a, _result_shape(a, b))
     if epilogue is None and not listed:

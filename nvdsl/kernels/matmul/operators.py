@@ -12,7 +12,7 @@ from nvdsl.kernels import dispatch
 from nvdsl.kernels.matmul.api import plain_gemm
 
 
-def _new_result(a: Tensor, b: Tensor, in_f32: bool) -> Tensor:
+def new_result(a: Tensor, b: Tensor, in_f32: bool) -> Tensor:
     """Shapes that do not match give some result, since the call refuses them by name."""
     pairs = zip_longest(a.shape[:-2][::-1], b.shape[:-2][::-1], fillvalue=1)
     batch = [second if first == 1 else first for first, second in pairs][::-1]
@@ -52,7 +52,7 @@ def gemm_backward(
         _summed_product(a.mT, grad, grad_b)
 
 
-@nv.torch_op(returns={"out": _new_result}, backward=gemm_backward, name="nvdsl::gemm")
+@nv.torch_op(returns={"out": new_result}, backward=gemm_backward, name="nvdsl::gemm")
 def gemm(a: Tensor, b: Tensor, in_f32: bool, out: Tensor) -> None:
     plain_gemm(a, b, out)
 
