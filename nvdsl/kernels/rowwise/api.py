@@ -48,7 +48,7 @@ def rms_norm(x: A, weight: nv.Array | None, eps: float = 1e-6, out: A | None = N
 
         if out is None:
             x = operators.autocast_rows("rms_norm", x)
-            weight = operators.autocast_weight(weight, x)
+            weight = None if weight is None else operators.autocast_weight(weight, x)
         if dispatch.is_recorded(x, weight, out):
             return dispatch.deliver(operators.rms_norm(x, weight, eps), out)
     return plain_rms_norm(x, weight, eps, new_like(x, "x") if out is None else out)

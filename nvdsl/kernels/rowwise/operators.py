@@ -31,9 +31,9 @@ def autocast_rows(name: str, x: Tensor) -> Tensor:
     return x
 
 
-def autocast_weight(weight: Tensor | None, x: Tensor) -> Tensor | None:
+def autocast_weight(weight: Tensor, x: Tensor) -> Tensor:
     """A norm takes weights of its input's dtype or f32, and autocast may have changed the first."""
-    if weight is None or weight.dtype == x.dtype or not torch.is_autocast_enabled(x.device.type):
+    if weight.dtype == x.dtype or not torch.is_autocast_enabled(x.device.type):
         return weight
     return weight.float() if weight.dtype in (torch.float16, torch.bfloat16) else weight
 

@@ -322,8 +322,8 @@ class _Expander:
 
     def _all_gather(self, op: ir.Operation) -> Results:
         found = self.resources.exchange.gather(*map(self._fragment, op.operands))
-        parts = found if len(op.operands) == 1 else [x for each in found for x in each]
-        return [part.values for part in parts]
+        by_block = [each if isinstance(each, tuple) else (each,) for each in found]
+        return [part.values for each in by_block for part in each]
 
     def _commit(self, op: ir.Operation) -> None:
         ring, index = self._ring(op), op.operands[1]
