@@ -168,13 +168,22 @@ def test_out_takes_the_history_and_drops_its_own(normal):
     assert (out - a.double() @ b.double()).abs().max() < 1e-5
 
 
+def test_a_loss_may_use_the_stats(normal):
+    def ours(logits, targets):
+        loss, stats = kernels.cross_entropy(logits, targets, return_stats=True)
+        return torch.cat([loss[:, None], stats], 1)
+
+    def exact(logits, targets):
+        top = logits.max(1).values
+        return torch.stack([cross_entropy(logits, targets), top, logits.logsumexp(1) - top], 1)
+
+    assert_close(ours, exact, *arguments("cross_entropy", normal))
+
+
 def test_what_has_no_gradient_says_so(normal):
     a, b = arguments("gemm", normal)
     with pytest.raises(nv.Error, match="gemm.*, which has no gradient"):
         kernels.gemm(a, b, epilogue=operator.neg).sum().backward()
-    _, stats = kernels.cross_entropy(*arguments("cross_entropy", normal), return_stats=True)
-    with pytest.raises(nv.Error, match="the stats of cross_entropy, which has no gradient"):
-        stats.sum().backward()
     (first,) = torch.autograd.grad(kernels.softmax(a)[0, 0], a, create_graph=True)
     with pytest.raises(RuntimeError, match="softmax"):
         first.sum().backward()

@@ -70,7 +70,8 @@ def _save(ctx: FunctionCtx, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 def _refuse(ctx: FunctionCtx, grad: Tensor) -> tuple[object, ...]:
     failed = missing_gradient(grad, "kernels.gemm with an epilogue")
     a, b, *arrays = (failed.to(dtype).expand(shape) for shape, dtype in ctx.layouts)
-    numbers: object = [] if ctx.needs_input_grad[5] == [] else None  # an empty list passes for tensors
+    # torch takes an empty list for one of tensors.
+    numbers: object = [] if ctx.needs_input_grad[5] == [] else None
     return a, b, None, None, arrays, numbers, None
 
 

@@ -100,6 +100,7 @@ def gemm_layernorm(
 
 def _cross_entropy_backward(
     grad_loss: Tensor,
+    grad_stats: Tensor | None,
     logits: Tensor,
     targets: Tensor,
     stats: Tensor,
@@ -107,6 +108,10 @@ def _cross_entropy_backward(
     grad_logits: Tensor,
 ) -> None:
     losses.cross_entropy_backward(grad_loss, logits, targets, stats, ignore_index, grad_logits)
+    if grad_stats is not None:  # seldom, so torch's own operators serve
+        of_max, of_log_sum = grad_stats.split(1, -1)
+        more = logits.softmax(-1, dtype=torch.float32) * of_log_sum
+        grad_logits += more.scatter_add_(-1, logits.argmax(-1, keepdim=True), of_max - of_log_sum)
 
 
 @nv.torch_op(
