@@ -156,9 +156,9 @@ def clear(out: Any) -> None:
     copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
 
 
-def packed(array: Any) -> Any:
+def packed(array: Any, shape: Sequence[nv.Integer] | None = None) -> Any:
     """A row-major, aligned copy. Long rows start on lines, from which TMA loads much faster."""
-    *outer, width = array.shape
+    *outer, width = shape or array.shape
     line = LINE_BYTES // array.dtype.itemsize
     pitch = nv.where(width >= 8 * line, nv.cdiv(width, line) * line, width)
     aligned = padded_scratch((*outer, pitch), array.dtype)[..., :width]

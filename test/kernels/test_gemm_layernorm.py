@@ -13,6 +13,8 @@ from nvdsl import kernels
 from nvdsl.kernels.rowwise import api as rows
 from nvdsl.kernels.rowwise import layernorm
 
+pytestmark = pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
+
 
 def arguments(m, n, k, dtype=bfloat16):
     rng = np.random.default_rng(0)

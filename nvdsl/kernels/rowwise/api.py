@@ -180,21 +180,22 @@ def _normalise_product(
     repack: tuple[bool, ...],
 ) -> None:
     (repack_a, repack_b, repack_out), width = repack, out.shape[1]
+    rows = nv.maximum(out.shape[0], 1)  # a tile kernel uses TMA only on what cannot be empty
     if a.shape[1] == 0:  # TMA has no empty arrays, and zeros give the same product
-        a, b = (nv.scratch((n, 8), a.dtype, zeroed=True) for n in out.shape)
+        a, b = (nv.scratch((n, 8), a.dtype, zeroed=True) for n in (rows, width))
         b = b.T
     else:
-        a = operands.packed(a) if repack_a else a
+        a = operands.packed(a, (rows, a.shape[1])) if repack_a else a
         b = operands.packed(b) if repack_b else b
-    result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
+    result = operands.padded_scratch((rows, width), out.dtype) if repack_out else out
     if width <= WIDEST_ROW:
         layernorm.launch(a, b, result, (weight, bias, eps), NormTiling.for_width(width))
     else:
-        product = operands.padded_scratch(out.shape, nv.f32)
-        layernorm.launch(a, b, product, None, NormTiling(WIDEST_TILE, down=2, stages=3, slots=4))
+        product = operands.padded_scratch((rows, width), nv.f32)
+        layernorm.launch(a, b, product, None, NormTiling(WIDEST_TILE, down=2, stages=3))
         spread = spreads.choose(width, nv.f32.itemsize, math.gcd(width, 4), weighted=True)
         vectors = operands.packed(weight), operands.packed(bias)
-        rows = product[:, :width], result[:, :width]
-        reductions.launch(reductions.layer_norm, *rows, vectors, (eps,), spread)
+        ends = product[:, :width], result[:, :width]
+        reductions.launch(reductions.layer_norm, *ends, vectors, (eps,), spread)
     if repack_out:
         operands.copy(result, out)
