@@ -130,7 +130,7 @@ def test_a_store_fills_a_view_and_nothing_else(device):
 
 
 def test_a_store_with_a_window_is_refused():
-    with pytest.raises(nv.LimitError, match="no window and no padding"):
+    with pytest.raises(nv.LimitError, match="no window, padding or multicast"):
         scatter(numbered((PLACES, 64)), numbered((1, 4, 4, 64)), window=2)
 
 

@@ -48,7 +48,7 @@ def run(monkeypatch):
         return {n: timing.Timing(s, seconds[peer] / s, ()) for n, s in seconds.items()}
 
     monkeypatch.setattr(timing, "compare", compare)
-    monkeypatch.setattr(timing, "rotation", lambda *arguments: [arguments])
+    monkeypatch.setattr(timing, "rotation", lambda *arguments, total_bytes: [arguments])
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(runner, "_PROCESSES", multiprocessing.get_context("fork"))
     return lambda *cases, chained=False: list(runner.rows(lambda: list(cases), 3, chained))
