@@ -105,12 +105,18 @@ class Rule(Generic[T]):
     """Chooses among `tilings`, for operands with elements of `item_bytes`.
 
     `speed` is that of the tensor cores, as a multiple of their speed with 16-bit numbers.
+    `finishing` is the work of the epilogue, as a multiple of converting and writing.
     """
 
     def __init__(
-        self, tilings: Sequence[T], item_bytes: tuple[float, float] = (2, 2), speed: float = 1
+        self,
+        tilings: Sequence[T],
+        item_bytes: tuple[float, float] = (2, 2),
+        speed: float = 1,
+        finishing: float = 1,
     ) -> None:
         self.tilings, self._item_bytes, self._speed = tilings, item_bytes, speed
+        self._write = WRITE * finishing
         numbers = [
             (t.rows, t.columns, t.depth, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
             for t in tilings
@@ -182,7 +188,8 @@ class Rule(Generic[T]):
         arrival = a_bytes * (ARRIVAL * tall + FILL * a_zeros)
         arrival += b_bytes * (ARRIVAL * wide + FILL * b_zeros)
         step = depth * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
-        epilogue = TILE + WRITE * tall * wide / split * np.where(wide % 64, _NARROW_PIECES, 1)
+        write = self._write * np.where(wide % 64, _NARROW_PIECES, 1)
+        epilogue = TILE + write * tall * wide / split
         wave = steps * step + epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
 
         a_straddles, b_straddles = as_computed(*problem.straddling)

@@ -9,6 +9,7 @@ from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.rule import Rule
 
 _DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
+_USUAL_FUNCTION = 3  # the work of an epilogue such as a bias and GELU, over that of none
 _PANEL = 64  # columns of an operand that is not contiguous along K, which TMA loads at once
 
 
@@ -46,10 +47,13 @@ CONFIGS = (*_UNSWAPPED, *(replace(config, swap=True) for config in _UNSWAPPED))
 def rule_for(a_along_k: bool, b_along_k: bool, has_epilogue: bool) -> Rule[Config]:
     def suits(config: Config) -> bool:
         loads_fast = (a_along_k if config.swap else b_along_k) or config.columns % _PANEL == 0
+        # Narrower panels load more slowly, which only so tall a tile hides.
+        loads_fast |= (config.rows, config.cluster) == (192, (1, 1))
         leaves_registers = config.accumulators <= (64 if config.consumers == 3 else 128)
         return loads_fast and (leaves_registers or not has_epilogue)
 
-    return Rule([config for config in CONFIGS if suits(config)])
+    suitable = [config for config in CONFIGS if suits(config)]
+    return Rule(suitable, finishing=_USUAL_FUNCTION if has_epilogue else 1)
 
 
 @cache
