@@ -24,7 +24,7 @@ def attention(
             b, h, m = job // (heads * tiles), job // tiles % heads, job % tiles * rows
             tile.copy(q[b, h, m : m + rows], q_tile)
             query = tile.load(q_tile)
-            acc, total = tile.fragment((rows, d)), tile.fragment((rows, 1))
+            acc, total = tile.fragment((rows, d)), tile.fragment((rows, 8))
             peak = tile.fragment((rows, 1), fill=-math.inf)
             for n in tile.pipelined(0, keys, step, num_stages=2, overlap=True):
                 tile.copy(k[b, h, n : n + step], k_tile)
@@ -35,8 +35,9 @@ def attention(
                 new_peak = nv.maximum(peak, scores.max() * scale)
                 weights = nv.exp2(nv.fma(scores, scale, -new_peak), fast=True)
                 fade = nv.exp2(peak - new_peak, fast=True)
-                peak, total = new_peak, total * fade + weights.sum()
+                # Eight sums for each row need no shuffle.
+                peak, total = new_peak, total * fade + weights.reshape(rows, -1, 8).sum(1)[:, 0]
                 acc = tile.gemm(weights.astype(v.dtype), v_tile, acc * fade)
-            tile.copy(acc * (1 / total), out[b, h, m : m + rows])
+            tile.copy(acc * (1 / total.sum()), out[b, h, m : m + rows])
 
     kernel()
