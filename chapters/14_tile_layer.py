@@ -14,6 +14,7 @@ Run it with MLIR_NVDSL_PRINT_IR=tree to see what was written for you.
 """
 
 import os
+import warnings
 
 import numpy as np
 
@@ -61,7 +62,9 @@ a = rng.integers(-2, 3, (200, 168)).astype(np.float16)
 b = rng.integers(-2, 3, (168, 136)).astype(np.float16)
 results = np.zeros((3, 200, 136), np.float16)
 gemm(a, b, results[0])
-gemm(a, b[:, ::-1], results[1][:, ::-1], specialise=True)  # TMA cannot read B backwards
+with warnings.catch_warnings():  # TMA cannot read B backwards, and nvdsl would say so
+    warnings.simplefilter("ignore", nv.PerformanceWarning)
+    gemm(a, b[:, ::-1], results[1][:, ::-1], specialise=True)
 persistent_gemm(a, b, results[2])
 
 if timing.gpu_name():

@@ -13,14 +13,14 @@ LATER = ("sim", "runtime", "tools", "compiler/assembly.py", "compiler/codegen.py
 READERS = (
     "compiler/tree.py",
     "compiler/usage.py",
-    "tile/dependence.py",
+    "tile/analysis/dependence.py",
     "hw/accesses.py",
     "hw/fences.py",
     "compose/elements.py",
 )
 HOST = {"gpu.alloc", "gpu.launch", "gpu.launch_func", "gpu.memset", "llvm.emit_c_interface"}
 STRUCTURE = {"gpu.module", "gpu.func", "gpu.terminator", "scf.condition", "scf.yield"}
-STRUCTURE |= {"scf.execute_region"}  # the tile layer traces into one, and then dissolves it
+STRUCTURE |= {"scf.execute_region", "gpu.yield"}  # the tile layer dissolves these after tracing
 
 
 def test_every_op_that_the_source_names_has_a_handler():
