@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib import import_module
 
@@ -56,7 +56,7 @@ def backward_case(
         first = [x[:1, :1].double() for x in arguments[:-1]]
         return _step(partial(_by_torch, SDPBackend.MATH), causal, *first, arguments[-1])
 
-    def steps(contenders: dict[str, Attend]) -> dict[str, Callable[..., Tensor]]:
+    def steps(contenders: Mapping[str, Attend]) -> dict[str, Callable[..., Tensor]]:
         return {name: partial(_step, attend, causal) for name, attend in contenders.items()}
 
     name = f"Forward and backward {'x'.join(map(str, shape))}, {'causal' if causal else 'full'}"

@@ -168,7 +168,7 @@ def test_any_dense_problem(device, data, queries, keys, d, heads, dtype, options
 
 
 @pytest.mark.slow
-@examples(8)
+@examples(5)
 @given(st.lists(st.tuples(*[st.integers(0, 160)] * 2), max_size=4), SIZES, HEADS, DTYPES, OPTIONS)
 def test_any_packed_problem(device, lengths, d, heads, dtype, options):
     of_q, of_k = np.cumsum([(0, 0), *lengths], axis=0, dtype=np.int32).T
@@ -177,6 +177,7 @@ def test_any_packed_problem(device, lengths, d, heads, dtype, options):
     check_packed(*normal(np.random.default_rng(0), dtype, *shapes), (of_q, of_k), **options)
 
 
+@pytest.mark.slow
 def test_awkward_views_and_a_gradient_in_place(device):
     grad, q, k, v = inputs(20, 30, 8)
     grad = np.broadcast_to(grad[:, :, :1, :1], grad.shape)

@@ -151,12 +151,19 @@ def attention_call(n, start, odd):
     )
 
 
+def attention_backward_call(n, start, odd):
+    q, k, v = (view(at, 1, 1, n, 64) for at in (start, 1 << 20, 2 << 20))
+    grads = tuple(view(i << 20, 1, 1, n + odd, 64) for i in (3, 4, 5))
+    lse = DeviceArray(MEMORY.view("f4")[3 << 20 :][:n].reshape(1, 1, n))
+    return kernels.attention_backward, (q, q, k, v, q, lse), {"grads": grads}
+
+
 def norm_call(n, start, odd):
     x, weight = view(start, n, 64), view(1 << 20, 64)
     return kernels.rms_norm, (x, weight), {"out": view(start if odd else 2 << 20, n, 64)}
 
 
-@pytest.mark.parametrize("make", [gemm_call, attention_call, norm_call])
+@pytest.mark.parametrize("make", [gemm_call, attention_call, attention_backward_call, norm_call])
 def test_a_new_length_skips_the_librarys_python(outcome, monkeypatch, make):
     unbound = count_calls(monkeypatch, Specialiser, "_bind")
     for step in range(40):

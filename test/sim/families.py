@@ -62,8 +62,9 @@ def attention():
 
 @family
 def attention_backward():
-    q, k = small(1, 1, 384, 64), small(1, 1, 640, 64)
-    return np.concatenate(kernels.attention_backward(q, q, k, k, q, 9 * ones(1, 1, 384)), axis=2)
+    q, k = small(1, 1, 512, 64), small(1, 1, 1536, 64)  # no query sees the later keys
+    gradients = kernels.attention_backward(q, q, k, k, q, 9 * ones(1, 1, 512), causal=True)
+    return np.concatenate(gradients, axis=2)
 
 
 @family

@@ -13,6 +13,7 @@ from nvdsl.kernels.flash import arguments
 from nvdsl.kernels.flash.arguments import Window
 from nvdsl.kernels.flash.backward import launches, tiling
 from nvdsl.kernels.flash.backward.launches import Arrays, Plan
+from nvdsl.kernels.flash.backward.schedule import Deal
 from nvdsl.kernels.flash.scores import Rule
 
 A = TypeVar("A", bound=nv.Array)
@@ -109,8 +110,7 @@ class _Checked:
 
     def plan(
         self, rule: Rule, sign: int, sequences: int, mask: arrays.Array | None = None
-    ) -> tuple[int, Plan]:
-        """How many runs the heads are cut into, and what is compiled in."""
+    ) -> tuple[Deal, Plan]:
         _, q, k, v, out = self.inputs
         is_packed, heads, blocks = len(q.shape) == 3, q.shape[1], nv.multiprocessors(q)
         queries, keys = (
@@ -126,7 +126,9 @@ class _Checked:
         group = math.gcd(heads // k.shape[1], heads // v.shape[1])
         jobs, steps = sequences * heads * nv.cdiv(keys, tiles.keys), nv.cdiv(queries, tiles.queries)
         each = tiling.heads_per_job(group, jobs, steps, is_even, must_fold, blocks)
-        return heads // each, Plan(
+        is_short = rule.right is not None and each == 1
+        together = tiling.units_together(nv.cdiv(keys, tiles.keys), is_short, blocks)
+        return Deal(heads // each, together), Plan(
             *(tiles, blocks, sign),
             folds=must_fold or each < group,
             repack_inputs=tuple(not operands.is_aligned(x) for x in self.inputs),
@@ -163,8 +165,8 @@ def _dense(
     if 0 in (*shape, keys):
         _clear(grads)
         return
-    units, plan = checked.plan(rule, sign, shape[0], given)
-    launches.dense(inputs, tuple(grads), logs, mask, rule, units, plan=plan)
+    deal, plan = checked.plan(rule, sign, shape[0], given)
+    launches.dense(inputs, tuple(grads), logs, mask, rule, deal, plan=plan)
 
 
 @nv.replay
@@ -186,5 +188,5 @@ def _packed(
     if 0 in (*shape, keys, sequences):
         _clear(grads)
         return
-    units, plan = checked.plan(rule, sign, sequences)
-    launches.packed(inputs, tuple(grads), logs, starts, rule, units, plan=plan)
+    deal, plan = checked.plan(rule, sign, sequences)
+    launches.packed(inputs, tuple(grads), logs, starts, rule, deal, plan=plan)

@@ -59,7 +59,7 @@ class PackedBatch:
 
     def locate(self, side: int, slot: nv.Integer) -> Located:
         """A spare slot gives a tile past its sequence's end."""
-        number, end = 0, self._count
+        number, end = nv.const(0, nv.i32), self._count
         while end - number > 1:
             middle = (number + end) // 2
             is_later = self._first_slot(side, middle) > slot
@@ -84,7 +84,7 @@ def _rising(starts: tuple[nv.Array, nv.Array], totals: tuple[nv.Integer, nv.Inte
     def order_starts() -> None:
         lane = nv.lane_id()
         for side, (given, total) in enumerate(zip(starts, totals, strict=True)):
-            earlier = 0
+            earlier: nv.Integer = 0
             for first in nv.range(0, count, _WARP, unroll=1):
                 start = clamped(given[nv.minimum(first + lane, count - 1)], earlier, total)
                 for distance in (1, 2, 4, 8, 16):

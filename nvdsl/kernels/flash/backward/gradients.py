@@ -18,8 +18,8 @@ Corner = tuple["nv.Integer", "nv.Integer"]
 
 def _copy_rows(tile: nv.Tile, threads: int, matrix: nv.Array, at: Corner, end: nv.Integer) -> None:
     """Some threads copy a tile to a matrix in whole lines, as far as its row `end`."""
-    lanes = PANEL // PIECE
-    layout = nv.Layout.interleaved(tile.shape, threads=(threads // lanes, lanes), run=PIECE)
+    lanes, (height, width) = PANEL // PIECE, tile.shape
+    layout = nv.Layout.interleaved((height, width), threads=(threads // lanes, lanes), run=PIECE)
     fragment = nv.Fragment.load(layout, tile)
     zeros = nv.Fragment.full(layout, 0, nv.i32)
     rows, columns = ((zeros + zeros.indices(axis)).registers() for axis in (0, 1))
@@ -36,10 +36,10 @@ def write(
 ) -> None:
     """A consumer writes a tile of dK or dV, as far as the row `end`. `staged` is 64 by 64."""
     if matrix.dtype is nv.f32:  # four lanes' pairs fill a sector as they are
-        values, left = tile.registers(), at[1] + 2 * (nv.lane_id() % 4)
+        values, own = tile.registers(), at[1] + 2 * (nv.lane_id() % 4)
         for half, row in enumerate(tile.indices(0).registers()):
             for strip in range(tile.shape[1] // 8):
-                column, first = left + 8 * strip, 4 * strip + 2 * half
+                column, first = own + 8 * strip, 4 * strip + 2 * half
                 if at[0] + row < end and column < matrix.shape[1]:
                     matrix[at[0] + row, column : column + 2] = nv.vector(values[first : first + 2])
         return

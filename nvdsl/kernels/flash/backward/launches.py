@@ -10,6 +10,7 @@ from nvdsl.kernels import operands
 from nvdsl.kernels.flash.backward import gradients, kernel, statistics
 from nvdsl.kernels.flash.backward.batches import DenseBatch, PackedBatch
 from nvdsl.kernels.flash.backward.problem import Problem, Workspace
+from nvdsl.kernels.flash.backward.schedule import Deal
 from nvdsl.kernels.flash.backward.tiling import Tiling
 from nvdsl.kernels.flash.launches import aligned, as_one_matrix
 from nvdsl.kernels.flash.scores import Rule, Scoring
@@ -29,17 +30,27 @@ class Plan(NamedTuple):
     mask_has_keys: bool = True
 
 
-def _launch(problem: Problem, targets: Sequence[nv.Array], units: nv.Integer, plan: Plan) -> None:
-    (dq, *others), tiling = targets, plan.tiling
-    workspace, parts = Workspace(problem, tiling), others
+def _launch(problem: Problem, targets: Sequence[nv.Array], deal: Deal, plan: Plan) -> None:
+    (dq, dk, dv), tiling = targets, plan.tiling
+    workspace, of_keys, of_values = Workspace(problem, tiling), dk, dv
     if plan.folds:
-        parts = [nv.scratch((problem.out.shape[0], units, *x.shape[2:]), nv.f32) for x in others]
+        shape = (problem.out.shape[0], deal.units, dk.shape[2])
+        of_keys, of_values = (nv.scratch((*shape, x.shape[3]), nv.f32) for x in (dk, dv))
     statistics.prepare(problem, workspace, tiling)
-    kernel.launch(problem, workspace, tiling, *parts, plan.multiprocessors, plan.mask_has_keys)
+    kernel.launch(
+        problem,
+        workspace,
+        tiling,
+        of_keys,
+        of_values,
+        deal,
+        plan.multiprocessors,
+        plan.mask_has_keys,
+    )
     gradients.finish_queries(problem, workspace, tiling, dq)
     if plan.folds:
-        for part, gradient in zip(parts, others, strict=True):
-            gradients.fold(part, gradient)
+        gradients.fold(of_keys, dk)
+        gradients.fold(of_values, dv)
 
 
 def _aligned(inputs: Arrays, results: Arrays, plan: Plan) -> tuple[list[nv.Array], list[nv.Array]]:
@@ -63,21 +74,18 @@ def dense(
     logs: Arrays,
     mask: nv.Array | None,
     rule: Rule,
-    units: int,
+    deal: Deal,
     *,
     plan: Plan,
 ) -> None:
-    """`inputs` are dO, Q, K, V and O. `logs` is the log-sum-exp, and its gradient if it has one.
-
-    A job serves one of `units` equal runs of the queries' heads.
-    """
-    arrays, targets = _aligned(inputs, results, plan)
+    """`inputs` are dO, Q, K, V and O. `logs` is the log-sum-exp, and its gradient if it has one."""
+    (d_out, q, k, v, out), targets = _aligned(inputs, results, plan)
     if mask is not None and mask.ndim < 4:
         mask = mask[(None,) * (4 - mask.ndim)]
-    batch = DenseBatch((arrays[1].shape[2], arrays[2].shape[2]), plan.tiling)
-    lse, d_lse = (*logs, None)[:2]
-    problem = Problem(*arrays, lse, d_lse, mask, batch, Scoring(rule, plan.sign, False))
-    _launch(problem, targets, units, plan)
+    batch = DenseBatch((q.shape[2], k.shape[2]), plan.tiling)
+    d_lse, scoring = logs[1] if len(logs) > 1 else None, Scoring(rule, plan.sign, False)
+    problem = Problem(d_out, q, k, v, out, logs[0], d_lse, mask, batch, scoring)
+    _launch(problem, targets, deal, plan)
     _deliver(targets, results, plan)
 
 
@@ -88,16 +96,16 @@ def packed(
     logs: Arrays,
     starts: tuple[nv.Array, nv.Array],
     rule: Rule,
-    units: int,
+    deal: Deal,
     *,
     plan: Plan,
 ) -> None:
     arrays, targets = _aligned(inputs, results, plan)
-    batch = PackedBatch((arrays[1].shape[0], arrays[2].shape[0]), plan.tiling, starts)
-    lse, d_lse = (*(x[None] for x in logs), None)[:2]
-    scoring = Scoring(rule, plan.sign, False)
-    problem = Problem(*map(as_one_matrix, arrays), lse, d_lse, None, batch, scoring)
-    _launch(problem, [*map(as_one_matrix, targets)], units, plan)
+    d_out, q, k, v, out = map(as_one_matrix, arrays)
+    batch = PackedBatch((q.shape[2], k.shape[2]), plan.tiling, starts)
+    d_lse, scoring = logs[1][None] if len(logs) > 1 else None, Scoring(rule, plan.sign, False)
+    problem = Problem(d_out, q, k, v, out, logs[0][None], d_lse, None, batch, scoring)
+    _launch(problem, [*map(as_one_matrix, targets)], deal, plan)
     _deliver(targets, results, plan)
 
 

@@ -17,7 +17,10 @@ class Loads:
     A release has no fence, as the consumers pass one after their last read in any case.
     """
 
-    def __init__(self, name: str, stages: int, maps: Sequence[nv.TMA], clears: bool) -> None:
+    def __init__(
+        self, name: str, stages: int, maps: Sequence[nv.TMA], clears: bool, cache: str | None = None
+    ) -> None:
+        self._cache = cache
         self._maps, self.clears, self.threads = maps, clears, _WARP if clears else 1
         self.tiles = [tma.shared_tiles(stages, name=name) for tma in maps]
         self.ring = nv.Pipeline(
@@ -38,7 +41,7 @@ class Loads:
 
         def start(barrier: nv.Mbarrier | nv.Stage) -> None:
             for tma, tile, corner in zip(self._maps, tiles, corners, strict=True):
-                tma.load(tile, barrier, at=corner)
+                tma.load(tile, barrier, at=corner, cache=self._cache)
 
         if self.clears and rows < tiles[0].shape[0]:
             self._clearer.load(tiles, start, rows)

@@ -8,10 +8,16 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import KEYS, DenseBatch
 from nvdsl.kernels.flash.backward.problem import Problem
-from nvdsl.kernels.flash.backward.tiling import RUN, Tiling
+from nvdsl.kernels.flash.backward.tiling import Tiling
+from nvdsl.kernels.flash.board import Board
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
 
-_SLOTS = 2
+
+class Deal(NamedTuple):
+    """A job serves one of a matrix's `units` equal runs of heads. So many alternate `together`."""
+
+    units: nv.Integer
+    together: nv.Integer
 
 
 class Job(NamedTuple):
@@ -31,48 +37,27 @@ class Job(NamedTuple):
     sequence: Sequence
 
 
-class Board:
-    """One thread posts the block's jobs in shared memory, and `readers` threads each read all."""
+class Jobs:
+    """A block's jobs, on a board. One of fewer than no steps ends them."""
 
     def __init__(self, problem: Problem, readers: int) -> None:
         is_dense = isinstance(problem.batch, DenseBatch)
         self._common = problem.batch.locate(KEYS, 0).sequence if is_dense else None
-        self._posts = nv.shared((_SLOTS, 3 * RUN), nv.i32, name="the block's jobs")
-        self._posted, self._read = (nv.Mbarriers(_SLOTS, name=x) for x in ("posted", "read"))
-        if nv.thread_rank() == 0:
-            for slot in range(_SLOTS):
-                self._posted[slot].init(1)
-                self._read[slot].init(readers)
-        self._count = nv.local((), nv.i32)
-        self._count[()] = 0
+        self._board = Board(6 if is_dense else 12, readers)
 
-    def _advance(self) -> tuple[nv.Integer, nv.Integer]:
-        count = self._count[()]
-        self._count[()] = count + 1
-        return divmod(count, _SLOTS)
+    def post(self, job: Job) -> None:
+        self._board.post((*job[:-1], *job.sequence))
 
-    def post(self, job: Job, by_warp: bool) -> None:
-        phase, slot = self._advance()
-        if not by_warp or nv.elect("warp"):
-            self._read[slot].try_wait(phase + 1)
-            for i, word in enumerate((*job[:-1], *job.sequence)):
-                self._posts[slot, i] = word
-            self._posted[slot].arrive()
-
-    def read(self) -> Job:
-        phase, slot = self._advance()
-        self._posted[slot].try_wait(phase)
-        words = self._posts[slot].load().registers()
-        self._read[slot].arrive()
-        if self._common:
-            return Job(*words[:6], 0, self._common)
-        return Job(*words[:7], Sequence(*words[7:]))
+    def _read(self) -> Job:
+        matrix, unit, key_tile, last, steps, shared, *rest = self._board.read()
+        first_slot, sequence = (0, self._common) if self._common else (rest[0], Sequence(*rest[1:]))
+        return Job(matrix, unit, key_tile, last, steps, shared, first_slot, sequence)
 
     def each(self, take: Callable[[Job], None]) -> None:
-        job = self.read()
+        job = self._read()
         while job.steps >= 0:
             take(job)
-            job = self.read()
+            job = self._read()
 
 
 class Schedule:
@@ -83,16 +68,16 @@ class Schedule:
     those units' queries stay in L2. Under a causal mask that order is also longest first.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, group: nv.Integer, blocks: int) -> None:
-        self._problem, self._tiling, self.group = problem, tiling, group
-        self._units = unsigned_divmod(problem.out.shape[1], group)[0]  # of a matrix
-        units, slots = as_i32(problem.out.shape[0]) * self._units, problem.batch.slots[KEYS]
-        self._count = units * slots
+    def __init__(self, problem: Problem, tiling: Tiling, deal: Deal, blocks: int) -> None:
+        self._problem, self._tiling = problem, tiling
+        self._units, self._together = map(as_i32, deal)
+        self.group = unsigned_divmod(problem.out.shape[1], self._units)[0]
+        units = as_i32(problem.out.shape[0]) * self._units
+        self._count = units * problem.batch.slots[KEYS]
         self.grid = nv.minimum(self._count, blocks)
-        tiles = nv.cdiv(as_i32(problem.k.shape[2]), tiling.keys)
-        length = nv.cdiv(tiles, problem.batch.sequences)
-        self._together = nv.minimum(nv.cdiv(tiling.spread, length), units)
-        self._extra = units % self._together  # which join the first
+        # The last units to go together take in the remainder, so that they end evenly.
+        self._early = nv.maximum(units // self._together - 1, 0) * self._together
+        self._last = units - self._early
 
     def _end_tile(self, sequence: Sequence, end_key: nv.Integer) -> nv.Integer:
         """The tile after the last whose queries see a key before `end_key`."""
@@ -110,11 +95,9 @@ class Schedule:
     def _job(self, number: nv.Integer) -> Job:
         batch, together, width = self._problem.batch, self._together, self._tiling.keys
         slots = batch.slots[KEYS]
-        first = unsigned_divmod(number, slots)[0] - self._extra
-        if first < together:
-            first, together = 0, together + self._extra
-        else:
-            first = first - unsigned_divmod(first, together)[1] + self._extra
+        first = unsigned_divmod(unsigned_divmod(number, slots)[0], together)[0] * together
+        if first >= self._early:
+            first, together = self._early, self._last
         slot, unit = unsigned_divmod(number - first * slots, together)
         matrix, unit = unsigned_divmod(first + unit, self._units)
         sequence, tile, first_slot, is_padding = batch.locate(KEYS, slot)
@@ -126,7 +109,7 @@ class Schedule:
         return Job(matrix, unit, tile, end - 1, steps, shared, first_slot, sequence)
 
     def deal(
-        self, tickets: nv.Array, board: Board, take: Callable[[Job], None], by_warp: bool
+        self, tickets: nv.Array, jobs: Jobs, take: Callable[[Job], None], by_warp: bool
     ) -> None:
         """One thread or warp posts each job, and calls `take` with it before it draws the next."""
 
@@ -135,27 +118,35 @@ class Schedule:
                 return nv.atomic_add(tickets, 0, 1)
             return nv.shuffle(nv.atomic_add(tickets, 0, 1) if nv.lane_id() == 0 else 0, 0)
 
+        def post(job: Job) -> None:
+            if not by_warp or nv.elect("warp"):
+                jobs.post(job)
+
         number = draw()
         while number < self._count:
             job = self._job(number)
-            board.post(job, by_warp)
+            post(job)
             take(job)
             number = draw()
-        board.post(Job(0, 0, 0, 0, -1, 0, 0, Sequence(0, 0, 0, 0, 0)), by_warp)
+        post(Job(0, 0, 0, 0, -1, 0, 0, Sequence(0, 0, 0, 0, 0)))
 
-    def following(
+    def first_step(self, job: Job) -> tuple[nv.Integer, nv.Integer]:
+        """Its head and its tile of queries."""
+        return job.unit * self.group, job.last
+
+    def next_step(
         self, job: Job, head: nv.Integer, tile: nv.Integer
     ) -> tuple[nv.Integer, nv.Integer]:
-        """The next step's head and tile. Heads change fastest, so every job keeps the same pace."""
+        """Heads change fastest, so every job keeps the same pace."""
         wraps = head + 1 == (job.unit + 1) * self.group
         return nv.where(wraps, head + 1 - self.group, head + 1), nv.where(wraps, tile - 1, tile)
 
     def walk(self, job: Job, visit: Callable[[nv.Integer, nv.Integer], None]) -> None:
         """Call `visit` with the head and the tile of each step."""
-        head, tile = job.unit * self.group, job.last
+        head, tile = self.first_step(job)
         for _ in nv.range(job.steps, unroll=1):
             visit(head, tile)
-            head, tile = self.following(job, head, tile)
+            head, tile = self.next_step(job, head, tile)
 
     def head_of(self, array: nv.Array, job: Job) -> nv.Integer:
         """The head of the keys, or of the values, that a job holds."""

@@ -51,7 +51,9 @@ def _dot(a: nv.Array, b: nv.Array) -> nv.Number:
     return total
 
 
-def _remainder(problem: Problem, sequence: Sequence, row: Row, lse: nv.Number) -> nv.Number:
+def _remainder(
+    problem: Problem, mask: nv.Array, sequence: Sequence, row: Row, lse: nv.Number
+) -> nv.Number:
     """What rounding took from a huge log-sum-exp, in base 2.
 
     A mask that adds the lowest float to a whole row makes its logits equal, and equal to their
@@ -60,7 +62,7 @@ def _remainder(problem: Problem, sequence: Sequence, row: Row, lse: nv.Number) -
     """
     (matrix, head, query), scoring, k = row, problem.scoring, problem.k
     pieces = problem.d_out[row].reshape(-1, PIECE)
-    matters = problem.d_lse is not None and problem.d_lse[row] != 0
+    matters: nv.Boolean = problem.d_lse is not None and problem.d_lse[row] != 0
     is_huge, total = _LARGEST_LSE < abs(lse) < math.inf, nv.const(0, nv.f32)
     if is_huge:
         for piece in nv.range(nv.lane_id() % _LANES, pieces.shape[0], _LANES, unroll=1):
@@ -70,8 +72,9 @@ def _remainder(problem: Problem, sequence: Sequence, row: Row, lse: nv.Number) -
         keys = k[matrix_of(k, matrix), unsigned_divmod(head, served)[0]]
         own = problem.q[matrix_of(problem.q, matrix), head, query]
         for key in nv.range(sequence.keys, unroll=1):
-            bias = problem.mask[masks.broadcast_index(problem.mask, *row, key)].astype(nv.f32)
-            logit = nv.fma(scoring.scores(_dot(own, keys[key])), scoring.unit, bias)
+            bias = mask[masks.broadcast_index(mask, *row, key)].astype(nv.f32)
+            score = scoring.scores(nv.vector([_dot(own, keys[key])]))[0]
+            logit = nv.fma(score, scoring.unit, bias)
             if scoring.first_key(query) <= key < scoring.end_key(query, sequence.keys):
                 total += nv.exp(logit - lse, fast=True)
     return nv.where(is_huge & (total > 0), nv.log2(total, fast=True), 0)
@@ -88,8 +91,8 @@ def _of_query(
         delta -= problem.d_lse[row]
     sees_keys = exists & (lse != -math.inf)
     found = {LSE: nv.where(sees_keys, lse, math.inf), DELTA: nv.where(sees_keys, -delta, 0)}
-    if masks.is_additive(problem.mask):  # which may overflow in base 2
-        return {**found, REMAINDER: _remainder(problem, sequence, row, lse)}
+    if problem.mask is not None and masks.is_additive(problem.mask):  # it may overflow in base 2
+        return {**found, REMAINDER: _remainder(problem, problem.mask, sequence, row, lse)}
     return {**found, LSE: found[LSE] * LOG2_E}
 
 

@@ -24,12 +24,7 @@ class Tiling:
 
     columns: int
     queries: int
-    stages: int = 2
-    ping_pong: int = 0
-    order: str = "vsqk"
-    spread: int = 264
     split: bool = True
-    early: bool = False
 
     @property
     def is_wide(self) -> bool:
@@ -64,7 +59,7 @@ def choose(d: int, is_long: bool, has_mask: bool, has_softcap: bool) -> Tiling:
     if d <= 64:
         return Tiling(64, 64 if has_mask else 96 if has_softcap else 128)
     if has_mask:
-        return Tiling(128, 32)
+        return Tiling(128, 48)
     return Tiling(128, 64 if has_softcap or not is_long else 80)
 
 
@@ -85,3 +80,12 @@ def heads_per_job(
         return max(jobs / blocks * (longest / 2 + overhead), longest + overhead)
 
     return min((heads for heads in range(group, 0, -1) if group % heads == 0), key=cost)
+
+
+def units_together(key_tiles: int, is_short: bool, blocks: int) -> int:
+    """How many units' jobs alternate, given a typical sequence's tiles of keys.
+
+    More of them part each job further from the one that it follows, so that it waits less, but
+    fill L2 with their queries. Jobs that are `is_short` for their sequence need more.
+    """
+    return nv.cdiv((4 if is_short else 2) * blocks, key_tiles)

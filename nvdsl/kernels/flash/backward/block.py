@@ -1,0 +1,119 @@
+"""A block of the backward kernel: its shared memory, and the warps that fill and empty it."""
+
+from __future__ import annotations
+
+import nvdsl as nv
+from nvdsl.kernels.flash.backward.batches import PackedBatch
+from nvdsl.kernels.flash.backward.loads import Loads
+from nvdsl.kernels.flash.backward.problem import Problem, Workspace
+from nvdsl.kernels.flash.backward.schedule import Job, Jobs, Schedule
+from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, Tiling
+from nvdsl.kernels.flash.sequences import matrix_of
+from nvdsl.kernels.flash.streams import padded
+
+_BOX_ALIGNMENT = 32  # f32 elements
+
+
+class Block:
+    """Make it at the kernel's top level."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        tiling: Tiling,
+        workspace: Workspace,
+        schedule: Schedule,
+        maps: dict[str, nv.TMA],
+    ) -> None:
+        self.problem, self.tiling, self.schedule = problem, tiling, schedule
+        self._workspace, self._maps = workspace, maps
+        clears = isinstance(problem.batch, PackedBatch)
+        self.keys = Loads("keys", 1, [maps["k"]], clears, cache="evict_first")
+        self.values = Loads("values", 1, [maps["v"]], clears, cache="evict_first")
+        self.queries = Loads("queries", 2, [maps["q"], maps["d_out"]], clears)
+        # Queries by keys, with a panel for each consumer. dK and dV leave through it too.
+        shape = (1 if tiling.is_wide else 2, max(tiling.queries, ROWS), CONSUMERS * ROWS)
+        self.d_scores = nv.shared_tile(shape, problem.q.dtype, name="dS")
+        self.shares = nv.shared((CONSUMERS, *workspace.box), nv.f32, name="dQ")
+        stage = padded(workspace.kinds * tiling.queries, _BOX_ALIGNMENT)
+        self._statistics = nv.shared((self.queries.ring.stages, stage), nv.f32, name="statistics")
+        self.filled, self.sent = (nv.Mbarriers(CONSUMERS, name=x) for x in ("filled", "sent"))
+        if nv.thread_rank() == 0:
+            for consumer in range(CONSUMERS):
+                self.filled[consumer].init(nv.WARP_GROUP_SIZE)
+                self.sent[consumer].init(1)
+        self.jobs = Jobs(problem, CONSUMERS * (nv.WARP_GROUP_SIZE + 1) + self.keys.threads)
+        self._parity = nv.local((), nv.i32)
+        self._parity[()] = 0
+
+    def statistics(self, stage: nv.Integer) -> nv.Array:
+        kinds = self._workspace.kinds
+        return self._statistics[stage, : kinds * self.tiling.queries].reshape(kinds, -1)
+
+    def parity(self) -> nv.Integer:
+        """Of the number of steps that this thread has begun."""
+        return self._parity[()]
+
+    def begin_step(self) -> nv.Integer:
+        parity = self._parity[()]
+        self._parity[()] = parity ^ 1
+        return parity
+
+    def produce(self) -> None:
+        """A warp deals the jobs and loads the queries, one loads the keys, and two add to dQ."""
+        warp, by_warp = nv.warp_id(), self.queries.clears
+        if warp >= 2:
+            if nv.elect("warp"):
+                self.jobs.each(lambda job: self._add_shares(warp - 2, job))
+        elif by_warp or nv.elect("warp"):
+            if warp == 0:
+                self.schedule.deal(self._workspace.tickets, self.jobs, self._load_queries, by_warp)
+            else:
+                self.jobs.each(self._load_keys)
+
+    def _load_queries(self, job: Job) -> None:
+        sequence, matrices = job.sequence, (matrix_of(self.problem.q, job.matrix), job.matrix)
+
+        def load(head: nv.Integer, tile: nv.Integer) -> None:
+            query, stage = tile * self.tiling.queries, self.queries.ring.acquire()
+            entry = self._workspace.entry(job.matrix, head, job.first_slot + tile)
+            if self.queries.leads():
+                self._maps["statistics"].load(self.statistics(stage.index), stage, at=(entry, 0, 0))
+            corners = [(matrix, head, sequence.query_start + query, 0) for matrix in matrices]
+            self.queries.fill(stage, corners, sequence.queries - query)
+
+        self.schedule.walk(job, load)
+
+    def _load_keys(self, job: Job) -> None:
+        if job.steps > 0:
+            key, sequence = job.key_tile * self.tiling.keys, job.sequence
+            for loads, array in ((self.values, self.problem.v), (self.keys, self.problem.k)):
+                head = self.schedule.head_of(array, job)
+                corner = (matrix_of(array, job.matrix), head, sequence.key_start + key, 0)
+                loads.fill(loads.ring.acquire(), [corner], sequence.keys - key)
+
+    def _add_shares(self, consumer: nv.Integer, job: Job) -> None:
+        """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""
+        turns, tma, share = self._workspace.turns, self._maps["sums"], self.shares[consumer]
+
+        def add(head: nv.Integer, tile: nv.Integer) -> None:
+            place = self._workspace.entry(job.matrix, head, job.first_slot + tile), consumer
+            follows = tile < job.shared
+            if follows:
+                while nv.atomic_load(turns, place) != job.key_tile:
+                    pass
+                nv.fence_proxy("global")
+            self.filled[consumer].try_wait(self.begin_step())
+            nv.fence_proxy("shared")  # here, since the consumer would wait long for its own
+            if follows:
+                tma.store(share, at=(*place, 0, 0), reduce="add")
+            else:
+                tma.store(share, at=(*place, 0, 0))
+            nv.commit_stores()
+            nv.wait_stores()
+            self.sent[consumer].arrive()
+            nv.wait_stores(written=True)
+            nv.fence_proxy("global")
+            nv.atomic_store(turns, place, job.key_tile + 1)
+
+        self.schedule.walk(job, add)
