@@ -264,5 +264,10 @@ def test_bad_arguments_are_refused_as_without_gradients(normal):
 def test_opcheck(normal, name):
     family = {"gemm": "matmul", "grouped_gemm": "fp8"}.get(name, "rowwise")
     function = getattr(import_module(f"nvdsl.kernels.{family}.operators"), name)
-    options = {"gemm": [False], "rms_norm": [1e-6], "gemm_layernorm": [1e-5], "cross_entropy": [0]}
+    options = {
+        "gemm": [False],
+        "rms_norm": [1e-6],
+        "gemm_layernorm": [1e-5],
+        "cross_entropy": [-100],
+    }
     torch.library.opcheck(function, (*arguments(name, normal), *options.get(name, [])))
