@@ -7,7 +7,7 @@ from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.consumer import Consumer, Streams
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
-from nvdsl.kernels.flash.schedule import Board, Schedule, Work
+from nvdsl.kernels.flash.schedule import Schedule, Work, WorkList
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
 from nvdsl.kernels.flash.softmax import ROWS
 from nvdsl.kernels.flash.streams import Source, Stream, padded
@@ -31,7 +31,7 @@ class _Block:
         is_ragged = not isinstance(sequences, Dense)
         self.values = Stream("values", sources[2], tiling.stages, consumers, clears=is_ragged)
         loaders = self.queries.threads + self.values.threads
-        self.board = Board(sequences, readers=consumers * nv.WARP_GROUP_SIZE + loaders)
+        self.board = WorkList(sequences, readers=consumers * nv.WARP_GROUP_SIZE + loaders)
 
     def load_steps(self, stream: Stream, work: Work) -> None:
         """Keys go from last to first, so that the tile which passes their end comes first."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import nvdsl as nv
+from nvdsl.kernels.flash.board import Board
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.sequences import (
     Dense,
@@ -16,7 +17,6 @@ from nvdsl.kernels.flash.sequences import (
     unsigned_divmod,
 )
 
-_SLOTS = 2
 _TAIL_WAVES = 2  # of tiles that go longest first
 
 
@@ -31,45 +31,21 @@ class Work(NamedTuple):
     sequence: Sequence
 
 
-class Board:
-    """One thread posts the block's work in shared memory, and `readers` threads each read it all.
-
-    So only that thread divides, or waits for global memory. Work of no steps ends the list.
-    """
+class WorkList:
+    """A block's work, on a board. Work of no steps ends it."""
 
     def __init__(self, sequences: Sequences, readers: int) -> None:
         self._common = sequences.at(0) if isinstance(sequences, Dense) else None
-        self._words = 5 if self._common else 10
-        self._posts = nv.shared((_SLOTS, 12), nv.i32, name="the block's work")
-        self._posted, self._read = (nv.Mbarriers(_SLOTS, name=x) for x in ("posted", "read"))
-        if nv.thread_rank() == 0:
-            for slot in range(_SLOTS):
-                self._posted[slot].init(1)
-                self._read[slot].init(readers)
-        self._count = nv.local((), nv.i32)
-        self._count[()] = 0
-
-    def _advance(self) -> tuple[nv.Integer, nv.Integer]:
-        count = self._count[()]
-        self._count[()] = count + 1
-        return divmod(count, _SLOTS)
+        self._board = Board(5 if self._common else 10, readers)
 
     def post(self, work: Work) -> None:
-        phase, slot = self._advance()
-        self._read[slot].try_wait(phase + 1)
-        for i, word in enumerate((*work[:5], *work.sequence)[: self._words]):
-            self._posts[slot, i] = word
-        self._posted[slot].arrive()
+        self._board.post((*work[:5], *work.sequence))
 
     def close(self) -> None:
         self.post(Work(0, 0, 0, 0, 0, Sequence(0, 0, 0, 0, 0)))
 
     def read(self) -> Work:
-        phase, slot = self._advance()
-        self._posted[slot].try_wait(phase)
-        words = self._posts[slot, : self._words].load().registers()
-        self._read[slot].arrive()
-        batch, head, top, start, steps, *rest = words
+        batch, head, top, start, steps, *rest = self._board.read()
         return Work(batch, head, top, start, steps, self._common or Sequence(*rest))
 
 
