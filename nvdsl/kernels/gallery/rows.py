@@ -39,7 +39,7 @@ def layer_norm_backward(
         d_weight, d_bias = tile.fragment((1, width)), tile.fragment((1, width))
         ahead = mean[nv.block_id.x], rstd[nv.block_id.x]
         for i in tile.pipelined(nv.block_id.x, rows, blocks, num_stages=3):
-            later = min(i + blocks, rows - 1)  # its two numbers arrive during this row's work
+            later = nv.minimum(i + blocks, rows - 1)  # its numbers arrive during this row
             (centre, spread), ahead = ahead, (mean[later], rstd[later])
             tile.copy(x[i], x_row)
             tile.copy(dy[i], dy_row)
