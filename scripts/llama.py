@@ -27,7 +27,7 @@ from model import Config, Llama, rope_table
 
 LLAMA_1B = Config(128_256, 2048, 8192, 16, 32, 8, 64, longest=131_072, tied=True)
 LLAMA_8B = Config(128_256, 4096, 14_336, 32, 32, 8, 128, longest=8192)
-PAIRS, BURST_SECONDS = 5, 0.02
+PAIRS, BURST_SECONDS = 5, 0.3  # the card's clock takes a tenth of a second to follow its load
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def random_tokens(config, *shape):
 
 
 def rotate(x, angles):
-    (low, high), (cos, sin) = x.chunk(2, -1), angles.unbind(-2)
+    (low, high), (cos, sin) = x.chunk(2, -1), angles.chunk(2, -2)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 
@@ -55,8 +55,9 @@ def torch_layer(layer, x, update, angles, cache, positions):
     """The sum `x + update` waits for the next norm, so that the compiler can fuse the two."""
     config, x = layer.config, x + update
     qkv = F.linear(F.rms_norm(x, [config.width], layer.attention_norm, config.eps), layer.qkv)
-    q, k, v = qkv.unflatten(2, (-1, config.head_dim)).transpose(1, 2).split(config.qkv_heads, 1)
-    q, k, is_decoding = rotate(q, angles), rotate(k, angles), x.shape[1] == 1
+    q, k, v = qkv.unflatten(2, (-1, config.head_dim)).split(config.qkv_heads, 2)
+    q, k, v = (each.transpose(1, 2) for each in (rotate(q, angles), rotate(k, angles), v))
+    is_decoding = x.shape[1] == 1
     if cache:
         cache[0][:, :, positions], cache[1][:, :, positions] = k, v
     k, v = cache if is_decoding else (k, v)
@@ -99,7 +100,7 @@ def decoding(model, sequences, keys):
     batch = generate.Batch(model, [[0] * (keys - 1)] * sequences, more=1)
     batch.cache.normal_()
     caches, tokens = dense_caches(batch), random_tokens(model.config, sequences)
-    position = batch.lengths[:1].clone()
+    position, chosen = batch.lengths[:1].clone(), torch.empty_like(tokens)
 
     @torch.no_grad()
     def theirs():
@@ -108,7 +109,7 @@ def decoding(model, sequences, keys):
     @torch.no_grad()
     def ours():
         logits = batch.decode(tokens)
-        generate.sample(logits, 0)
+        generate.sample(logits, 0, chosen)
         batch.lengths -= 1
         return logits
 
@@ -118,7 +119,7 @@ def decoding(model, sequences, keys):
 def prefilling(model, length):
     tokens = random_tokens(model.config, 1, length)
     batch = generate.Batch(model, tokens.tolist(), more=0)
-    caches = dense_caches(batch)
+    caches, chosen = dense_caches(batch), tokens.new_empty(1)
 
     @torch.no_grad()
     def theirs():
@@ -127,7 +128,7 @@ def prefilling(model, length):
     @torch.no_grad()
     def ours():
         logits = batch.prefill()
-        generate.sample(logits, 0)
+        generate.sample(logits, 0, chosen)
         return logits
 
     return theirs, ours

@@ -76,11 +76,11 @@ class Batch:
         return self.model(tokens, angles, attend)
 
 
-def sample(logits, temperature):
-    if temperature == 0:
-        return logits.argmax(-1)
-    noise = torch.empty_like(logits, dtype=torch.float32).exponential_()
-    return (logits.float() / temperature - noise.log()).argmax(-1)
+def sample(logits, temperature, out):
+    if temperature > 0:  # the largest with Gumbel noise is a draw from the softmax
+        noise = torch.empty_like(logits, dtype=torch.float32).exponential_().log()
+        logits = logits.float() / temperature - noise
+    fused.argmax(logits, out)
 
 
 @torch.no_grad()
@@ -90,10 +90,10 @@ def generate(model, prompts, count, temperature=0.0):
     tokens = torch.zeros_like(batch.lengths)
 
     def prefill():
-        tokens.copy_(sample(batch.prefill(), temperature))
+        sample(batch.prefill(), temperature, tokens)
 
     def decode():
-        tokens.copy_(sample(batch.decode(tokens), temperature))
+        sample(batch.decode(tokens), temperature, tokens)
 
     if tokens.is_cuda:
         nv.precompile(lambda phase: phase(), [prefill, decode])

@@ -1,5 +1,6 @@
 """A Llama-family model on packed tokens. The same code serves and trains."""
 
+import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -92,24 +93,45 @@ def is_packed(weight):
     return isinstance(weight, kernels.PackedInt4)
 
 
-def is_one_token(x, weight):
-    """Whether a kernel that streams the weights can do a whole step, with its norm and its end."""
-    return len(x) == 1 and not (is_packed(weight) or torch.is_grad_enabled() or len(weight) % 2)
+def is_one_token(x, weight, parts=1):
+    """Whether one kernel can do the norm, the product and what follows it."""
+    is_plain = not (is_packed(weight) or torch.is_grad_enabled())
+    return len(x) == 1 and is_plain and fused.suits_token_product(x.shape[1], parts)
 
 
-def norm_linear(x, gain, eps, weight):
+def token_product(x, weight, finish, norm=(None, None), extra=None, results=1):
+    out = x.new_empty(len(weight), results, weight.shape[2])
+    fused.token_product(x, *norm, weight, extra, out, finish=finish)
+    return out.view(1, -1)
+
+
+def _finish_sum(_, sums, residuals):
+    return [sum(sums + residuals)]
+
+
+def _finish_swiglu(_, sums, __):
+    return [fused.swiglu(*sums)]
+
+
+@functools.cache
+def _finish_rope(rotated_heads):
+    def finish(head, sums, angles):
+        return fused.rotated(*sums, *angles) if head < rotated_heads else tuple(sums)
+
+    return finish
+
+
+def norm_linear(x, norm, weight):
+    """`norm` is the gain and the epsilon."""
     if is_one_token(x, weight):
-        out = x.new_empty(1, len(weight))
-        fused.token_linear(x, gain, eps, weight, out)
-        return out
-    x = kernels.rms_norm(x, gain, eps)
+        return token_product(x, weight[None, None], _finish_sum, norm)
+    x = kernels.rms_norm(x, *norm)
     return kernels.int4_gemm(x, weight) if is_packed(weight) else kernels.gemm(x, weight.T)
 
 
 def add_linear(residual, x, weight):
     if is_one_token(x, weight):
-        fused.token_linear(x, None, None, weight, residual, accumulate=True)
-        return residual
+        return token_product(x, weight[None, None], _finish_sum, extra=residual[None])
     if is_packed(weight):
         return residual + kernels.int4_gemm(x, weight)
     return AddLinear.apply(residual, x, weight)
@@ -134,22 +156,20 @@ class Layer(nn.Module):
         return add_linear(x, self.gated(x), self.down)
 
     def attention_inputs(self, x, angles):
-        config = self.config
-        inputs = x, self.attention_norm, config.eps, self.qkv
-        if is_one_token(x, self.qkv):
-            qkv = x.new_empty(1, sum(config.qkv_heads), config.head_dim)
-            fused.token_qkv(*inputs, angles, qkv, rotated_heads=config.heads + config.kv_heads)
-            return _split_heads(qkv, config.kv_heads)
-        qkv = norm_linear(*inputs).view(len(x), -1, config.head_dim)
-        return rope(qkv, angles, config.kv_heads)
+        config, norm = self.config, (self.attention_norm, self.config.eps)
+        heads = sum(config.qkv_heads)
+        if is_one_token(x, self.qkv, parts=2):
+            halves = self.qkv.view(heads, 2, -1, config.width)
+            finish, extra = _finish_rope(heads - config.kv_heads), angles.expand(heads, -1, -1)
+            qkv = token_product(x, halves, finish, norm, extra, results=2)
+            return _split_heads(qkv.view(1, heads, -1), config.kv_heads)
+        return rope(norm_linear(x, norm, self.qkv).view(len(x), heads, -1), angles, config.kv_heads)
 
     def gated(self, x):
-        inputs = x, self.mlp_norm, self.config.eps, self.gate_up
-        if is_one_token(x, self.gate_up):
-            out = x.new_empty(1, self.config.mlp_width)
-            fused.token_gate(*inputs, out)
-            return out
-        return gate(norm_linear(*inputs).view(len(x), 2, -1))
+        norm = self.mlp_norm, self.config.eps
+        if is_one_token(x, self.gate_up, parts=2):
+            return token_product(x, self.gate_up.view(1, 2, -1, x.shape[1]), _finish_swiglu, norm)
+        return gate(norm_linear(x, norm, self.gate_up).view(len(x), 2, -1))
 
 
 class Llama(nn.Module):
@@ -173,4 +193,4 @@ class Llama(nn.Module):
         for i, layer in enumerate(self.layers):
             x = layer(x, angles, lambda q, k, v: attend(i, q, k, v))
         x = x if wanted is None else x[wanted]
-        return norm_linear(x, self.norm, self.config.eps, self.head)
+        return norm_linear(x, (self.norm, self.config.eps), self.head)

@@ -17,18 +17,32 @@ from model import rope_table
 from nvdsl import kernels
 
 
+class CrossEntropy(torch.autograd.Function):
+    """`kernels.cross_entropy`, whose gradient replaces the logits: they are the largest tensor."""
+
+    @staticmethod
+    def forward(context, logits, targets):
+        losses, stats = kernels.cross_entropy(logits, targets, return_stats=True)
+        context.save_for_backward(logits, targets, stats)
+        return losses
+
+    @staticmethod
+    def backward(context, grad):
+        logits, targets, stats = context.saved_tensors
+        return kernels.cross_entropy_backward(grad, logits, targets, stats, out=logits), None
+
+
 def loss_function(model, config, batch, length, device):
     """A function from tokens [batch, length + 1] to the mean loss of predicting each next one."""
     angles = rope_table(config, length, device).repeat(batch, 1, 1)
+    starts = torch.arange(batch + 1, device=device) * length
 
-    def attend(_, *inputs):
-        q, k, v = (x.unflatten(0, (batch, length)).transpose(1, 2) for x in inputs)
-        mixed = kernels.attention(q, k, v, causal=True, window=config.window)
-        return mixed.transpose(1, 2).flatten(0, 1)
+    def attend(_, q, k, v):
+        return kernels.varlen_attention(q, k, v, starts, starts, causal=True, window=config.window)
 
     def loss(tokens):
         logits = model(tokens[:, :-1].flatten(), angles, attend)
-        return kernels.cross_entropy(logits, tokens[:, 1:].flatten()).mean()
+        return CrossEntropy.apply(logits, tokens[:, 1:].flatten()).mean()
 
     return loss
 

@@ -43,8 +43,8 @@ def kernel(
     `ping_pong="multiplies"`, the block's warpgroups start their multiplies in turn. With
     `ping_pong="tiles"`, two consumers of `block` threads take turns at the loop round the pipelined
     one. In a `cluster`, a tile that all its blocks need is multicast. With `early_launch`, the
-    barriers are set up while the previous kernel ends, and the function starts after it. A
-    producer starts at once if it reads only `constant` arrays, which no running kernel may write.
+    barriers are set up while the previous kernel ends, and the function starts after it. Only
+    its first reads of `constant` arrays, which no running kernel may write, come before.
     """
     threads = static_int(block, "a tile kernel's block")
     hopper.require(
@@ -65,7 +65,7 @@ def kernel(
         constant=constant,
     )
     declared = list(constant) if isinstance(constant, list | tuple) else [constant]
-    loads_early = bool(early_launch and specialise and declared)
+    loads_early = bool(early_launch and declared)
 
     def decorate(function: Callable[P, None]) -> Callable[P, None]:
         @functools.wraps(function)
@@ -83,8 +83,6 @@ def kernel(
             with building(program):
                 if specialise:
                     with launch.Warpgroup(0, count=consumers // WARPGROUP_SIZE, name="consumer"):
-                        if loads_early:
-                            launch.wait_for_previous_kernel()
                         _trace(program, lambda: inline(function, *args, **kwargs))
                 else:
                     _trace(program, lambda: inline(function, *args, **kwargs))

@@ -49,7 +49,7 @@ class Program:
     buffers: int = 0
     arrivals: int = 0  # how many TMA loads are outside rings
     has_lone_producer: bool = True  # whether one thread can start all the pipelined copies
-    # If the roles wait for the previous kernel by themselves, what a producer may read before.
+    # What may be read before the previous kernel ends, if the wait for that is yet to be placed.
     constant: set[ir.Value] | None = None
     arrays: Arrays = field(init=False)
     types: dict[ir.Type, TensorType] = field(default_factory=dict)  # since printing one is slow

@@ -157,10 +157,18 @@ def test_text_streams_in_whole_characters_and_stops(llama):
     assert len(list(steps)) == 1  # no step was taken after both had stopped
 
 
-def test_sampling_follows_the_softmax(llama):
+def test_argmax_takes_the_first_of_the_largest(llama, place):
+    logits = torch.full((2, 20_000), -3.0, dtype=torch.bfloat16)
+    logits[0, [16_390, 19_999]] = logits[1, [9_000, 16_385]] = -1
+    llama.generate.sample(logits.to(place), 0, out := torch.zeros(2, dtype=int, device=place))
+    assert out.tolist() == [16_390, 9_000]
+
+
+def test_sampling_follows_the_softmax(llama, monkeypatch):
+    monkeypatch.setattr(llama.fused, "argmax", lambda x, out: torch.argmax(x, -1, out=out))
     torch.manual_seed(0)
-    logits = torch.tensor([0.0, 1, 2])
-    drawn = llama.generate.sample(logits.bfloat16().expand(20_000, 3), temperature=2)
+    logits, drawn = torch.tensor([0.0, 1, 2]), torch.zeros(20_000, dtype=int)
+    llama.generate.sample(logits.bfloat16().expand(len(drawn), 3), 2, drawn)
     assert (drawn.bincount() / len(drawn) - (logits / 2).softmax(0)).abs().max() < 0.015
 
 

@@ -291,7 +291,7 @@ def test_large_attention_is_right_and_repeats():
 
 
 @pytest.mark.parametrize(
-    ("specialise", "declared", "waits"), [(True, 2, 1), (True, 1, 2), (False, 2, 1)]
+    ("specialise", "declared", "waits"), [(True, 2, 1), (True, 1, 2), (False, 2, 1), (False, 1, 1)]
 )
 def test_a_producer_starts_early_only_if_all_it_reads_is_constant(
     device, specialise, declared, waits
@@ -320,3 +320,24 @@ def test_a_producer_starts_early_only_if_all_it_reads_is_constant(
     np.testing.assert_array_equal(out, 1 + weights[picks].sum(0))
     code = add_picked.compile(weights, picks, out).mlir
     assert len(re.findall(r"griddepcontrol +wait", code)) == waits
+
+
+def test_only_the_first_reads_of_constants_precede_the_wait(device):
+    @nv.jit
+    def scale(weights, x):
+        @tile.kernel(1, early_launch=True, constant=[weights])
+        def kernel():
+            w_tile = tile.shared(weights.shape, weights.dtype)
+            tile.copy(weights, w_tile)
+            tile.copy(tile.load(x) * tile.load(w_tile), x)
+
+        kernel()
+        kernel()
+
+    weights, x = integers((64, 8), np.float32), np.ones((64, 8), np.float32)
+    scale(weights, x)
+    np.testing.assert_array_equal(x, weights**2)
+    steps = re.findall(
+        r"kernel order|weights -> w_tile \(TMA|load x", scale.compile(weights, x).tree()
+    )
+    assert steps[:4] == ["kernel order", "weights -> w_tile (TMA", "kernel order", "load x"]

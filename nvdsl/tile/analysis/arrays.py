@@ -7,6 +7,7 @@ from collections import defaultdict
 from mlir import ir
 
 from nvdsl.emit.context import nested_ops
+from nvdsl.emit.nvvm import CONSTANT
 from nvdsl.emit.ops import defining_op
 from nvdsl.tile.analysis import dependence
 from nvdsl.tile.analysis.aliases import Aliases
@@ -31,6 +32,8 @@ class Arrays:
         self.used: set[ir.Value] = set()  # other than by a tile operation's store
         mapped: set[ir.Value] = set()
         for op in nested_ops(program.root):
+            if CONSTANT in op.attributes:  # a declaration, which touches nothing
+                continue
             if is_tile_op(op):
                 self.used |= arrays_of(region_read(op))
                 for array in arrays_of(region_written(op)):

@@ -21,18 +21,20 @@ from nvdsl.lang.values.number import Integer, Number, cast
 from nvdsl.tile.analysis.arrays import arrays_of
 from nvdsl.tile.analysis.dependence import (
     BOUNDS,
+    LOADS,
     Slice,
-    accesses,
+    allocations,
     body_of,
     innermost_loop,
+    is_pure,
     statements,
     terminator,
     users_of,
 )
 from nvdsl.tile.dialect import create, get, is_tile_op, put
 from nvdsl.tile.passes.checking import erase_unused
-from nvdsl.tile.program import STAGES, TITLE, Program, anchor, written_before
-from nvdsl.tile.regions import region_read
+from nvdsl.tile.program import STAGES, TITLE, Program, anchor, following, written_before
+from nvdsl.tile.regions import region_read, region_written
 
 _NEED_WHOLE_BLOCK = ("nvgpu.mbarrier.init", "nvvm.cluster.wait")
 _NO_UNROLL = "#llvm.loop_annotation<unroll = <disable = true>>"
@@ -59,6 +61,8 @@ def assign_roles(program: Program) -> None:
             leader = elect("block") if loops else None
         for loop in reversed(loops):
             _run_ahead(program, loop, leader)
+    if program.constant is not None:
+        _wait_for_previous_kernel(program, program.constant)
     erase_unused(program)
 
 
@@ -77,13 +81,27 @@ def keep_only(clone: ir.Operation, roots: list[ir.Operation]) -> Slice:
     return needed
 
 
-def _arrays_used(producer: ir.Operation) -> set[ir.Value]:
-    used: set[ir.Value] = set()
-    for op in nested_ops(producer):
-        used |= {array for array, _ in accesses(op)}
+def _may_start_early(statement: ir.Operation, constant: set[ir.Value]) -> bool:
+    """Whether all that it does outside the block is to read `constant` arrays."""
+    for op in nested_ops(statement):
         if is_tile_op(op):
-            used |= arrays_of(region_read(op))
-    return used
+            is_known = op.name != "tile.ticket" and region_written(op) is None
+            read = arrays_of(region_read(op))
+        else:
+            is_known = is_pure(op) or op.name in LOADS or op.name.startswith(("scf.", "cf.assert"))
+            read = allocations(op.operands[0]) if op.name in LOADS else set()
+        if not (is_known and read <= constant):
+            return False
+    return True
+
+
+def _wait_for_previous_kernel(program: Program, constant: set[ir.Value]) -> None:
+    """As late as it can, but always: the next kernel's wait covers earlier ones only so."""
+    place = following(program.start)
+    while place != program.end and _may_start_early(place, constant):
+        place = following(place)
+    with written_before(place):
+        launch.wait_for_previous_kernel()
 
 
 def _write_producer(program: Program) -> None:
@@ -100,7 +118,7 @@ def _write_producer(program: Program) -> None:
             with _only_producers(program, elect()):
                 clone = consumers.clone().operation
     keep_only(clone, _producing(clone) + nested_ops(clone, "tile.ticket"))
-    if program.constant is not None and not _arrays_used(clone) <= program.constant:
+    if program.constant is not None and not _may_start_early(clone, program.constant):
         with written_before(clone):
             launch.wait_for_previous_kernel()
     for op in statements(body_of(clone))[:-1]:
