@@ -261,6 +261,7 @@ def test_the_loss_follows_torch_and_the_result_loads(llama, folder, place, text,
     assert reference(tmp_path / "trained")(tokens, labels=tokens).loss < losses[2]
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_with_both_batches(llama, folder, place, text, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
