@@ -132,6 +132,20 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
         bound = specialiser.latest(args, keywords)
         return bound[0] if bound else specialiser.call(args, keywords)
 
+    def try_repeat(*args: object) -> bool:
+        """Do the call only if it is remembered, which shows that torch need not see it."""
+        if (found := find_call(latest_maker(args, no_keywords))) is None:
+            return False
+        guard, tell, repeat, _, _ = found
+        if current_handler() is not None or active_trace() is not None or outer_calls() is not None:
+            return False
+        if (guard is None or guard()) and (tell is None or tell(args, no_keywords)):
+            repeat()
+            return True
+        return False
+
+    no_keywords: dict[str, object] = {}
+    wrapper.try_repeat = try_repeat  # type: ignore[attr-defined]
     return wrapper
 
 

@@ -25,10 +25,22 @@ def needs_operator(first: object, *others: object) -> bool:
     if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
         return _are_tensors(others)
     if torch.is_grad_enabled():
-        for each in (first, *others):
+        if first.requires_grad:
+            return _are_tensors(others)
+        for each in others:
             if getattr(each, "requires_grad", False):
                 return _are_tensors(others)
     return False
+
+
+def is_real_tensor(array: object) -> bool:
+    """Whether it is torch's own class, outside `torch.compile`, and so has an address."""
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and type(array) is torch.Tensor
+        and not torch.compiler.is_dynamo_compiling()
+    )
 
 
 def is_recorded(*tensors: Tensor | None) -> bool:

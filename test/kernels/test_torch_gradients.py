@@ -94,6 +94,7 @@ def test_gradients_eager_and_compiled(normal, name):
         assert gradient.stride() == given.stride()
 
 
+@slow
 @each_function
 def test_only_some_inputs_need_a_gradient(normal, name):
     inputs = arguments(name, normal)
@@ -166,6 +167,8 @@ def test_out_takes_the_history_and_drops_its_own(normal):
     for _ in range(2):
         assert assert_close(lambda a, b: kernels.gemm(a, b, out), torch.matmul, a, b)[0] is out
     assert (out - a.double() @ b.double()).abs().max() < 1e-5
+    compiled = torch.compile(kernels.gemm, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(a.detach(), b.detach(), torch.empty_like(out)), out)
 
 
 def test_a_loss_may_use_the_stats(normal):

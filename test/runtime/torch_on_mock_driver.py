@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import nvdsl as nv
+from nvdsl import kernels
+from nvdsl.kernels import dispatch
 from nvdsl.runtime.libraries import adapters
 
 from . import mock_driver
@@ -47,6 +49,22 @@ def ones():
 def test_bindings_and_replays_tell_torch(ones, name):
     shared.test_every_write_bumps_the_version_and_no_read_does(ones, name)
     shared.test_backward_names_the_kernel(ones, name)
+
+
+def test_a_repeated_gemm_skips_the_dispatch_until_a_gradient_is_needed(ones, monkeypatch):
+    a, b, out = (ones(16, 16).half() for _ in range(3))
+    for _ in range(6):
+        kernels.gemm(a, b, out)
+    launches, version = len(driver.launches), out._version
+    with monkeypatch.context() as patch:
+        patch.setattr(dispatch, "needs_operator", None)
+        assert kernels.gemm(a, b, out) is out
+    assert (len(driver.launches), out._version) == (launches + 1, version + 1)
+    b.requires_grad_()
+    with torch.no_grad():
+        for _ in range(6):
+            kernels.gemm(a, b, out)
+    assert kernels.gemm(a, b, out).grad_fn.name() == "torch::autograd::CopyBackwards"
 
 
 def test_a_repeat_plans_nothing_until_a_gradient_is_needed(ones, monkeypatch):

@@ -42,7 +42,12 @@ def gemm(
     """
     # The first test of each pair spares a repeated call a fiftieth of its time.
     listed = extras if type(extras) is tuple else _listed(extras)
-    if hasattr(a, "requires_grad") and dispatch.needs_operator(a, b, out):
+    is_torch = hasattr(a, "requires_grad")
+    if is_torch and out is not None and epilogue is None and not listed:
+        # A repeat tests for gradients and tracers anyway, and autocast leaves `out=` alone.
+        if dispatch.is_real_tensor(a) and plain_gemm.try_repeat(a, b, out):  # type: ignore[attr-defined]
+            return out
+    if is_torch and dispatch.needs_operator(a, b, out):
         if out is None:
             a, b = dispatch.autocast(a), dispatch.autocast(b)
         if epilogue is None and not listed and dispatch.is_recorded(a, b, out):
