@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +15,10 @@ from mlir.dialects import arith, func, gpu, llvm, memref, nvgpu, nvvm, scf, vect
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
-from nvdsl.core.errors import KERNELS_DIR, PACKAGE_DIR, TraceError
+from nvdsl.core.errors import TraceError
 from nvdsl.core.program import Alignment, ArrayType
 from nvdsl.emit.context import as_bytecode, diagnosis, fresh_context
+from nvdsl.emit.locations import user_locations
 from nvdsl.emit.ops import as_type, emit
 from nvdsl.lang.flow.dispatch import callee
 from nvdsl.lang.flow.exceptions import explain, raised_at
@@ -53,9 +53,6 @@ def _configure_bindings() -> None:
     kinds = [as_type(name) for name in (*dtypes.BY_MLIR, "vector<1xi8>", "memref<i8>")]
     for typeid in {kind.typeid for kind in kinds}:
         mlir._mlir_libs._mlir.register_value_caster(typeid, replace=True)(_wrap)
-    for path in (PACKAGE_DIR, *mlir.__path__, contextlib.__file__, functools.__file__):
-        ir._globals.register_traceback_file_exclusion(path)
-    ir._globals.register_traceback_file_inclusion(KERNELS_DIR)
 
 
 def is_tracing() -> bool:
@@ -145,7 +142,7 @@ def trace(
             }
             body = emit("func.func", regions=1, **attributes).regions[0].blocks.append(*types)
         with ir.InsertionPoint(body):
-            with activated(state), ir.loc_tracebacks(max_depth=1):
+            with activated(state), user_locations():
                 raws = iter(body.arguments)
                 values = [kind and _argument(next(raws), name, kind) for name, kind in typed]
                 for position, argument in enumerate(values):
