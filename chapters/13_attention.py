@@ -61,9 +61,9 @@ def attention(q, k, v, out):
             scores = nv.matmul_async(query, k_tiles[keys.wait()].T).wait()
             keys.release()
             scores = nv.where(scores.indices(1) <= top + scores.indices(0), scores, -math.inf)
-            peak = scores.max()
-            exps = nv.exp2((scores - peak) * SCALE, fast=True)
-            total, weights = exps.sum(), exps.astype(v.dtype)
+            row_max = scores.max()
+            exps = nv.exp2((scores - row_max) * SCALE, fast=True)
+            row_sum, weights = exps.sum(), exps.astype(v.dtype)
             sums = nv.accumulator((64, D))
 
             if me == 1:
@@ -77,11 +77,11 @@ def attention(q, k, v, out):
 
                 scores = product.wait(pending=1)
                 keys.release()
-                earlier, peak = peak, nv.maximum(peak, scores.max())
-                shrink = nv.exp2((earlier - peak) * SCALE, fast=True)
-                exps = nv.exp2(nv.fma(scores, SCALE, peak * -SCALE), fast=True)
-                total = total * shrink + exps.sum()
-                sums *= shrink  # waits for the second multiply
+                earlier, row_max = row_max, nv.maximum(row_max, scores.max())
+                rescale = nv.exp2((earlier - row_max) * SCALE, fast=True)
+                exps = nv.exp2(nv.fma(scores, SCALE, row_max * -SCALE), fast=True)
+                row_sum = row_sum * rescale + exps.sum()
+                sums *= rescale  # waits for the second multiply
                 values.release()
                 weights = exps.astype(v.dtype)
             if me == 0:
@@ -89,7 +89,7 @@ def attention(q, k, v, out):
 
             sums.mma(weights, v_tiles[values.wait()])
             writer = nv.TileWriter(out_tma)
-            writer.write(sums * (1 / total), at=(head, diagonal * TILE + top, 0))
+            writer.write(sums * (1 / row_sum), at=(head, diagonal * TILE + top, 0))
             writer.drain()
 
     kernel()

@@ -55,8 +55,8 @@ def decode(q, k_pages, v_pages, table, lengths, out, *, splits):
             fetch(first + ahead)
         query = nv.Fragment.load(mma.layout("a", (ROWS, D)), q[batch, head], at=(0, 0))
         sums = mma.zeros((ROWS, D))
-        total = nv.Fragment.full(sums.layout.reduced(1), 0, nv.f32)
-        maximum = total + LOWEST
+        row_sum = nv.Fragment.full(sums.layout.reduced(1), 0, nv.f32)
+        maximum = row_sum + LOWEST
 
         for number in nv.range(first, end):
             fetch(number + STAGES - 1)
@@ -65,15 +65,15 @@ def decode(q, k_pages, v_pages, table, lengths, out, *, splits):
             scores = mma(query, keys[number % STAGES].T) * SCALE
             scores = nv.where(scores.indices(1) < length - number * PAGE, scores, -math.inf)
             earlier, maximum = maximum, nv.maximum(maximum, scores.max())
-            shrink = nv.exp2(earlier - maximum, fast=True)
+            rescale = nv.exp2(earlier - maximum, fast=True)
             weights = nv.exp2(scores - maximum, fast=True)
-            total = total * shrink + weights.sum()
-            sums = mma(weights.astype(nv.f16), values[number % STAGES], sums * shrink)
+            row_sum = row_sum * rescale + weights.sum()
+            sums = mma(weights.astype(nv.f16), values[number % STAGES], sums * rescale)
             nv.sync_warp()  # before the next fetch overwrites this stage
 
-        total = nv.maximum(total, 1)  # the highest score has a weight of 1, if there is any
-        (sums / total).store(parts[batch, head, split], at=(0, 0))  # drops the unused rows
-        (maximum + nv.log2(total)).store(logs[batch, head, split], at=(0, 0))
+        row_sum = nv.maximum(row_sum, 1)  # the highest score has a weight of 1, if there is any
+        (sums / row_sum).store(parts[batch, head, split], at=(0, 0))  # drops the unused rows
+        (maximum + nv.log2(row_sum)).store(logs[batch, head, split], at=(0, 0))
 
     @nv.kernel(grid=(group, kv_heads, batches), block=D)
     def merge():

@@ -13,7 +13,7 @@ import torch
 import nvdsl as nv
 from nvdsl import kernels, timing
 from nvdsl.kernels.matmul import api, choice
-from nvdsl.kernels.rule import Problem
+from nvdsl.kernels.rule import ProductShape
 
 LIKELIEST = 12
 WAYS = ("whole", "cut level", "cut evenly")
@@ -28,7 +28,7 @@ def main():
     parser.add_argument("extents", type=int, nargs=3, help="M, N and K; the last a multiple of 8")
     m, n, k = parser.parse_args().extents
     rule, straddling = choice.rule_for(True, True, False), 1 - math.gcd(k, 64) / 64
-    problem = Problem(n, k, 1, nv.multiprocessors(), (straddling, straddling))
+    problem = ProductShape(n, k, 1, nv.multiprocessors(), (straddling, straddling))
     estimates = rule.times(np.array([float(m)]), problem)[..., 0]
     contenders = {"cuBLAS": lambda a, b, out: torch.mm(a, b, out=out), "gemm": kernels.gemm}
     for place in estimates.argsort(axis=None)[:LIKELIEST]:

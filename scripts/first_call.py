@@ -35,8 +35,8 @@ def start_triton():
     config = rule_for(True, True, False).choose(SIZE, SIZE, SIZE, 1, nv.multiprocessors()).tiling
     tile = config.rows, 1 << config.columns.bit_length() - 1
     small = torch.zeros(64, 64, device="cuda", dtype=torch.bfloat16)
-    triton_gemm.gemm(small, small.T, small.clone(), triton_gemm.Config(64, 16))
-    return lambda a, b, out: triton_gemm.gemm(a, b, out, triton_gemm.Config(*tile))
+    triton_gemm.gemm(small, small.T, small.clone(), triton_gemm.TritonConfig(64, 16))
+    return lambda a, b, out: triton_gemm.gemm(a, b, out, triton_gemm.TritonConfig(*tile))
 
 
 def first_call(tool):

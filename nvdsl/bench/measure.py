@@ -9,7 +9,7 @@ import torch
 
 from nvdsl import timing
 from nvdsl.bench.case import OURS, Case
-from nvdsl.bench.results import Pairing, Row
+from nvdsl.bench.results import Pairing, ResultRow
 from nvdsl.core.errors import Error
 
 
@@ -43,13 +43,13 @@ def measure(
     chained: bool,
     barred: Mapping[str, str],
     announce: Callable[[str], None],
-) -> Row:
+) -> ResultRow:
     """`barred` says which peers not to call, and why. `announce` is told whose turn begins.
 
     A contender that is absent, refuses the row or is wrong is left out. Whatever is raised, such
     as a fault or a spoiled capture, may have left the process unfit for more.
     """
-    row, ours = Row(case.name, case.group, case.work, case.unit), case.contenders[OURS]
+    row, ours = ResultRow(case.name, case.group, case.work, case.unit), case.contenders[OURS]
     arguments = case.arguments()
     expected = case.reference(*arguments).double()
     least = case.copies * sum(getattr(value, "nbytes", 0) for value in arguments)

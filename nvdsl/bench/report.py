@@ -9,30 +9,30 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from nvdsl.bench.results import Results, Row
+from nvdsl.bench.results import ResultRow, Results
 from nvdsl.core.errors import ArgumentError
 
 START, END = "<!-- nvdsl bench writes from here -->", "<!-- to here -->"
 
 
-def _own_time(row: Row) -> str:
+def _own_time(row: ResultRow) -> str:
     microseconds = row.pairings[row.fastest].microseconds
     rate = row.work / microseconds / 1e6
     return f"{microseconds:,.1f} µs, {rate:,.{0 if rate > 20 else 2}f} {row.unit}"
 
 
-def _against(row: Row, peer: str) -> str:
+def _against(row: ResultRow, peer: str) -> str:
     pairing = row.pairings[peer]
     chained = "" if pairing.chained_speed is None else f" (chained {pairing.chained_speed:.2f})"
     return f"{pairing.speed:.2f}× {peer}{chained}"
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: ResultRow) -> list[str]:
     others = ", ".join(_against(row, peer) for peer in row.pairings if peer != row.fastest)
     return [row.name, _own_time(row), _against(row, row.fastest), others]
 
 
-def as_line(row: Row) -> str:
+def as_line(row: ResultRow) -> str:
     cells = [f"FAILED {row.name}"] if row.failed else _cells(row)
     cells += [f"no {name} ({why})" for name, why in row.left_out.items()]
     return " | ".join(filter(None, cells))
@@ -43,7 +43,7 @@ def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> Iterator[st
         yield f"| {' | '.join(cells)} |"
 
 
-def _group_cells(group: str, rows: Sequence[Row]) -> list[str]:
+def _group_cells(group: str, rows: Sequence[ResultRow]) -> list[str]:
     speeds = [row.speed for row in rows]
     peers = Counter(row.fastest for row in rows).most_common()
     return [

@@ -26,7 +26,7 @@ class Pairing:
 
 
 @dataclass
-class Row:
+class ResultRow:
     name: str
     group: str
     work: float
@@ -55,11 +55,11 @@ class Results:
     gpu: str
     software: str
     rounds: int
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ResultRow] = field(default_factory=list)
 
-    def groups(self) -> dict[str, list[Row]]:
+    def groups(self) -> dict[str, list[ResultRow]]:
         """The rows that have a figure."""
-        found: dict[str, list[Row]] = {}
+        found: dict[str, list[ResultRow]] = {}
         for row in self.rows:
             if not row.failed:
                 found.setdefault(row.group, []).append(row)
@@ -77,7 +77,9 @@ def _load(path: Path) -> Results:
                 f"{path} has format {version}, not {FORMAT_VERSION}; run the suite again"
             )
         rows = [
-            Row(**row | {"pairings": {peer: Pairing(**p) for peer, p in row["pairings"].items()}})
+            ResultRow(
+                **row | {"pairings": {peer: Pairing(**p) for peer, p in row["pairings"].items()}}
+            )
             for row in stored["rows"]
         ]
         return Results(stored["gpu"], stored["software"], stored["rounds"], rows)

@@ -17,7 +17,7 @@ import torch
 
 from nvdsl.bench.case import OURS, Case
 from nvdsl.bench.measure import measure, reason
-from nvdsl.bench.results import Row
+from nvdsl.bench.results import ResultRow
 from nvdsl.core import settings
 from nvdsl.core.errors import DeviceError
 
@@ -93,7 +93,7 @@ def _measure_from(
             return
 
 
-def _receive(child: Connection) -> str | Row | _Failure:
+def _receive(child: Connection) -> str | ResultRow | _Failure:
     try:
         if child.poll(PATIENCE_SECONDS):
             return child.recv()
@@ -102,7 +102,7 @@ def _receive(child: Connection) -> str | Row | _Failure:
     return _Failure(f"it did not finish in {PATIENCE_SECONDS} s")
 
 
-def rows(cases: Callable[[], list[Case]], rounds: int, chained: bool) -> Iterator[Row]:
+def rows(cases: Callable[[], list[Case]], rounds: int, chained: bool) -> Iterator[ResultRow]:
     """A row for each case. An optional peer that ends a process sits out the rest of its group."""
     listed, done = cases(), 0
     barred: dict[str, dict[str, str]] = defaultdict(dict)
@@ -117,7 +117,7 @@ def rows(cases: Callable[[], list[Case]], rounds: int, chained: bool) -> Iterato
                 message, case = _receive(receiver), listed[done]
                 if isinstance(message, str):
                     running = message
-                elif isinstance(message, Row):
+                elif isinstance(message, ResultRow):
                     done += 1
                     yield message
                 elif running is None:
@@ -128,7 +128,7 @@ def rows(cases: Callable[[], list[Case]], rounds: int, chained: bool) -> Iterato
                 else:
                     done += 1
                     why = {running: message.reason}
-                    yield Row(case.name, case.group, case.work, case.unit, left_out=why)
+                    yield ResultRow(case.name, case.group, case.work, case.unit, left_out=why)
                     break
         finally:
             child.kill()

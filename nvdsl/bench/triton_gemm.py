@@ -14,7 +14,7 @@ import nvdsl as nv
 from nvdsl import timing
 
 
-class Config(NamedTuple):
+class TritonConfig(NamedTuple):
     rows: int
     columns: int
     depth: int = 64
@@ -24,11 +24,11 @@ class Config(NamedTuple):
 
 
 _CANDIDATES = (
-    Config(128, 256, persistent=True),
-    Config(128, 128, warps=4, stages=5, persistent=True),
-    Config(128, 128, warps=4),
-    Config(64, 128, 128, warps=4, stages=4),
-    Config(64, 32, 128, warps=4, stages=4),
+    TritonConfig(128, 256, persistent=True),
+    TritonConfig(128, 128, warps=4, stages=5, persistent=True),
+    TritonConfig(128, 128, warps=4),
+    TritonConfig(64, 128, 128, warps=4, stages=4),
+    TritonConfig(64, 32, 128, warps=4, stages=4),
 )
 
 
@@ -57,7 +57,7 @@ def _persistent(a, b, out, down, across, steps):  # type: ignore[no-untyped-def]
         _tile(a, b, out, down, across, steps, tile)
 
 
-def gemm(a: Any, b: Any, out: Any, config: Config) -> Any:
+def gemm(a: Any, b: Any, out: Any, config: TritonConfig) -> Any:
     rows, columns, depth, warps, stages, persistent = config
     down, across = map(triton.cdiv, out.shape, (rows, columns))
     boxes = ([rows, depth], [columns, depth], [rows, columns])

@@ -94,7 +94,7 @@ def can_bind(call: PlannedCall, *checks: guards.Guard) -> bool:
     )
 
 
-class Writer:
+class BindingWriter:
     """Writes a binding for calls like this one, whose arrays are torch's or CuPy's."""
 
     def __init__(self, args: Sequence[object], keywords: Mapping[str, object]) -> None:

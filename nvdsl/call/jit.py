@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Bindings, Writer, can_bind
+from nvdsl.call.bindings import Bindings, BindingWriter, can_bind
 from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import constant_key, keyword_outline
@@ -136,7 +136,7 @@ class Jit(Generic[P]):
         run_on_gpu(request.device, call)
         if not can_bind(call, guard):
             return None
-        writer = Writer(args, keywords)
+        writer = BindingWriter(args, keywords)
         kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)
         writer.read({x: None not in kind.shape for x, kind in kinds if isinstance(kind, ArrayType)})
         self._bindings.add(outline, writer.finish(request.device, call, [*writer.leaves], [guard]))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Binding, Bindings, Writer, can_bind
+from nvdsl.call.bindings import Binding, Bindings, BindingWriter, can_bind
 from nvdsl.call.calls import is_in_place
 from nvdsl.call.interception import handled_by, intercepted
 from nvdsl.call.keys import constant_key, keyword_outline, parts_of
@@ -43,7 +43,9 @@ class Symbol:
     From then on it has no source, so it is harmless in a cache.
     """
 
-    def __init__(self, writer: Writer, value: Any, source: str, is_early: bool = False) -> None:
+    def __init__(
+        self, writer: BindingWriter, value: Any, source: str, is_early: bool = False
+    ) -> None:
         self.writer, self.value, self.source = writer, value, source
         self.is_early = is_early  # it is an extent, or a comparison of extents
 
@@ -111,7 +113,7 @@ def _define_operators() -> None:
 _define_operators()
 
 
-def source_of(value: object, writer: Writer) -> str:
+def source_of(value: object, writer: BindingWriter) -> str:
     if type(value) is Symbol:
         return value.source or source_of(value.value, writer)
     return f"({value})" if type(value) is int else writer.name(value)
@@ -190,7 +192,7 @@ class Specialiser(Bindings):
         checks = guard, self._guard_of({**dict(enumerate(args)), **keywords})
         if not can_bind(call, *checks):
             return None
-        writer = Writer(args, keywords)
+        writer = BindingWriter(args, keywords)
         names = [x for x, value in writer.leaves.items() if library_of(value)]
         writer.require(*(writer.same(x, v) for x, v in writer.leaves.items() if x not in names))
         writer.read({x: None not in numbers for x, numbers in zip(names, common, strict=True)})
@@ -223,7 +225,7 @@ class Specialiser(Bindings):
         )
 
 
-def _stand_in(writer: Writer, x: str, common: Sequence[int | None]) -> Described:
+def _stand_in(writer: BindingWriter, x: str, common: Sequence[int | None]) -> Described:
     """Only those numbers are symbols that have been seen to vary, and the address."""
     array, read = describe(writer.leaves[x]), writer.arrays[x]
     numbers: list[Any] = [*array.shape, *array.strides]

@@ -81,17 +81,17 @@ class Epilogue:
         columns: slice = slice(0, None),
     ) -> Fragment:
         """The result for some `columns` of the tile at `at`. `early` is what `start` returned."""
-        piece = tile[:, columns]
+        subtile = tile[:, columns]
         if self.function is None:
-            return piece
+            return subtile
         early = self.start(tile.layout, at) if early is None else early
-        piece = piece.T if self.transposed else piece
+        subtile = subtile.T if self.transposed else subtile
         corner, arguments = self._upright((*at[:-1], at[-1] + columns.start)), []
         for extra, varies, loaded in zip(self.extras, self.varies, early, strict=True):
             if varies is not None and loaded is None:
-                loaded = self._read(extra, varies, piece.layout, corner)
+                loaded = self._read(extra, varies, subtile.layout, corner)
             elif varies and loaded is not None and self._spans(varies, -1 - self.transposed):
                 loaded = loaded[columns, :] if self.transposed else loaded[:, columns]
             arguments.append((extra if loaded is None else loaded, varies or ()))
-        result = call_elementwise(self.function, piece, arguments, corner, self.shape, self._axes)
+        result = call_elementwise(self.function, subtile, arguments, corner, self.shape, self._axes)
         return result.T if self.transposed else result

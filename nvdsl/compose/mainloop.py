@@ -103,21 +103,21 @@ class PingPong:
 
 
 class MainLoop:
-    """A consumer's loop over K, for `rows` of the first tiles of `ring` times its second tiles.
+    """A consumer's loop over K, for `rows` of the first tiles of `pipeline` times its second tiles.
 
     Each product takes `steps` stages, at least one. With a `ping_pong` of 0 or 1 it is one of a
     pair, which own every other product, so that each writes while the other multiplies.
     """
 
     def __init__(
-        self, ring: TilePipeline, rows: slice, steps: Integer, ping_pong: Integer | None = None
+        self, pipeline: TilePipeline, rows: slice, steps: Integer, ping_pong: Integer | None = None
     ) -> None:
-        self.ring, self.steps, self.ping_pong = ring, steps, ping_pong
-        self.a_tiles, self.b_tiles = ring.tiles[0][:, rows], ring.tiles[1]
+        self.pipeline, self.steps, self.ping_pong = pipeline, steps, ping_pong
+        self.a_tiles, self.b_tiles = pipeline.tiles[0][:, rows], pipeline.tiles[1]
         if ping_pong is not None:
             self._order = PingPong(ping_pong)
             if ping_pong == 1:
-                ring.skip(steps)
+                pipeline.skip(steps)
 
     def start(self, steps: Integer | None = None) -> Accumulator:
         """An accumulator whose last multiply is pending, and still holds its stage.
@@ -129,10 +129,10 @@ class MainLoop:
             self._order.take()
         product = accumulator((self.a_tiles.shape[1], self.b_tiles.shape[2]))
         for step in Range(self.steps if steps is None else steps):
-            index = self.ring.wait()
+            index = self.pipeline.wait()
             product += self.a_tiles[index] @ self.b_tiles[index]
             if step > 0:  # the previous multiply has now ended
-                self.ring.release()
+                self.pipeline.release()
         if self.ping_pong is not None:
             self._order.pass_on()
         return product
@@ -140,7 +140,7 @@ class MainLoop:
     def finish(self, product: Accumulator) -> Fragment:
         """Wait for the last multiply, and free its stage."""
         result = product.wait()
-        self.ring.release()
+        self.pipeline.release()
         if self.ping_pong is not None:
-            self.ring.skip(self.steps)
+            self.pipeline.skip(self.steps)
         return result

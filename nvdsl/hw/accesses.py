@@ -57,14 +57,14 @@ class Way(Enum):
 
 
 @dataclass(frozen=True)
-class Access:
+class SharedAccess:
     """An op that touches shared memory, other than to read it in the async proxy."""
 
     op: ir.Operation
     way: Way
     buffer: int | None  # where the buffer starts; None for any part of shared memory
 
-    def overlaps(self, other: Access) -> bool:
+    def overlaps(self, other: SharedAccess) -> bool:
         return None in (self.buffer, other.buffer) or self.buffer == other.buffer
 
 
@@ -129,17 +129,19 @@ def _uses(memory: ir.Value) -> Iterator[tuple[ir.Operation, Way]]:
                 yield op, way
 
 
-def shared_accesses(ops: list[ir.Operation]) -> list[Access]:
+def shared_accesses(ops: list[ir.Operation]) -> list[SharedAccess]:
     """Those among all the `ops` of a kernel."""
     found = []
     for op in ops:
         if op.name in ("gpu.dynamic_shared_memory", "memref.get_global"):
             start = attribute_of(op, "nvdsl.offset") or attribute_of(op, OF_BUFFER)
             buffer = None if start is None else start.value
-            found += [Access(user, way, buffer) for user, way in _uses(op.result)]
+            found += [SharedAccess(user, way, buffer) for user, way in _uses(op.result)]
     placed = {access.op for access in found}
     # The address that these have, if any, did not come from a buffer in plain sight.
-    found += [Access(op, Way.TMA_LOAD, None) for op in ops if is_tma_load(op) and op not in placed]
+    found += [
+        SharedAccess(op, Way.TMA_LOAD, None) for op in ops if is_tma_load(op) and op not in placed
+    ]
     return found
 
 

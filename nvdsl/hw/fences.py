@@ -18,7 +18,7 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.dataflow import loads_that_feed_shared
 from nvdsl.emit.ops import defining_op, emit
 from nvdsl.hw.accesses import (
-    Access,
+    SharedAccess,
     Way,
     is_global_load,
     is_tma_load,
@@ -49,12 +49,12 @@ def settle_fences(kernel: KernelScope) -> None:
     ops = nested_ops(kernel.body.owner)[1:]
     marks = [op for op in ops if op.name == _MARK and _EVENT in op.attributes]
     _narrow_proxy_fences(kernel.body.owner, ops)
-    rings: dict[ir.Operation, list[ir.Operation]] = {}
+    pipelines: dict[ir.Operation, list[ir.Operation]] = {}
     for op in marks:
-        rings.setdefault(defining_op(op.operands[0]), []).append(op)
-    accesses = shared_accesses(ops) if rings else []
-    for full, events in rings.items():
-        others = rings.keys() - {full}
+        pipelines.setdefault(defining_op(op.operands[0]), []).append(op)
+    accesses = shared_accesses(ops) if pipelines else []
+    for full, events in pipelines.items():
+        others = pipelines.keys() - {full}
         _guard_releases(events, _fills(full, events, others, accesses), accesses)
     for op in ops:
         if op.name == "gpu.dynamic_shared_memory" and nvvm.OF_BUFFER in op.attributes:
@@ -100,19 +100,19 @@ def _signalled(load: ir.Operation) -> ir.Operation | None:
 def _fills(
     full: ir.Operation,
     events: list[ir.Operation],
-    other_rings: set[ir.Operation],
-    accesses: list[Access],
-) -> list[Access]:
+    other_pipelines: set[ir.Operation],
+    accesses: list[SharedAccess],
+) -> list[SharedAccess]:
     """The writes that a pipeline's releases allow."""
     acquires = [op for op in events if _event(op) == "acquire"]
     held = {op for acquire in acquires for op in _while_held(acquire, events)}
     loops = {next((op for op in _around(x) if op.name in _LOOPS), None) for x in acquires}
 
-    def is_fill(access: Access) -> bool:
+    def is_fill(access: SharedAccess) -> bool:
         if access.way is not Way.TMA_LOAD:
             return access.way is not Way.READ and access.op in held
         barriers = _signalled(access.op)
-        if barriers == full or barriers in other_rings:
+        if barriers == full or barriers in other_pipelines:
             return barriers == full
         return access.op in held or not loops.isdisjoint(_around(access.op))
 
@@ -133,7 +133,7 @@ def _is_fenced(write: ir.Operation, events: list[ir.Operation]) -> bool:
 
 
 def _guard_releases(
-    events: list[ir.Operation], fills: list[Access], accesses: list[Access]
+    events: list[ir.Operation], fills: list[SharedAccess], accesses: list[SharedAccess]
 ) -> None:
     by_threads = {x for x in accesses if x.way is not Way.TMA_LOAD}
     by_producers = {x for x in fills if x.way is Way.WRITE}

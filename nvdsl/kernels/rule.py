@@ -30,7 +30,7 @@ CLUSTER = 170.0  # the start of one that multicasts
 PEER, EXCHANGE = 135.0, 0.095  # each further block that shares a tile's K, and each element
 SECOND_KERNEL, PARTIAL_SUM = 1550.0, 0.002  # stream-K's, and each element that it adds
 # Factors on those.
-_NARROW_PIECES = 1.45  # an epilogue whose pieces are less than 64 wide
+_NARROW_SUBTILES = 1.45  # an epilogue whose subtiles are less than 64 wide
 _PING_PONG_MULTIPLY, _PING_PONG_EPILOGUE = 0.96, 0.5
 
 MOST_KERNELS = 10  # that one matrix of weights needs, over all numbers of rows
@@ -71,7 +71,7 @@ class Choice(NamedTuple, Generic[T]):
     ever_cuts: bool  # for any number of rows
 
 
-class Problem(NamedTuple):
+class ProductShape(NamedTuple):
     """All of a product but its rows. `straddling` is the part of a's and of b's rows that do."""
 
     columns: int
@@ -137,10 +137,10 @@ class Rule(Generic[T]):
         columns += -columns % _granule(columns, 64)
         batch += -batch % _granule(batch, 32)
         depth -= depth % _granule(depth, 16)  # down, since each block of a split needs a step
-        ends, choices = self._plan(Problem(columns, depth, batch, multiprocessors, straddling))
+        ends, choices = self._plan(ProductShape(columns, depth, batch, multiprocessors, straddling))
         return choices[bisect_left(ends, rows)]
 
-    def plan(self, problem: Problem) -> tuple[list[int], list[Choice[T]]]:
+    def plan(self, problem: ProductShape) -> tuple[list[int], list[Choice[T]]]:
         """The fastest for each range of rows, among the few tilings that serve them all best.
 
         The first list has the most rows of each range but the last.
@@ -166,7 +166,7 @@ class Rule(Generic[T]):
         lasts = [i for i in range(len(pairs) - 1) if pairs[i] != pairs[i + 1]]
         return [_ROWS[i] for i in lasts], [choices[pairs[i]] for i in (*lasts, -1)]
 
-    def times(self, rows: Times, problem: Problem) -> Times:
+    def times(self, rows: Times, problem: ProductShape) -> Times:
         """By way, tiling and rows. The last wave's tiles stay whole, or are cut level or evenly."""
         tall, wide, depth, down, across, split, stream_k, ping_pong, swap = self._table
 
@@ -188,7 +188,7 @@ class Rule(Generic[T]):
         arrival = a_bytes * (ARRIVAL * tall + FILL * a_zeros)
         arrival += b_bytes * (ARRIVAL * wide + FILL * b_zeros)
         step = depth * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
-        write = self._write * np.where(wide % 64, _NARROW_PIECES, 1)
+        write = self._write * np.where(wide % 64, _NARROW_SUBTILES, 1)
         epilogue = TILE + write * tall * wide / split
         wave = steps * step + epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
 

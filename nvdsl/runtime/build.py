@@ -45,7 +45,7 @@ class Build:
             program = build_program(self.traced, self.index_bits, bounded_waits=self.bounded_waits)
             return program, host.read_host(program.host)
 
-        classes = host.HostFunction, host.Block, host.Op, host.MemrefType
+        classes = host.HostFunction, host.HostBlock, host.HostOp, host.MemrefType
         return cache.cached((self.traced, self.index_bits, self.bounded_waits), lower, classes)
 
     @cached_property

@@ -8,19 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
-from nvdsl.sim.machine.block import Block
-from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.block import BlockState
+from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.memory import atomics
 from nvdsl.sim.memory.actors import AccessSite, Kind
 from nvdsl.sim.memory.conflicts import Access, Agent
 from nvdsl.sim.memory.findings import Finding, OutOfRange, Unwritten
-from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, PIECE, RANK_SHIFT, Memory
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, RANK_SHIFT, Memory
 from nvdsl.sim.reports import explain, lanes_collide
 from nvdsl.sim.values import NDArray, NumpyType, Value, as_bytes, spread
 
 
-class Place(NamedTuple):
+class LanesInMemory(NamedTuple):
     """The lanes of an access that lie in one memory."""
 
     memory: Memory
@@ -88,7 +88,7 @@ def write(
         raise lanes_collide(strand, memory, range(address, address + size), threads, site)
 
 
-def shared_target(strand: Strand, pointer: int, site: AccessSite) -> tuple[Block, int]:
+def shared_target(strand: Strand, pointer: int, site: AccessSite) -> tuple[BlockState, int]:
     """The block that a shared or shared::cluster pointer means, and the address within it."""
     window, address = divmod(pointer, 1 << RANK_SHIFT)
     if not 0 <= window <= len(strand.cluster.blocks):
@@ -96,7 +96,7 @@ def shared_target(strand: Strand, pointer: int, site: AccessSite) -> tuple[Block
     return (strand.cluster.blocks[window - 1] if window else strand.block), address
 
 
-def mbarrier_at(strand: Strand, pointer: int, site: AccessSite) -> Mbarrier:
+def mbarrier_at(strand: Strand, pointer: int, site: AccessSite) -> MbarrierState:
     block, address = shared_target(strand, pointer, site)
     return block.mbarrier(address, site)
 
@@ -115,7 +115,7 @@ def _misaligned(
 
 def locate(
     strand: Strand, agent: Agent, site: AccessSite, addresses: NDArray, alignment: int
-) -> list[Place]:
+) -> list[LanesInMemory]:
     first = int(addresses[0])
     differing_bits = int(np.bitwise_or.reduce(addresses ^ first))
     if (differing_bits | first) & (alignment - 1):
@@ -130,16 +130,16 @@ def locate(
                 places.append(place._replace(lanes=lanes[place.lanes]))
         return places
     if shift == ALLOCATION_SHIFT:
-        return [Place(strand.grid.allocation(first, site), agent, addresses, slice(None))]
+        return [LanesInMemory(strand.grid.allocation(first, site), agent, addresses, slice(None))]
     block, address = shared_target(strand, first, site)
     if address != first:
         addresses = addresses - (first - address)
-    return [Place(block.shared, agent, addresses, slice(None))]
+    return [LanesInMemory(block.shared, agent, addresses, slice(None))]
 
 
 def _unit(size: int, alignment: int) -> int:
     """An access that is less aligned than it is wide is made of several."""
-    return size if alignment >= min(size & -size, PIECE) else alignment
+    return size if alignment >= min(size & -size, CHUNK) else alignment
 
 
 def load_bytes(

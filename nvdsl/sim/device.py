@@ -17,10 +17,10 @@ from nvdsl.core.program import Launch, Parameter, TensorMap, View
 from nvdsl.core.residency import MULTIPROCESSORS, RegisterCount, Residency
 from nvdsl.sim.machine.decode import decode
 from nvdsl.sim.machine.grid import Grid
-from nvdsl.sim.machine.scheduler import Scheduler
+from nvdsl.sim.machine.scheduler import StrandScheduler
 from nvdsl.sim.memory.banks import BankConflicts
 from nvdsl.sim.memory.overlap import Overlap, PreviousKernel
-from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, JUNK, PIECE, Allocation
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, JUNK, Allocation
 from nvdsl.sim.ops.grid import WORKSPACE, WORKSPACE_BYTES
 from nvdsl.sim.values import NDArray, Ref, Value
 
@@ -106,14 +106,14 @@ class Simulator:
             if isinstance(view, View):
                 memory = self._allocations.get(view.address >> ALLOCATION_SHIFT)
                 if memory and parameter.written:
-                    memory.watch(view.dtype.itemsize if view is argument else PIECE)
+                    memory.watch(view.dtype.itemsize if view is argument else CHUNK)
                 if parameter.constant:
                     constants.append(view)
         overlap = Overlap(self._running, constants) if kernel.early_launch else None
         grid = Grid(launch, code.op_names, code.sites, self._allocations, overlap, _BANKS.get())
         try:
             with np.errstate(all="ignore"):
-                Scheduler(grid, code, registers, residency, settings.sim_seed()).run()
+                StrandScheduler(grid, code, registers, residency, settings.sim_seed()).run()
         finally:
             shadows = {memory: memory.unwatch() for memory in self._allocations.values()}
         earlier = self._running if overlap and not grid.separates_neighbours else []

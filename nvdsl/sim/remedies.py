@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from nvdsl.sim.machine.block import Cluster
-from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.memory.actors import AccessSite, Actor, Kind, Scope
 from nvdsl.sim.memory.findings import Gap, HandOver, Race
 from nvdsl.sim.wording import lines_text
 
 
-def mbarrier_of(cluster: Cluster, actor: Actor) -> Mbarrier | None:
+def mbarrier_of(cluster: Cluster, actor: Actor) -> MbarrierState | None:
     """In this cluster. Another's is numbered alike, unless it has taken other paths."""
     mbarriers = list(cluster.blocks[actor.rank].mbarriers.values())
     return mbarriers[actor.number] if actor.number < len(mbarriers) else None

@@ -13,7 +13,7 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import as_type, elements, emit, from_elements, value, vector_of
 from nvdsl.lang.trace import current
 from nvdsl.lang.values.number import Number, cast, dtype_of, is_number
-from nvdsl.lang.values.provenance import NOTE, Source
+from nvdsl.lang.values.provenance import NOTE, Origin
 from nvdsl.tile.analysis.dependence import body_of, statements
 from nvdsl.tile.dialect import is_tile_op
 from nvdsl.tile.program import cloned
@@ -93,7 +93,7 @@ def _lengthen_note(op: ir.Operation, length: int) -> None:
     if NOTE not in op.attributes:
         return
 
-    def lengthened(operands: tuple[Source, ...]) -> tuple[Source, ...]:
+    def lengthened(operands: tuple[Origin, ...]) -> tuple[Origin, ...]:
         return tuple(operand._replace(length=length) for operand in operands)
 
     notes = current().notes

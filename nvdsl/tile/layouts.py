@@ -168,7 +168,7 @@ def contiguous_run(layout: Layout, axis: int) -> int:
     return run
 
 
-class Product(NamedTuple):
+class ProductLayout(NamedTuple):
     """A product, shared out to `down` by `across` warpgroups, which hold `rows` by `columns`."""
 
     down: int
@@ -178,12 +178,12 @@ class Product(NamedTuple):
     columns: int
 
     @staticmethod
-    def of(shape: Extents, threads: int, step: int) -> Product:
+    def of(shape: Extents, threads: int, step: int) -> ProductLayout:
         """The split that takes the fewest registers. Columns come in multiples of `step`."""
         (rows, columns), groups = shape, threads // WARPGROUP_SIZE
         bands = -(-rows // WGMMA_M)
         splits = [
-            Product(
+            ProductLayout(
                 down,
                 across,
                 groups // (down * across),

@@ -30,7 +30,7 @@ from nvdsl.tile.algorithms import padded, trimmed
 from nvdsl.tile.buffers import SharedTile, Storage
 from nvdsl.tile.dialect import TensorType, create, put
 from nvdsl.tile.gathers import Gather
-from nvdsl.tile.layouts import Product
+from nvdsl.tile.layouts import ProductLayout
 from nvdsl.tile.program import STAGES, Program, current_program, type_of
 from nvdsl.tile.regions import Region
 from nvdsl.tile.tensors import (
@@ -170,9 +170,9 @@ def column_step(dtype: DType) -> int:
     return 16 if dtype.is_integer else 8
 
 
-def product_of(program: Program, gemm: ir.Operation) -> Product:
+def product_of(program: Program, gemm: ir.Operation) -> ProductLayout:
     step = column_step(type_of(gemm.operands[1]).dtype)
-    return Product.of(type_of(gemm.result).shape, program.threads, step)
+    return ProductLayout.of(type_of(gemm.result).shape, program.threads, step)
 
 
 def gemm(

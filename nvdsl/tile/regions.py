@@ -18,7 +18,7 @@ from nvdsl.lang.trace import current
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.indexing import Window
-from nvdsl.lang.values.memref import Cut
+from nvdsl.lang.values.memref import ViewCut
 from nvdsl.lang.values.number import Integer, Number, cast, form_of, known_value
 from nvdsl.tile import checks, slices
 from nvdsl.tile.analysis.dependence import is_in_kernel
@@ -38,7 +38,7 @@ def _is_whole(chosen: Window, extent: Integer) -> bool:
     )
 
 
-def _windows(cut: Cut, unclipped: Collection[int]) -> list[tuple[Window, bool]]:
+def _windows(cut: ViewCut, unclipped: Collection[int]) -> list[tuple[Window, bool]]:
     """The window on each of the parent's axes, and whether it leaves part of a kept axis out."""
     pairs = list(zip(slices.clipped_windows(cut), cut.parent.shape, strict=True))
     if unclipped:
@@ -127,7 +127,7 @@ class Region:
                     "halo, which must be cut in the kernel, after any step or reshape"
                 )
 
-    def _rise(self, cut: Cut, clipped: bool) -> bool:
+    def _rise(self, cut: ViewCut, clipped: bool) -> bool:
         """Restate the region in its base's parent, unless the base has edges of its own."""
         if (axes := cut.axes) is None:
             return False
@@ -154,7 +154,7 @@ class Region:
         self.base, self.starts, self.limits = cut.parent, tuple(starts), tuple(limits)
         return True
 
-    def _refuse_overhang(self, cut: Cut, windows: list[tuple[Window, bool]]) -> None:
+    def _refuse_overhang(self, cut: ViewCut, windows: list[tuple[Window, bool]]) -> None:
         for (chosen, partial), extent in zip(windows, cut.parent.static_shape, strict=True):
             is_clipped = extent is not None and known_value(chosen.start) is not None
             if partial and known_value(chosen.size) is not None and not is_clipped:

@@ -11,24 +11,24 @@ from nvdsl.emit.ops import defining_op
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum
 from nvdsl.lang.values.indexing import Window, window
-from nvdsl.lang.values.memref import Cut
+from nvdsl.lang.values.memref import ViewCut
 from nvdsl.lang.values.number import Number, form_of, known_value
 from nvdsl.tile.analysis.dependence import is_in_kernel
 
 Extent = int | Number
 
 
-def kernel_cut(view: Array) -> Cut | None:
+def kernel_cut(view: Array) -> ViewCut | None:
     """How the kernel sliced or transposed another array to get `view`, if it did."""
     cut = view.cut
     return cut if cut and cut.axes is not None and is_in_kernel(defining_op(view)) else None
 
 
-def _keys(cut: Cut) -> list[object]:
+def _keys(cut: ViewCut) -> list[object]:
     return list(cut.keys) or [slice(None)] * cut.parent.ndim
 
 
-def clipped_windows(cut: Cut) -> list[Window]:
+def clipped_windows(cut: ViewCut) -> list[Window]:
     return list(cut.windows or [Window(0, extent) for extent in cut.parent.shape])
 
 
@@ -64,7 +64,7 @@ def _written(key: slice, extent: Extent, axis: int) -> Window:
     return window(key, extent, axis)
 
 
-def written_windows(cut: Cut) -> list[tuple[Window, Extent]]:
+def written_windows(cut: ViewCut) -> list[tuple[Window, Extent]]:
     """The unclipped window on each of the parent's axes, and that axis's unclipped extent."""
     axes = zip(_keys(cut), clipped_windows(cut), written_shape(cut.parent), strict=True)
     return [

@@ -41,10 +41,10 @@ def jax_op(
         raise ArgumentError(
             'a JAX function needs a result; name one, as in returns={"out": "x"} or writes="y"'
         )
-    return lambda function: _Operator(function, written, returns or {})
+    return lambda function: _JaxOperator(function, written, returns or {})
 
 
-class _Operator:
+class _JaxOperator:
     def __init__(
         self, function: Callable[..., object], written: Sequence[str], made: Mapping[str, Result]
     ) -> None:

@@ -12,7 +12,7 @@ import nvdsl as nv
 from nvdsl import kernels
 from nvdsl.kernels.matmul import api, choice
 from nvdsl.kernels.matmul.config import Config
-from nvdsl.kernels.matmul.launch import Access, Form
+from nvdsl.kernels.matmul.launch import Form, OperandAccess
 
 FAMILIES = {
     "cooperative": Config(128, 48, cluster=(2, 1)),
@@ -336,7 +336,7 @@ def test_after_precompiling_no_call_compiles(monkeypatch, gemm_on_few_blocks):
 
 def compiled(config):
     a = np.empty((64, 64), bfloat16)
-    form = Form(Access(-1, True), Access(-2, True), Access(-1, True))
+    form = Form(OperandAccess(-1, True), OperandAccess(-2, True), OperandAccess(-1, True))
     arguments = a, a.T, a.copy(), (), True, False
     return api.launch.compile(*arguments, config=config, form=form, epilogue=None)
 

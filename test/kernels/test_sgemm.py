@@ -9,7 +9,7 @@ from nvdsl.bench.simt import saxpy, transpose
 from nvdsl.kernels import gemm
 from nvdsl.kernels.matmul import api, f32
 from nvdsl.kernels.matmul.f32 import TILINGS
-from nvdsl.kernels.matmul.launch import Access, Form
+from nvdsl.kernels.matmul.launch import Form, OperandAccess
 
 VIEWS = {
     "rows": lambda rows, columns: np.zeros((rows, columns), np.float32),
@@ -61,7 +61,7 @@ def test_a_block_goes_round_its_ring_and_on_to_another_tile(device, tiling, gemm
 
 def test_the_main_loop_is_nearly_all_fma():
     a = np.empty((8, 8), np.float32)
-    options = {"config": TILINGS[0], "form": Form(*[Access(-1, True)] * 3), "epilogue": None}
+    options = {"config": TILINGS[0], "form": Form(*[OperandAccess(-1, True)] * 3), "epilogue": None}
     kernel = api.launch.compile(a, a.T, a.copy(), (), False, False, **options)
     assert kernel.spill_bytes == 0 and "C75" not in kernel.log
     opcodes = re.findall(r"\*/\s+(?:@\S+ )?([A-Z]+)", kernel.sass)

@@ -248,7 +248,7 @@ def test_a_torch_module_is_guarded_by_the_attributes_that_are_read():
 
 def test_an_ordinary_kernel_has_one_condition_for_each_name():
     _, scope = guard_after("import nvdsl as nv\nN = 1", "nv.cdiv(nv.thread_id.x, N), range(N)")
-    search = guards.Search(fixed_caches=False)
+    search = guards.GuardSearch(fixed_caches=False)
     search.run({"f": scope["f"]})
     assert len(search.conditions) == 4  # its code, nv, N and range
     assert guards.record({"f": kernels.gemm, "dtype": nv.f16}) is guards.always

@@ -11,7 +11,7 @@ import pytest
 from nvdsl import timing
 from nvdsl.bench import report, results
 from nvdsl.bench.case import OURS, Case
-from nvdsl.bench.results import Pairing, Results, Row
+from nvdsl.bench.results import Pairing, ResultRow, Results
 from nvdsl.cli.main import main
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "performance.md"
@@ -102,7 +102,7 @@ def test_a_hang_is_given_up_on(run, monkeypatch):
 
 def saved(path, gpu="H200", **speeds):
     rows = [
-        Row(name, "gemm", 1e9, "TFLOP/s", {"cuBLAS": Pairing(speed, 10, 10 * speed)})
+        ResultRow(name, "gemm", 1e9, "TFLOP/s", {"cuBLAS": Pairing(speed, 10, 10 * speed)})
         for name, speed in speeds.items()
     ]
     Results(gpu, "torch", 7, rows).save(path)

@@ -11,7 +11,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping
 
-from nvdsl.call.guards.search import FUNCTION, Search, Unprovable
+from nvdsl.call.guards.search import FUNCTION, GuardSearch, Unprovable
 
 __all__ = ["FUNCTION", "Guard", "Watch", "always", "fingerprint", "never", "record"]
 
@@ -30,8 +30,8 @@ def never() -> bool:
     return False
 
 
-def _searched(roots: Mapping[str, object], fixed_caches: bool = False) -> Search | None:
-    search = Search(fixed_caches)
+def _searched(roots: Mapping[str, object], fixed_caches: bool = False) -> GuardSearch | None:
+    search = GuardSearch(fixed_caches)
     try:
         search.run(roots)
     except Unprovable as reason:
@@ -40,7 +40,7 @@ def _searched(roots: Mapping[str, object], fixed_caches: bool = False) -> Search
     return search
 
 
-def _compiled(search: Search | None) -> Guard:
+def _compiled(search: GuardSearch | None) -> Guard:
     if search is None:
         return never
     if not search.conditions:

@@ -84,7 +84,7 @@ def _contents(cell: types.CellType) -> object:
         return MISSING
 
 
-class Search(Attributes):
+class GuardSearch(Attributes):
     """With `fixed_caches`, a new entry in an `lru_cache` counts as a change."""
 
     def __init__(self, fixed_caches: bool) -> None:

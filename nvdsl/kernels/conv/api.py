@@ -64,7 +64,7 @@ def conv2d_transpose(
     )
 
 
-class Problem(NamedTuple):
+class ConvProblem(NamedTuple):
     x: Array
     w: Array
     axes: tuple[Axis, ...]
@@ -94,7 +94,7 @@ def _checked_operands(x: nv.Array, w: nv.Array, channel_axis: int) -> tuple[Arra
 
 def forward_problem(
     x: nv.Array, w: nv.Array, stride: Pair, padding: Pair | str, dilation: Pair
-) -> Problem:
+) -> ConvProblem:
     images, filters = _checked_operands(x, w, 3)
     strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
     pixels, window = images.shape[1:3], filters.shape[1:3]
@@ -114,12 +114,12 @@ def forward_problem(
             f"w's window of {window} with dilation {dilation} does not fit in x's images of "
             f"{pixels} with padding {padding!r}"
         )
-    return Problem(images, filters, axes, (images.shape[0], *places, filters.shape[0]))
+    return ConvProblem(images, filters, axes, (images.shape[0], *places, filters.shape[0]))
 
 
 def transposed_problem(
     x: nv.Array, w: nv.Array, stride: Pair, padding: Pair, output_padding: Pair, dilation: Pair
-) -> Problem:
+) -> ConvProblem:
     """Its axes are those of the convolution that it is the transpose of."""
     images, filters = _checked_operands(x, w, 0)
     strides, dilations = _pair("stride", stride, 1), _pair("dilation", dilation, 1)
@@ -140,10 +140,10 @@ def transposed_problem(
             f"x's images of {pixels} with padding {padding} leave a result of {results} pixels; "
             "it needs at least one"
         )
-    return Problem(images, filters, axes, (images.shape[0], *results, filters.shape[3]))
+    return ConvProblem(images, filters, axes, (images.shape[0], *results, filters.shape[3]))
 
 
-def _copies(problem: Problem, out: nv.Array) -> tuple[launch.Copies, bool]:
+def _copies(problem: ConvProblem, out: nv.Array) -> tuple[launch.Copies, bool]:
     """What TMA cannot use in place, and whether `out` shares memory with an input."""
     x, w = problem.x, problem.w
     result = operands.checked_output(out, x.dtype, problem.shape)
@@ -153,7 +153,7 @@ def _copies(problem: Problem, out: nv.Array) -> tuple[launch.Copies, bool]:
     return launch.Copies(not operands.is_aligned(x), not operands.is_aligned(w), staged), aliased
 
 
-def _is_gemm(problem: Problem, out: Array) -> bool:
+def _is_gemm(problem: ConvProblem, out: Array) -> bool:
     """Whether the images and the result are wide matrices of 16 bits, with a row for each pixel."""
     return (
         problem.x.dtype is not nv.f32

@@ -25,7 +25,7 @@ def _layouts(filters: int, channels_adjacent: bool) -> tuple[nv.Layout, nv.Layou
 
 
 def sum_by_fma(
-    ring: nv.Pipeline, x_tiles: nv.Tile, w_tiles: nv.Tile, steps: nv.Integer
+    pipeline: nv.Pipeline, x_tiles: nv.Tile, w_tiles: nv.Tile, steps: nv.Integer
 ) -> nv.Fragment:
     _, depth, filters = w_tiles.shape
     layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
@@ -33,12 +33,12 @@ def sum_by_fma(
     for first in nv.range(0, steps, _RUN, unroll=1):
         sums = nv.Fragment.full(layout, 0, nv.f32)
         for _ in nv.range(nv.minimum(steps - first, _RUN), unroll=1):
-            index = ring.wait()
+            index = pipeline.wait()
             for c in range(0, depth, _GROUP):
                 x = nv.Fragment.load(x_layout, x_tiles[index, :, c : c + _GROUP])
                 w = nv.Fragment.load(w_layout, w_tiles[index, c : c + _GROUP])
                 for i in range(_GROUP):
                     sums = nv.fma(x[:, i : i + 1], w[i : i + 1, :], sums)
-            ring.release()
+            pipeline.release()
         total += sums
     return total

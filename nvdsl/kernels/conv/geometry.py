@@ -28,7 +28,7 @@ class Axis(NamedTuple):
         return self.stride <= 8 and self.reach(taps) < 256 and all(-128 <= x < 128 for x in corners)
 
 
-class Phase(NamedTuple):
+class StridePhase(NamedTuple):
     """The part of a transposed convolution that fills every `stride`-th result from `start` on.
 
     It is a plain convolution along `axis`, with its taps in reverse.
@@ -45,11 +45,11 @@ def tap_period(axis: Axis) -> int:
     return axis.stride // math.gcd(axis.stride, axis.dilation)
 
 
-def phase(axis: Axis, pixels: int, taps: int, results: int, first_tap: int) -> Phase:
+def phase(axis: Axis, pixels: int, taps: int, results: int, first_tap: int) -> StridePhase:
     """The phase to which `first_tap` adds, in the transpose of a convolution along `axis`."""
     count = nv.cdiv(taps - first_tap, tap_period(axis))
     dilation = axis.dilation * tap_period(axis) // axis.stride
     shift, start = divmod(first_tap * axis.dilation - axis.before, axis.stride)
     filled = nv.cdiv(results - start, axis.stride)
     before = shift + (count - 1) * dilation
-    return Phase(start, filled, count, Axis(1, before, filled - pixels - shift, dilation))
+    return StridePhase(start, filled, count, Axis(1, before, filled - pixels - shift, dilation))

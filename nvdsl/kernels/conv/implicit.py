@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import nvdsl as nv
 from nvdsl.kernels.conv.fma import sum_by_fma
 from nvdsl.kernels.conv.geometry import Axis
-from nvdsl.kernels.conv.tiling import PIECE_BYTES, SLOTS, ConvTiling
+from nvdsl.kernels.conv.tiling import SLOTS, SUBTILE_BYTES, ConvTiling
 
 
 def convolve(
@@ -24,7 +24,7 @@ def convolve(
     With `reverse`, the filters' taps are taken from last to first.
     """
     height, width, channels, _ = w.shape
-    out_tma = nv.Im2col(out, (64, PIECE_BYTES // out.dtype.itemsize))
+    out_tma = nv.Im2col(out, (64, SUBTILE_BYTES // out.dtype.itemsize))
     tile = tiling.places, tiling.filters
     tiles = nv.TileScheduler(out_tma.shape, tile, nv.multiprocessors(), cluster=tiling.cluster)
     x_tma = nv.Im2col(
@@ -45,7 +45,7 @@ def convolve(
 
     @nv.kernel(tiles.grid, block=threads, cluster=tiles.cluster_size, early_launch=True)
     def conv2d() -> None:
-        ring = nv.TilePipeline(
+        pipeline = nv.TilePipeline(
             stages,
             {"x_tiles": x_tma, "w_tiles": w_tma},
             consumers=1 if tiling.ping_pong else tiling.consumers,
@@ -64,22 +64,22 @@ def convolve(
                         for s in nv.range(width, unroll=1):
                             tap = (height - 1 - r, width - 1 - s) if reverse else (r, s)
                             for c in nv.range(0, channels, tiling.depth, unroll=1):
-                                ring.load({"at": (*place, c), "tap": (r, s)}, (*tap, c, n))
+                                pipeline.load({"at": (*place, c), "tap": (r, s)}, (*tap, c, n))
                 if tiles.cluster_size > 1:
-                    ring.drain()
+                    pipeline.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
             me, rows = consumer.index, tiling.consumer_places
             top = 0 if tiling.ping_pong else rows * me
             writer = nv.TileWriter(out_tma, slots=SLOTS)
             loop = nv.MainLoop(
-                ring, slice(top, top + rows), steps, me if tiling.ping_pong else None
+                pipeline, slice(top, top + rows), steps, me if tiling.ping_pong else None
             )
             nv.wait_for_previous_kernel()
 
             for m, n in tiles[me::2] if tiling.ping_pong else tiles:
                 if by_fma:
-                    result = sum_by_fma(ring, loop.a_tiles, loop.b_tiles, steps)
+                    result = sum_by_fma(pipeline, loop.a_tiles, loop.b_tiles, steps)
                 else:
                     result = loop.finish(loop.start())
                 writer.write(result, at=(m + top, n))

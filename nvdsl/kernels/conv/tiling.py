@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import nvdsl as nv
 
-PIECE_BYTES = 128  # the result leaves in pieces of 64 rows this long
-SLOTS = 2  # pieces that each consumer has on their way
+SUBTILE_BYTES = 128  # the result leaves in subtiles of 64 rows this long
+SLOTS = 2  # subtiles that each consumer has on their way
 _MOST_STAGES = 12
 _PAIRED_WAVES = 2  # from which multicast repays the slower start of a cluster
 
@@ -29,7 +29,7 @@ class ConvTiling:
 
     def stages(self, item_bytes: int) -> int:
         stage = (self.places + self.filters) * self.depth * item_bytes
-        return nv.stages_that_fit(stage, self.consumers * SLOTS * 64 * PIECE_BYTES, _MOST_STAGES)
+        return nv.stages_that_fit(stage, self.consumers * SLOTS * 64 * SUBTILE_BYTES, _MOST_STAGES)
 
 
 SQUARE = ConvTiling(128, 128, ping_pong=True)

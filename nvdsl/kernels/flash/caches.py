@@ -8,7 +8,7 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
-from nvdsl.kernels.flash.shares import Span
+from nvdsl.kernels.flash.shares import KeyRange
 from nvdsl.kernels.flash.streams import TMA_ROWS, padded
 
 MMA_K = 16
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     """A warp's keys from `start` on. Each lane has the `page` of one, if there are pages."""
 
     batch: nv.Integer
-    span: Span
+    span: KeyRange
     start: nv.Integer
     page: nv.Integer
 

@@ -16,7 +16,7 @@ from nvdsl.kernels.flash.partials import EXTRA, RUN, Inbox, Partial, Workspace, 
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.scores import LOG2_E
 from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
-from nvdsl.kernels.flash.shares import Shares, Span
+from nvdsl.kernels.flash.shares import KeyRange, Shares
 from nvdsl.kernels.flash.softmax import NO_MAXIMUM
 from nvdsl.kernels.flash.streams import padded
 from nvdsl.kernels.flash.tilings import DecodeTiling
@@ -38,7 +38,7 @@ class _Units:
         self.served = [nv.Divisor.of(heads // array.shape[1]) for array in (problem.k, problem.v)]
 
 
-class _Block:
+class _DecodeBlock:
     """A block's shared memory, and its work on one part of a sequence after another."""
 
     def __init__(
@@ -83,7 +83,9 @@ class _Block:
         for pool, new, head in zip(problem[1:3], problem.new, self.kv_heads, strict=True):
             problem.sequences.append(pool, new, (batch, head), self.thread, threads)
 
-    def attend(self, batch: nv.Integer, span: Span, first: nv.Integer, steps: nv.Integer) -> None:
+    def attend(
+        self, batch: nv.Integer, span: KeyRange, first: nv.Integer, steps: nv.Integer
+    ) -> None:
         """Leave in `of_warps` each warp's result for `steps` steps of a sequence, from `first`."""
         problem, tiling, reader = self.problem, self.tiling, self.reader
         scoring, mask, stages = problem.scoring, problem.mask, tiling.stages
@@ -180,10 +182,10 @@ class _Launcher:
             grid, threads, cluster=cluster, blocks_per_sm=_BLOCKS_PER_SM, early_launch=True
         )
 
-    def _block(self, unit: nv.Integer) -> _Block:
+    def _block(self, unit: nv.Integer) -> _DecodeBlock:
         for tma in self.maps:
             tma.prefetch(predicate=nv.thread_rank() == 0)
-        return _Block(self.problem, self.tiling, self.maps, self.units, unit)
+        return _DecodeBlock(self.problem, self.tiling, self.maps, self.units, unit)
 
     def by_sequence(self, count: nv.Integer) -> None:
         """A cluster takes a unit of one of the first `count` sequences, and finishes it."""

@@ -11,7 +11,7 @@ from nvdsl.kernels.flash.sequences import Dense, Paged, Sequence, unsigned_divmo
 _WARP = 32
 
 
-class Span(NamedTuple):
+class KeyRange(NamedTuple):
     """A sequence's queries see the keys from `low` up to `high`, in `steps` from `start` on."""
 
     sequence: Sequence
@@ -29,12 +29,14 @@ class Shares:
         self._sequences, self._scoring = problem.sequences, problem.scoring
         self._keys, self._width = keys, warps * keys
 
-    def span(self, batch: nv.Integer) -> Span:
+    def span(self, batch: nv.Integer) -> KeyRange:
         """It has at least one step, so that some team writes the sequence's result."""
         sequence = self._sequences.at(batch)
         low, high = self._scoring.key_range(sequence, 0, sequence.queries)
         start = low // self._keys * self._keys
-        return Span(sequence, low, high, start, nv.maximum(nv.cdiv(high - start, self._width), 1))
+        return KeyRange(
+            sequence, low, high, start, nv.maximum(nv.cdiv(high - start, self._width), 1)
+        )
 
     def most_steps(self) -> nv.Integer:
         """A bound on a sequence's steps, for the host, which does not know the lengths of pages."""

@@ -24,20 +24,20 @@ def attention(
             b, h, m = job // (heads * tiles), job // tiles % heads, job % tiles * rows
             tile.copy(q[b, h, m : m + rows], q_tile)
             query = tile.load(q_tile)
-            acc, total = tile.fragment((rows, d)), tile.fragment((rows, 8))
-            peak = tile.fragment((rows, 1), fill=-math.inf)
+            acc, row_sum = tile.fragment((rows, d)), tile.fragment((rows, 8))
+            row_max = tile.fragment((rows, 1), fill=-math.inf)
             for n in tile.pipelined(0, keys, step, num_stages=2, overlap=True):
                 tile.copy(k[b, h, n : n + step], k_tile)
                 tile.copy(v[b, h, n : n + step], v_tile)
                 scores = tile.gemm(query, k_tile.T)
                 if keys % step and n + step > keys:
                     scores = nv.where(scores.indices(1) < keys - n, scores, -math.inf)
-                new_peak = nv.maximum(peak, scores.max() * scale)
-                weights = nv.exp2(nv.fma(scores, scale, -new_peak), fast=True)
-                fade = nv.exp2(peak - new_peak, fast=True)
+                new_max = nv.maximum(row_max, scores.max() * scale)
+                weights = nv.exp2(nv.fma(scores, scale, -new_max), fast=True)
+                rescale, row_max = nv.exp2(row_max - new_max, fast=True), new_max
                 # Eight sums for each row need no shuffle.
-                peak, total = new_peak, total * fade + weights.reshape(rows, -1, 8).sum(1)[:, 0]
-                acc = tile.gemm(weights.astype(v.dtype), v_tile, acc * fade)
-            tile.copy(acc * (1 / total.sum()), out[b, h, m : m + rows])
+                row_sum = row_sum * rescale + weights.reshape(rows, -1, 8).sum(1)[:, 0]
+                acc = tile.gemm(weights.astype(v.dtype), v_tile, acc * rescale)
+            tile.copy(acc * (1 / row_sum.sum()), out[b, h, m : m + rows])
 
     kernel()

@@ -24,8 +24,8 @@ def decode(
         h, b = nv.block_id.x, nv.block_id.y
         k_tile, v_tile = tile.shared((STEP, d), k.dtype), tile.shared((STEP, d), v.dtype)
         query, length = tile.load(q[b, h]), lengths[b]
-        acc, total = tile.fragment((group, d)), tile.fragment((group, 1))
-        peak = tile.fragment((group, 1), fill=-math.inf)
+        acc, row_sum = tile.fragment((group, d)), tile.fragment((group, 1))
+        row_max = tile.fragment((group, 1), fill=-math.inf)
         for n in tile.pipelined(0, length, STEP, num_stages=3):
             for top in range(0, STEP, page):
                 at = pages[b, min(n + top, length - 1) // page]
@@ -34,11 +34,11 @@ def decode(
                 tile.copy(v[at, : max(length - n - top, 0), h], v_tile[top : top + page])
             scores = tile.gemm(query, k_tile.T) * scale
             scores = nv.where(scores.indices(1) < length - n, scores, -math.inf)
-            new_peak = nv.maximum(peak, scores.max())
-            weights = nv.exp2(scores - new_peak, fast=True)
-            fade = nv.exp2(peak - new_peak, fast=True)
-            peak, total = new_peak, total * fade + weights.sum()
-            acc = tile.gemm(weights.astype(v.dtype), v_tile, acc * fade)
-        tile.copy(acc * (1 / total), out[b, h])
+            new_max = nv.maximum(row_max, scores.max())
+            weights = nv.exp2(scores - new_max, fast=True)
+            rescale = nv.exp2(row_max - new_max, fast=True)
+            row_max, row_sum = new_max, row_sum * rescale + weights.sum()
+            acc = tile.gemm(weights.astype(v.dtype), v_tile, acc * rescale)
+        tile.copy(acc * (1 / row_sum), out[b, h])
 
     kernel()

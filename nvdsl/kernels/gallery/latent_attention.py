@@ -23,17 +23,17 @@ def latent_attention(q: nv.Array, cache: nv.Array, lengths: nv.Array, out: nv.Ar
         h, b = HEADS * nv.block_id.x, nv.block_id.y
         q_tile, keys = tile.shared((HEADS, d), q.dtype), tile.shared((STEP, d), cache.dtype)
         tile.copy(q[b, h : h + HEADS], q_tile)
-        acc, total = tile.fragment((HEADS, width)), tile.fragment((HEADS, STEP))
-        peak, length = tile.fragment((HEADS, 1), fill=-math.inf), lengths[b]
+        acc, row_sum = tile.fragment((HEADS, width)), tile.fragment((HEADS, STEP))
+        row_max, length = tile.fragment((HEADS, 1), fill=-math.inf), lengths[b]
         for n in tile.pipelined(0, length, STEP):
             tile.copy(cache[b, n:length], keys)
             scores = tile.gemm(q_tile, keys.T) * scale
             scores = nv.where(scores.indices(1) < length - n, scores, -math.inf)
-            new_peak = nv.maximum(peak, scores.max())
-            weights = nv.exp2(scores - new_peak, fast=True)
-            fade = nv.exp2(peak - new_peak, fast=True)
-            peak, total = new_peak, total * fade + weights
-            acc = tile.gemm(weights.astype(q.dtype), keys[:, :width], acc * fade)
-        tile.copy(acc * (1 / total.sum()), out[b, h : h + HEADS])
+            new_max = nv.maximum(row_max, scores.max())
+            weights = nv.exp2(scores - new_max, fast=True)
+            rescale = nv.exp2(row_max - new_max, fast=True)
+            row_max, row_sum = new_max, row_sum * rescale + weights
+            acc = tile.gemm(weights.astype(q.dtype), keys[:, :width], acc * rescale)
+        tile.copy(acc * (1 / row_sum.sum()), out[b, h : h + HEADS])
 
     kernel()

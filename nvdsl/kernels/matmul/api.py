@@ -13,14 +13,14 @@ from nvdsl.arrays import Array, describe, empty_like
 from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.matmul import choice, f32
 from nvdsl.kernels.matmul.config import Config
-from nvdsl.kernels.matmul.launch import Access, Form, launch
+from nvdsl.kernels.matmul.launch import Form, OperandAccess, launch
 
 A = TypeVar("A", bound=nv.Array)
 Extra = nv.Array | float
 Finish = Callable[..., object]
 
 _DTYPES = (nv.f16, nv.bf16, nv.f32)
-_ROWS, _COLUMNS = Access(-1, True), Access(-2, True)
+_ROWS, _COLUMNS = OperandAccess(-1, True), OperandAccess(-2, True)
 
 
 def gemm(
@@ -141,15 +141,15 @@ def _folded(x: Array, rows: int) -> Array | None:
     )
 
 
-def _access(x: Array, usable: Callable[[Array, int], bool]) -> Access:
+def _access(x: Array, usable: Callable[[Array, int], bool]) -> OperandAccess:
     if usable(x, -1):
         return _ROWS
     if usable(x, -2):
         return _COLUMNS
-    return Access(-2 if x.strides[-2] == 1 != x.strides[-1] else -1, False)
+    return OperandAccess(-2 if x.strides[-2] == 1 != x.strides[-1] else -1, False)
 
 
-def _straddling(x: Array, access: Access) -> float:
+def _straddling(x: Array, access: OperandAccess) -> float:
     """The part of the stored rows that start within a line of L2."""
     if not access.in_place:
         return 0.0
@@ -206,7 +206,7 @@ def run(
                 folds, left, result = True, flat[0], flat[1]
     empty = not left.shape[-1]
     a_access, b_access = _access(left, operands.is_aligned), _access(right, operands.is_aligned)
-    out_access = Access(-1, False) if staged else _access(result, operands.tma_can_write)
+    out_access = OperandAccess(-1, False) if staged else _access(result, operands.tma_can_write)
     rows, columns = result.shape[-2:]
     sizes = rows, columns, left.shape[-1], math.prod(result.shape[:-2])
     blocks = nv.multiprocessors(left)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import nvdsl as nv
 
 ITEM_BYTES = 2
-_PIECE_BYTES = 128
+_SUBTILE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,15 @@ class Config:
         """Those that one block writes."""
         return self.columns // self.split if self.scatters else self.columns
 
-    def pieces(self, result_bytes: int) -> tuple[int, int]:
-        """The width of the pieces in which a tile leaves, and how many a consumer can hold."""
+    def subtiles(self, result_bytes: int) -> tuple[int, int]:
+        """The width of the subtiles in which a tile leaves, and how many a consumer can hold."""
         if self.own_columns % 32 and result_bytes == ITEM_BYTES:
             return self.own_columns, 1
-        return math.gcd(self.own_columns, _PIECE_BYTES // result_bytes), 2
+        return math.gcd(self.own_columns, _SUBTILE_BYTES // result_bytes), 2
 
     def stages(self, result_bytes: int = ITEM_BYTES) -> int:
         """As many as fit beside the buffers through which the result leaves."""
-        other = self.consumers * 64 * math.prod(self.pieces(result_bytes)) * result_bytes
+        other = self.consumers * 64 * math.prod(self.subtiles(result_bytes)) * result_bytes
         if self.split > 1:
             other += (self.split - self.scatters) * self.rows * self.own_columns * nv.f32.itemsize
         return nv.stages_that_fit((self.rows + self.columns) * self.depth * ITEM_BYTES, other)

@@ -15,7 +15,7 @@ from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 from nvdsl.kernels.operands import ALIGNMENT, is_column_major
 
 
-class Place(NamedTuple):
+class TilePlace(NamedTuple):
     """Where a tile is computed, and whether it is the last one down and across."""
 
     batch: Sequence[nv.Integer]
@@ -40,12 +40,12 @@ class Edges:
         tile = config.rows, config.columns
         self._last = tuple(map(_last_start, self._shape, tile, (down, across)))
 
-    def place(self, corner: Sequence[nv.Integer]) -> Place:
+    def place(self, corner: Sequence[nv.Integer]) -> TilePlace:
         """For the tile that would otherwise start at `corner`."""
         batch, (m, n) = corner[:-2], corner[-2:]
         (top, left), (rows, columns) = self._last, self._shape
         is_last, exists = (m >= top, n >= left), (m < rows) & (n < columns)
-        return Place(batch, nv.minimum(m, top), nv.minimum(n, left), is_last, exists)
+        return TilePlace(batch, nv.minimum(m, top), nv.minimum(n, left), is_last, exists)
 
     def writable(self, out: nv.Array, is_last: Sequence[nv.Boolean]) -> nv.Array:
         """The part of `out` up to which such a tile writes."""
@@ -57,11 +57,11 @@ class Edges:
         return out[..., :rows, :columns]
 
     def store(
-        self, piece: nv.Fragment, out: nv.Array, place: Place, at: Sequence[nv.Integer]
+        self, subtile: nv.Fragment, out: nv.Array, place: TilePlace, at: Sequence[nv.Integer]
     ) -> None:
         """Store from registers."""
         if place.exists:
-            piece.store(self.writable(out[(*place.batch, ...)], place.is_last), at=at[-2:])
+            subtile.store(self.writable(out[(*place.batch, ...)], place.is_last), at=at[-2:])
 
     def tma(self, out: nv.Array, shape: tuple[int, int]) -> ResultTMA:
         whole = ResultTMA.tiled(out, shape)
@@ -84,7 +84,7 @@ class ResultTMA(nv.TMA):
         source: nv.Tile,
         *,
         at: Sequence[nv.Integer],
-        place: Place,
+        place: TilePlace,
         cache: tuple[str, nv.Boolean],
     ) -> None:
         for (down, across), tma in {**self.shorter, (True, True): self}.items():

@@ -91,7 +91,9 @@ def multiply(
     def sgemm() -> None:
         a_stages = nv.shared((tiling.stages, depth, rows + _RUN), nv.f32)
         b_stages = nv.shared((tiling.stages, depth, columns + _RUN), nv.f32)
-        ring = nv.Pipeline(tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp")
+        pipeline = nv.Pipeline(
+            tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp"
+        )
 
         with nv.Warpgroup(0, name="producer"):
             for *batch, m, n in tiles:
@@ -99,10 +101,10 @@ def multiply(
                 for k in nv.range(0, length, depth):
                     a_part = _read(a_matrix.T, (k, m), depth, rows)
                     b_part = _read(b_matrix, (k, n), depth, columns)
-                    stage = ring.acquire()
+                    stage = pipeline.acquire()
                     a_stages[stage.index, :, :rows] = a_part
                     b_stages[stage.index, :, :columns] = b_part
-                    ring.commit(stage)
+                    pipeline.commit(stage)
 
         with nv.Warpgroup(128, count=_CONSUMERS, name="consumer"):
             outputs = _outputs(rows, columns)
@@ -110,13 +112,13 @@ def multiply(
             for *batch, m, n in tiles:
                 sums = nv.zeros(len(i), nv.f32)
                 for _ in nv.range(0, length, depth):
-                    index = ring.wait()
+                    index = pipeline.wait()
                     for first in nv.range(0, depth, tiling.unroll, unroll=1):
                         for step in range(tiling.unroll):
                             left = _row(outputs.transposed(), a_stages[index], first + step)
                             right = _row(outputs, b_stages[index], first + step)
                             sums = nv.fma(left[i], right[j], sums)
-                    ring.release()
+                    pipeline.release()
                 # A vector store needs neighbouring registers. Adding 0 gives it copies, which
                 # leaves ptxas free to put each sum in another bank than its factors.
                 total = sums[np.lexsort((j, i))] + 0.0

@@ -10,7 +10,7 @@ from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 from nvdsl.kernels.matmul.edges import Edges
 from nvdsl.kernels.operands import broadcast_index, transposed
 
-_BAND_ROWS = 2048  # about as tall as one wave of tiles is then wide
+_RASTER_GROUP_ROWS = 2048  # about as tall as one wave of tiles is then wide
 _WAVE_SIDE = 12  # in tiles, if a wave is square
 _L2_ELEMENTS = (50 << 20) // ITEM_BYTES
 _FEW_ROWS = 32  # with no more, reading the weights is all the work
@@ -32,7 +32,7 @@ def _schedule(out: nv.Array, config: Config) -> nv.TileScheduler:
     # Neighbours share what they load more cheaply than others, so they go the short way first.
     down, across = (nv.cdiv(out.shape[i], tile[i] * config.cluster[i]) for i in (-2, -1))
     is_narrow = (across < down) & (across <= _WAVE_SIDE) & (wide <= tall)
-    band = nv.where(is_narrow, 1, _BAND_ROWS // (config.rows * tall))
+    band = nv.where(is_narrow, 1, _RASTER_GROUP_ROWS // (config.rows * tall))
     return nv.TileScheduler(out.shape, tile, blocks, cluster=config.cluster, band=band)
 
 
@@ -68,8 +68,8 @@ def multiply(
     b_tma = nv.TMA.tiled(b, (depth, config.columns), multicast=tiles.same_columns)
     a_cache, b_cache, out_cache = _cache_hints(out, config)
     edges = Edges(a, b, out, config)
-    piece_columns, slots = config.pieces(out.dtype.itemsize)
-    out_tma = edges.tma(out, (64, piece_columns)) if by_tma else None
+    subtile_columns, slots = config.subtiles(out.dtype.itemsize)
+    out_tma = edges.tma(out, (64, subtile_columns)) if by_tma else None
 
     def stretch(work: Corner | nv.Stretch) -> nv.Stretch:
         if isinstance(work, nv.Stretch):
@@ -78,7 +78,7 @@ def multiply(
         first, end = (all_steps * i // split for i in (part, part + 1))
         return nv.Stretch(work, first, end - first, -1)
 
-    def produce(ring: nv.TilePipeline) -> None:
+    def produce(pipeline: nv.TilePipeline) -> None:
         for work in stream or tiles:
             corner, first, steps, _ = stretch(work)
             batch, m, n, *_ = edges.place(corner)
@@ -86,12 +86,12 @@ def multiply(
             nv.wait_for_previous_kernel()  # in the loop, so that the first tile is found meanwhile
             for step in nv.range(first, first + steps, unroll=1):
                 k = step * depth
-                ring.load(
+                pipeline.load(
                     {"at": (*a_batch, m, k), "cache": a_cache},
                     {"at": (*b_batch, k, n), "cache": b_cache},
                 )
         if tiles.cluster_size > 1:
-            ring.drain()
+            pipeline.drain()
 
     def prefetch_weights() -> None:
         """Memory would idle between two kernels of a chain."""
@@ -104,11 +104,11 @@ def multiply(
                     a_tma.prefetch_tile((*broadcast_index(a, batch), m, k))
             break
 
-    def consume(ring: nv.TilePipeline, exchange: nv.ClusterExchange, me: nv.Integer) -> None:
-        top, turn = (0, me) if config.ping_pong else (config.consumer_rows * me, None)
+    def consume(pipeline: nv.TilePipeline, exchange: nv.ClusterExchange, me: nv.Integer) -> None:
+        top, ping_pong = (0, me) if config.ping_pong else (config.consumer_rows * me, None)
         left = config.own_columns * nv.block_id.y if split > 1 and config.scatters else 0
         writer = nv.TileWriter(out_tma, slots=slots) if out_tma else None
-        loop = nv.MainLoop(ring, slice(top, top + config.consumer_rows), all_steps, turn)
+        loop = nv.MainLoop(pipeline, slice(top, top + config.consumer_rows), all_steps, ping_pong)
         if nv.elect() & (me == 0):
             if config.swap and config.columns <= _FEW_ROWS:
                 prefetch_weights()
@@ -128,13 +128,13 @@ def multiply(
             if stream and slot >= 0:
                 stream.keep(sums, slot, top)
             elif config.scatters or nv.block_id.y == 0:
-                for first in range(0, config.own_columns, piece_columns):
-                    piece = epilogue.apply(sums, at, early, slice(first, first + piece_columns))
-                    piece_at = (*at[:-1], at[-1] + first)
+                for first in range(0, config.own_columns, subtile_columns):
+                    subtile = epilogue.apply(sums, at, early, slice(first, first + subtile_columns))
+                    subtile_at = (*at[:-1], at[-1] + first)
                     if writer:
-                        writer.write(piece, piece_at, place=place, cache=out_cache)
+                        writer.write(subtile, subtile_at, place=place, cache=out_cache)
                     else:
-                        edges.store(piece, out, place, piece_at)
+                        edges.store(subtile, out, place, subtile_at)
         if writer:
             writer.drain()
 
@@ -150,14 +150,16 @@ def multiply(
             a_tma.prefetch()
             b_tma.prefetch()
         maps = {"a_tiles": a_tma, "b_tiles": b_tma}
-        ring = nv.TilePipeline(config.stages(out.dtype.itemsize), maps, consumers=config.sharers)
+        pipeline = nv.TilePipeline(
+            config.stages(out.dtype.itemsize), maps, consumers=config.sharers
+        )
         exchange = nv.ClusterExchange(nv.Peers(split), slots=1)
         few, many = config.registers
         with nv.Warpgroup(0, few, name="producer"):
             if nv.elect():
-                produce(ring)
+                produce(pipeline)
         with nv.Warpgroup(nv.WARP_GROUP_SIZE, many, count=config.consumers) as consumer:
-            consume(ring, exchange, consumer.index)
+            consume(pipeline, exchange, consumer.index)
 
     gemm()
     if stream and stream.cut > 0:

@@ -17,7 +17,7 @@ _EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
 _TMA_RANK = 5
 
 
-class Access(NamedTuple):
+class OperandAccess(NamedTuple):
     """The axis along which a matrix's elements lie closest, and whether it is used in place."""
 
     axis: int
@@ -27,9 +27,9 @@ class Access(NamedTuple):
 class Form(NamedTuple):
     """What a trace must know of the arguments, beside their types."""
 
-    a: Access
-    b: Access
-    out: Access
+    a: OperandAccess
+    b: OperandAccess
+    out: OperandAccess
     folds: bool = False  # the batch axes join the rows, since they all meet one matrix of b
     empty: bool = False  # K is 0
     staged: bool = False  # out overlaps an input
@@ -56,7 +56,7 @@ def _once_each(x: nv.Array) -> nv.Array:
     return x.as_strided((*batch, *x.shape[-2:]), x.strides) if batch else x
 
 
-def _readable(x: nv.Array, access: Access) -> nv.Array:
+def _readable(x: nv.Array, access: OperandAccess) -> nv.Array:
     if not access.in_place and access.axis == -2:
         x = operands.transposed(operands.packed(operands.transposed(x)))
     elif not access.in_place:

@@ -26,7 +26,7 @@ _BYTES_IN_STAGES = 96 << 10  # of a multiprocessor
 Terms = Callable[[nv.Fragment, nv.Fragment, nv.Fragment], Sequence[nv.Fragment]]
 
 
-class _Piece(NamedTuple):
+class _GradientPiece(NamedTuple):
     exists: nv.Boolean
     columns: slice
     terms: Sequence[nv.Fragment]
@@ -161,7 +161,7 @@ class GradientRow:
     def _chunks(self) -> Iterable[nv.Integer]:
         return [0] if self._is_short else nv.range(0, self.width, self._walk.chunk, unroll=1)
 
-    def _apply(self, terms: Terms, start: nv.Integer) -> list[_Piece]:
+    def _apply(self, terms: Terms, start: nv.Integer) -> list[_GradientPiece]:
         weights, pieces = self._weights if self._is_short else self._load_weights(start), []
         for i, (exists, columns) in enumerate(self._columns(start)):
             if self._walk.stages:
@@ -169,7 +169,9 @@ class GradientRow:
             else:
                 views = [source[(*self._index(self._number), columns)] for source in self._inputs]
             grad, saved = [view.load().astype(nv.f32) for view in views]
-            pieces.append(_Piece(exists, columns, terms(grad, saved, weights[i].astype(nv.f32))))
+            pieces.append(
+                _GradientPiece(exists, columns, terms(grad, saved, weights[i].astype(nv.f32)))
+            )
         return pieces
 
     def sums(self, terms: Terms) -> list[nv.Number]:

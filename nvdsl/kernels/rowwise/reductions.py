@@ -160,56 +160,64 @@ class Row:
             (longest - head) // spread.vector * spread.vector for head in (self._head, longest_head)
         )
         if spread.skew is not None:
-            # Turns start at the line of the cache before the body, so warps write whole sectors.
+            # Iterations start at the cache line before the body, so warps write whole sectors.
             start = (offset + spread.skew + self._head) // spread.vector
             self._back = start % LINE_VECTORS * spread.vector
             furthest_back = (LINE_VECTORS - 1) * spread.vector
-        self._turns = nv.cdiv(furthest_back + longest, spread.step)
+        self._iterations = nv.cdiv(furthest_back + longest, spread.step)
 
     def begin(self) -> None:
         spread = self._spread
         self._parked = self._park() if spread.parked else None
-        self._held = self._batch(0) if self._turns <= spread.batch and not spread.parked else None
+        self._held = (
+            self._batch(0) if self._iterations <= spread.batch and not spread.parked else None
+        )
         self._ends = [] if spread.skew is None else [self._end()]
         self._ahead = None
-        if spread.parked and self._turns <= spread.batch:
-            self._ahead = [self._load_vectors(turn) for turn in range(self._turns)]
+        if spread.parked and self._iterations <= spread.batch:
+            self._ahead = [self._load_vectors(iteration) for iteration in range(self._iterations)]
         # Last, so that the loads are under way while the cluster starts.
         self._exchange = nv.ClusterExchange() if spread.blocks > 1 else None
         if spread.parked:
             nv.wait_copies()
 
-    def _column(self, turn: nv.Integer) -> tuple[nv.Integer, nv.Boolean]:
-        """Where in the body this thread's vector number `turn` is, and whether it has one."""
+    def _column(self, iteration: nv.Integer) -> tuple[nv.Integer, nv.Boolean]:
+        """Where in the body this thread's vector number `iteration` is, and whether it has one."""
         spread = self._spread
-        column = turn * spread.step + self._thread * spread.vector - self._back
-        turns = (
-            turn + 1 if nv.is_constant(turn) else nv.cdiv(self._turns, spread.batch) * spread.batch
+        column = iteration * spread.step + self._thread * spread.vector - self._back
+        iterations = (
+            iteration + 1
+            if nv.is_constant(iteration)
+            else nv.cdiv(self._iterations, spread.batch) * spread.batch
         )
-        exists = self._exists & (turns * spread.step <= self._shortest or column < self._length)
-        if spread.skew is not None and not (nv.is_constant(turn) and turn > 0):
+        exists = self._exists & (
+            iterations * spread.step <= self._shortest or column < self._length
+        )
+        if spread.skew is not None and not (nv.is_constant(iteration) and iteration > 0):
             exists &= column >= 0
         return nv.where(exists, column, 0), exists
 
-    def _load_vectors(self, turn: nv.Integer) -> list[nv.Fragment]:
-        """Each vector's elements for this turn."""
-        column, size = self._column(turn)[0], self._spread.vector
+    def _load_vectors(self, iteration: nv.Integer) -> list[nv.Fragment]:
+        """Each vector's elements for this iteration."""
+        column, size = self._column(iteration)[0], self._spread.vector
         return [shifts[self._head, column : column + size].load() for shifts in self._vectors]
 
     def _park(self) -> nv.Array:
         """Start to copy this thread's vectors to shared memory. No other thread reads them."""
         spread, source = self._spread, self._body[0]
-        parked = nv.shared((self._turns, spread.threads, spread.vector), source.dtype)
-        for turn in range(self._turns):
-            column, exists = self._column(turn)
+        parked = nv.shared((self._iterations, spread.threads, spread.vector), source.dtype)
+        for iteration in range(self._iterations):
+            column, exists = self._column(iteration)
             if exists:
-                nv.copy_async(parked[turn, nv.thread_id.x], source[column : column + spread.vector])
+                nv.copy_async(
+                    parked[iteration, nv.thread_id.x], source[column : column + spread.vector]
+                )
         nv.commit_copies()
         return parked[:, nv.thread_id.x]
 
     def _batch(self, first: nv.Integer) -> list[_Piece]:
         spread, pieces = self._spread, []
-        for i in range(min(spread.batch, self._turns)):
+        for i in range(min(spread.batch, self._iterations)):
             column, exists = self._column(first + i)
             source, target = [array[column : column + spread.vector] for array in self._body]
             if self._parked is not None:
@@ -231,9 +239,9 @@ class Row:
         )
 
     def batches(self) -> Iterable[nv.Integer]:
-        """The first turn of each."""
-        turns, batch = self._turns, self._spread.batch
-        return [0] if turns <= batch else nv.range(0, turns, batch, unroll=1)
+        """The first iteration of each."""
+        iterations, batch = self._iterations, self._spread.batch
+        return [0] if iterations <= batch else nv.range(0, iterations, batch, unroll=1)
 
     def batch(self, first: nv.Integer, fill: float) -> list[nv.Number]:
         """This thread's elements of one of the `batches`, with `fill` for those that it lacks."""

@@ -13,7 +13,7 @@ from nvdsl.kernels.rowwise.reductions import LINE_VECTORS, Spread
 
 _THREADS = 256
 _BATCH = 4
-# Past 8 turns in one batch, the registers hold only two blocks, whose shares had better be large.
+# Past 8 iterations in a batch, the registers hold only two blocks, whose shares must be large.
 _LIGHT_BATCH, _HEAVY_BATCH, _LARGEST_BATCH = 8, 13, 16
 _NARROWEST_SKEWED = 256  # so that there is a thread for each element at a row's ends
 _WIDEST_IN_REGISTERS = 8192
@@ -66,11 +66,13 @@ def choose(
     if size > blocks * _LARGE_SHARE and size <= 16 * _LARGEST_SHARE and has_large_clusters():
         blocks = 16
     parked, shifts_weights = size <= blocks * _LARGEST_SHARE, weighted and skew is not None
-    turns = nv.cdiv(count, _THREADS * blocks)
-    if parked and (shifts_weights or turns > _LIGHT_BATCH) and turns < _HEAVY_BATCH:
+    iterations = nv.cdiv(count, _THREADS * blocks)
+    if parked and (shifts_weights or iterations > _LIGHT_BATCH) and iterations < _HEAVY_BATCH:
         blocks = nv.cdiv(count, _HEAVY_BATCH * _THREADS)
-        turns = nv.cdiv(count, _THREADS * blocks)
-    if parked and (_HEAVY_BATCH - 1 if shifts_weights else 0) <= turns <= _LARGEST_BATCH:
-        return Spread(vector, turns, _THREADS, blocks, parked=True, skew=skew)
-    batch = nv.cdiv(turns, nv.cdiv(turns, _BATCH))  # so that the last batch is nearly full
+        iterations = nv.cdiv(count, _THREADS * blocks)
+    if parked and (_HEAVY_BATCH - 1 if shifts_weights else 0) <= iterations <= _LARGEST_BATCH:
+        return Spread(vector, iterations, _THREADS, blocks, parked=True, skew=skew)
+    batch = nv.cdiv(
+        iterations, nv.cdiv(iterations, _BATCH)
+    )  # so that the last batch is nearly full
     return Spread(vector, batch, _THREADS, blocks, parked=parked, skew=skew)

@@ -57,7 +57,7 @@ def contents(part: object) -> tuple[object, ...]:
     return tuple((part if isinstance(part, dict) else fields_of(part)).items())
 
 
-class Aliases:
+class MergedAliases:
     """The other names of the values that one branch or loop merges."""
 
     def __init__(self, state: Snapshot, changed: Collection[Slot]) -> None:

@@ -1,10 +1,10 @@
-"""What a device loop carries from turn to turn."""
+"""What a device loop carries from one iteration to the next."""
 
 from __future__ import annotations
 
 from mlir import ir
 
-from nvdsl.lang.flow.aliases import Aliases, contents
+from nvdsl.lang.flow.aliases import MergedAliases, contents
 from nvdsl.lang.flow.control import here, settle_order
 from nvdsl.lang.flow.merge import Carrier, Flat, Unmergeable, admit_undecided, unbind
 from nvdsl.lang.flow.presence import Undecided, default_of, is_recomputed
@@ -22,7 +22,7 @@ class Carried:
         self.initial: dict[Slot, Flat] = {}
         self.carriers: dict[tuple[Slot, int], Carrier] = {}
         self.lost: dict[Slot, str] = {}
-        self.undecided: set[Slot] = set()  # the keys and attributes that some turns lack
+        self.undecided: set[Slot] = set()  # the keys and attributes that some iterations lack
         self._bound: dict[Slot, object] = {}
         self._contents: list[tuple[object, object]] = []  # of the mutable parts of those
 
@@ -50,7 +50,7 @@ class Carried:
         written = {id(part) for part, held in self._contents if not same(held, contents(part))}
         written |= {id(slot.holder if slot.owner is None else slot.owner) for slot in final}
         self.bind(results)
-        aliases = Aliases(self.state, final)
+        aliases = MergedAliases(self.state, final)
         for copies in (inside, self._bound):
             merged = {s: (copy, (self.initial[s], final[s])) for s, copy in copies.items()}
             aliases.watch(merged, written)
@@ -61,7 +61,7 @@ class Carried:
         final = {slot: Flat.of(slot.get()) for slot in (*self.initial, *changed)}
         orders = self.state.key_orders()
         self.state.restore(final)
-        aliases = Aliases(self.state, final)
+        aliases = MergedAliases(self.state, final)
         foreseen = True
         for slot in final:
             if self.state.values[slot] is UNBOUND and slot.is_variable:
@@ -82,7 +82,7 @@ class Carried:
         self.initial.pop(slot, None)
         self.carriers = {key: c for key, c in self.carriers.items() if key[0] != slot}
 
-    def _learn_slot(self, slot: Slot, final: dict[Slot, Flat], aliases: Aliases) -> bool:
+    def _learn_slot(self, slot: Slot, final: dict[Slot, Flat], aliases: MergedAliases) -> bool:
         before, last = self.state.values[slot], final[slot]
         if last.summary is UNBOUND and slot.is_variable:
             raise Unmergeable(current().unbound.get(slot.name, "it is deleted") + ", and so")

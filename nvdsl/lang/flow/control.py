@@ -11,7 +11,7 @@ from mlir import ir
 
 from nvdsl.core.errors import TraceError, user_line
 from nvdsl.emit.ops import emit
-from nvdsl.lang.flow.aliases import Aliases, blocks_in_scope
+from nvdsl.lang.flow.aliases import MergedAliases, blocks_in_scope
 from nvdsl.lang.flow.hidden import read_only
 from nvdsl.lang.flow.merge import Carrier, Flat, Unmergeable, admit_undecided, unbind
 from nvdsl.lang.flow.presence import Presence, Undecided, default_of, doubt, is_recomputed
@@ -93,7 +93,7 @@ def run_time_branch(
         or any(s.name.startswith(JUMP_PREFIX) and v is True for s, v in outcome.items())
         for side, outcome in zip((then, otherwise), outcomes, strict=True)
     ]
-    aliases = Aliases(state, changed := {**outcomes[0], **outcomes[1]})
+    aliases = MergedAliases(state, changed := {**outcomes[0], **outcomes[1]})
     merged = {}
     for slot, sides in _values_by_side(state, changed, outcomes).items():
         if choice := _merge(state, aliases, slot, sides, jumped):
@@ -134,7 +134,7 @@ def _values_by_side(
 
 
 def _merge(
-    state: Snapshot, aliases: Aliases, slot: Slot, sides: list[Flat], jumped: list[bool]
+    state: Snapshot, aliases: MergedAliases, slot: Slot, sides: list[Flat], jumped: list[bool]
 ) -> tuple[list[Flat], dict[int, Carrier]] | None:
     """A slot's two values, and the leaves that differ; or None if it is to have no value."""
     for i, side in enumerate(sides):

@@ -33,14 +33,14 @@ def for_each(iterable: Iterable[T], body: Callable[[T], None], stopped: Stopped 
     """Call `body` with each item, until `stopped`."""
     items = iter(iterable)
     while stopped is None or stopped() is False:
-        if not _turn(items, body):
+        if not _iterate(items, body):
             return
     if stopped() is True:
         return
     sources = list(_sources(items))
     if any(map(_runs_code, sources)):
         sources = [part for part, _ in Snapshot(items).reached.values()]
-        _guarded_turns(items, body, stopped)
+        _guarded_iterations(items, body, stopped)
     else:
         for item in items:
             branch(stopped(), skipped, partial(body, item))
@@ -51,7 +51,7 @@ def for_each(iterable: Iterable[T], body: Callable[[T], None], stopped: Stopped 
             doubt(source, f"where this iterator stands depends on the run-time exit{here()}")
 
 
-def _turn(items: Iterator[T], body: Callable[[T], None]) -> bool:
+def _iterate(items: Iterator[T], body: Callable[[T], None]) -> bool:
     """Run `body` on the next item, if there is one."""
     for item in itertools.islice(items, 1):
         body(item)
@@ -93,17 +93,17 @@ def _must_clean_up(generator: GeneratorType) -> bool:
     return any(dis.opname[code.co_code[target]] == "PUSH_EXC_INFO" for target in handlers)
 
 
-def _guarded_turns(
+def _guarded_iterations(
     items: Iterator[T], body: Callable[[T], None], stopped: Stopped, depth: int = 0
 ) -> None:
-    """Each turn nests in the last, as the iterator may keep values that exist only in there."""
+    """Each iteration nests in the last, as the iterator may keep values that exist only there."""
     pending = [True]
 
-    def turn() -> None:
-        if not _turn(items, body) or stopped() is True:
+    def iteration() -> None:
+        if not _iterate(items, body) or stopped() is True:
             return
         if depth < _MOST_NESTED:
-            _guarded_turns(items, body, stopped, depth + 1)
+            _guarded_iterations(items, body, stopped, depth + 1)
         else:  # the verifier refuses a value that then leaves its branch
             pending.append(True)
 
@@ -114,4 +114,4 @@ def _guarded_turns(
                 "which Python would then leave; make a list of the items first"
             )
         state = Snapshot(body, stopped, named=variables_in_scope(), stepping=items)
-        run_time_branch(state, cast(stopped(), dtypes.bool_), skipped, turn, {})
+        run_time_branch(state, cast(stopped(), dtypes.bool_), skipped, iteration, {})

@@ -138,8 +138,8 @@ class Range:
         stride, end = known_value(step), known_value(stop)
         multiple = math.gcd(form_of(start).multiple, form_of(step).multiple)
         if self.backwards:
-            turns = Range(cast(self.count(), dtype), unroll=self.unroll)
-            turns.trace_loop(lambda i: body(start + (turns.stop - 1 - i) * step), stopped)
+            iterations = Range(cast(self.count(), dtype), unroll=self.unroll)
+            iterations.trace_loop(lambda i: body(start + (iterations.stop - 1 - i) * step), stopped)
         elif stopped is not None:
             count, done = cast(self.count(), dtype), cast(0, dtype)
 

@@ -26,7 +26,7 @@ _LIBRARIES = frozenset("mlir numpy ml_dtypes torch cupy jax hypothesis _pytest".
 _INCIDENTAL = frozenset({"EXTENDED_ARG", "JUMP_FORWARD", "NOP", "PUSH_NULL"})
 
 
-class Source(NamedTuple):
+class ParsedSource(NamedTuple):
     node: Definition
     owner: str | None  # the innermost class around it, which mangles its private names
 
@@ -71,14 +71,14 @@ def _imports(text: str) -> list[ast.stmt]:
 
 
 @lru_cache(maxsize=64)
-def _definitions(text: str, lambdas: bool) -> dict[int, list[Source]]:
+def _definitions(text: str, lambdas: bool) -> dict[int, list[ParsedSource]]:
     """The functions in a file, by their first line. Lambdas take a longer search."""
-    found: dict[int, list[Source]] = {}
+    found: dict[int, list[ParsedSource]] = {}
     pending: list[tuple[ast.AST, str | None]] = [(_parsed(text), None)]
     for node, owner in pending:
         if isinstance(node, (ast.FunctionDef, ast.Lambda)):
             first = (getattr(node, "decorator_list", None) or [node])[0]
-            found.setdefault(first.lineno, []).append(Source(node, owner))
+            found.setdefault(first.lineno, []).append(ParsedSource(node, owner))
         for child in ast.iter_child_nodes(node) if lambdas else _blocks(node):
             is_member = isinstance(node, ast.ClassDef) and isinstance(child, ast.stmt)
             pending.append((child, getattr(node, "name", None) if is_member else owner))
@@ -86,7 +86,7 @@ def _definitions(text: str, lambdas: bool) -> dict[int, list[Source]]:
 
 
 def compile_in_scope(
-    source: Source, original: CodeType, *extra: str, imports: Sequence[ast.stmt] = ()
+    source: ParsedSource, original: CodeType, *extra: str, imports: Sequence[ast.stmt] = ()
 ) -> CodeType:
     """Compile a function where `original`'s free variables, and `extra`, are free too."""
     node, owner = source
@@ -161,15 +161,17 @@ def _has_pytest_asserts(code: CodeType) -> bool:
     return "@pytest_ar" in code.co_names or any(map(_has_pytest_asserts, nested))
 
 
-def _as_pytest_compiles(source: Source, text: str, loader: object) -> tuple[Source, list[ast.stmt]]:
+def _as_pytest_compiles(
+    source: ParsedSource, text: str, loader: object
+) -> tuple[ParsedSource, list[ast.stmt]]:
     """A copy with pytest's rewrite of `assert`, and the imports that this adds."""
     module = ast.Module([cast(ast.stmt, _bare(source.node))], [])
     rewriting = sys.modules["_pytest.assertion.rewrite"]
     rewriting.rewrite_asserts(module, text.encode(), None, getattr(loader, "config", None))
-    return Source(cast(Definition, module.body[-1]), source.owner), module.body[:-1]
+    return ParsedSource(cast(Definition, module.body[-1]), source.owner), module.body[:-1]
 
 
-def _compiles_to(source: Source, code: CodeType, text: str, loader: object) -> bool:
+def _compiles_to(source: ParsedSource, code: CodeType, text: str, loader: object) -> bool:
     added: list[ast.stmt] = []
     if _has_pytest_asserts(code):
         source, added = _as_pytest_compiles(source, text, loader)
@@ -194,7 +196,7 @@ def _typed_lines(code: CodeType) -> list[str]:
     return getattr(linecache, "_getlines_from_code", lambda code: [])(code)
 
 
-def source_of(function: FunctionType) -> Source:
+def source_of(function: FunctionType) -> ParsedSource:
     """A private copy of the tree that compiles to `function`'s code."""
     code, namespace = function.__code__, function.__globals__
     file = code.co_filename
@@ -211,7 +213,7 @@ def source_of(function: FunctionType) -> Source:
             candidates = []
         for node, owner in candidates:
             if getattr(node, "name", "<lambda>") == code.co_name:
-                source = Source(_bare(node), owner)
+                source = ParsedSource(_bare(node), owner)
                 with contextlib.suppress(SyntaxError):  # an edit may have left it uncompilable
                     if _compiles_to(source, code, text, namespace.get("__loader__")):
                         return source
@@ -243,7 +245,9 @@ def as_written(function: T, seen: dict[int, FunctionType] | None = None) -> T | 
     if not (found := [x for x in named if not is_lambda or _encloses(x.node, code)]):
         return function
     node, owner = found[-1]  # the innermost
-    plain = compile_in_scope(Source(_bare(node), owner), code).replace(co_qualname=code.co_qualname)
+    plain = compile_in_scope(ParsedSource(_bare(node), owner), code).replace(
+        co_qualname=code.co_qualname
+    )
     cells = {name: CellType() for name in plain.co_freevars}
     copy = FunctionType(
         plain, function.__globals__, None, function.__defaults__, (*cells.values(),)

@@ -91,7 +91,7 @@ def _product(a: Static, b: Static) -> Static:
     return 0 if 0 in (a, b) else None if a is None or b is None else a * b
 
 
-class Cut(NamedTuple, Generic[M]):
+class ViewCut(NamedTuple, Generic[M]):
     """How a view was taken from `parent`: a window on each of its axes, and then an order."""
 
     parent: M
@@ -120,7 +120,7 @@ class Memref(Value[Operand, Result]):
         self.shared_offset: Affine | None = None  # in bytes, from the start of shared memory
         self.name = "an array"
         self.marker: ir.Operation | None = None  # the op that records a shared array's name
-        self.cut: Cut[Self] | None = None  # of a slice, a transpose or a reshape
+        self.cut: ViewCut[Self] | None = None  # of a slice, a transpose or a reshape
         self.measure: Callable[[], Alignment] | None = None  # of an argument
         self._identity = object()
         self._whole: Self | None = None  # of a view
@@ -237,7 +237,9 @@ class Memref(Value[Operand, Result]):
             view = view._restrided(shape, strides)
         sliced = (axis for axis, chosen in enumerate(windows) if chosen.kept)
         written, view._key = [k for k in keys if k is not None], key
-        view.cut = Cut(self, windows, [None if k is None else next(sliced) for k in kept], written)
+        view.cut = ViewCut(
+            self, windows, [None if k is None else next(sliced) for k in kept], written
+        )
         return view
 
     def with_rank(self, rank: int) -> Self:
@@ -284,7 +286,7 @@ class Memref(Value[Operand, Result]):
         view = self._derived(raw, multiples)
         view.alignment, view._identity = math.lcm(self.alignment, boundary), self._identity
         if self.trace.kernel is not None:
-            view.cut = Cut(self, None, range(self.ndim))
+            view.cut = ViewCut(self, None, range(self.ndim))
         return view
 
     def _derived(self, raw: ir.Value, multiples: Sequence[int], shift: Affine = Affine()) -> Self:  # noqa: B008
@@ -373,7 +375,7 @@ class Memref(Value[Operand, Result]):
             raise TraceError(f"{given} is no order of the {self.ndim} axes of {self!r}")
         shape, strides = self.shape, self.strides
         view = self._restrided([shape[a] for a in order], [strides[a] for a in order])
-        view.cut = Cut(self, None, order)
+        view.cut = ViewCut(self, None, order)
         return view
 
     @property
@@ -397,5 +399,5 @@ class Memref(Value[Operand, Result]):
             raise TraceError(f"{self!r} has {size} elements, so it cannot take the shape {shape}")
         strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
         view = self._restrided(extents, strides)
-        view.cut = Cut(self, None, None)
+        view.cut = ViewCut(self, None, None)
         return view

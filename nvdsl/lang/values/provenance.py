@@ -29,7 +29,7 @@ Kind = Literal[
 ]
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     dtype: DType
     length: int | None
     form: Affine | None
@@ -55,24 +55,24 @@ class Note(NamedTuple):
 
     kind: Kind
     redo: Callable[..., ir.Value]
-    operands: tuple[Source, ...]
-    fixed: tuple[Source, ...]
+    operands: tuple[Origin, ...]
+    fixed: tuple[Origin, ...]
     form: Affine | None  # of the result
 
 
 def locate(
     x: ir.Value, dtype: DType, length: int | None, form: Affine | None, op: ir.Operation
-) -> Source | None:
+) -> Origin | None:
     """Where `x` is among what `op` was computed from."""
     if dtype.is_integer and form is not None and not form.terms:
-        return Source(dtype, length, form, form.constant)
+        return Origin(dtype, length, form, form.constant)
     wanted, pending = ir.Value(x), deque([(op, tuple[int, ...]())])
     while pending:
         op, path = pending.popleft()
         operands = list(op.operands)
         for position, operand in enumerate(operands):
             if ir.Value(operand) == wanted:
-                return Source(dtype, length, form, (*path, position))
+                return Origin(dtype, length, form, (*path, position))
         if len(path) < _LONGEST_PATH:
             makers = enumerate(map(defining_op, operands))
             pending += [(maker, (*path, i)) for i, maker in makers if maker is not None]

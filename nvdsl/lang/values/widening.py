@@ -31,7 +31,7 @@ _MOVES = frozenset(
 )
 
 
-class _Node(NamedTuple):
+class _History(NamedTuple):
     """A value in the history of a use, and the values that it came from directly."""
 
     dtype: DType
@@ -82,7 +82,7 @@ def _loop_of(counter: ir.Value) -> ir.Operation | None:
     return loop if loop.name == "scf.for" and is_first else None
 
 
-def _spread(nodes: dict[ir.Value, _Node], seeds: Iterable[ir.Value]) -> set[ir.Value]:
+def _spread(nodes: dict[ir.Value, _History], seeds: Iterable[ir.Value]) -> set[ir.Value]:
     """The seeds, and all of `nodes` that come from one."""
     users = defaultdict(list)
     for each, node in nodes.items():
@@ -117,9 +117,9 @@ class _Widening:
         self.notes = notes
         self.steps = self._noted("step", "wrap")
         self.python_floats = set(map(ir.Value, python_floats))
-        self.nodes: dict[ir.Value, _Node] = {}
+        self.nodes: dict[ir.Value, _History] = {}
         self.inexact: set[ir.Value] = set()  # those whose twin may differ from their extension
-        self.chosen: dict[ir.Value, _Node] = {}  # those that get a twin
+        self.chosen: dict[ir.Value, _History] = {}  # those that get a twin
         self.remade: set[ir.Value] = set()  # those that give way to an exact value
         self.twins: dict[ir.Value, Number] = {}
 
@@ -151,7 +151,7 @@ class _Widening:
                 elif carried := carried_as(each):
                     raws = carried.incoming
                 sources = dict.fromkeys(map(ir.Value, raws), dtype)
-            self.nodes[each] = _Node(dtype, list(sources), carried)
+            self.nodes[each] = _History(dtype, list(sources), carried)
             pending += sources.items()
 
     def _remake(self, use: ir.Value) -> bool:

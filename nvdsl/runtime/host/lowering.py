@@ -17,7 +17,7 @@ from nvdsl.core.program import Kernel, Parameter, PixelBox, Program, TensorMap, 
 from nvdsl.core.terms import HIGHEST, MARK, Int, Term, differs, equal, every, narrowed, select
 from nvdsl.runtime.host import parameters, scalars
 from nvdsl.runtime.host.statements import range_of, wrapped
-from nvdsl.runtime.host.steps import Block, HostFunction, MemrefType, Op
+from nvdsl.runtime.host.steps import HostBlock, HostFunction, HostOp, MemrefType
 from nvdsl.runtime.host.views import HostView, Ints, Views, merged
 
 _TERMINATORS = ("func.return", "scf.yield", "scf.condition")
@@ -128,7 +128,7 @@ class Lowering(Views):
         self.arrays = self.buffers = self.buffers + 1
         return self.whole(replace(view, buffer=self.arrays - 1))
 
-    def _run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
+    def _run(self, block: HostBlock, arguments: Sequence[Value]) -> list[Value]:
         """The operands of the block's terminator."""
         self._values.update(zip(block.arguments, arguments, strict=True))
         for op in block.ops:
@@ -143,14 +143,14 @@ class Lowering(Views):
 
     # Scalars
 
-    def _scalar(self, op: Op, _: object, *operands: Int) -> Int:
+    def _scalar(self, op: HostOp, _: object, *operands: Int) -> Int:
         types = [self._types[number] for number in (*op.operands[:1], *op.results)]
         is_scalar = len(types) == 2 and all(kind in BY_MLIR for kind in types)
         if not (is_scalar and op.name.startswith(("arith.", "math."))):
             raise TraceError(f"{op.name} cannot run on the host; move it into a kernel", op.line)
         return self.scalar(op, operands, *(BY_MLIR[kind] for kind in types))
 
-    def arith_constant(self, op: Op, kind: str) -> Int:
+    def arith_constant(self, op: HostOp, kind: str) -> Int:
         if (dtype := BY_MLIR.get(kind)) is None:
             raise TraceError("the host computes on scalars; move this into a kernel", op.line)
         number = scalars.held(op.attributes["value"], dtype)
@@ -158,18 +158,18 @@ class Lowering(Views):
             return number
         return Term("real", (scalars.DOUBLE.pack(number), dtype))
 
-    def arith_select(self, op: Op, kind: str, condition: Int, a: Value, b: Value) -> object:
+    def arith_select(self, op: HostOp, kind: str, condition: Int, a: Value, b: Value) -> object:
         pairs = zip(_parts(a), _parts(b), strict=True)
         dtype = BY_MLIR.get(kind, dtypes.i64)
         return _with_parts(a, (self.let(select(condition, *pair), dtype) for pair in pairs))
 
-    def ub_poison(self, op: Op, kind: MemrefType | str) -> Value:
+    def ub_poison(self, op: HostOp, kind: MemrefType | str) -> Value:
         if not isinstance(kind, MemrefType):
             return 0
         zeros = (0,) * len(kind.shape)
         return HostView("a view", BY_MLIR[kind.element], zeros, zeros)
 
-    def builtin_unrealized_conversion_cast(self, op: Op, kind: str, *operands: Value) -> object:
+    def builtin_unrealized_conversion_cast(self, op: HostOp, kind: str, *operands: Value) -> object:
         first, second, *_ = *operands, None
         if isinstance(first, HostView) and isinstance(second, HostView):
             self._compare(op, first, second)
@@ -177,7 +177,7 @@ class Lowering(Views):
             return self._im2col_map(op, kind, first, (*_parts(operands[1:]),))
         return list(operands)
 
-    def _compare(self, op: Op, first: HostView, second: HostView) -> None:
+    def _compare(self, op: HostOp, first: HostView, second: HostView) -> None:
         if "nvdsl.watched" in op.attributes:
             assert isinstance(first.buffer, int) and isinstance(second.buffer, int)
             if (pair := (first.buffer, second.buffer)) not in self.watched:
@@ -209,10 +209,10 @@ class Lowering(Views):
         for copy, (target, _) in zip(copies, pairs, strict=True):
             self.add("set", target, copy)
 
-    def cf_assert(self, op: Op, _: object, holds: Int) -> None:
+    def cf_assert(self, op: HostOp, _: object, holds: Int) -> None:
         self.require(holds, ArgumentError, op.attributes["msg"].replace(MARK, ""), op.line)
 
-    def scf_if(self, op: Op, _: object, condition: Int) -> list[Value]:
+    def scf_if(self, op: HostOp, _: object, condition: Int) -> list[Value]:
         if not isinstance(condition, Term):
             return self._run(op.regions[0 if condition else 1], [])
         results: list[Value] = []
@@ -224,7 +224,7 @@ class Lowering(Views):
         return results
 
     def scf_for(
-        self, op: Op, _: object, start: Int, stop: Int, step: Int, *first: Value
+        self, op: HostOp, _: object, start: Int, stop: Int, step: Int, *first: Value
     ) -> list[Value]:
         message = f"a loop has the step {step}; it must be positive"
         self.require(step > 0, ArgumentError, message, op.line)
@@ -237,7 +237,7 @@ class Lowering(Views):
             self._assign([position, *carried], [position + step, *yielded])
         return carried
 
-    def scf_while(self, op: Op, _: object, *first: Value) -> list[Value]:
+    def scf_while(self, op: HostOp, _: object, *first: Value) -> list[Value]:
         before, after = op.regions
         carried = self._variables(before.arguments, first)
         self._assign(carried, first)
@@ -249,7 +249,7 @@ class Lowering(Views):
 
     # Memory
 
-    def memref_load(self, op: Op, *_: object) -> None:
+    def memref_load(self, op: HostOp, *_: object) -> None:
         raise TraceError(
             "an array's elements are on the device, so only a kernel can read or write them; "
             "move this into a kernel, or pass the value as a scalar",
@@ -258,17 +258,17 @@ class Lowering(Views):
 
     memref_store = memref_load
 
-    def gpu_wait(self, op: Op, *_: object) -> None:
+    def gpu_wait(self, op: HostOp, *_: object) -> None:
         """Steps run in order on one stream, so there is nothing to wait for."""
 
     gpu_host_register = gpu_host_unregister = gpu_wait
 
-    def _use(self, op: Op, view: HostView, *, written: bool) -> None:
+    def _use(self, op: HostOp, view: HostView, *, written: bool) -> None:
         message = f"{view.name} is used after gpu.dealloc"
         self.require(("freed", view.buffer) not in self.done, MemoryAccessError, message, op.line)
         self.add("write" if written else "use", view.buffer)
 
-    def gpu_alloc(self, op: Op, kind: MemrefType, *operands: Int) -> HostView:
+    def gpu_alloc(self, op: HostOp, kind: MemrefType, *operands: Int) -> HostView:
         shape = merged(kind.shape, op.grouped([*operands])[1])
         message = f"an allocation has the negative shape {shape}"
         self.require(every(extent >= 0 for extent in shape), ArgumentError, message, op.line)
@@ -285,14 +285,14 @@ class Lowering(Views):
         self.buffers += 1
         return replace(view, buffer=self.buffers - 1, base=self.let(start - view.low * size))
 
-    def gpu_dealloc(self, op: Op, _: object, *operands: HostView) -> None:
+    def gpu_dealloc(self, op: HostOp, _: object, *operands: HostView) -> None:
         view = operands[-1]
         message = f"{view.name} is the caller's, so it cannot be freed"
         self.require(view.buffer >= self.arrays, MemoryAccessError, message, op.line)
         self._use(op, view, written=False)
         self.done["freed", view.buffer] = True
 
-    def gpu_memcpy(self, op: Op, _: object, *operands: HostView) -> None:
+    def gpu_memcpy(self, op: HostOp, _: object, *operands: HostView) -> None:
         target, source = operands[-2:]
         self.require(
             every(map(equal, target.shape, source.shape)),
@@ -305,10 +305,10 @@ class Lowering(Views):
         self._use(op, target, written=True)
         self.add("copy", target.term, source.term)
 
-    def memref_copy(self, op: Op, _: object, source: HostView, target: HostView) -> None:
+    def memref_copy(self, op: HostOp, _: object, source: HostView, target: HostView) -> None:
         self.gpu_memcpy(op, None, target, source)
 
-    def gpu_memset(self, op: Op, _: object, *operands: Value) -> None:
+    def gpu_memset(self, op: HostOp, _: object, *operands: Value) -> None:
         target, value = operands[-2:]
         assert isinstance(target, HostView) and isinstance(value, (Term, int))
         self._use(op, target, written=True)
@@ -316,7 +316,7 @@ class Lowering(Views):
 
     # Launches
 
-    def _map(self, op: Op, kind: str, view: HostView, window: Ints = ()) -> HostMap:
+    def _map(self, op: HostOp, kind: str, view: HostView, window: Ints = ()) -> HostMap:
         modes = dict(_MODE.findall(kind))
         box = tuple(map(int, _BOX.findall(kind)[0].split("x")[:-1]))
         swizzle, promotion = (_bytes_in(modes.get(name, "")) for name in ("swizzle", "l2promo"))
@@ -335,10 +335,12 @@ class Lowering(Views):
         fixed = TensorMap(array, box, swizzle, promotion, fill_nan, im2col)
         return HostMap(view, window, fixed, op.line)
 
-    def nvgpu_tma_create_descriptor(self, op: Op, kind: str, view: HostView, *_: Int) -> HostMap:
+    def nvgpu_tma_create_descriptor(
+        self, op: HostOp, kind: str, view: HostView, *_: Int
+    ) -> HostMap:
         return self._map(op, kind, view)
 
-    def _im2col_map(self, op: Op, kind: str, view: HostView, numbers: Ints) -> HostMap:
+    def _im2col_map(self, op: HostOp, kind: str, view: HostView, numbers: Ints) -> HostMap:
         axes = len(numbers) // 4
         lower, upper, steps, reach = (numbers[i * axes :][:axes] for i in range(4))
         made = self._map(op, kind, view, (*lower[::-1], *upper[::-1], 1, *steps[::-1], 1))
@@ -346,7 +348,7 @@ class Lowering(Views):
         hopper.check_im2col(view.name, view.shape, *geometry, op.line, self.limit)
         return made
 
-    def gpu_launch_func(self, op: Op, _: object, *operands: Value) -> None:
+    def gpu_launch_func(self, op: HostOp, _: object, *operands: Value) -> None:
         groups = op.grouped([*operands])
         geometry = (*_parts(tuple(extent for (extent,) in groups[1:7])),)
         kernel = self._program.kernels[op.attributes["kernel"]]
@@ -374,13 +376,13 @@ class Lowering(Views):
             self.add("launch", site, len(self.sites), geometry, (*numbers,), (*maps,))
         self.sites.append(site)
 
-    def _passed_array(self, op: Op, parameter: Parameter, view: HostView) -> list[Int]:
+    def _passed_array(self, op: HostOp, parameter: Parameter, view: HostView) -> list[Int]:
         self._use(op, view, written=parameter.written)
         self.require_aligned(view, max(parameter.alignment, view.dtype.itemsize), op.line)
         indices = view.offset, *view.shape, *view.strides
         return [view.base, view.base, *(wrapped(n, self._program.index_bits) for n in indices)]
 
-    def _passed_scalar(self, op: Op, dtype: DType, value: Int) -> Int:
+    def _passed_scalar(self, op: HostOp, dtype: DType, value: Int) -> Int:
         if dtype is dtypes.index and self.narrow:
             return self.narrow_index(value, "an index", op.line)
         return _bits(value, dtype) if dtype.bits < 32 else value

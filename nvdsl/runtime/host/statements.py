@@ -29,7 +29,7 @@ from nvdsl.core.errors import ArgumentError, Error, LimitError, SourceLine, Trac
 from nvdsl.core.terms import HIGHEST, LOWEST, Int, Term, between, bounds, differs, equal, select
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host.scalars import Operation
-from nvdsl.runtime.host.steps import Op
+from nvdsl.runtime.host.steps import HostOp
 
 TOO_WIDE = "needs 64-bit indices; export with an example that is large enough to need them"
 
@@ -106,7 +106,7 @@ class Statements:
         self.require(between(low, number, high), NeedsWideIndex, f"{what} {TOO_WIDE}", line)
         return terms.narrowed(number, low, high)
 
-    def scalar(self, op: Op, operands: Sequence[Int], source: DType, target: DType) -> Int:
+    def scalar(self, op: HostOp, operands: Sequence[Int], source: DType, target: DType) -> Int:
         operation = Operation(op.name, source, target, op.attributes.get("predicate"), op.line)
         name = operation.name
         if scalars.evaluate(operation, [1] * len(operands)) is None:

@@ -23,14 +23,14 @@ class MemrefType:
 
 
 @dataclass(frozen=True)
-class Op:
+class HostOp:
     """Values are numbers, which index `HostFunction.types`."""
 
     name: str
     operands: tuple[int, ...]
     results: tuple[int, ...]
     attributes: dict[str, Any]
-    regions: tuple[Block, ...]
+    regions: tuple[HostBlock, ...]
     line: SourceLine | None
 
     def grouped(self, operands: list[Any]) -> list[list[Any]]:
@@ -40,14 +40,14 @@ class Op:
 
 
 @dataclass(frozen=True)
-class Block:
+class HostBlock:
     arguments: tuple[int, ...]
-    ops: tuple[Op, ...]
+    ops: tuple[HostOp, ...]
 
 
 @dataclass(frozen=True)
 class HostFunction:
-    body: Block
+    body: HostBlock
     types: tuple[Any, ...]  # a MemrefType, or the type's text
 
 
@@ -60,16 +60,16 @@ def read_host(source: str) -> HostFunction:
         types.append(_type(value.type))
         return len(types) - 1
 
-    def read_region(region: Any) -> Block:
+    def read_region(region: Any) -> HostBlock:
         if len(region.blocks) == 0:
-            return Block((), ())
+            return HostBlock((), ())
         block = region.blocks[0]
         arguments = tuple(map(define, block.arguments))
-        return Block(arguments, tuple(read_op(op.operation) for op in block.operations))
+        return HostBlock(arguments, tuple(read_op(op.operation) for op in block.operations))
 
-    def read_op(op: Any) -> Op:
+    def read_op(op: Any) -> HostOp:
         named = [op.attributes[i] for i in range(len(op.attributes))]
-        return Op(
+        return HostOp(
             op.name,
             tuple(numbers[ir.Value(value)] for value in op.operands),
             tuple(map(define, op.results)),

@@ -25,7 +25,7 @@ from nvdsl.core.terms import (
     some,
 )
 from nvdsl.runtime.host.statements import TOO_WIDE, NeedsWideIndex, Statements
-from nvdsl.runtime.host.steps import MemrefType, Op
+from nvdsl.runtime.host.steps import HostOp, MemrefType
 from nvdsl.runtime.host.strides import NARROW_INDEX_LIMIT
 
 WIDE_INDEX_LIMIT = 2**56
@@ -67,7 +67,7 @@ def merged(static: Sequence[int | None], dynamic: Sequence[Int]) -> Ints:
     return tuple(next(rest) if number is None else number for number in static)
 
 
-def _slices(op: Op, numbers: Sequence[Int]) -> list[Ints]:
+def _slices(op: HostOp, numbers: Sequence[Int]) -> list[Ints]:
     """The offsets, sizes and strides of a `subview` or a `reinterpret_cast`."""
     groups = zip(("offsets", "sizes", "strides"), op.grouped([0, *numbers])[1:], strict=True)
     return [merged(op.attributes[f"static_{name}"], dynamic) for name, dynamic in groups]
@@ -158,12 +158,12 @@ class Views(Statements):
 
     # Each op's method takes the type of its result, and then its operands.
 
-    def memref_dim(self, op: Op, _: object, view: HostView, axis: Int) -> Int:
+    def memref_dim(self, op: HostOp, _: object, view: HostView, axis: Int) -> Int:
         message = f"{view.name} of shape {view.shape} has no axis {axis}"
         self.require(between(0, axis, len(view.shape) - 1), ArgumentError, message, op.line)
         return self.let(sum(select(equal(axis, i), n, 0) for i, n in enumerate(view.shape)))
 
-    def memref_cast(self, op: Op, target: MemrefType | str, view: HostView) -> HostView:
+    def memref_cast(self, op: HostOp, target: MemrefType | str, view: HostView) -> HostView:
         if isinstance(target, str):  # unranked
             return view
         pairs = [(target.offset, view.offset), *zip(target.shape, view.shape, strict=False)]
@@ -180,11 +180,13 @@ class Views(Statements):
         )
         return view
 
-    def memref_assume_alignment(self, op: Op, _: object, view: HostView) -> HostView:
+    def memref_assume_alignment(self, op: HostOp, _: object, view: HostView) -> HostView:
         self.require_aligned(view, op.attributes["alignment"], op.line)
         return view
 
-    def memref_subview(self, op: Op, result: MemrefType, view: HostView, *numbers: Int) -> HostView:
+    def memref_subview(
+        self, op: HostOp, result: MemrefType, view: HostView, *numbers: Int
+    ) -> HostView:
         offset, wanted, shape, strides = view.offset, list(result.shape), [], []
         for axis, (start, size, step) in enumerate(zip(*_slices(op, numbers), strict=True)):
             last, end = self.let(start + (size - 1) * step), view.shape[axis] - 1
@@ -202,7 +204,9 @@ class Views(Statements):
                 strides.append(self.let(step * view.strides[axis]))
         return replace(view, offset=self.let(offset), shape=(*shape,), strides=(*strides,))
 
-    def memref_reinterpret_cast(self, op: Op, _: object, source: HostView, *rest: Int) -> HostView:
+    def memref_reinterpret_cast(
+        self, op: HostOp, _: object, source: HostView, *rest: Int
+    ) -> HostView:
         (offset,), shape, strides = _slices(op, rest)
         view = replace(source, offset=offset, shape=shape, strides=strides)
         axes, before = (Counter(zip(x.shape, x.strides, strict=True)) for x in (view, source))
@@ -219,13 +223,13 @@ class Views(Statements):
         )
         return self._bounded(view, op.line)
 
-    def memref_transpose(self, op: Op, _: object, view: HostView) -> HostView:
+    def memref_transpose(self, op: HostOp, _: object, view: HostView) -> HostView:
         order = [int(axis.removeprefix("d")) for axis in op.attributes["permutation"]]
         shape, strides = (tuple(each[i] for i in order) for each in (view.shape, view.strides))
         return replace(view, shape=shape, strides=strides)
 
     def memref_extract_strided_metadata(
-        self, op: Op, _: object, view: HostView
+        self, op: HostOp, _: object, view: HostView
     ) -> list[HostView | Int]:
         base = replace(view, offset=0, shape=(), strides=())
         return [base, view.offset, *view.shape, *view.strides]

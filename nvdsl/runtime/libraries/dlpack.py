@@ -19,7 +19,7 @@ DTYPES = {
 }
 
 
-class Tensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = [
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -40,7 +40,7 @@ class _VersionedTensor(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", Tensor),
+        ("tensor", DLTensor),
     ]
 
 
@@ -60,11 +60,11 @@ def export(array: Any, **options: int) -> Any:
         return array.__dlpack__(**options)
 
 
-def read(capsule: Any) -> tuple[Tensor, bool]:
+def read(capsule: Any) -> tuple[DLTensor, bool]:
     """The tensor, which lives as long as the capsule, and whether writes reach its producer."""
     name = _capsule_name(capsule)
     address = _capsule_pointer(capsule, name)
     if name == b"dltensor":
-        return Tensor.from_address(address), True
+        return DLTensor.from_address(address), True
     versioned = _VersionedTensor.from_address(address)
     return versioned.tensor, not versioned.flags & (_READ_ONLY | _COPIED)

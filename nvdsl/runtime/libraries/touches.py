@@ -197,7 +197,7 @@ def _storage(tensor: Tensor) -> int | None:
 def _torch_mode() -> type:
     torch = sys.modules["torch"]
 
-    class Watch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
+    class TouchWatch(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
         def __init__(self, storages: set[int | None], report: Report) -> None:
             self._storages, self._report = storages, report
 
@@ -226,4 +226,4 @@ def _torch_mode() -> type:
                 self._report(name)
             return result
 
-    return Watch
+    return TouchWatch

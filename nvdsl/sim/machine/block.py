@@ -12,7 +12,7 @@ from nvdsl.core import hopper
 from nvdsl.core.errors import KernelError, MemoryAccessError, SourceLine
 from nvdsl.sim.machine.barriers import Barrier, ClusterBarrier
 from nvdsl.sim.machine.grid import Grid, unravel
-from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.machine.waiting import Waiter
 from nvdsl.sim.memory.actors import AccessSite, Kind
 from nvdsl.sim.memory.model import MemoryModel
@@ -23,7 +23,7 @@ _COPY_GROUPS_KEPT = 64
 
 
 @dataclass
-class Warpgroup:
+class WarpgroupState:
     """A warpgroup's registers and its wgmmas, which are numbered from 1 and finish in order."""
 
     actor: int
@@ -38,7 +38,7 @@ class Warpgroup:
     last_setmaxnreg: tuple[SourceLine | None, int] | None = None  # with its time
 
 
-class Block:
+class BlockState:
     def __init__(
         self, grid: Grid, model: MemoryModel, cluster: int, rank: int, running: NDArray
     ) -> None:
@@ -51,11 +51,11 @@ class Block:
         self.locals: dict[int, Local] = {}
         self.running = running
         self.live = self.size
-        self.mbarriers: dict[int, Mbarrier] = {}
+        self.mbarriers: dict[int, MbarrierState] = {}
         self.barriers: dict[int, Barrier] = {}
         registers = grid.kernel.entry_registers or hopper.entry_registers(self.size)
         self.warpgroups = [
-            Warpgroup(self.first_actor(Kind.WGMMA) + number, registers)
+            WarpgroupState(self.first_actor(Kind.WGMMA) + number, registers)
             for number in range(-(-self.size // hopper.WARPGROUP_SIZE))
         ]
         self.spare_registers = 0
@@ -80,11 +80,11 @@ class Block:
             self.barriers[number] = Barrier(self._model, self.rank, self.running, number)
         return self.barriers[number]
 
-    def mbarrier(self, address: int, site: AccessSite) -> Mbarrier:
+    def mbarrier(self, address: int, site: AccessSite) -> MbarrierState:
         if address not in self.mbarriers:
             self._check_new_mbarrier(address, site)
             name, number = self.shared.mbarrier_name(address), len(self.mbarriers)
-            mbarrier = Mbarrier(self._grid, self._model, self.rank, address, number, name)
+            mbarrier = MbarrierState(self._grid, self._model, self.rank, address, number, name)
             self.mbarriers[address] = mbarrier
         return self.mbarriers[address]
 
@@ -104,7 +104,7 @@ class Cluster:
         self.grid, self.number = grid, number
         self.model = MemoryModel(grid.order, number)
         running = np.ones((grid.cluster_size, grid.threads), bool)
-        self.blocks = [Block(grid, self.model, number, *each) for each in enumerate(running)]
+        self.blocks = [BlockState(grid, self.model, number, *each) for each in enumerate(running)]
         self.barrier = ClusterBarrier(self.model, running, [block.id for block in self.blocks])
 
     @property

@@ -39,7 +39,7 @@ class Initialisation(NamedTuple):
     time: int
 
 
-class Mbarrier:
+class MbarrierState:
     def __init__(
         self, grid: Grid, model: MemoryModel, rank: int, address: int, number: int, name: str
     ) -> None:

@@ -25,7 +25,7 @@ _ROUNDS_PER_SLICE = 256
 _LEAST_POLLS = 64
 
 
-class Scheduler:
+class StrandScheduler:
     def __init__(
         self, grid: Grid, code: Code, registers: Registers, residency: Residency, seed: int
     ) -> None:

@@ -14,7 +14,7 @@ from functools import cached_property
 import numpy as np
 
 from nvdsl.core.errors import SourceLine
-from nvdsl.sim.machine.block import Block, Cluster, Warpgroup
+from nvdsl.sim.machine.block import BlockState, Cluster, WarpgroupState
 from nvdsl.sim.machine.waiting import GONE, RETRY, Waiter, wake_all
 from nvdsl.sim.memory.actors import Kind
 from nvdsl.sim.memory.clocks import Team, as_slice
@@ -33,7 +33,7 @@ from nvdsl.sim.wording import threads_text
 
 
 @dataclass(eq=False)
-class Region:
+class ControlRegion:
     """A branch or a loop."""
 
     results: list[int]
@@ -46,7 +46,7 @@ class Region:
 class Join:
     """A point of reconvergence."""
 
-    region: Region
+    region: ControlRegion
     parent: Strand
     missing: int  # lanes
     arrived: list[Strand] = field(default_factory=list)
@@ -91,7 +91,7 @@ class Strand:
     def __init__(
         self,
         queues: Queues,
-        block: Block,
+        block: BlockState,
         threads: NDArray,
         registers: Registers,
         pc: int = 0,
@@ -131,7 +131,7 @@ class Strand:
         return Agent(self.team, self.team.threads)
 
     @cached_property
-    def warpgroup(self) -> Warpgroup:
+    def warpgroup(self) -> WarpgroupState:
         return self.block.warpgroups[self.threads[0] >> 7]
 
     @cached_property
@@ -175,7 +175,7 @@ class Strand:
             values = [part.registers[register] for part in parts]
             self.registers[register] = merge_lanes(values, places, self.size)
 
-    def fork(self, region: Region, condition: NDArray, if_true: int, if_false: int) -> int:
+    def fork(self, region: ControlRegion, condition: NDArray, if_true: int, if_false: int) -> int:
         """Send the lanes to two steps of `region`."""
         join = self.join
         if join is None or join.region is not region:

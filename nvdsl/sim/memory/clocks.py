@@ -145,7 +145,7 @@ class Team:
         return np.split(self.threads, np.diff(warps).nonzero()[0] + 1)
 
 
-class Snapshot:
+class ClockSnapshot:
     """The clocks of a team's lanes as they were at one time."""
 
     def __init__(self, clocks: Clocks, team: Team) -> None:

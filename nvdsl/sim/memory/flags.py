@@ -7,18 +7,18 @@ import numpy as np
 from nvdsl.sim.memory.actors import (
     Ordering,
 )
-from nvdsl.sim.memory.clocks import Clocks, Snapshot, Team
+from nvdsl.sim.memory.clocks import Clocks, ClockSnapshot, Team
 from nvdsl.sim.memory.conflicts import Access
 from nvdsl.sim.memory.shadow import Shadow
-from nvdsl.sim.memory.signals import Receiver, Signal, Signals, chained, lanes_by_node
+from nvdsl.sim.memory.signals import ClusterSignals, LaunchSignals, Signal, chained, lanes_by_node
 from nvdsl.sim.values import NDArray
 
 
 class Flags:
-    def __init__(self, clocks: Clocks, signals: Signals) -> None:
+    def __init__(self, clocks: Clocks, signals: LaunchSignals) -> None:
         self._clocks, self._signals = clocks, signals
-        self._receiver = Receiver(signals, clocks)
-        self._snapshot: tuple[Team, int, Snapshot] | None = None
+        self._receiver = ClusterSignals(signals, clocks)
+        self._snapshot: tuple[Team, int, ClockSnapshot] | None = None
 
     def communicate(
         self, access: Access, ordering: Ordering, shadow: Shadow, cells: NDArray
@@ -49,11 +49,11 @@ class Flags:
             for node, lanes in lanes_by_node(nodes):
                 self._receive(self._clocks.subteam(team, lanes), node, ordering)
 
-    def _snapshot_of(self, team: Team, *, is_timeless: bool) -> Snapshot:
+    def _snapshot_of(self, team: Team, *, is_timeless: bool) -> ClockSnapshot:
         """A relaxed write publishes only what is fenced, so a run of them can share a snapshot."""
         state = team, self._clocks.version
         if not is_timeless or self._snapshot is None or self._snapshot[:2] != state:
-            self._snapshot = *state, Snapshot(self._clocks, team)
+            self._snapshot = *state, ClockSnapshot(self._clocks, team)
         return self._snapshot[2]
 
     def _receive(self, team: Team, node: int, ordering: Ordering) -> None:

@@ -33,7 +33,7 @@ from nvdsl.sim.memory.flags import Flags
 from nvdsl.sim.memory.lifetimes import Lifetimes
 from nvdsl.sim.memory.overlap import Overlap
 from nvdsl.sim.memory.shadow import WIDEST_CELL, Shadow
-from nvdsl.sim.memory.signals import Signals
+from nvdsl.sim.memory.signals import LaunchSignals
 from nvdsl.sim.memory.spaces import Allocation
 from nvdsl.sim.values import NDArray
 
@@ -56,7 +56,7 @@ class LaunchOrder:
     has_tma: bool
     overlap: Overlap | None  # of an `early_launch` kernel
     time: Time = field(default_factory=Time)
-    signals: Signals = field(default_factory=Signals)
+    signals: LaunchSignals = field(default_factory=LaunchSignals)
     atomics_seen: AtomicsSeen = field(default_factory=AtomicsSeen)
 
     @cached_property

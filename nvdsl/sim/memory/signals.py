@@ -15,7 +15,7 @@ from typing import TypeVar
 import numpy as np
 
 from nvdsl.sim.memory.actors import AccessSite, Ordering, Scope
-from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, Plane, Snapshot, in_planes
+from nvdsl.sim.memory.clocks import COMPLETED, Clock, Clocks, ClockSnapshot, Plane, in_planes
 from nvdsl.sim.memory.vectors import Vectors, joined_vectors, single, vector_of
 from nvdsl.sim.values import NDArray
 
@@ -35,7 +35,7 @@ class Signal:
     threads: NDArray
     site: AccessSite
     ordering: Ordering
-    snapshot: Snapshot
+    snapshot: ClockSnapshot
 
     def published(self, lanes: list[int], scope: Scope) -> Clock:
         clock = self.snapshot.clock(lanes)
@@ -49,7 +49,7 @@ def _remember(memo: dict[Key, Value], key: Key, value: Value) -> None:
         del memo[next(iter(memo))]
 
 
-class Signals:
+class LaunchSignals:
     """Those of a whole launch."""
 
     def __init__(self) -> None:
@@ -102,10 +102,10 @@ def _with_plane(vectors: Vectors, clock: Clock, plane: int, cluster: int) -> Vec
     return joined_vectors(vectors, single(cluster, local.copy())) if local.any() else vectors
 
 
-class Receiver:
+class ClusterSignals:
     """One cluster's view of the signals."""
 
-    def __init__(self, signals: Signals, clocks: Clocks) -> None:
+    def __init__(self, signals: LaunchSignals, clocks: Clocks) -> None:
         self._signals, self._clocks = signals, clocks
         self._first_node = signals.next_node  # earlier ones cannot be this cluster's
         self._memo: dict[tuple[int, int | None], Clock | None] = {}

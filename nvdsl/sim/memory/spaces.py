@@ -19,9 +19,9 @@ from nvdsl.sim.values import RAW, NDArray
 SHARED_START = 1024
 RANK_SHIFT = 24
 ALLOCATION_SHIFT = 40
-PIECE = 16  # bytes that TMA, wgmma and the matrix loads move as one
+CHUNK = 16  # bytes that TMA, wgmma and the matrix loads move as one
 JUNK = 0xFF  # what unwritten bytes hold: NaN in every float type
-_UNITS = {**RAW, PIECE: np.dtype(f"V{PIECE}")}
+_UNITS = {**RAW, CHUNK: np.dtype(f"V{CHUNK}")}
 _PAGE_SHIFT = 22  # a large array has a shadow for each page that is touched
 
 
@@ -30,11 +30,11 @@ class Bytes:
 
     def __init__(self, start: int, size: int) -> None:
         self.start = start
-        self.bytes = np.zeros(-(-size // PIECE) * PIECE, np.uint8)
+        self.bytes = np.zeros(-(-size // CHUNK) * CHUNK, np.uint8)
 
     def _units(self, addresses: NDArray, size: int) -> tuple[NDArray, NDArray]:
         """The memory in the widest units that divide `size`, and `[lanes, units]` indices."""
-        unit = min(size & -size, PIECE)
+        unit = min(size & -size, CHUNK)
         first = ((addresses - self.start) >> (unit.bit_length() - 1))[:, None]
         index = first if unit == size else first + np.arange(size // unit)
         return self.bytes.view(_UNITS[unit]), index
@@ -159,7 +159,7 @@ class SharedMemory(Memory):
         self.bytes.fill(JUNK)
         self.rank, self.buffers = rank, buffers
         # A shadow for each buffer keeps one narrow access from slowing the wide ones elsewhere.
-        offsets = {0, *(buffer.offset for buffer in buffers if buffer.offset % PIECE == 0)}
+        offsets = {0, *(buffer.offset for buffer in buffers if buffer.offset % CHUNK == 0)}
         self._starts = [SHARED_START + offset for offset in sorted(offsets)]
         self._shadows = [
             Shadow(start, max(end - start, 0))

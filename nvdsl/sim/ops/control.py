@@ -13,7 +13,7 @@ from nvdsl.core.errors import KernelError, MemoryAccessError
 from nvdsl.emit.context import SIMULATED, nested_ops
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, handles
-from nvdsl.sim.machine.strand import Region, Step, Strand
+from nvdsl.sim.machine.strand import ControlRegion, Step, Strand
 from nvdsl.sim.machine.undefined import Rule, copying, using
 from nvdsl.sim.machine.waiting import GONE, PAUSE
 from nvdsl.sim.ops.arith import unsigned
@@ -26,11 +26,11 @@ _REPEATING_ITERATIONS = 3  # if the loop carries nothing new either
 
 
 @contextmanager
-def _region(op: Op) -> Iterator[Region]:
+def _region(op: Op) -> Iterator[ControlRegion]:
     """Decode the body of a branch or loop, and end it with the step where its lanes meet again."""
     decoder = op.decoder
     first_read, first_register = len(decoder.reads), len(decoder.code.registers)
-    region = Region(op.results, first_register)
+    region = ControlRegion(op.results, first_register)
     yield region
     outer = {r for r in decoder.reads[first_read:] if r < first_register} | set(op.operands)
     region.inputs += [r for r in sorted(outer) if decoder.code.registers[r] is None]
@@ -77,7 +77,7 @@ def _copy(
     _place(op, _placeholder(op) if at is None else at, step, copying(targets, sources))
 
 
-def _branch(op: Op, region: Region, condition: int, at: int, otherwise: int) -> None:
+def _branch(op: Op, region: ControlRegion, condition: int, at: int, otherwise: int) -> None:
     def step(strand: Strand, r: Registers) -> int | None:
         holds = r[condition]
         if type(holds) is np.ndarray:

@@ -12,7 +12,7 @@ from nvdsl.sim import access
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
-from nvdsl.sim.memory.spaces import PIECE
+from nvdsl.sim.memory.spaces import CHUNK
 from nvdsl.sim.values import RAW, NDArray
 
 
@@ -79,15 +79,15 @@ class Column:
         return (self.starts[:, None] + np.arange(0, self.extents[1] * self.item, unit)).ravel()
 
     def read(self, strand: Strand, agent: Agent, site: AccessSite) -> NDArray:
-        """The whole column as `[pieces, 16]` bytes, with zeros for what the tensor lacks."""
+        """The whole column as `[chunks, 16]` bytes, with zeros for what the tensor lacks."""
         data = np.zeros(self.shape, RAW[self.item])
         if not self.is_empty:
-            unit = self.item if self.extents[1] * self.item % PIECE else PIECE
+            unit = self.item if self.extents[1] * self.item % CHUNK else CHUNK
             found = access.read(strand, agent, site, self.memory, self.addresses(unit), unit)
             data[self.rows, self.channels] = found.reshape(len(self.rows), -1).view(data.dtype)
-        return data.view(np.uint8).reshape(-1, PIECE)
+        return data.view(np.uint8).reshape(-1, CHUNK)
 
-    def clip(self, pieces: NDArray) -> NDArray:
-        """Those of a whole column's `pieces` that lie inside the tensor."""
-        data = pieces.view(RAW[self.item]).reshape(self.shape)[self.rows, self.channels]
-        return np.ascontiguousarray(data).view(np.uint8).reshape(-1, PIECE)
+    def clip(self, chunks: NDArray) -> NDArray:
+        """Those of a whole column's `chunks` that lie inside the tensor."""
+        data = chunks.view(RAW[self.item]).reshape(self.shape)[self.rows, self.channels]
+        return np.ascontiguousarray(data).view(np.uint8).reshape(-1, CHUNK)

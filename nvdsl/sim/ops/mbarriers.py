@@ -7,7 +7,7 @@ import numpy as np
 from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, handles
-from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory.actors import AccessSite
@@ -55,7 +55,7 @@ def _invalidate(op: Op) -> Step:
 
 def _uses(
     strand: Strand, site: AccessSite, predicate: Value, *values: Value
-) -> list[tuple[Mbarrier, Team, list[int]]] | None:
+) -> list[tuple[MbarrierState, Team, list[int]]] | None:
     """The lanes that agree on an mbarrier's address and on the further `values`.
 
     None means that the strand now sleeps until one of the mbarriers is initialised.

@@ -17,14 +17,14 @@ from nvdsl.core.program import TensorMap, View
 from nvdsl.emit.bounds import is_in_tensor
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, handles
-from nvdsl.sim.machine.mbarrier import Mbarrier
+from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.waiting import RETRY
 from nvdsl.sim.memory import atomics
 from nvdsl.sim.memory.actors import AccessSite, Kind, Ordering, Scope
 from nvdsl.sim.memory.conflicts import Agent
-from nvdsl.sim.memory.spaces import PIECE, RANK_SHIFT
-from nvdsl.sim.memory.swizzle import box_pieces
+from nvdsl.sim.memory.spaces import CHUNK, RANK_SHIFT
+from nvdsl.sim.memory.swizzle import box_chunks
 from nvdsl.sim.ops.im2col import Column
 from nvdsl.sim.values import RAW, NDArray, Registers
 
@@ -71,28 +71,28 @@ class Box:
         return addresses
 
     def read(self, strand: Strand, agent: Agent, site: AccessSite) -> NDArray:
-        """The whole box as `[pieces, 16]` bytes, filled in where it passes the tensor's edge."""
+        """The whole box as `[chunks, 16]` bytes, filled in where it passes the tensor's edge."""
         data = np.zeros(self.shape, RAW[self.item])
         if self.map.fill_nan:
             data.view(self.map.view.dtype.numpy)[...] = np.nan
         if not self.is_empty:
             memory = self.memory
             if strand.model.needs_to_see(agent, memory, self.address, self.end):
-                unit = self.item if self.extents[-1] * self.item % PIECE else PIECE
+                unit = self.item if self.extents[-1] * self.item % CHUNK else CHUNK
                 access.note(strand, agent, site, memory, self.addresses(unit), unit)
             offset = self.address - memory.start
             data[self.inside] = np.ndarray(
                 self.extents, data.dtype, memory.bytes, offset, self.strides
             )
-        return data.view(np.uint8).reshape(-1, PIECE)
+        return data.view(np.uint8).reshape(-1, CHUNK)
 
-    def clip(self, pieces: NDArray) -> NDArray:
-        """Those of a whole box's `pieces` that lie inside the tensor."""
-        data = pieces.view(RAW[self.item]).reshape(self.shape)[self.inside]
-        return np.ascontiguousarray(data).view(np.uint8).reshape(-1, PIECE)
+    def clip(self, chunks: NDArray) -> NDArray:
+        """Those of a whole box's `chunks` that lie inside the tensor."""
+        data = chunks.view(RAW[self.item]).reshape(self.shape)[self.inside]
+        return np.ascontiguousarray(data).view(np.uint8).reshape(-1, CHUNK)
 
 
-def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: AccessSite) -> NDArray:
+def _tile_chunks(tensor_map: TensorMap, address: int, size: int, site: AccessSite) -> NDArray:
     swizzle, row = tensor_map.swizzle, tensor_map.box[-1] * tensor_map.view.dtype.itemsize
     if swizzle and row != swizzle:
         raise KernelError(
@@ -106,19 +106,19 @@ def _tile_pieces(tensor_map: TensorMap, address: int, size: int, site: AccessSit
             f"with {f'a {swizzle}-byte' if swizzle else 'no'} swizzle it must start on one",
             site.line,
         )
-    return box_pieces(address, size, swizzle)
+    return box_chunks(address, size, swizzle)
 
 
-def _plain_pieces(address: int, size: int, site: AccessSite) -> NDArray:
-    if size <= 0 or (address | size) % PIECE:
-        message = f"a bulk copy has {size} bytes at {address:#x}; both must be multiples of {PIECE}"
+def _plain_chunks(address: int, size: int, site: AccessSite) -> NDArray:
+    if size <= 0 or (address | size) % CHUNK:
+        message = f"a bulk copy has {size} bytes at {address:#x}; both must be multiples of {CHUNK}"
         raise MemoryAccessError(message, site.line)
-    return np.arange(address, address + size, PIECE)
+    return np.arange(address, address + size, CHUNK)
 
 
 def _mbarriers(
     strand: Strand, site: AccessSite, target: int, pointer: int, mask: int
-) -> list[Mbarrier]:
+) -> list[MbarrierState]:
     """The mbarrier in each block that a load writes to. A `mask` of -1 is no multicast."""
     blocks = strand.cluster.blocks
     if mask == -1:
@@ -138,7 +138,7 @@ Fetch = Callable[[Strand, Agent, Registers, int, list[int]], tuple[NDArray, NDAr
 
 
 def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
-    """`fetch(strand, agent, registers, shared address, operands)` gives the pieces and bytes."""
+    """`fetch(strand, agent, registers, shared address, operands)` gives the chunks and bytes."""
     fixed = op.operand("dstMem"), op.operand("mbar")
     predicate, multicast = op.operand("predicate", True), op.operand("multicastMask")
     site, signal = op.site("writes"), op.site("signals")
@@ -155,10 +155,10 @@ def _loads(op: Op, operands: list[int], fetch: Fetch) -> Step:
         model = strand.model
         for team, mbarriers, address, values in copies:
             nearest = min(mbarriers, key=lambda mbarrier: mbarrier.rank != team.rank)
-            pieces, data = fetch(strand, Agent(team, nearest.actor, True), r, address, values)
+            chunks, data = fetch(strand, Agent(team, nearest.actor, True), r, address, values)
             for mbarrier in mbarriers:
                 rank, agent = mbarrier.rank, Agent(team, mbarrier.actor, is_async=True)
-                access.write(strand, agent, site, strand.cluster.blocks[rank].shared, pieces, data)
+                access.write(strand, agent, site, strand.cluster.blocks[rank].shared, chunks, data)
                 access.check(
                     strand, model.lifetimes.must_outlive(rank, mbarrier.actor, site, address)
                 )
@@ -207,10 +207,10 @@ def _covered(
     if len(corner) != len(view.shape):
         message = f"TMA gets {len(corner)} coordinates for {view.name}, of rank {len(view.shape)}"
         raise KernelError(message, site.line)
-    if start % PIECE:
+    if start % CHUNK:
         raise MemoryAccessError(
             f"a TMA box of {view.name} starts at element {corner[-1]} of its row, which is "
-            f"byte {start}; that must be a multiple of {PIECE}",
+            f"byte {start}; that must be a multiple of {CHUNK}",
             site.line,
         )
     if mode == "tile":
@@ -230,7 +230,7 @@ def _load_box(op: Op) -> Step:
         rank = len(coordinates)
         _require_inside(r[descriptor].view, values, stack_axes, site)
         box = _covered(strand, site, r[descriptor], mode, values[:rank], values[rank:])
-        return _tile_pieces(box.map, address, box.size, site), box.read(strand, agent, site)
+        return _tile_chunks(box.map, address, box.size, site), box.read(strand, agent, site)
 
     return _loads(op, coordinates + offsets, fetch)
 
@@ -244,24 +244,24 @@ def _load_bytes(op: Op) -> Step:
     ) -> tuple[NDArray, NDArray]:
         source, size = values
         data = access.load_bytes(
-            strand, agent, site, _plain_pieces(source, size, site), PIECE, PIECE
+            strand, agent, site, _plain_chunks(source, size, site), CHUNK, CHUNK
         )
-        return _plain_pieces(address, size, site), data
+        return _plain_chunks(address, size, site), data
 
     return _loads(op, [op.operand("srcMem"), op.operand("size")], fetch)
 
 
 def _start_store(
-    strand: Strand, lane: int, site: AccessSite, pieces: NDArray
+    strand: Strand, lane: int, site: AccessSite, chunks: NDArray
 ) -> tuple[Agent, NDArray]:
     """Read a store's source. Return the agent that writes its target, and the bytes."""
     block, team, thread = strand.block, strand.team_of(lane), int(strand.threads[lane])
     reader = Agent(team, block.first_actor(Kind.STORE_READ) + thread, is_async=True)
     access.check(
-        strand, strand.model.lifetimes.must_outlive(block.rank, reader.actors, site, int(pieces[0]))
+        strand, strand.model.lifetimes.must_outlive(block.rank, reader.actors, site, int(chunks[0]))
     )
     block.store_groups.setdefault(thread, [])
-    data = access.read(strand, reader, site, block.shared, pieces, PIECE)
+    data = access.read(strand, reader, site, block.shared, chunks, CHUNK)
     return Agent(team, block.first_actor(Kind.STORE_WRITE) + thread, is_async=True), data
 
 
@@ -282,21 +282,21 @@ def _store_box(op: Op) -> Step:
             message = f"a TMA store starts at {tuple(corner)}; only a load may start before 0"
             hopper.require(min(corner) >= 0, message, write.line)
             agent, data = _start_store(
-                strand, lane, read, _tile_pieces(box.map, address, box.size, read)
+                strand, lane, read, _tile_chunks(box.map, address, box.size, read)
             )
             if box.is_empty:
                 continue
-            if box.extents[-1] * box.item % PIECE:
+            if box.extents[-1] * box.item % CHUNK:
                 hopper.check_tensor_map(
                     view.name, view.shape, view.strides, box.item, stored_to=True, line=write.line
                 )
             if kind:
                 strand.grid.changes += 1
-                access.note(strand, agent, write, box.memory, box.addresses(PIECE), PIECE)
+                access.note(strand, agent, write, box.memory, box.addresses(CHUNK), CHUNK)
                 values = box.clip(data).view(view.dtype.numpy).ravel()
                 atomics.apply(box.memory, box.addresses(box.item), _REDUCTIONS[kind], values)
             else:
-                access.write(strand, agent, write, box.memory, box.addresses(PIECE), box.clip(data))
+                access.write(strand, agent, write, box.memory, box.addresses(CHUNK), box.clip(data))
 
     return step
 
@@ -308,9 +308,9 @@ def _store_bytes(op: Op) -> Step:
 
     def step(strand: Strand, r: Registers) -> None:
         for lane, (target, source, size) in strand.each_lane(True, *[r[x] for x in operands]):
-            agent, data = _start_store(strand, lane, read, _plain_pieces(source, size, read))
+            agent, data = _start_store(strand, lane, read, _plain_chunks(source, size, read))
             access.store_bytes(
-                strand, agent, write, _plain_pieces(target, size, write), data, PIECE
+                strand, agent, write, _plain_chunks(target, size, write), data, CHUNK
             )
 
     return step

@@ -13,7 +13,7 @@ from nvdsl.hw.tiles import Tile
 from nvdsl.lang.values.array import Array
 from nvdsl.tile.buffers import SharedTile, Storage
 from nvdsl.tile.dialect import TensorType
-from nvdsl.tile.layouts import Extents, Product, fitted
+from nvdsl.tile.layouts import Extents, ProductLayout, fitted
 from nvdsl.tile.program import on_host
 from nvdsl.tile.regions import Region
 from nvdsl.tma import TMA
@@ -48,7 +48,7 @@ def plain_box(tile: SharedTile) -> tuple[int, int] | None:
     return (height, width) if fits else None
 
 
-def warpgroup_part(kind: TensorType, threads: int) -> Product | None:
+def warpgroup_part(kind: TensorType, threads: int) -> ProductLayout | None:
     """How a tensor is shared out, if each warpgroup holds a rectangle as wgmma leaves one."""
     if len(kind.shape) != 2:
         return None
@@ -56,13 +56,13 @@ def warpgroup_part(kind: TensorType, threads: int) -> Product | None:
     for down in (n for n in range(1, groups + 1) if groups % n == 0):
         across = groups // down
         if rows % (down * WGMMA_M) == 0 == columns % (across * 8):
-            part = Product(down, across, 1, rows // down, columns // across)
+            part = ProductLayout(down, across, 1, rows // down, columns // across)
             if fitted(part.result, kind.shape) == kind.digits:
                 return part
     return None
 
 
-def subtile_shape(region: Region, part: Product) -> tuple[int, int] | None:
+def subtile_shape(region: Region, part: ProductLayout) -> tuple[int, int] | None:
     """The pieces in which a warpgroup's part of a fragment can leave by TMA, if it can."""
     columns = math.gcd(part.columns, max(hopper.SWIZZLES) // region.dtype.itemsize)
     row_bytes = (WGMMA_M if region.column_major else columns) * region.dtype.itemsize

@@ -12,13 +12,13 @@ from nvdsl.hw.threads import warpgroup_id
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.values.number import Integer, Number, cast
-from nvdsl.tile.layouts import Product
+from nvdsl.tile.layouts import ProductLayout
 from nvdsl.wgmma import matmul_async
 
 _WIDEST = 256
 
 
-def corner_of(part: Product) -> tuple[Integer, Integer]:
+def corner_of(part: ProductLayout) -> tuple[Integer, Integer]:
     """Where this warpgroup's rectangle starts."""
     groups = part.down * part.across * part.copies
     if groups == 1 or part.down == part.across == 1:
@@ -42,7 +42,7 @@ def multiply(
     a: Tile | Fragment,
     b: Tile,
     addend: Fragment | None,
-    part: Product,
+    part: ProductLayout,
     result: Layout,
     *,
     adds: bool = True,

@@ -44,7 +44,7 @@ from nvdsl.tile.regions import Region, region_written
 _PREFETCHING_THREAD = 32  # not the one that initialises the barriers
 
 
-class Team(NamedTuple):
+class ThreadGroup(NamedTuple):
     """The threads that do an op together. `leader` is the one that starts TMA."""
 
     threads: int
@@ -59,13 +59,15 @@ class Resources:
         self._end = program.scope.shared_bytes
         with written_before(program.start):
             if program.teams == 1:
-                self.consumers = Team(program.threads, elect("block"), sync_block)
+                self.consumers = ThreadGroup(program.threads, elect("block"), sync_block)
             else:
-                self.consumers = Team(program.threads, elect(), sync_warpgroup, warpgroup_id())
+                self.consumers = ThreadGroup(
+                    program.threads, elect(), sync_warpgroup, warpgroup_id()
+                )
         self.producers = self.consumers
         if program.producer is not None:
             with written_before(program.producer):
-                self.producers = Team(WARPGROUP_SIZE, elect(), sync_warpgroup)
+                self.producers = ThreadGroup(WARPGROUP_SIZE, elect(), sync_warpgroup)
         self._storage = {
             Storage(op): self._allocate(Storage(op)) for op in program.ops("tile.shared")
         }
@@ -90,7 +92,7 @@ class Resources:
         yield
         self._end = max(self._end, scope.shared_bytes)
 
-    def team(self, op: ir.Operation) -> Team:
+    def team(self, op: ir.Operation) -> ThreadGroup:
         return self.producers if self.program.in_producer(op) else self.consumers
 
     def _allocate(self, buffer: Storage) -> Tile | Array:

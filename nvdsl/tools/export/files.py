@@ -58,7 +58,7 @@ def export(
         )
     if not examples or not all(isinstance(example, tuple) for example in examples):
         raise ArgumentError("export needs an example, which is a tuple of positional arguments")
-    launcher = _Launcher()
+    launcher = _ExportedLauncher()
     if isinstance(function, Jit):
         if len(examples) > 1:
             raise ArgumentError(
@@ -181,7 +181,7 @@ def _as_varying(examples: Sequence[Example]) -> list[Argument]:
     return found
 
 
-class _Launcher:
+class _ExportedLauncher:
     """The routines and kernels of one export."""
 
     def __init__(self) -> None:
