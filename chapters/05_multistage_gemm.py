@@ -46,8 +46,8 @@ def gemm(a, b, c):
 
         product = nv.accumulator((TILE_M, TILE_N))
         for step in nv.range(steps):
-            lap, stage = divmod(step, STAGES)
-            loaded[stage].try_wait(lap % 2)
+            phase, stage = divmod(step, STAGES)
+            loaded[stage].try_wait(phase % 2)
             # `+=` returns once the previous step's multiply has ended, which frees that stage.
             product += a_tiles[stage] @ b_tiles[stage]
             nv.sync_block()

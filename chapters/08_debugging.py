@@ -37,9 +37,9 @@ def gemm(a, b, c, *, bug=None):
         with nv.Warpgroup(0, name="producer") as producer:
             if producer.is_wg_primary:
                 for k in nv.range(steps):
-                    lap, stage = divmod(k, STAGES)
+                    phase, stage = divmod(k, STAGES)
                     # On the first lap nothing has been released. Parity 1 passes at once.
-                    empty[stage].try_wait(lap if bug == "parity" else lap + 1)
+                    empty[stage].try_wait(phase if bug == "parity" else phase + 1)
                     size = a_tiles[0].nbytes + b_tiles[0].nbytes
                     full[stage].arrive(size + 128 if bug == "byte count" else size)
                     a_tma.load(a_tiles[stage], full[stage], at=(0, k * TILE_K))
@@ -48,8 +48,8 @@ def gemm(a, b, c, *, bug=None):
         with nv.Warpgroup(128, name="consumer") as consumer:
             product = nv.accumulator((M, N))
             for k in nv.range(steps):
-                lap, stage = divmod(k, STAGES)
-                full[stage].try_wait(lap)
+                phase, stage = divmod(k, STAGES)
+                full[stage].try_wait(phase)
                 product.mma(a_tiles[stage], b_tiles[stage])
                 if bug != "early release":
                     nv.wait_wgmma(1)

@@ -37,6 +37,26 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def anchors(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.S | re.M)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_anchors_lead_to_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#([^)]*)\)", page.read_text())
+    assert [x for x in links if x[1] not in anchors(page.parent / (x[0] or page.name))] == []
+
+
+def test_each_chapter_is_listed_under_a_number_of_its_own():
+    page = (ROOT / "docs" / "chapters.md").read_text()
+    listed = re.findall(r"\[(\d+)\. .*?\]\(\.\./chapters/(\w+\.py)\)", page)
+    files = sorted(path.name for path in (ROOT / "chapters").glob("*.py"))
+    assert listed == [(str(number), name) for number, name in enumerate(files, 1)]
+    assert all(int(name[:2]) == int(number) for number, name in listed)
+
+
 def test_generated_pages_are_current():
     for name, content in runpy.run_path(str(ROOT / "docs" / "generate.py"))["generated"]().items():
         assert (ROOT / "docs" / name).read_text() == content, "run docs/generate.py"

@@ -6,7 +6,7 @@ A load only stalls a thread when its value is used. So each step starts the next
 fragments, before it multiplies. With two buffers in shared memory, one barrier a step is enough.
 
 The fragments are spread over the block by a layout, which takes the place of a copying loop.
-`nvdsl/kernels/sgemm.py` goes on from here: any shape, and a warpgroup that does nothing but load.
+`nvdsl/kernels/matmul/f32.py` goes on from here: any shape, and a warpgroup that only loads.
 """
 
 import os

@@ -30,7 +30,7 @@ def harmless(all_mutations):
     return [
         (name, number, change, text)
         for name, number, change, text in all_mutations
-        if (name, change) == ("nvvm.mbarrier.try_wait.parity", "drop") and "ring.drain()" in text
+        if (name, change) == ("nvvm.mbarrier.try_wait.parity", "drop") and ".drain()" in text
     ][:-1]
 
 

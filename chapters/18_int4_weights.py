@@ -1,6 +1,6 @@
 # RUN: env MLIR_NVDSL_PRINT_IR=1 %PYTHON %s | filecheck %s --check-prefix=IR
 # RUN: %PYTHON %s | filecheck %s
-"""Chapter 15: weights of 4 bits.
+"""Chapter 18: weights of 4 bits.
 
 With a few tokens, a product takes as long as its weights take to read. So store each in 4 bits,
 with a scale for every 128 of K, and widen them on the way to the tensor cores:
