@@ -342,7 +342,7 @@ class TMA:
                 continue
             with only_if(condition):
                 target = (
-                    nvvm.low_address(box),
+                    nvvm.low_address(box, whole=True),
                     self._pointer(),
                     _as_i32(corner),
                     mbarrier.address(),
@@ -389,7 +389,7 @@ class TMA:
                 emit("nvgpu.tma.async.store", box, self.desc, indices, condition, segmented=True)
                 continue
             with only_if(condition):
-                target = (nvvm.low_address(box), self._pointer(), _as_i32(corner))
+                target = (nvvm.low_address(box, whole=True), self._pointer(), _as_i32(corner))
                 nvvm.tensor_store(*target, reduce=reduce, cache=hint)
 
 

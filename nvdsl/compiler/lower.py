@@ -129,7 +129,7 @@ def _load(old: NvgpuOp) -> None:
     [box], [group], [tensor_map], corner, [index], mask, predicate = old.groups()
     with only_if(predicate[0] if predicate else None):
         nvvm.tensor_load(
-            nvvm.low_address(box),
+            nvvm.low_address(box, whole=True),
             tensor_map,
             [nvvm.to_i32(x) for x in corner],
             _barrier(group, index),
@@ -140,7 +140,9 @@ def _load(old: NvgpuOp) -> None:
 def _store(old: NvgpuOp) -> None:
     [box], [tensor_map], corner, predicate = old.groups()
     with only_if(predicate[0] if predicate else None):
-        nvvm.tensor_store(nvvm.low_address(box), tensor_map, [nvvm.to_i32(x) for x in corner])
+        nvvm.tensor_store(
+            nvvm.low_address(box, whole=True), tensor_map, [nvvm.to_i32(x) for x in corner]
+        )
 
 
 def _multiply(old: NvgpuOp) -> ir.Value:

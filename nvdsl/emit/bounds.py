@@ -14,6 +14,7 @@ from nvdsl.emit.ops import constant, constant_value, defining_op, emit, value
 
 CAST = "builtin.unrealized_conversion_cast"
 EXTENT, IN_VIEW, IN_TENSOR = "nvdsl.extent", "nvdsl.in_view", "nvdsl.in_tensor"
+WHOLE_VIEW = "nvdsl.whole_view"
 _INTEGER_CASTS = (
     "arith.index_cast",
     "arith.index_castui",
@@ -32,9 +33,10 @@ def below(index: ir.Value, extent: int) -> ir.Value:
     return value(CAST, index.type, index, index, **{EXTENT: f"{extent} : i64"})
 
 
-def in_view(address: ir.Value, view: ir.Value) -> ir.Value:
-    """An `address` in a memref, whose first element must lie inside the array that it views."""
-    return value(CAST, address.type, address, view, **{IN_VIEW: True})
+def in_view(address: ir.Value, view: ir.Value, *, whole: bool = False) -> ir.Value:
+    """An `address` in a memref, whose first element, or all, must lie in the array it views."""
+    marks = (IN_VIEW, WHOLE_VIEW) if whole else (IN_VIEW,)
+    return value(CAST, address.type, address, view, **dict.fromkeys(marks, True))
 
 
 def in_tensor(coordinate: ir.Value) -> ir.Value:

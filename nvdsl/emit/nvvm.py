@@ -71,8 +71,11 @@ def strided_metadata(array: ir.Value) -> list[ir.Value]:
     return list(emit("memref.extract_strided_metadata", array, results=results).results)[1:]
 
 
-def low_address(array: ir.Value) -> ir.Value:
-    """The low 32 bits of the address of a memref's first element: all of it in shared memory."""
+def low_address(array: ir.Value, *, whole: bool = False) -> ir.Value:
+    """The low 32 bits of the address of a memref's first element: all of it in shared memory.
+
+    `whole` tells the simulator that every element will be reached through it.
+    """
     root = array
     while (op := defining_op(root)) is not None and op.name in _SAME_BASE:
         root = op.operands[0]
@@ -85,7 +88,7 @@ def low_address(array: ir.Value) -> ir.Value:
     item_bytes = dtypes.as_dtype(array.type.element_type).itemsize
     offset = combine("arith.muli", to_i32(strided_metadata(array)[0]), item_bytes)
     address = combine("arith.addi", base, offset)
-    return address if array.type.memory_space is None else in_view(address, array)
+    return address if array.type.memory_space is None else in_view(address, array, whole=whole)
 
 
 def shared_pointer(address: ir.Value, step: int = 0) -> ir.Value:

@@ -116,8 +116,10 @@ class _TileCopy:
         origin: Sequence[Integer],
         threads: int,
         keep_in_l1: bool,
+        reads_all: bool,
     ) -> None:
         self.dest, self.source, self.origin = dest, source, origin
+        self.reads_all = reads_all
         self.threads, self.keep_in_l1 = threads, keep_in_l1
         self.thread = thread_rank() % threads
         self.item_bytes = source.dtype.itemsize
@@ -155,7 +157,10 @@ class _TileCopy:
         target = pointers_from(self.dest, row, column, self.dest.shape[1])
         top, left = self.origin[0] + row, self.origin[1] + column
         offset = warp.element_offset(source, [*map(source.index_from, (top, left))])
-        first = warp.moved(warp.global_pointer(source), offset, item_bytes)
+        start = warp.global_pointer(source)
+        if self.reads_all:
+            start = in_view(start, source, whole=True)
+        first = warp.moved(start, offset, item_bytes)
         if masked:
             rows, columns = source.shape
             width = _bytes_inside(
@@ -241,13 +246,14 @@ def copy_tile_async(
             f"{source!r} cannot fill {dest!r}: it must be a matrix, "
             "and have the same shape unless at= says where the tile starts"
         )
+    reads_all = at is None
     at = (0, 0) if at is None else at
     _check_position(at, source, "at")
     for index in at:
         as_index(index, "each index of at")
     if is_column_major(dest):
         dest, source, at = dest.T, source.T, at[::-1]
-    copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1)
+    copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1, reads_all)
     sizes = copy.sizes()
     if not sizes:
         copy.by_element(_UNROLL_IF_ONLY_WAY)

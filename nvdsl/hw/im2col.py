@@ -169,7 +169,7 @@ class Im2col:
             box = shared_view(self._box, self.dtype, offset, tile.memory())
             corner = (at[-1] + column, *pixel[::-1], image)
             coordinates = [integer(x, dtypes.i32, "a TMA coordinate") for x in corner]
-            yield nvvm.low_address(box), pointer, coordinates
+            yield nvvm.low_address(box, whole=True), pointer, coordinates
 
     def load(
         self, dest: Tile, mbarrier: Mbarrier | Receiver, *, at: Sequence[Integer], tap: Shape = 0

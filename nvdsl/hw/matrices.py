@@ -84,7 +84,7 @@ def pointers_from(matrix: TileOrArray, row: Integer, column: Integer, spread: in
     def offset(down: Integer, across: Integer) -> Number:
         return cast((down * pitch + across) * item_bytes, dtypes.i32)
 
-    first = Number(nvvm.low_address(matrix), dtypes.i32) + offset(row, column)
+    first = Number(nvvm.low_address(matrix, whole=True), dtypes.i32) + offset(row, column)
     return lambda down, across: nvvm.shared_pointer(first + offset(down, across))
 
 

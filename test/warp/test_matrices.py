@@ -116,3 +116,45 @@ A = HALF.layout("a")
 def test_misuse_is_refused(misuse, message):
     with pytest.raises(nv.TraceError, match=message):
         run(misuse)
+
+
+@pytest.mark.parametrize("instruction", ["ldmatrix", "stmatrix", "copy to", "copy from", "TMA"])
+def test_a_view_that_passes_the_edge_of_its_array_is_reported(instruction):
+    layout = HALF.layout("a", (16, 16))
+
+    @nv.jit
+    def move(x, wide, eighth):
+        tma = nv.TMA((16, 16), x)
+
+        @nv.kernel(grid=1, block=32)
+        def kernel():
+            planes = nv.shared((2, 24, 16), nv.f16)
+            for row in nv.range(nv.thread_id.x, 48, 32):
+                planes[row // 24, row % 24, :] = 1
+            nv.sync_block()
+            view = planes[0, 8 * eighth : 8 * eighth + 16]
+            if instruction == "ldmatrix":
+                nv.load_matrix(layout, view).store(x)
+            elif instruction == "stmatrix":
+                nv.store_matrix(nv.Fragment.load(layout, x), view)
+            elif instruction == "TMA":
+                nv.fence_proxy()
+                nv.sync_block()
+                if nv.elect():
+                    tma.store(view, at=(0, 0))
+                    nv.commit_stores()
+                    nv.wait_stores()
+            else:
+                window = wide[:16, 8 * eighth : 8 * eighth + 16]
+                nv.copy_tile_async(
+                    *(view, x) if instruction == "copy to" else (planes[1, :16], window)
+                )
+                nv.commit_copies()
+                nv.wait_copies()
+
+        kernel()
+
+    x, wide = np.zeros((16, 16), np.float16), np.zeros((32, 24), np.float16)
+    move(x, wide, 1)
+    with pytest.raises(nv.MemoryAccessError, match="passes the edge of its array"):
+        move(x, wide, 2)

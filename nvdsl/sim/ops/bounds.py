@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nvdsl.core.errors import MemoryAccessError
-from nvdsl.emit.bounds import EXTENT, IN_TENSOR
+from nvdsl.emit.bounds import EXTENT, IN_TENSOR, WHOLE_VIEW
 from nvdsl.sim.machine.decode import Op
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import Cause, make_undefined
@@ -52,11 +52,24 @@ def _starts_outside(ref: Ref) -> Value:
     return outside
 
 
+def _sticks_out(ref: Ref) -> Value:
+    outside = _starts_outside(ref)
+    for (_, high), extent in zip(ref.ranges(), ref.shape, strict=True):
+        outside = outside | (high < extent)
+    if ref.span:
+        reach = sum((n - 1) * stride for n, stride in zip(ref.shape, ref.strides, strict=True))
+        outside = outside | (ref.offset + reach >= ref.span[1])
+    return outside
+
+
 def bound(op: Op) -> Step:
     """One of the casts of `nvdsl.emit.bounds`."""
     limited = op.operands[1]
     if op.has(IN_TENSOR):  # the copy checks it
         return op.computes(lambda x, _: x)
+    if op.has(WHOLE_VIEW):
+        what = "a view passes the edge of its array"
+        return _checked(op, what, lambda x: x, lambda r: _sticks_out(r[limited]))
     if not op.has(EXTENT):
         what = "a view starts outside its array"
         return _checked(op, what, lambda x: x, lambda r: _starts_outside(r[limited]))
