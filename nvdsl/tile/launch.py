@@ -21,7 +21,7 @@ from nvdsl.lang.values.number import Shape, static_int
 from nvdsl.tile import dialect, passes
 from nvdsl.tile.analysis.dependence import is_inside
 from nvdsl.tile.operations import draw_job
-from nvdsl.tile.program import Program, anchor, building
+from nvdsl.tile.program import TileProgram, anchor, building
 
 P = ParamSpec("P")
 
@@ -73,7 +73,7 @@ def kernel(
             dialect.load()
             scope = current_kernel("a tile kernel")
             scope.draw_job = draw_job
-            program = Program(scope, threads, bool(specialise), ping_pong, anchor())
+            program = TileProgram(scope, threads, bool(specialise), ping_pong, anchor())
             if loads_early:
                 program.constant = {ir.Value(x) for x in declared if isinstance(x, ir.Value)}
             elif early_launch:
@@ -94,14 +94,14 @@ def kernel(
     return decorate
 
 
-def _trace(program: Program, body: Callable[[], object]) -> None:
+def _trace(program: TileProgram, body: Callable[[], object]) -> None:
     program.start = anchor()
     if (returned := body()) is not None:
         raise TraceError(f"a kernel returns nothing, not {returned!r}; write to an array")
     program.end = anchor()
 
 
-def _forget_abandoned(program: Program) -> None:
+def _forget_abandoned(program: TileProgram) -> None:
     """Erase the first drafts of loops and branches, which would count as uses."""
     trace, scope, last = current(), program.scope, emit("gpu.terminator")
     verify(program.launch)

@@ -31,7 +31,7 @@ from nvdsl.tile.buffers import SharedTile, Storage
 from nvdsl.tile.dialect import TensorType, create, put
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import ProductLayout
-from nvdsl.tile.program import STAGES, Program, current_program, type_of
+from nvdsl.tile.program import STAGES, TileProgram, current_program, type_of
 from nvdsl.tile.regions import Region
 from nvdsl.tile.tensors import (
     Place,
@@ -170,7 +170,7 @@ def column_step(dtype: DType) -> int:
     return 16 if dtype.is_integer else 8
 
 
-def product_of(program: Program, gemm: ir.Operation) -> ProductLayout:
+def product_of(program: TileProgram, gemm: ir.Operation) -> ProductLayout:
     step = column_step(type_of(gemm.operands[1]).dtype)
     return ProductLayout.of(type_of(gemm.result).shape, program.threads, step)
 

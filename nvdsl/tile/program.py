@@ -33,7 +33,7 @@ def anchor() -> ir.Operation:
 
 
 @dataclass(eq=False)
-class Program:
+class TileProgram:
     """`top` comes before the roles, and `start` and `end` enclose the user's code."""
 
     scope: KernelScope
@@ -82,11 +82,11 @@ class Program:
         return WARPGROUP_SIZE if self.in_producer(op) else self.threads
 
 
-_PROGRAM: ContextVar[Program | None] = ContextVar("nvdsl_tile", default=None)
+_PROGRAM: ContextVar[TileProgram | None] = ContextVar("nvdsl_tile", default=None)
 
 
 @contextmanager
-def building(program: Program) -> Iterator[None]:
+def building(program: TileProgram) -> Iterator[None]:
     token = _PROGRAM.set(program)
     try:
         yield
@@ -94,7 +94,7 @@ def building(program: Program) -> Iterator[None]:
         _PROGRAM.reset(token)
 
 
-def current_program(what: str = "a tile operation") -> Program:
+def current_program(what: str = "a tile operation") -> TileProgram:
     program = _PROGRAM.get()
     if program is None:
         raise TraceError(f"{what} works only inside a function decorated with tile.kernel")

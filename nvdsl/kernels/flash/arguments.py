@@ -10,7 +10,7 @@ import numpy as np
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.kernels import operands
-from nvdsl.kernels.flash.scores import Rule
+from nvdsl.kernels.flash.scores import ScoreRule
 from nvdsl.kernels.flash.sequences import LONGEST
 
 Window = tuple[int | None, int | None]
@@ -38,14 +38,16 @@ def check_extents(name: str, array: arrays.Array, own_heads: int, length: int, h
 
 def checked_rule(
     d: int, causal: bool, scale: float | None, window: Window | None, softcap: float | None
-) -> tuple[Rule, int]:
+) -> tuple[ScoreRule, int]:
     """The rule, and the sign of the scale."""
     if not isinstance(causal, (bool, np.bool_)):
         raise nv.ArgumentError(f"causal is {causal!r}; it must be True or False")
     scale = d**-0.5 if scale is None else _checked_scale(scale)
     left, right = (None, None) if window is None else _checked_window(window)
     softcap = None if softcap is None else _checked_softcap(softcap)
-    return Rule(abs(scale) or 1.0, softcap, left, 0 if causal else right), (scale > 0) - (scale < 0)
+    return ScoreRule(abs(scale) or 1.0, softcap, left, 0 if causal else right), (scale > 0) - (
+        scale < 0
+    )
 
 
 def _checked_scale(scale: object) -> float:

@@ -12,18 +12,18 @@ from nvdsl.kernels.flash.shares import KeyRange
 from nvdsl.kernels.flash.streams import TMA_ROWS, padded
 
 MMA_K = 16
-PIECE, LANES = 8, 8  # elements that a lane copies at once, and lanes that share a row
+CHUNK, LANES = 8, 8  # elements that a lane copies at once, and lanes that share a row
 ROWS_AT_ONCE = 32 // LANES
 
 
 def copy_row(dest: nv.Tile, row: nv.Integer, source: nv.Array, valid: nv.Boolean) -> None:
     """Eight lanes start to copy a row. It gets zeros past its end, and throughout unless valid."""
     d = source.shape[0]
-    for left in range(0, dest.shape[1], PIECE * LANES):
-        column = left + nv.lane_id() % LANES * PIECE
-        is_inside = left + PIECE * LANES <= d or column < d
-        piece = source[column : column + PIECE]
-        nv.copy_async(dest, piece, to=(row, column), valid=valid & is_inside)
+    for left in range(0, dest.shape[1], CHUNK * LANES):
+        column = left + nv.lane_id() % LANES * CHUNK
+        is_inside = left + CHUNK * LANES <= d or column < d
+        chunk = source[column : column + CHUNK]
+        nv.copy_async(dest, chunk, to=(row, column), valid=valid & is_inside)
 
 
 def tensor_maps(problem: Problem, keys: int) -> list[nv.TMA]:

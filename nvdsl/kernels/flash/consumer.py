@@ -55,7 +55,7 @@ class Consumer:
 
     def _wait_for_sums(self) -> nv.Fragment:
         sums = self._sums.wait()
-        self._streams.values.ring.release()
+        self._streams.values.pipeline.release()
         return sums
 
     def _scores(
@@ -69,7 +69,7 @@ class Consumer:
         self._add_values()
         self._order.pass_on()
         products = product.wait(pending=1)
-        self._streams.keys.ring.release()
+        self._streams.keys.pipeline.release()
         if mask is None or given is None:
             return self._problem.scoring.scores(products)
         return mask.scores(self._problem.scoring, products, given)
@@ -108,7 +108,7 @@ class Consumer:
         query = queries.wait()[ROWS * self._me : ROWS * self._me + ROWS, : self._depth]
         if tiling.queries_in_registers:
             query = nv.load_matrix(nv.Layout.accumulator(ROWS, self._depth), query)
-            queries.ring.release()
+            queries.pipeline.release()
 
         key = keys.wait()
         scores = self._scores(query, key, work, work.start)
@@ -137,7 +137,7 @@ class Consumer:
             self._weights = softmax.weigh(scores, maximum).astype(dtype)
 
         if not tiling.queries_in_registers:
-            queries.ring.release()
+            queries.pipeline.release()
         self._close(softmax, work)
 
     def finish(self) -> None:

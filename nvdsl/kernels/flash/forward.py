@@ -7,7 +7,7 @@ from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.consumer import Consumer, Streams
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
-from nvdsl.kernels.flash.schedule import Schedule, Work, WorkList
+from nvdsl.kernels.flash.schedule import ForwardSchedule, Work, WorkList
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
 from nvdsl.kernels.flash.softmax import ROWS
 from nvdsl.kernels.flash.streams import Source, Stream, padded
@@ -16,7 +16,7 @@ from nvdsl.kernels.flash.tilings import ForwardTiling
 _RESULT_COLUMNS = 128  # that leave through shared memory at a time
 
 
-class _Block:
+class _ForwardBlock:
     """The roles of a block. Make it at the kernel's top level."""
 
     def __init__(self, problem: Problem, tiling: ForwardTiling, sources: list[Source]) -> None:
@@ -40,7 +40,7 @@ class _Block:
             start = work.start - step * self.tiling.keys
             stream.load((work.batch, head, sequence.key_start + start), sequence.keys - start)
 
-    def produce(self, schedule: Schedule, jobs: nv.Scheduler) -> None:
+    def produce(self, schedule: ForwardSchedule, jobs: nv.Scheduler) -> None:
         """A warp for each array, so that none waits behind another's pipeline."""
 
         def take(work: Work) -> None:
@@ -98,7 +98,7 @@ def launch(
         alignment = 2  # for its loads of pairs
     elif problem.mask is not None:
         mask, alignment = masks.Bits(problem.mask, k.shape[2], width), width
-    schedule = Schedule(problem, (rows, width), alignment, multiprocessors)
+    schedule = ForwardSchedule(problem, (rows, width), alignment, multiprocessors)
     few, many = nv.split_registers(consumers, 24 if isinstance(problem.sequences, Dense) else 32)
 
     @nv.kernel(grid=schedule.grid, block=nv.WARP_GROUP_SIZE * (1 + consumers), early_launch=True)
@@ -106,7 +106,7 @@ def launch(
         if nv.thread_rank() == 32:
             for source in sources:
                 source.tma.prefetch()
-        block, jobs = _Block(problem, tiling, sources), schedule.open()
+        block, jobs = _ForwardBlock(problem, tiling, sources), schedule.open()
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
         with nv.Warpgroup(0, register_size=few, name="producer"):

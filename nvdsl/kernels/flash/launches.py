@@ -8,7 +8,7 @@ import nvdsl as nv
 from nvdsl.kernels import operands
 from nvdsl.kernels.flash import decode, forward, masks
 from nvdsl.kernels.flash.problem import Problem
-from nvdsl.kernels.flash.scores import Rule, Scoring
+from nvdsl.kernels.flash.scores import ScoreRule, Scoring
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged, as_i32
 from nvdsl.kernels.flash.tilings import DecodeTiling, ForwardTiling, Tiling
 
@@ -38,7 +38,7 @@ def dense(
     out: nv.Array,
     lse: nv.Array | None,
     mask: nv.Array | None,
-    rule: Rule,
+    rule: ScoreRule,
     group: int,
     *,
     sign: int,
@@ -69,7 +69,7 @@ def packed(
     out: nv.Array,
     lse: nv.Array | None,
     starts: tuple[nv.Array, nv.Array],
-    rule: Rule,
+    rule: ScoreRule,
     *,
     sign: int,
     tiling: ForwardTiling,
@@ -98,7 +98,7 @@ def paged(
     lengths: nv.Array,
     out: nv.Array,
     lse: nv.Array | None,
-    rule: Rule,
+    rule: ScoreRule,
     group: int,
     *,
     sign: int,

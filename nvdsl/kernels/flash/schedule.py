@@ -49,7 +49,7 @@ class WorkList:
         return Work(batch, head, top, start, steps, self._common or Sequence(*rest))
 
 
-class Schedule:
+class ForwardSchedule:
     """Jobs go head by head, so that the blocks share a few heads' keys and values in L2.
 
     Where tiles differ in length, those of the last few heads go longest first, so that the blocks

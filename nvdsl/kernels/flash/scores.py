@@ -13,7 +13,7 @@ Positions = TypeVar("Positions", "nv.Integer", "nv.Fragment")
 LOG2_E = math.log2(math.e)
 
 
-class Rule(NamedTuple):
+class ScoreRule(NamedTuple):
     """Run-time numbers. A None is compiled in, and a causal mask is a `right` of 0."""
 
     scale: float  # positive: its sign is compiled in
@@ -35,7 +35,7 @@ class Scoring:
     `positions` are the keys with which a tile's queries line up, and `start` is its first key.
     """
 
-    def __init__(self, rule: Rule, sign: int, is_biased: bool) -> None:
+    def __init__(self, rule: ScoreRule, sign: int, is_biased: bool) -> None:
         self.rule, self.sign = rule, sign
         self._unbiased_unit = rule.scale if rule.softcap is None else rule.softcap
         self.unit = 1.0 if is_biased else self._unbiased_unit

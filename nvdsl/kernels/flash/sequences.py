@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import nvdsl as nv
 
 LONGEST = 2**29  # of lengths and windows, so that sums of a few fit in 32 bits
-_PIECE = 8  # elements that a thread copies at once
+_CHUNK = 8  # elements that a thread copies at once
 
 
 class Sequence(NamedTuple):
@@ -143,15 +143,15 @@ class Paged:
     ) -> None:
         """Some `threads` copy a batch and head of `new` to the end of that sequence."""
         batch, head = matrix
-        sequence, pieces = self.at(batch), int(new.shape[3]) // _PIECE
-        for piece in nv.range(thread, as_i32(new.shape[2]) * pieces, threads, unroll=1):
-            token, column = piece // pieces, piece % pieces * _PIECE
+        sequence, chunks = self.at(batch), int(new.shape[3]) // _CHUNK
+        for chunk in nv.range(thread, as_i32(new.shape[2]) * chunks, threads, unroll=1):
+            token, column = chunk // chunks, chunk % chunks * _CHUNK
             key = self.first_new_key(sequence, new) + token
-            data = new[batch, head, token, column : column + _PIECE].load()
+            data = new[batch, head, token, column : column + _CHUNK].load()
             if 0 <= key < sequence.keys:
                 page = self.page(batch, key)
                 if self.exists(page):
-                    pool[page, head, self.row(key), column : column + _PIECE] = data
+                    pool[page, head, self.row(key), column : column + _CHUNK] = data
 
 
 Sequences = Dense | Packed | Paged

@@ -12,7 +12,7 @@ from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_div
 PANEL = 64  # columns; TMA fills the last of a tile's panels up with zeros
 TMA_ROWS = 8  # the fewest that one load puts in a swizzled tile
 _WARP = 32
-_PIECE = 8  # columns that a lane clears at once
+_CHUNK = 8  # columns that a lane clears at once
 
 Corner = tuple["nv.Integer", "nv.Integer", "nv.Integer"]  # a sequence, a head and a row
 
@@ -76,7 +76,7 @@ class Clearer:
         self._landed.try_wait(self._phase[()])
         self._phase[()] ^= 1
         rows, columns = tiles[0].shape
-        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_PIECE)
+        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_CHUNK)
         zeros = nv.Fragment.full(layout, 0, tiles[0].dtype)
         for band in nv.range(first // 8, rows // 8, unroll=1):
             if 8 * band + zeros.indices(0).registers()[0] >= first:
@@ -101,7 +101,7 @@ class Stream:
         self.source, self.clears = source, clears
         self.tiles = nv.shared_tile((stages, *source.shape), source.array.dtype, name=name)
         self.threads = _WARP if clears else 1
-        self.ring = nv.Pipeline(
+        self.pipeline = nv.Pipeline(
             stages, consumers=consumers, producers=self.threads, release_by=release_by, name=name
         )
         if clears:
@@ -109,20 +109,20 @@ class Stream:
 
     def load(self, corner: Corner, rows: nv.Integer) -> None:
         """Only the first `rows` rows belong to the sequence."""
-        stage = self.ring.acquire()
+        stage = self.pipeline.acquire()
         tile = self.tiles[stage.index]
         if self.clears and rows < tile.shape[0]:
             start = partial(self.source.load, tile, corner=corner)
             self._clearer.load([tile], start, nv.maximum(rows, 0))
         elif not self.clears or nv.elect("warp"):
             self.source.load(tile, stage.receive(tile), corner)
-        self.ring.commit(stage)
+        self.pipeline.commit(stage)
 
     def load_zeros(self) -> None:
-        stage = self.ring.acquire()
+        stage = self.pipeline.acquire()
         if not self.clears or nv.elect("warp"):
             self.source.tma.load(self.tiles[stage.index], stage, at=(0, 0, -self.tiles.shape[1], 0))
-        self.ring.commit(stage)
+        self.pipeline.commit(stage)
 
     def wait(self) -> nv.Tile:
-        return self.tiles[self.ring.wait()]
+        return self.tiles[self.pipeline.wait()]

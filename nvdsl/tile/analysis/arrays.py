@@ -14,7 +14,7 @@ from nvdsl.tile.analysis.aliases import Aliases
 from nvdsl.tile.analysis.dependence import LOADS, Slice, is_inside, line_of
 from nvdsl.tile.analysis.signals import Signals
 from nvdsl.tile.dialect import get, is_tile_op
-from nvdsl.tile.program import Program
+from nvdsl.tile.program import TileProgram
 from nvdsl.tile.regions import Region, region_read, region_written
 
 
@@ -25,7 +25,7 @@ def arrays_of(region: Region | None) -> set[ir.Value]:
 class Arrays:
     """A survey of the user's code, as it stands before roles are assigned."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self._program = program
         self.signals, self.aliases = Signals(program.start), Aliases(program.launch)
         self._writers: dict[ir.Value, list[ir.Operation]] = defaultdict(list)

@@ -30,7 +30,7 @@ from nvdsl.tile.expand.reductions import Fold
 from nvdsl.tile.expand.resources import Resources
 from nvdsl.tile.functions import apply_body
 from nvdsl.tile.operations import product_of
-from nvdsl.tile.program import Program, type_of, written_before
+from nvdsl.tile.program import TileProgram, type_of, written_before
 from nvdsl.tile.regions import Region, region_read, region_written
 from nvdsl.wgmma import wait_wgmma
 
@@ -39,7 +39,7 @@ _LEAST_REPORTED = 1024  # bytes; TMA gains little on less
 _MARKS = ("divergent", "overlap", "in_flight", "lone", "fetches", "counter")
 
 
-def expand(program: Program) -> None:
+def expand(program: TileProgram) -> None:
     _warn(program)
     if program.specialise:
         program.scope.warpgroups = range(program.warpgroups * program.teams)
@@ -52,7 +52,7 @@ def expand(program: Program) -> None:
         anchor.erase()
 
 
-def _warn(program: Program) -> None:
+def _warn(program: TileProgram) -> None:
     found = {
         (source_line(op.location), get(op, "why")): None
         for op in program.ops("tile.copy")
@@ -65,7 +65,7 @@ def _warn(program: Program) -> None:
 
 
 # To the user's code, the consumers are the whole block.
-def _leave_out_of_barriers(program: Program) -> None:
+def _leave_out_of_barriers(program: TileProgram) -> None:
     barriers = nested_ops(program.root, "gpu.barrier")
     among_consumers = NamedBarrier(program.threads)
     for op in barriers:
@@ -74,7 +74,7 @@ def _leave_out_of_barriers(program: Program) -> None:
         op.erase()
 
 
-def _leave_out_of_block_size(program: Program) -> None:
+def _leave_out_of_block_size(program: TileProgram) -> None:
     for op in program.ops("gpu.block_dim"):
         if str(op.attributes["dimension"]) == "#gpu<dim x>":
             with written_before(op):
@@ -140,7 +140,7 @@ def _label(op: ir.Operation) -> str | None:
 class _Expander:
     """Until the end, a tensor keeps its type, and a cast gives its users this thread's values."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self.program, self.resources = program, Resources(program)
         self._vectors: dict[ir.Value, ir.Value] = {}
         self._spent: list[Fragment] = []

@@ -38,7 +38,7 @@ from nvdsl.tile.expand.boxes import (
     warpgroup_part,
 )
 from nvdsl.tile.expand.moves import Scratch
-from nvdsl.tile.program import Program, type_of, written_before
+from nvdsl.tile.program import TileProgram, type_of, written_before
 from nvdsl.tile.regions import Region, region_written
 
 _PREFETCHING_THREAD = 32  # not the one that initialises the barriers
@@ -54,7 +54,7 @@ class ThreadGroup(NamedTuple):
 
 
 class Resources:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self.program, self.maps = program, TensorMaps()
         self._end = program.scope.shared_bytes
         with written_before(program.start):

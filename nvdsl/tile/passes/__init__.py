@@ -21,9 +21,9 @@ from nvdsl.tile.passes.registers import assign_registers
 from nvdsl.tile.passes.roles import assign_roles
 from nvdsl.tile.passes.scheduling import schedule
 from nvdsl.tile.passes.waits import sink_waits
-from nvdsl.tile.program import Program
+from nvdsl.tile.program import TileProgram
 
-PASSES: dict[str, Callable[[Program], None]] = {
+PASSES: dict[str, Callable[[TileProgram], None]] = {
     "check": check,
     "place-operands": place_operands,
     "schedule": schedule,
@@ -42,7 +42,7 @@ PASSES: dict[str, Callable[[Program], None]] = {
 }
 
 
-def run(program: Program) -> None:
+def run(program: TileProgram) -> None:
     shown = settings.tile_passes_shown()
     if unknown := shown - {"all", *PASSES}:
         raise ArgumentError(
@@ -54,7 +54,7 @@ def run(program: Program) -> None:
             _print(program, name)
 
 
-def _print(program: Program, name: str) -> None:
+def _print(program: TileProgram, name: str) -> None:
     last = emit("gpu.terminator")
     verify(program.launch)
     print(f"// After {name}\n{program.launch.get_asm(assume_verified=True)}")

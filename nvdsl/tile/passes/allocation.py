@@ -20,7 +20,7 @@ from nvdsl.tile.dialect import create, get, is_tensor, put
 from nvdsl.tile.expand.boxes import stage_bytes, subtile_shape, warpgroup_part
 from nvdsl.tile.passes.copies import keep_one_way_for_each_array
 from nvdsl.tile.passes.scheduling import use_stage
-from nvdsl.tile.program import STAGES, Program, type_of, written_before
+from nvdsl.tile.program import STAGES, TileProgram, type_of, written_before
 from nvdsl.tile.regions import region_written
 
 _WIDEST_ALIGNMENT = hopper.shared_alignment(max(hopper.SWIZZLES))
@@ -61,7 +61,7 @@ class _Map(NamedTuple):
 
 
 class _Allocator:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self.program, self.ops = program, program.ops()
         self.order = {op: at for at, op in enumerate(self.ops)}
         uses = uses_of_buffers(self.ops)
@@ -232,5 +232,5 @@ class _Allocator:
             keep_one_way_for_each_array(self.program)
 
 
-def allocate(program: Program) -> None:
+def allocate(program: TileProgram) -> None:
     _Allocator(program).run()

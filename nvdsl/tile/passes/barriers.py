@@ -20,7 +20,7 @@ from nvdsl.tile.analysis.arrays import arrays_of
 from nvdsl.tile.analysis.dependence import LOOPS, ancestors, blocks_of, statements
 from nvdsl.tile.buffers import SharedTile, Storage, tile_written, tiles_of
 from nvdsl.tile.dialect import create, get, is_tile_op, put
-from nvdsl.tile.program import Program, following, written_before
+from nvdsl.tile.program import TileProgram, following, written_before
 from nvdsl.tile.regions import Region, region_written
 
 _COMPLETING = ("tile.finish", "tile.ready", "tile.release", "tile.arrived", "tile.pad", "tile.view")
@@ -82,7 +82,7 @@ class _State(NamedTuple):
         )
 
 
-def place_barriers(program: Program) -> None:
+def place_barriers(program: TileProgram) -> None:
     for op in nested_ops(program.root, *dialect.COLLECTIVE):
         if not (program.in_producer(op) or get(op, "per_thread") or get(op, "fill") is not None):
             _guard_against_low_level_code(op)
@@ -120,7 +120,7 @@ def _guard_against_low_level_code(op: ir.Operation) -> None:
 
 
 class _Placer:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self.program = program
         self._buffers = {Storage(op).number: Storage(op) for op in program.ops("tile.shared")}
         ops = [op for op in program.ops() if is_tile_op(op)]

@@ -12,11 +12,11 @@ from nvdsl.tile.analysis.dependence import line_of, users_of
 from nvdsl.tile.analysis.uniformity import Uniformity
 from nvdsl.tile.buffers import tiles_of
 from nvdsl.tile.dialect import get, is_tensor, is_tile_op, put
-from nvdsl.tile.program import Program, type_of
+from nvdsl.tile.program import TileProgram, type_of
 from nvdsl.tile.regions import region_read, region_written, regions_of
 
 
-def check(program: Program) -> None:
+def check(program: TileProgram) -> None:
     uniformity = Uniformity(program.launch)
     for op in filter(is_tile_op, program.ops()):
         _check_threads(program, op, uniformity)
@@ -53,7 +53,7 @@ def check(program: Program) -> None:
     checks.move_to_host(program.launch)
 
 
-def _check_threads(program: Program, op: ir.Operation, uniformity: Uniformity) -> None:
+def _check_threads(program: TileProgram, op: ir.Operation, uniformity: Uniformity) -> None:
     """Arithmetic that single threads do keeps the layout that low-level code sees."""
     tensors = [x for x in (*op.operands, *op.results) if is_tensor(x)]
     culprit = uniformity.of_control(op) or uniformity.of_operands(op)
@@ -85,7 +85,7 @@ def _overlaps_itself(copy: ir.Operation) -> bool:
     return not arrays_of(region_read(copy)).isdisjoint(arrays_of(region_written(copy)))
 
 
-def erase_unused(program: Program) -> None:
+def erase_unused(program: TileProgram) -> None:
     for op in reversed(program.ops(*dialect.PURE, "tile.load", "ub.poison")):
         if not any(True for result in op.results for _ in result.uses):
             op.erase()

@@ -16,7 +16,7 @@ from nvdsl.tile.analysis.dependence import Slice
 from nvdsl.tile.buffers import SharedTile, tile_written, tiles_of
 from nvdsl.tile.dialect import create, get, is_tensor, put
 from nvdsl.tile.expand.boxes import plain_box, stored_shape, subtile_shape, warpgroup_part
-from nvdsl.tile.program import Program, following, type_of, written_before
+from nvdsl.tile.program import TileProgram, following, type_of, written_before
 from nvdsl.tile.regions import Region, region_read, region_written
 from nvdsl.tma import reductions_of
 
@@ -70,7 +70,7 @@ def _choose(copy: ir.Operation) -> None:
     put(copy, way=way if why else "TMA")
 
 
-def choose_copies(program: Program) -> None:
+def choose_copies(program: TileProgram) -> None:
     """For copies whose source is in memory."""
     copies = [op for op in program.ops("tile.copy") if not is_tensor(op.operands[0])]
     for copy in copies:
@@ -97,7 +97,7 @@ def choose_copies(program: Program) -> None:
                 create("pad", copy.operands[0], replace(tile, stage=stage).operand())
 
 
-def _await(program: Program, copy: ir.Operation, copies: list[ir.Operation]) -> ir.Operation:
+def _await(program: TileProgram, copy: ir.Operation, copies: list[ir.Operation]) -> ir.Operation:
     """Wait for a single TMA load, once those that directly follow it have started too."""
 
     def can_pass(op: ir.Operation) -> bool:
@@ -122,7 +122,7 @@ def ring_of(copy: ir.Operation) -> ir.Operation:
     return defining_op(defining_op(tiles_of(copy)[0].stage).operands[0])
 
 
-def _choose_multicasts(program: Program, ahead: list[ir.Operation]) -> None:
+def _choose_multicasts(program: TileProgram, ahead: list[ir.Operation]) -> None:
     arrays, cluster, blocks = program.arrays, program.scope.cluster, program.scope.cluster_size
     for copy in ahead:
         ring = ring_of(copy)
@@ -151,7 +151,7 @@ def _choose_multicasts(program: Program, ahead: list[ir.Operation]) -> None:
             put(ring, multicast=True)
 
 
-def choose_stores(program: Program) -> None:
+def choose_stores(program: TileProgram) -> None:
     """For copies of fragments. One that lies as a product does leaves by TMA, if it can."""
     for copy in program.ops("tile.copy"):
         if not is_tensor(copy.operands[0]):
@@ -170,7 +170,7 @@ def choose_stores(program: Program) -> None:
     keep_one_way_for_each_array(program)
 
 
-def keep_one_way_for_each_array(program: Program) -> None:
+def keep_one_way_for_each_array(program: TileProgram) -> None:
     """A thread's store and TMA's are not ordered."""
     stores = {op: x for op in program.ops("tile.copy", "tile.fill") if (x := region_written(op))}
     by_threads = [x for op, x in stores.items() if get(op, "way") != "TMA"]

@@ -33,7 +33,7 @@ from nvdsl.tile.layouts import VECTOR_BYTES, Digits, Extents, fitted
 from nvdsl.tile.operations import product_of
 from nvdsl.tile.passes.checking import erase_unused
 from nvdsl.tile.passes.operands import has_whole_bands, stage
-from nvdsl.tile.program import Program, cloned, type_of, written_before
+from nvdsl.tile.program import TileProgram, cloned, type_of, written_before
 from nvdsl.tile.regions import regions_of
 
 Transfer = Callable[[Digits], Digits | None]
@@ -95,7 +95,7 @@ class _Node:
         return layouts.blocked(self.shape, self.threads, axis, width)
 
 
-def infer_layouts(program: Program) -> None:
+def infer_layouts(program: TileProgram) -> None:
     inference = _Inference(program)
     inference.propagate()
     inference.apply()
@@ -142,7 +142,7 @@ def _transfers(op: ir.Operation, position: int) -> tuple[Transfer, Transfer]:
 
 
 class _Inference:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: TileProgram) -> None:
         self.program = program
         self.nodes: list[_Node] = []
         self.makers: dict[ir.Value, _Node] = {}

@@ -16,7 +16,7 @@ from nvdsl.tile.buffers import SharedTile, Storage, tiles_of, uses_of_buffers
 from nvdsl.tile.dialect import create, get, put
 from nvdsl.tile.operations import product_of
 from nvdsl.tile.passes.checking import erase_unused
-from nvdsl.tile.program import STAGES, Program, following, type_of, written_before
+from nvdsl.tile.program import STAGES, TileProgram, following, type_of, written_before
 from nvdsl.tile.regions import region_read, regions_of
 from nvdsl.tile.tensors import loaded, origin_of
 
@@ -25,13 +25,13 @@ _MOST_PREFETCHED = 4096  # bytes, of a load in a loop that multiplies
 _FROM_ARRAYS = ("ordered", "mapped", "guarded", "announced")
 
 
-def has_whole_bands(program: Program, gemm: ir.Operation) -> bool:
+def has_whole_bands(program: TileProgram, gemm: ir.Operation) -> bool:
     """Whether A has all the rows that wgmma would read from shared memory."""
     product = product_of(program, gemm)
     return product.down * product.rows == type_of(gemm.result).shape[0]
 
 
-def place_operands(program: Program) -> None:
+def place_operands(program: TileProgram) -> None:
     for gemm in program.ops("tile.gemm"):
         for side in (0, 1):
             _place(program, gemm, side)
@@ -54,7 +54,7 @@ def _load_operand(gemm: ir.Operation, side: int, tile: SharedTile) -> None:
         gemm.operands[side] = loaded(tile, None, 0).raw
 
 
-def _place(program: Program, gemm: ir.Operation, side: int) -> None:
+def _place(program: TileProgram, gemm: ir.Operation, side: int) -> None:
     fits = side == 1 or has_whole_bands(program, gemm)
     if (tile := SharedTile.of(gemm.operands[side])) is not None:
         if not fits:
@@ -102,7 +102,7 @@ def _use(gemm: ir.Operation, side: int, tile: SharedTile, transposed: bool) -> N
         gemm.operands[side] = (tile.T if transposed else tile).operand()
 
 
-def stage(program: Program, gemm: ir.Operation, side: int, *, anew: bool = False) -> None:
+def stage(program: TileProgram, gemm: ir.Operation, side: int, *, anew: bool = False) -> None:
     """Pass a fragment through a shared tile. One that is made `anew` is laid out here."""
     source, transposed = origin_of(gemm.operands[side])
     kind, maker = type_of(source), defining_op(source)
@@ -120,7 +120,7 @@ def stage(program: Program, gemm: ir.Operation, side: int, *, anew: bool = False
         lay_out(program, buffer, [copy, gemm])
 
 
-def _prefetch_small_loads(program: Program) -> None:
+def _prefetch_small_loads(program: TileProgram) -> None:
     """Between two multiplies, a load of scales or of row statistics would wait for memory."""
     loops = [op for op in program.ops("scf.for") if _is_pipelined(op)]
     most_stages = max((get(loop, STAGES) for loop in loops), default=1)
@@ -165,7 +165,7 @@ def _is_readable(tile: SharedTile, side: int) -> bool:
     return tile.buffer.swizzle is not None and (is_k_major or tile.dtype.bits == 16)
 
 
-def lay_out(program: Program, buffer: Storage, uses: list[ir.Operation]) -> None:
+def lay_out(program: TileProgram, buffer: Storage, uses: list[ir.Operation]) -> None:
     """Choose its order, and the widest swizzle that its slices allow."""
     kind = buffer.type
     if buffer.is_raw:

@@ -28,10 +28,10 @@ from nvdsl.tile.analysis.dependence import (
 )
 from nvdsl.tile.buffers import tile_written, tiles_of
 from nvdsl.tile.dialect import get, is_tensor, put
-from nvdsl.tile.program import STAGES, Program, cloned
+from nvdsl.tile.program import STAGES, TileProgram, cloned
 
 
-def overlap(program: Program) -> None:
+def overlap(program: TileProgram) -> None:
     for loop in reversed(program.ops("scf.for")):
         if get(loop, "overlap") and not program.in_producer(loop):
             _Rotation(loop).write()

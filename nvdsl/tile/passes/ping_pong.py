@@ -20,7 +20,7 @@ from nvdsl.tile.buffers import tile_written, uses_of_buffers
 from nvdsl.tile.dialect import create, get, is_tensor, put
 from nvdsl.tile.passes.checking import erase_unused
 from nvdsl.tile.passes.roles import keep_only
-from nvdsl.tile.program import STAGES, TITLE, Program, following, written_before
+from nvdsl.tile.program import STAGES, TITLE, TileProgram, following, written_before
 from nvdsl.tile.regions import region_written
 
 
@@ -28,7 +28,7 @@ def _refuse(op: ir.Operation, reason: str) -> NoReturn:
     raise TraceError(f'with ping_pong="tiles", {reason}', source_line(op.location))
 
 
-def _tile_loop(program: Program) -> ir.Operation:
+def _tile_loop(program: TileProgram) -> ir.Operation:
     ops = nested_ops(program.root)
     pipelined = [op for op in ops if STAGES in op.attributes]
     innermost = [op for op in pipelined if not any(is_inside(x, op) for x in pipelined)]
@@ -56,7 +56,7 @@ def _check_own_tile(write: ir.Operation, loop: ir.Operation) -> None:
         _refuse(write, f"iterations are independent, so {target.buffer} cannot outlive one")
 
 
-def alternate_tiles(program: Program) -> None:
+def alternate_tiles(program: TileProgram) -> None:
     """Each consumer does every other iteration, and passes over the stages of the rest."""
     if program.ping_pong != "tiles":
         return
@@ -106,7 +106,7 @@ def _pass_over(branch: ir.Operation, is_mine: Number) -> None:
         wait.erase()
 
 
-def take_turns(program: Program) -> None:
+def take_turns(program: TileProgram) -> None:
     """Enclose each run of multiplies that nothing between them can hold up for long."""
     if program.ping_pong != "multiplies" or program.warpgroups == 1:
         return

@@ -13,7 +13,7 @@ from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import emit
 from nvdsl.tile.analysis.dependence import LOOPS, ancestors, is_inside, owner_of, users_of
 from nvdsl.tile.dialect import get, is_tensor, put
-from nvdsl.tile.program import Program, type_of, written_before
+from nvdsl.tile.program import TileProgram, type_of, written_before
 
 _MOST_REGISTERS = 240
 # What a producer needs: one thread in a tight spot, one thread at ease, and a whole warpgroup.
@@ -32,7 +32,7 @@ class _Life(NamedTuple):
     value: ir.Value
 
 
-def _lives(program: Program) -> list[_Life]:
+def _lives(program: TileProgram) -> list[_Life]:
     ops = nested_ops(program.root)
     order = {op: at for at, op in enumerate(ops)}
     ends = {op: order[op] + len(nested_ops(op)) - 1 for op in ops if op.name.startswith("scf.")}
@@ -51,7 +51,7 @@ def _lives(program: Program) -> list[_Life]:
     return lives
 
 
-def _fullest(program: Program) -> list[_Life]:
+def _fullest(program: TileProgram) -> list[_Life]:
     """The fragments that are live where they take most registers, the largest first."""
     lives = _lives(program)
     changes = sorted(
@@ -62,7 +62,7 @@ def _fullest(program: Program) -> list[_Life]:
     return sorted((x for x in lives if x.first <= at < x.last), key=lambda x: -x.registers)
 
 
-def _describe(program: Program, fullest: list[_Life]) -> None:
+def _describe(program: TileProgram, fullest: list[_Life]) -> None:
     """For the warning, should ptxas spill."""
     lines = [source_line(owner_of(life.value).location) for life in fullest[:_NAMED]]
     if lines and lines[0] is not None:
@@ -87,7 +87,7 @@ def _split(consumers: int, blocks_per_sm: int, least: int) -> tuple[int, int] | 
     return min(budget - each * consumers, entry) // 8 * 8, each
 
 
-def assign_registers(program: Program) -> None:
+def assign_registers(program: TileProgram) -> None:
     fullest = _fullest(program)
     _describe(program, fullest)
     if not program.specialise:

@@ -33,7 +33,7 @@ from nvdsl.tile.analysis.dependence import (
 )
 from nvdsl.tile.dialect import create, get, is_tile_op, put
 from nvdsl.tile.passes.checking import erase_unused
-from nvdsl.tile.program import STAGES, TITLE, Program, anchor, following, written_before
+from nvdsl.tile.program import STAGES, TITLE, TileProgram, anchor, following, written_before
 from nvdsl.tile.regions import region_read, region_written
 
 _NEED_WHOLE_BLOCK = ("nvgpu.mbarrier.init", "nvvm.cluster.wait")
@@ -52,7 +52,7 @@ def _erase(producing: list[ir.Operation]) -> None:
         op.erase()
 
 
-def assign_roles(program: Program) -> None:
+def assign_roles(program: TileProgram) -> None:
     if program.specialise:
         _write_producer(program)
     else:
@@ -67,7 +67,7 @@ def assign_roles(program: Program) -> None:
 
 
 @contextmanager
-def _only_producers(program: Program, leader: Number | None) -> Iterator[None]:
+def _only_producers(program: TileProgram, leader: Number | None) -> Iterator[None]:
     with only_if(leader if program.has_lone_producer else None):
         if program.has_lone_producer:
             put(ir.InsertionPoint.current.block.owner, **{TITLE: "one thread"}, lone=True)
@@ -95,7 +95,7 @@ def _may_start_early(statement: ir.Operation, constant: set[ir.Value]) -> bool:
     return True
 
 
-def _wait_for_previous_kernel(program: Program, constant: set[ir.Value]) -> None:
+def _wait_for_previous_kernel(program: TileProgram, constant: set[ir.Value]) -> None:
     """As late as it can, but always: the next kernel's wait covers earlier ones only so."""
     place = following(program.start)
     while place != program.end and _may_start_early(place, constant):
@@ -104,7 +104,7 @@ def _wait_for_previous_kernel(program: Program, constant: set[ir.Value]) -> None
         launch.wait_for_previous_kernel()
 
 
-def _write_producer(program: Program) -> None:
+def _write_producer(program: TileProgram) -> None:
     consumers = program.root
     for op in nested_ops(consumers, *_NEED_WHOLE_BLOCK):
         raise TraceError(
@@ -127,7 +127,7 @@ def _write_producer(program: Program) -> None:
     _erase(_producing(consumers))
 
 
-def _run_ahead(program: Program, loop: ir.Operation, leader: Number | None) -> None:
+def _run_ahead(program: TileProgram, loop: ir.Operation, leader: Number | None) -> None:
     """Fill the ring before the loop, and one stage after each iteration."""
     own = [op for op in _producing(loop) if innermost_loop(op) == loop]
     waits_for_writers = any(get(op, "ordered") or get(op, "guarded") for op in own)

@@ -28,7 +28,7 @@ from nvdsl.tile.analysis.dependence import (
 from nvdsl.tile.buffers import SharedTile, Storage, tile_written, tiles_of, uses_of_buffers
 from nvdsl.tile.dialect import create, get, put
 from nvdsl.tile.passes.checking import erase_unused
-from nvdsl.tile.program import STAGES, Program, following, written_before
+from nvdsl.tile.program import STAGES, TileProgram, following, written_before
 from nvdsl.tile.regions import region_read
 
 LOW_LEVEL_MULTIPLIES = ("nvvm.wgmma.fence.aligned", "nvgpu.warpgroup.mma")
@@ -53,7 +53,7 @@ def _target(copy: ir.Operation) -> SharedTile:
     return tiles_of(copy)[0]
 
 
-def schedule(program: Program) -> None:
+def schedule(program: TileProgram) -> None:
     uses = uses_of_buffers(program.ops())
     loops = [op for op in program.ops("scf.for") if STAGES in op.attributes]
     fills = [(loop, _fills_of(program, loop, uses)) for loop in loops]
@@ -73,14 +73,14 @@ def schedule(program: Program) -> None:
     erase_unused(program)
 
 
-def _must_stay(program: Program, fill: _Fill) -> bool:
+def _must_stay(program: TileProgram, fill: _Fill) -> bool:
     # The pieces of a stage start together, and a flag between two may speak of the first.
     is_split = len(fill.copies) > 1 and program.arrays.signals.releases_in(fill.loop)
     return is_split or any(program.arrays.must_stay(copy, fill.loop) for copy in fill.copies)
 
 
 def _fills_of(
-    program: Program, loop: ir.Operation, uses: dict[Storage, list[ir.Operation]]
+    program: TileProgram, loop: ir.Operation, uses: dict[Storage, list[ir.Operation]]
 ) -> list[_Fill]:
     pieces: dict[Storage, list[ir.Operation]] = {}
     for copy in nested_ops(loop, "tile.copy"):
@@ -155,7 +155,7 @@ def _only_accumulates(loop: ir.Operation, fills: list[_Fill]) -> bool:
     )
 
 
-def _merged(program: Program, loop: ir.Operation, fills: list[_Fill]) -> list[_Fill]:
+def _merged(program: TileProgram, loop: ir.Operation, fills: list[_Fill]) -> list[_Fill]:
     """Tiles that are given back at one place share their barriers."""
 
     def go_together(a: _Fill, b: _Fill) -> bool:
@@ -186,7 +186,7 @@ def _merged(program: Program, loop: ir.Operation, fills: list[_Fill]) -> list[_F
 
 
 def _rings(
-    program: Program, fills: list[_Fill], uses: dict[Storage, list[ir.Operation]]
+    program: TileProgram, fills: list[_Fill], uses: dict[Storage, list[ir.Operation]]
 ) -> dict[Storage, ir.Operation]:
     """Loops that fill the same tiles, one after another, share their stages."""
     sharers: dict[Storage, list[_Fill]] = {}
@@ -235,7 +235,7 @@ def use_stage(op: ir.Operation, buffers: list[Storage], stage: ir.Value) -> None
                 op.operands[at] = replace(tile, stage=stage).operand()
 
 
-def _write(program: Program, fill: _Fill, ring: ir.Operation, number: int) -> None:
+def _write(program: TileProgram, fill: _Fill, ring: ir.Operation, number: int) -> None:
     """The copies start together, so that the loads which place them are all issued first."""
     *others, last = fill.copies
     with written_before(last, fill.copies[0].location):

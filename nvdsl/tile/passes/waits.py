@@ -25,7 +25,7 @@ from nvdsl.tile.analysis.dependence import (
 from nvdsl.tile.buffers import tile_written, tiles_of
 from nvdsl.tile.dialect import create, get, put
 from nvdsl.tile.passes.scheduling import LOW_LEVEL_MULTIPLIES, accumulation_chains
-from nvdsl.tile.program import Program, following, type_of, written_before
+from nvdsl.tile.program import TileProgram, following, type_of, written_before
 
 _WARP_ROWS = 16  # with fewer, a result is only a part of wgmma's registers
 _HOLDING_PRODUCTS = ("tile.ready", "scf.if")
@@ -42,7 +42,7 @@ class _InFlight:
     releases: list[ir.Operation] = field(default_factory=list)
 
 
-def sink_waits(program: Program) -> None:
+def sink_waits(program: TileProgram) -> None:
     if program.ops("tile.gemm"):
         _Block(program, program.start.block).run()
 
@@ -54,7 +54,7 @@ def _ready(item: ir.Value) -> ir.Value:
 
 
 class _Block:
-    def __init__(self, program: Program, block: ir.Block) -> None:
+    def __init__(self, program: TileProgram, block: ir.Block) -> None:
         self.program, self.block = program, block
         self.flight: list[_InFlight] = []
         self._early_releases: list[ir.Operation] = []  # whose fences can hide behind a multiply

@@ -14,7 +14,7 @@ from nvdsl.kernels.flash.arguments import Window
 from nvdsl.kernels.flash.backward import launches, tiling
 from nvdsl.kernels.flash.backward.launches import Arrays, Plan
 from nvdsl.kernels.flash.backward.schedule import Deal
-from nvdsl.kernels.flash.scores import Rule
+from nvdsl.kernels.flash.scores import ScoreRule
 
 A = TypeVar("A", bound=nv.Array)
 
@@ -109,7 +109,7 @@ class _Checked:
             raise nv.ArgumentError("two of grads overlap")
 
     def plan(
-        self, rule: Rule, sign: int, sequences: int, mask: arrays.Array | None = None
+        self, rule: ScoreRule, sign: int, sequences: int, mask: arrays.Array | None = None
     ) -> tuple[Deal, Plan]:
         _, q, k, v, out = self.inputs
         is_packed, heads, blocks = len(q.shape) == 3, q.shape[1], nv.multiprocessors(q)

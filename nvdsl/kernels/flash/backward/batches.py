@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import nvdsl as nv
-from nvdsl.kernels.flash.backward.tiling import Tiling
+from nvdsl.kernels.flash.backward.tiling import BackwardTiling
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, clamped
 
 QUERIES, KEYS = 0, 1
@@ -26,7 +26,7 @@ class DenseBatch:
 
     sequences = 1  # in a matrix
 
-    def __init__(self, lengths: tuple[nv.Integer, nv.Integer], tiling: Tiling) -> None:
+    def __init__(self, lengths: tuple[nv.Integer, nv.Integer], tiling: BackwardTiling) -> None:
         queries, keys = map(as_i32, lengths)
         self._sequence = Sequence(0, queries, 0, keys, 0)
         self.slots = nv.cdiv(queries, tiling.queries), nv.cdiv(keys, tiling.keys)
@@ -44,7 +44,7 @@ class PackedBatch:
     def __init__(
         self,
         lengths: tuple[nv.Integer, nv.Integer],
-        tiling: Tiling,
+        tiling: BackwardTiling,
         starts: tuple[nv.Array, nv.Array],
     ) -> None:
         self.sequences = as_i32(starts[0].shape[0]) - 1

@@ -5,24 +5,24 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import PackedBatch
 from nvdsl.kernels.flash.backward.loads import Loads
-from nvdsl.kernels.flash.backward.problem import Problem, Workspace
-from nvdsl.kernels.flash.backward.schedule import Job, Jobs, Schedule
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, Tiling
+from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
+from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Job, Jobs
+from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, BackwardTiling
 from nvdsl.kernels.flash.sequences import matrix_of
 from nvdsl.kernels.flash.streams import padded
 
 _BOX_ALIGNMENT = 32  # f32 elements
 
 
-class Block:
+class BackwardBlock:
     """Make it at the kernel's top level."""
 
     def __init__(
         self,
-        problem: Problem,
-        tiling: Tiling,
-        workspace: Workspace,
-        schedule: Schedule,
+        problem: BackwardProblem,
+        tiling: BackwardTiling,
+        workspace: BackwardWorkspace,
+        schedule: BackwardSchedule,
         maps: dict[str, nv.TMA],
     ) -> None:
         self.problem, self.tiling, self.schedule = problem, tiling, schedule
@@ -36,7 +36,9 @@ class Block:
         self.d_scores = nv.shared_tile(shape, problem.q.dtype, name="dS")
         self.shares = nv.shared((CONSUMERS, *workspace.box), nv.f32, name="dQ")
         stage = padded(workspace.kinds * tiling.queries, _BOX_ALIGNMENT)
-        self._statistics = nv.shared((self.queries.ring.stages, stage), nv.f32, name="statistics")
+        self._statistics = nv.shared(
+            (self.queries.pipeline.stages, stage), nv.f32, name="statistics"
+        )
         self.filled, self.sent = (nv.Mbarriers(CONSUMERS, name=x) for x in ("filled", "sent"))
         if nv.thread_rank() == 0:
             for consumer in range(CONSUMERS):
@@ -75,7 +77,7 @@ class Block:
         sequence, matrices = job.sequence, (matrix_of(self.problem.q, job.matrix), job.matrix)
 
         def load(head: nv.Integer, tile: nv.Integer) -> None:
-            query, stage = tile * self.tiling.queries, self.queries.ring.acquire()
+            query, stage = tile * self.tiling.queries, self.queries.pipeline.acquire()
             entry = self._workspace.entry(job.matrix, head, job.first_slot + tile)
             if self.queries.leads():
                 self._maps["statistics"].load(self.statistics(stage.index), stage, at=(entry, 0, 0))
@@ -90,17 +92,21 @@ class Block:
             for loads, array in ((self.values, self.problem.v), (self.keys, self.problem.k)):
                 head = self.schedule.head_of(array, job)
                 corner = (matrix_of(array, job.matrix), head, sequence.key_start + key, 0)
-                loads.fill(loads.ring.acquire(), [corner], sequence.keys - key)
+                loads.fill(loads.pipeline.acquire(), [corner], sequence.keys - key)
 
     def _add_shares(self, consumer: nv.Integer, job: Job) -> None:
         """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""
-        turns, tma, share = self._workspace.turns, self._maps["sums"], self.shares[consumer]
+        semaphores, tma, share = (
+            self._workspace.semaphores,
+            self._maps["sums"],
+            self.shares[consumer],
+        )
 
         def add(head: nv.Integer, tile: nv.Integer) -> None:
             place = self._workspace.entry(job.matrix, head, job.first_slot + tile), consumer
             follows = tile < job.shared
             if follows:
-                while nv.atomic_load(turns, place) != job.key_tile:
+                while nv.atomic_load(semaphores, place) != job.key_tile:
                     pass
                 nv.fence_proxy("global")
             self.filled[consumer].try_wait(self.begin_step())
@@ -114,6 +120,6 @@ class Block:
             self.sent[consumer].arrive()
             nv.wait_stores(written=True)
             nv.fence_proxy("global")
-            nv.atomic_store(turns, place, job.key_tile + 1)
+            nv.atomic_store(semaphores, place, job.key_tile + 1)
 
         self.schedule.walk(job, add)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.backward import gradients, statistics
-from nvdsl.kernels.flash.backward.block import Block
+from nvdsl.kernels.flash.backward.block import BackwardBlock
 from nvdsl.kernels.flash.backward.problem import DELTA, LSE, own_run
 from nvdsl.kernels.flash.backward.schedule import Job
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, RUN
@@ -19,10 +19,10 @@ from nvdsl.kernels.flash.streams import padded
 _WGMMA_K = 16
 
 
-class Consumer:
+class BackwardConsumer:
     """It has 64 of the block's keys from `top` on, and the `columns` of their gradients."""
 
-    def __init__(self, block: Block, me: nv.Integer, mask: masks.Bias | None) -> None:
+    def __init__(self, block: BackwardBlock, me: nv.Integer, mask: masks.Bias | None) -> None:
         self.block, self.me, self.mask, tiling = block, me, mask, block.tiling
         self.width = min(tiling.columns, 128)
         self.top: nv.Integer = 0 if tiling.is_wide else me * ROWS
@@ -38,8 +38,8 @@ class Consumer:
         d_keys, d_values = (nv.accumulator((ROWS, self.width)) for _ in range(2))
         head, tile = block.schedule.first_step(job)
         if job.steps > 0:
-            block.values.ring.wait()
-            block.keys.ring.wait()
+            block.values.pipeline.wait()
+            block.keys.pipeline.wait()
         for remaining in nv.range(job.steps, 0, -1, unroll=1):
             corner = (job.matrix, head, tile * block.tiling.queries, key)
             self._step(job, corner, d_keys, d_values, is_last=remaining == 1)
@@ -69,7 +69,7 @@ class Consumer:
         if self.mask is not None:
             layout = nv.Layout.accumulator(ROWS, tiling.queries)
             given = self.mask.load(layout.transposed(), corner).T
-        stage, parity = block.queries.ring.wait(), block.begin_step()
+        stage, parity = block.queries.pipeline.wait(), block.begin_step()
         queries, d_out = (tiles[stage] for tiles in block.queries.tiles)
         # Pinned, so that the descriptors are not hoisted, which would use up the uniform registers.
         zero = nv.vector([nv.const(0, nv.i32)]).pinned()[0]
@@ -102,15 +102,15 @@ class Consumer:
         d_keys.mma(d_scores, queries[:, self.columns])
         share = self._start_share(keys, parity)
         if is_last:
-            block.values.ring.release()
+            block.values.pipeline.release()
         nv.wait_wgmma(pending=1)
-        block.queries.ring.release()
+        block.queries.pipeline.release()
 
         if not tiling.split:
             block.sent[me].try_wait(parity ^ 1)
         registers = share.wait().registers()
         if is_last:
-            block.keys.ring.release()
+            block.keys.pipeline.release()
         for run in range(tiling.share_runs):
             own_run(block.shares[me], run)[:] = nv.vector(registers[RUN * run : RUN * run + RUN])
         block.filled[me].arrive()

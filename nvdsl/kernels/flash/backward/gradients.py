@@ -5,8 +5,8 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.kernels import operands
 from nvdsl.kernels.flash.backward.batches import QUERIES
-from nvdsl.kernels.flash.backward.problem import Problem, Workspace, own_run
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, PIECE, Tiling
+from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace, own_run
+from nvdsl.kernels.flash.backward.tiling import CHUNK, CONSUMERS, BackwardTiling
 from nvdsl.kernels.flash.sequences import as_i32, unsigned_divmod
 from nvdsl.kernels.flash.streams import PANEL
 
@@ -18,17 +18,17 @@ Corner = tuple["nv.Integer", "nv.Integer"]
 
 def _copy_rows(tile: nv.Tile, threads: int, matrix: nv.Array, at: Corner, end: nv.Integer) -> None:
     """Some threads copy a tile to a matrix in whole lines, as far as its row `end`."""
-    lanes, (height, width) = PANEL // PIECE, tile.shape
-    layout = nv.Layout.interleaved((height, width), threads=(threads // lanes, lanes), run=PIECE)
+    lanes, (height, width) = PANEL // CHUNK, tile.shape
+    layout = nv.Layout.interleaved((height, width), threads=(threads // lanes, lanes), run=CHUNK)
     fragment = nv.Fragment.load(layout, tile)
     zeros = nv.Fragment.full(layout, 0, nv.i32)
     rows, columns = ((zeros + zeros.indices(axis)).registers() for axis in (0, 1))
-    values, left = fragment.registers(), nv.thread_rank() % lanes * PIECE
-    for first in range(0, len(values), PIECE):
+    values, left = fragment.registers(), nv.thread_rank() % lanes * CHUNK
+    for first in range(0, len(values), CHUNK):
         row = at[0] + rows[first]
         column = at[1] + left + (columns[first] - columns[0]) // PANEL * PANEL
         if row < end and column < matrix.shape[1]:
-            matrix[row, column : column + PIECE] = nv.vector(values[first : first + PIECE])
+            matrix[row, column : column + CHUNK] = nv.vector(values[first : first + CHUNK])
 
 
 def write(
@@ -51,7 +51,9 @@ def write(
         nv.sync_warp()
 
 
-def finish_queries(problem: Problem, workspace: Workspace, tiling: Tiling, dq: nv.Array) -> None:
+def finish_queries(
+    problem: BackwardProblem, workspace: BackwardWorkspace, tiling: BackwardTiling, dq: nv.Array
+) -> None:
     """Scale and round the sums of dQ. Queries that served every matrix get the sum of all."""
     matrices, own_matrices = as_i32(problem.out.shape[0]), as_i32(dq.shape[0])
     blocks = workspace.entries // matrices * own_matrices
@@ -67,7 +69,7 @@ def finish_queries(problem: Problem, workspace: Workspace, tiling: Tiling, dq: n
         nv.allow_next_kernel()
         for source in nv.range(matrix, matrices, own_matrices, unroll=1):
             entry = workspace.entry(source, head, slot)
-            if workspace.turns[entry, me] > 0:
+            if workspace.semaphores[entry, me] > 0:
                 share = workspace.sums[entry, me]
                 runs = [own_run(share, run).load() for run in range(tiling.share_runs)]
                 total += nv.Fragment(layout, [x for run in runs for x in run.registers()])
@@ -83,8 +85,8 @@ def finish_queries(problem: Problem, workspace: Workspace, tiling: Tiling, dq: n
 
 def fold(parts: nv.Array, gradient: nv.Array) -> None:
     """Add up, in order, the f32 parts of a head of keys or values that several jobs shared."""
-    shape = (*gradient.shape[:3], gradient.shape[3] // PIECE)
-    count, each = gradient.size // PIECE, unsigned_divmod(parts.shape[1], shape[1])[0]
+    shape = (*gradient.shape[:3], gradient.shape[3] // CHUNK)
+    count, each = gradient.size // CHUNK, unsigned_divmod(parts.shape[1], shape[1])[0]
 
     @nv.kernel(grid=nv.cdiv(count, _THREADS), block=_THREADS, early_launch=True)
     def fold_gradients() -> None:
@@ -92,11 +94,11 @@ def fold(parts: nv.Array, gradient: nv.Array) -> None:
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
         if number < count:
-            matrix, head, row, piece = operands.unravel(number, shape)
-            total, column = nv.zeros(PIECE, nv.f32), piece * PIECE
+            matrix, head, row, chunk = operands.unravel(number, shape)
+            total, column = nv.zeros(CHUNK, nv.f32), chunk * CHUNK
             for source in nv.range(matrix, parts.shape[0], shape[0], unroll=1):
                 for part in nv.range(each, unroll=2):
-                    total += parts[source, head * each + part, row, column : column + PIECE].load()
-            gradient[matrix, head, row, column : column + PIECE] = total
+                    total += parts[source, head * each + part, row, column : column + CHUNK].load()
+            gradient[matrix, head, row, column : column + CHUNK] = total
 
     fold_gradients()

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
-from nvdsl.kernels.flash.backward.block import Block
-from nvdsl.kernels.flash.backward.consumer import Consumer
-from nvdsl.kernels.flash.backward.problem import Problem, Workspace
-from nvdsl.kernels.flash.backward.schedule import Deal, Schedule
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, Tiling
+from nvdsl.kernels.flash.backward.block import BackwardBlock
+from nvdsl.kernels.flash.backward.consumer import BackwardConsumer
+from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
+from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Deal
+from nvdsl.kernels.flash.backward.tiling import CONSUMERS, BackwardTiling
 
 _THREADS = nv.WARP_GROUP_SIZE
 
 
 def launch(
-    problem: Problem,
-    workspace: Workspace,
-    tiling: Tiling,
+    problem: BackwardProblem,
+    workspace: BackwardWorkspace,
+    tiling: BackwardTiling,
     dk: nv.Array,
     dv: nv.Array,
     deal: Deal,
@@ -24,7 +24,7 @@ def launch(
     mask_has_keys: bool,
 ) -> None:
     """`dk` and `dv` have every matrix, and a head for each of the deal's units."""
-    schedule = Schedule(problem, tiling, deal, multiprocessors)
+    schedule = BackwardSchedule(problem, tiling, deal, multiprocessors)
     maps = {
         "q": nv.TMA.tiled(problem.q, (tiling.queries, tiling.columns)),
         "d_out": nv.TMA.tiled(problem.d_out, (tiling.queries, tiling.columns)),
@@ -43,13 +43,13 @@ def launch(
         if nv.thread_rank() == 32:
             for tma in maps.values():
                 tma.prefetch()
-        block = Block(problem, tiling, workspace, schedule, maps)
+        block = BackwardBlock(problem, tiling, workspace, schedule, maps)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
         with nv.Warpgroup(0, register_size=few, name="producer"):
             block.produce()
         with nv.Warpgroup(_THREADS, register_size=many, count=CONSUMERS) as role:
-            consumer = Consumer(block, role.index, mask)
+            consumer = BackwardConsumer(block, role.index, mask)
             block.jobs.each(lambda job: consumer.run(job, dk, dv))
 
     attend_backward()

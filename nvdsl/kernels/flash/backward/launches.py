@@ -9,11 +9,11 @@ import nvdsl as nv
 from nvdsl.kernels import operands
 from nvdsl.kernels.flash.backward import gradients, kernel, statistics
 from nvdsl.kernels.flash.backward.batches import DenseBatch, PackedBatch
-from nvdsl.kernels.flash.backward.problem import Problem, Workspace
+from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
 from nvdsl.kernels.flash.backward.schedule import Deal
-from nvdsl.kernels.flash.backward.tiling import Tiling
+from nvdsl.kernels.flash.backward.tiling import BackwardTiling
 from nvdsl.kernels.flash.launches import aligned, as_one_matrix
-from nvdsl.kernels.flash.scores import Rule, Scoring
+from nvdsl.kernels.flash.scores import ScoreRule, Scoring
 
 Arrays = tuple[nv.Array, ...]
 
@@ -21,7 +21,7 @@ Arrays = tuple[nv.Array, ...]
 class Plan(NamedTuple):
     """What is compiled in. With `folds`, dK and dV leave the main kernel in f32 parts."""
 
-    tiling: Tiling
+    tiling: BackwardTiling
     multiprocessors: int
     sign: int
     folds: bool
@@ -30,9 +30,9 @@ class Plan(NamedTuple):
     mask_has_keys: bool = True
 
 
-def _launch(problem: Problem, targets: Sequence[nv.Array], deal: Deal, plan: Plan) -> None:
+def _launch(problem: BackwardProblem, targets: Sequence[nv.Array], deal: Deal, plan: Plan) -> None:
     (dq, dk, dv), tiling = targets, plan.tiling
-    workspace, of_keys, of_values = Workspace(problem, tiling), dk, dv
+    workspace, of_keys, of_values = BackwardWorkspace(problem, tiling), dk, dv
     if plan.folds:
         shape = (problem.out.shape[0], deal.units, dk.shape[2])
         of_keys, of_values = (nv.scratch((*shape, x.shape[3]), nv.f32) for x in (dk, dv))
@@ -73,7 +73,7 @@ def dense(
     results: Arrays,
     logs: Arrays,
     mask: nv.Array | None,
-    rule: Rule,
+    rule: ScoreRule,
     deal: Deal,
     *,
     plan: Plan,
@@ -84,7 +84,7 @@ def dense(
         mask = mask[(None,) * (4 - mask.ndim)]
     batch = DenseBatch((q.shape[2], k.shape[2]), plan.tiling)
     d_lse, scoring = logs[1] if len(logs) > 1 else None, Scoring(rule, plan.sign, False)
-    problem = Problem(d_out, q, k, v, out, logs[0], d_lse, mask, batch, scoring)
+    problem = BackwardProblem(d_out, q, k, v, out, logs[0], d_lse, mask, batch, scoring)
     _launch(problem, targets, deal, plan)
     _deliver(targets, results, plan)
 
@@ -95,7 +95,7 @@ def packed(
     results: Arrays,
     logs: Arrays,
     starts: tuple[nv.Array, nv.Array],
-    rule: Rule,
+    rule: ScoreRule,
     deal: Deal,
     *,
     plan: Plan,
@@ -104,7 +104,7 @@ def packed(
     d_out, q, k, v, out = map(as_one_matrix, arrays)
     batch = PackedBatch((q.shape[2], k.shape[2]), plan.tiling, starts)
     d_lse, scoring = logs[1][None] if len(logs) > 1 else None, Scoring(rule, plan.sign, False)
-    problem = Problem(d_out, q, k, v, out, logs[0][None], d_lse, None, batch, scoring)
+    problem = BackwardProblem(d_out, q, k, v, out, logs[0][None], d_lse, None, batch, scoring)
     _launch(problem, [*map(as_one_matrix, targets)], deal, plan)
     _deliver(targets, results, plan)
 

@@ -23,7 +23,7 @@ class Loads:
         self._cache = cache
         self._maps, self.clears, self.threads = maps, clears, _WARP if clears else 1
         self.tiles = [tma.shared_tiles(stages, name=name) for tma in maps]
-        self.ring = nv.Pipeline(
+        self.pipeline = nv.Pipeline(
             stages, consumers=CONSUMERS, producers=self.threads, fences=False, name=name
         )
         if clears:
@@ -47,4 +47,4 @@ class Loads:
             self._clearer.load(tiles, start, rows)
         elif self.leads():
             start(stage)
-        self.ring.commit(stage)
+        self.pipeline.commit(stage)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.backward.batches import QUERIES, Batch
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, RUN, Tiling
+from nvdsl.kernels.flash.backward.tiling import CONSUMERS, RUN, BackwardTiling
 from nvdsl.kernels.flash.scores import Scoring
 from nvdsl.kernels.flash.sequences import as_i32, unsigned_divmod
 
@@ -15,7 +15,7 @@ LSE, DELTA, REMAINDER = range(3)  # the statistics of a query
 BOX_COLUMNS = 256  # the most that TMA takes
 
 
-class Problem(NamedTuple):
+class BackwardProblem(NamedTuple):
     """Arrays are aligned, and [matrices, heads, rows, d]. `lse` and `d_lse` lack the last axis."""
 
     d_out: nv.Array
@@ -34,15 +34,15 @@ class Problem(NamedTuple):
         return self.scoring.rule.scale * self.scoring.sign
 
 
-class Workspace:
+class BackwardWorkspace:
     """Scratch arrays, with an entry for each tile of queries of each head.
 
-    `sums` holds each consumer's share of dQ in the order of its registers. A share's `turns` is
-    the number of the tile of keys that may add to it next, or 0 while nothing has been written.
+    `sums` holds each consumer's share of dQ in the order of its registers. Its semaphore
+    is the number of the tile of keys that may add to it next, or 0 while nothing has been written.
     `tickets` counts the jobs that have been drawn.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling) -> None:
+    def __init__(self, problem: BackwardProblem, tiling: BackwardTiling) -> None:
         matrices, self._heads = map(as_i32, problem.out.shape[:2])
         self._slots = problem.batch.slots[QUERIES]
         self.entries = matrices * self._heads * self._slots
@@ -50,7 +50,7 @@ class Workspace:
         self.statistics = nv.scratch((self.entries, self.kinds, tiling.queries), nv.f32)
         self.box = (tiling.share_runs * nv.WARP_GROUP_SIZE * RUN // BOX_COLUMNS, BOX_COLUMNS)
         self.sums = nv.scratch((self.entries, CONSUMERS, *self.box), nv.f32)
-        self.turns = nv.scratch((self.entries, CONSUMERS), nv.i32)
+        self.semaphores = nv.scratch((self.entries, CONSUMERS), nv.i32)
         self.tickets = nv.scratch(1, nv.i32)
 
     def entry(self, matrix: nv.Integer, head: nv.Integer, slot: nv.Integer) -> nv.Integer:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import KEYS, DenseBatch
-from nvdsl.kernels.flash.backward.problem import Problem
-from nvdsl.kernels.flash.backward.tiling import Tiling
+from nvdsl.kernels.flash.backward.problem import BackwardProblem
+from nvdsl.kernels.flash.backward.tiling import BackwardTiling
 from nvdsl.kernels.flash.board import Board
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
 
@@ -40,7 +40,7 @@ class Job(NamedTuple):
 class Jobs:
     """A block's jobs, on a board. One of fewer than no steps ends them."""
 
-    def __init__(self, problem: Problem, readers: int) -> None:
+    def __init__(self, problem: BackwardProblem, readers: int) -> None:
         is_dense = isinstance(problem.batch, DenseBatch)
         self._common = problem.batch.locate(KEYS, 0).sequence if is_dense else None
         self._board = Board(6 if is_dense else 12, readers)
@@ -60,7 +60,7 @@ class Jobs:
             job = self._read()
 
 
-class Schedule:
+class BackwardSchedule:
     """A job waits only for jobs of lower numbers, and blocks draw every number from one counter.
 
     So whatever it waits for is running, however few blocks the GPU has room for. The jobs of
@@ -68,7 +68,9 @@ class Schedule:
     those units' queries stay in L2. Under a causal mask that order is also longest first.
     """
 
-    def __init__(self, problem: Problem, tiling: Tiling, deal: Deal, blocks: int) -> None:
+    def __init__(
+        self, problem: BackwardProblem, tiling: BackwardTiling, deal: Deal, blocks: int
+    ) -> None:
         self._problem, self._tiling = problem, tiling
         self._units, self._together = map(as_i32, deal)
         self.group = unsigned_divmod(problem.out.shape[1], self._units)[0]

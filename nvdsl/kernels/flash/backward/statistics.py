@@ -12,8 +12,14 @@ import math
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.backward.batches import QUERIES
-from nvdsl.kernels.flash.backward.problem import DELTA, LSE, REMAINDER, Problem, Workspace
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, PIECE, ROWS, RUN, Tiling
+from nvdsl.kernels.flash.backward.problem import (
+    DELTA,
+    LSE,
+    REMAINDER,
+    BackwardProblem,
+    BackwardWorkspace,
+)
+from nvdsl.kernels.flash.backward.tiling import CHUNK, CONSUMERS, ROWS, RUN, BackwardTiling
 from nvdsl.kernels.flash.scores import LOG2_E
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, matrix_of, unsigned_divmod
 
@@ -41,10 +47,10 @@ def load(statistic: nv.Array) -> nv.Fragment:
 def _dot(a: nv.Array, b: nv.Array) -> nv.Number:
     """Of two rows. Each eight lanes of a whole warp take a pair."""
     d, total = int(a.shape[0]), nv.const(0, nv.f32)
-    for left in range(0, d, _LANES * PIECE):
-        column = left + nv.lane_id() % _LANES * PIECE
-        if left + _LANES * PIECE <= d or column < d:
-            first, second = (x[column : column + PIECE].load().astype(nv.f32) for x in (a, b))
+    for left in range(0, d, _LANES * CHUNK):
+        column = left + nv.lane_id() % _LANES * CHUNK
+        if left + _LANES * CHUNK <= d or column < d:
+            first, second = (x[column : column + CHUNK].load().astype(nv.f32) for x in (a, b))
             total += (first * second).sum()[0]
     for distance in (1, 2, 4):
         total += nv.shuffle_xor(total, distance)
@@ -52,7 +58,7 @@ def _dot(a: nv.Array, b: nv.Array) -> nv.Number:
 
 
 def _remainder(
-    problem: Problem, mask: nv.Array, sequence: Sequence, row: Row, lse: nv.Number
+    problem: BackwardProblem, mask: nv.Array, sequence: Sequence, row: Row, lse: nv.Number
 ) -> nv.Number:
     """What rounding took from a huge log-sum-exp, in base 2.
 
@@ -61,12 +67,12 @@ def _remainder(
     it is padding as a rule, whose gradient is zero and needs none.
     """
     (matrix, head, query), scoring, k = row, problem.scoring, problem.k
-    pieces = problem.d_out[row].reshape(-1, PIECE)
+    chunks = problem.d_out[row].reshape(-1, CHUNK)
     matters: nv.Boolean = problem.d_lse is not None and problem.d_lse[row] != 0
     is_huge, total = _LARGEST_LSE < abs(lse) < math.inf, nv.const(0, nv.f32)
     if is_huge:
-        for piece in nv.range(nv.lane_id() % _LANES, pieces.shape[0], _LANES, unroll=1):
-            matters |= any((pieces[piece].load() != 0).registers())
+        for chunk in nv.range(nv.lane_id() % _LANES, chunks.shape[0], _LANES, unroll=1):
+            matters |= any((chunks[chunk].load() != 0).registers())
     if nv.warp_any(is_huge & matters):
         served = unsigned_divmod(problem.out.shape[1], k.shape[1])[0]
         keys = k[matrix_of(k, matrix), unsigned_divmod(head, served)[0]]
@@ -81,7 +87,11 @@ def _remainder(
 
 
 def _of_query(
-    problem: Problem, sequence: Sequence, matrix: nv.Integer, head: nv.Integer, query: nv.Integer
+    problem: BackwardProblem,
+    sequence: Sequence,
+    matrix: nv.Integer,
+    head: nv.Integer,
+    query: nv.Integer,
 ) -> dict[int, nv.Number]:
     """A query that is missing, or sees no key, gets weights of 0."""
     exists = query < sequence.queries
@@ -96,7 +106,7 @@ def _of_query(
     return {**found, LSE: found[LSE] * LOG2_E}
 
 
-def prepare(problem: Problem, workspace: Workspace, tiling: Tiling) -> None:
+def prepare(problem: BackwardProblem, workspace: BackwardWorkspace, tiling: BackwardTiling) -> None:
     """Fill the workspace's statistics, and clear its counters."""
 
     @nv.kernel(grid=workspace.entries, block=tiling.queries * _LANES // 2, early_launch=True)
@@ -116,7 +126,7 @@ def prepare(problem: Problem, workspace: Workspace, tiling: Tiling) -> None:
                     both = nv.vector([each[kind] for each in found])
                     workspace.statistics[entry, kind, place : place + 2] = both
         if thread < CONSUMERS:
-            workspace.turns[entry, thread] = 0
+            workspace.semaphores[entry, thread] = 0
         if entry == 0 and thread == 0:
             workspace.tickets[0] = 0
 

@@ -9,13 +9,13 @@ import nvdsl as nv
 
 CONSUMERS = 2
 ROWS = 64  # of a consumer's accumulators
-PIECE = 8  # 16-bit elements that a thread moves at once
+CHUNK = 8  # 16-bit elements that a thread moves at once
 RUN = 4  # and f32 ones
 _JOB_STEPS, _FOLDED_JOB_STEPS = 2, 6  # the time that a job takes beyond its steps
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BackwardTiling:
     """A block holds `keys` keys and values, and meets `queries` queries at a time.
 
     Tiles are `columns` wide. Up to 128, each consumer has its own 64 keys. Wider gradients would
@@ -52,15 +52,15 @@ class Tiling:
 
 
 @cache
-def choose(d: int, is_long: bool, has_mask: bool, has_softcap: bool) -> Tiling:
+def choose(d: int, is_long: bool, has_mask: bool, has_softcap: bool) -> BackwardTiling:
     """A mask and a soft cap each take registers."""
     if d > 128:
-        return Tiling(256, 32 if has_mask else 48)
+        return BackwardTiling(256, 32 if has_mask else 48)
     if d <= 64:
-        return Tiling(64, 64 if has_mask else 96 if has_softcap else 128)
+        return BackwardTiling(64, 64 if has_mask else 96 if has_softcap else 128)
     if has_mask:
-        return Tiling(128, 48)
-    return Tiling(128, 64 if has_softcap or not is_long else 80)
+        return BackwardTiling(128, 48)
+    return BackwardTiling(128, 64 if has_softcap or not is_long else 80)
 
 
 def heads_per_job(

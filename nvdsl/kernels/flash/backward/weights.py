@@ -7,7 +7,7 @@ import math
 import nvdsl as nv
 from nvdsl.kernels.flash.backward import statistics
 from nvdsl.kernels.flash.backward.problem import REMAINDER
-from nvdsl.kernels.flash.scores import LOG2_E, Rule, column_offsets
+from nvdsl.kernels.flash.scores import LOG2_E, ScoreRule, column_offsets
 from nvdsl.kernels.flash.sequences import LONGEST, Sequence
 
 
@@ -24,7 +24,7 @@ def logarithms(
 
 
 def hide_edges(
-    logs: nv.Fragment, rule: Rule, sequence: Sequence, key: nv.Integer, query: nv.Integer
+    logs: nv.Fragment, rule: ScoreRule, sequence: Sequence, key: nv.Integer, query: nv.Integer
 ) -> nv.Fragment:
     """Hide the keys outside the window and past the end. Only tiles on those edges pay."""
     (keys, queries), (_, _, left, right) = logs.shape, rule
