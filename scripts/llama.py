@@ -207,7 +207,6 @@ def compare(row):
         f"{their_peak / 2**30:.1f} and {our_peak / 2**30:.1f} GiB; {difference:.1%} apart",
         flush=True,
     )
-    return graphs, steps
 
 
 def first_token():

@@ -201,6 +201,7 @@ def test_what_cannot_run_is_refused_by_name(llama, folder, tmp_path, changes, wo
 
 @pytest.mark.slow
 def test_real_weights_match_transformers(llama, place):
+    """It takes about ten minutes on the simulator."""
     try:
         folder = llama.checkpoint.find("HuggingFaceTB/SmolLM2-135M-Instruct")
     except llama.checkpoint.Refused as refusal:
