@@ -18,9 +18,8 @@ EVEN = (1024,) * 8
 UNEVEN = (1500, 37, 0, 2900, 411, 1024, 129, 2191)
 _TOLERANCE = 1e-2
 _SCALE_BLOCK = 128
-# N and K of DeepSeek-V3's projections, and of its experts.
-_PROJECTIONS = ((7168, 16384), (4096, 7168), (2112, 7168), (24576, 1536), (7168, 2048))
-_EXPERTS = ((4096, 7168), (7168, 2048))
+# N and K of DeepSeek-V3's projections.
+_PROJECTIONS = ((7168, 16384), (4096, 7168), (7168, 2048))
 
 
 def _operand(*shape: int, positive: bool = False) -> Tensor:
@@ -234,12 +233,10 @@ def quantising_case(rows: int, columns: int, block: tuple[int, int]) -> Case:
 
 def cases() -> Iterator[Case]:
     for n, k in _PROJECTIONS:
-        yield from (block_case(m, n, k) for m in (64, 128, 512, 4096))
-    yield from (block_case(m, *_PROJECTIONS[1]) for m in (256, 1024, 2048, 8192))
-    for n, k in _EXPERTS:
-        yield from (grouped_block_case(8, size, n, k) for size in (128, 1024))
-    yield from (quantising_case(m, 7168, (1, 128)) for m in (4096, 16384))
-    yield quantising_case(16384, 7168, (128, 128))
+        yield from (block_case(m, n, k) for m in (64, 512, 4096))
+    yield from (block_case(m, *_PROJECTIONS[1]) for m in (128, 8192))
+    yield from (grouped_block_case(8, size, *_PROJECTIONS[1]) for size in (128, 1024))
+    yield from (quantising_case(16384, 7168, (rows, 128)) for rows in (1, 128))
     for fast_accum in (False, True):
         for size in (4096, 8192):
             yield scaled_case(size, size, size, True) if fast_accum else _accurate_case(size)

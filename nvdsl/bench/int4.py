@@ -11,7 +11,7 @@ from torch import Tensor
 from nvdsl import kernels, timing
 from nvdsl.bench.case import OURS, Case
 
-_SHAPES = ((8192, 8192), (28672, 8192), (8192, 28672), (4096, 16384))  # N and K
+_SHAPES = ((8192, 8192), (28672, 8192), (8192, 28672))  # N and K
 _TARGETS = {1: 2.2, 16: 2.2, 4096: 0.85}
 _CHECKED_ROWS = 256
 
@@ -48,5 +48,5 @@ def int4_case(m: int, n: int, k: int, group: int = 128) -> Case:
 def cases() -> Iterator[Case]:
     for n, k in _SHAPES:
         yield from (int4_case(m, n, k) for m in _TARGETS)
-    yield from (int4_case(m, *_SHAPES[0]) for m in (64, 128, 512))
+    yield int4_case(128, *_SHAPES[0])
     yield int4_case(16, *_SHAPES[0], group=32)

@@ -28,7 +28,7 @@ def _checked_error(
 ) -> float:
     arguments[-1].fill_(math.nan)
     result = call(*arguments)
-    if not result.isfinite().all():
+    if not (result.float() if result.itemsize == 1 else result).isfinite().all():
         raise Error("its result is not finite everywhere")
     difference = result[tuple(map(slice, expected.shape))].double() - expected
     error = float(difference.norm() / expected.norm())

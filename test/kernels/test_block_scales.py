@@ -55,10 +55,13 @@ def assert_rounds_to(result, expected):
     np.testing.assert_array_equal(result.astype(f32), expected.astype(bf16).astype(f32))
 
 
-def check_blocks(m, n, k, ends=None, kind="column-major", out_kind="padded"):
+def check_blocks(m, n, k, ends=None, kind="for TMA", out_kind="padded"):
     groups = () if ends is None else (len(ends),)
     given = *operands(m, n, k, *groups), *block_scales(m, n, k, *groups)
-    both = [view_of(scale, kind)[0] for scale in given[2:]]
+    if kind == "for TMA":
+        both = [view_of(scale.T, "padded")[0].T for scale in given[2:]]
+    else:
+        both = [view_of(scale, kind)[0] for scale in given[2:]]
     out, frame = view_of(np.full((m + 1, n), GUARD, bf16), out_kind)
     if ends is None:
         scaled_gemm(*given[:2], *both, out=out[:m])
@@ -71,7 +74,9 @@ def check_blocks(m, n, k, ends=None, kind="column-major", out_kind="padded"):
 
 USUAL = [choose_block_tiling(m, 4096, 7168, None, 132) for m in (64, 4096)]
 each_tiling = pytest.mark.parametrize(
-    "tiling", [pytest.param(t, marks=() if t in USUAL else slow) for t in block_tilings()], ids=str
+    "tiling",
+    [pytest.param(t, marks=() if t in USUAL else slow) for t in block_tilings()],
+    ids=lambda t: f"{t.rows}x{t.columns}-{t.cluster[0]}x{t.cluster[1]}-split{t.split}",
 )
 
 
@@ -92,7 +97,9 @@ def test_no_tiling_spills_or_serialises(tiling, groups):
     options = {"tiling": tiling, "blocks": 132, "repack": (False,) * 3}
     for order in "FC" if groups else "F":
         scale_a = np.asarray(scale_a, order=order)
-        compiled = api._product.compile(a, b, offsets, scale_a, scale_b, out, **options)
+        compiled = api._product.compile(
+            a, b, offsets, scale_a, scale_b, out, scales_by_tma=order == "F", **options
+        )
         assert compiled.spill_bytes == 0 and "C75" not in compiled.log
 
 
@@ -166,6 +173,7 @@ def test_other_shapes_of_scale_are_refused(scale_a, scale_b, message):
 @pytest.mark.parametrize("m", [1, 100, 250, 700, 4001])
 def test_large_products(m):
     check_blocks(m, 2120, 4112)
+    check_blocks(m, 520, 1424, kind="plain")
     check_blocks(m, 1040, 1040, [m // 9, m // 9, m // 2, m - 1])
 
 
@@ -215,7 +223,7 @@ def test_to_fp8_gives_what_the_products_read_in_place(device):
     rng = np.random.default_rng(0)
     x, weights = rng.standard_normal((M, 272)).astype(bf16), rng.standard_normal((N, 272), f32)
     (a, scale_a), (b, scale_b) = to_fp8(x), to_fp8(weights.T, (128, 128))
-    assert a.flags.c_contiguous and scale_a.flags.f_contiguous and b.flags.f_contiguous
+    assert a.flags.c_contiguous and scale_a.strides == (4, 32) and b.flags.f_contiguous
     exact = x.astype(f64) @ weights.T
     error = scaled_gemm(a, b, scale_a, scale_b) - exact
     assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)

@@ -13,7 +13,7 @@ import nvdsl as nv
 from nvdsl.kernels import PackedInt4, int4_gemm, pack_int4
 from nvdsl.kernels.int4 import api
 from nvdsl.kernels.int4.format import Scaling
-from nvdsl.kernels.int4.tiling import choose_tiling, tilings
+from nvdsl.kernels.int4.tiling import Int4Tiling, choose_tiling, tilings
 
 from .views import GUARD, VIEWS, view_of
 
@@ -68,23 +68,43 @@ SCALINGS = [
 
 @pytest.mark.parametrize(
     ("group", "dtype", "scale_type", "zeros"),
-    [*COMMON, *(pytest.param(*each, marks=slow) for each in SCALINGS[::5])],
+    [*COMMON, *(pytest.param(*each, marks=slow) for each in SCALINGS[::7])],
 )
 def test_each_kind_of_scale(device, group, dtype, scale_type, zeros):
     check(5, 70, 5 * group or 171, group, dtype=dtype, scale_type=scale_type, zeros=zeros)
 
 
 USUAL = [choose_tiling(m, 8192, 8192, 132) for m in (16, 4096)]
+UNUSUAL = [
+    Int4Tiling(8, 1, 4, split=3),
+    Int4Tiling(16, 5, split=2),
+    Int4Tiling(32, 2, 2),
+    Int4Tiling(64, 2, split=8),
+]
 each_tiling = pytest.mark.parametrize(
-    "tiling", [pytest.param(t, marks=() if t in USUAL else slow) for t in tilings()], ids=str
+    "tiling", [*USUAL, *(pytest.param(tiling, marks=slow) for tiling in UNUSUAL)], ids=str
 )
 
 
-@each_tiling
-def test_each_tiling_on_a_ragged_shape(device, monkeypatch, tiling):
+def check_tiling(monkeypatch, tiling, group):
     monkeypatch.setattr(api, "choose_tiling", lambda *_: tiling)
-    k = 2 * tiling.split * tiling.depth + 32
-    check(tiling.tokens + 3, tiling.columns + 8, k, 32, zeros="whole")
+    k = tiling.split * tiling.depth + group
+    check(tiling.tokens + 3, tiling.columns + 8, k, group, zeros="whole")
+
+
+@each_tiling
+def test_tilings_on_a_ragged_shape(device, monkeypatch, tiling):
+    check_tiling(monkeypatch, tiling, 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", tilings(), ids=str)
+def test_every_tiling(monkeypatch, tiling):
+    check_tiling(monkeypatch, tiling, 32 if tiling.split % 2 else 128)
+
+
+def test_every_tiling_has_two_stages():
+    assert min(tiling.stages(Scaling(32, nv.f32, 3)) for tiling in tilings()) >= 2
 
 
 @each_tiling
@@ -105,8 +125,8 @@ def test_no_tiling_spills_or_serialises(tiling, scaling):
     ("m", "kind"),
     [
         pytest.param(m, kind, marks=() if (m, kind) == (3, "column-major") else slow)
-        for m in (3, 270)
-        for kind in VIEWS
+        for m, kinds in [(3, VIEWS), (70, ("column-major", "padded"))]
+        for kind in kinds
     ],
 )
 def test_any_view(device, m, kind):

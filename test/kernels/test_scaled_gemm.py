@@ -104,7 +104,7 @@ def test_whole_and_trimmed_tiles_meet(device, tiling, monkeypatch):
 )
 def test_a_cut_covers_the_result_in_no_more_waves(rows, columns, blocks, tiling):
     cut, clusters = cut_evenly(rows, columns, tiling, blocks), max(blocks // tiling.cluster[0], 1)
-    down = nv.cdiv(rows, tiling.patch_rows)
+    down = nv.cdiv(rows, tiling.cluster_rows)
     assert sum(part.rows for part in cut) == down
     for part in cut:
         assert 0 <= part.trimmed <= part.tiles

@@ -55,6 +55,23 @@ def grouped_gemm():
 
 
 @family
+def block_scaled_gemm():
+    a, b = small(256, 1536, dtype=float8_e4m3fn), small(384, 1536, dtype=float8_e4m3fn)
+    return kernels.scaled_gemm(a, b.T, small(256, 12, dtype="f4"), small(12, 3, dtype="f4"))
+
+
+@family
+def int4_gemm():
+    packed = kernels.pack_int4(small(1024, 768, dtype="i4") + 8, ones(8, 768))
+    return kernels.int4_gemm(small(8, 1024), packed)
+
+
+@family
+def rms_norm_backward():
+    return kernels.rms_norm_backward(small(30, 4096), small(30, 4096), ones(4096))[1]
+
+
+@family
 def attention():
     q, k = small(1, 3, 384, 64), small(1, 3, 640, 64)
     return kernels.attention(q, k, k)

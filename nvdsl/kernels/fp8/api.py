@@ -10,7 +10,7 @@ from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.fp8 import blockwise, kernel, scales
 from nvdsl.kernels.fp8.block_tiling import BlockTiling, choose_block_tiling
 from nvdsl.kernels.fp8.scales import Scale
-from nvdsl.kernels.fp8.tiling import Tiling, choose_tiling
+from nvdsl.kernels.fp8.tiling import RowTiling, choose_tiling
 
 A = TypeVar("A", bound=nv.Array)
 
@@ -114,7 +114,8 @@ def _run(
     is_fp8 = a.dtype in _FP8
     scale_a = scales.checked("scale_a", arguments[3]) if is_fp8 else None
     scale_b = scales.checked("scale_b", arguments[4]) if is_fp8 else None
-    has_blocks = scales.a_has_blocks(scale_a, rows, depth) | scales.b_has_blocks(scale_b, b.shape)
+    a_has_blocks = scales.a_has_blocks(scale_a, rows, depth)
+    has_blocks = scales.b_has_blocks(scale_b, b.shape) or a_has_blocks
     result = operands.checked_output(out, nv.bf16, (rows, columns))
     operands.on_one_device(a=a, b=b, offsets=offsets, scale_a=scale_a, scale_b=scale_b, out=result)
     if 0 in result.shape:
@@ -132,14 +133,15 @@ def _run(
         not b_suits,
         overlaps or not operands.tma_can_write(result),
     )
-    groups, blocks = None if offsets is None else b.shape[0], nv.multiprocessors(out)
-    tiling: Tiling | BlockTiling
+    groups, blocks = None if offsets is None else b.shape[0], nv.multiprocessors(result)
+    tiling: RowTiling | BlockTiling
     if has_blocks:
         tiling = choose_block_tiling(rows, columns, depth, groups, blocks)
     else:
         accurate = is_fp8 and not fast_accum
         tiling = choose_tiling(rows, columns, depth * a.dtype.itemsize, groups, blocks, accurate)
-    _product(*arguments, tiling=tiling, blocks=blocks, repack=repack)
+    by_tma = a_has_blocks and scale_a is not None and operands.is_aligned(scale_a, 0)
+    _product(*arguments, tiling=tiling, blocks=blocks, repack=repack, scales_by_tma=by_tma)
 
 
 @nv.jit(dynamic={"out": 0})
@@ -160,9 +162,10 @@ def _product(
     scale_b: Scale | None,
     out: nv.Array,
     *,
-    tiling: Tiling | BlockTiling,
+    tiling: RowTiling | BlockTiling,
     blocks: int,
     repack: tuple[bool, ...],
+    scales_by_tma: bool = False,
 ) -> None:
     scale_a = scales.by_row_and_step(scale_a)
     scale_b = scales.by_group_step_and_column(scale_b, has_groups=offsets is not None)
@@ -176,7 +179,7 @@ def _product(
     result = operands.padded_scratch(out.shape, out.dtype) if repack_out else out
     if isinstance(tiling, BlockTiling):
         assert scale_a is not None and scale_b is not None
-        blockwise.launch(a, b, offsets, (scale_a, scale_b), result, tiling, blocks)
+        blockwise.launch(a, b, offsets, (scale_a, scale_b), result, tiling, blocks, scales_by_tma)
     else:
         kernel.launch(a, b, offsets, scale_a, scale_b, result, tiling, blocks)
     if repack_out:

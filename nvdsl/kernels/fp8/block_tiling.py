@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import nvdsl as nv
 from nvdsl.kernels.fp8.scales import BLOCK
-from nvdsl.kernels.fp8.tiling import ROWS
+from nvdsl.kernels.fp8.tiling import ACCURATE_SPEED, ACROSS, DOWN, ROWS, has_many_tiles, suits
+from nvdsl.kernels.rule import Rule
 
-_LONGEST_RUN = 8
-_STAGED_STEPS = 16  # whose scales are in shared memory
+LONGEST_RUN = 8  # of steps, which are unrolled and whose scales arrive together
+SCALE_STAGES = 2
+ALIGNED_ROWS = 4  # TMA reads scales from a multiple of this
 
 
 @dataclass(frozen=True)
@@ -19,32 +22,27 @@ class BlockTiling:
     columns: int
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
     split: int = 1  # blocks of a cluster that share a tile's K
-    part: int = 0
-    sub: int = 0
-    slot: int = 0
-    band: int = 8
-    longest: int = 8
 
-    depth = BLOCK
-    trims = ping_pong = stream_k = swap = False
+    depth, ping_pong, stream_k, swap = BLOCK, False, False, False
 
     @property
     def consumers(self) -> int:
-        return min(self.rows // ROWS, 2)
+        return self.rows // ROWS
 
     @property
-    def part_columns(self) -> int:
-        """Two products this wide fit in the registers beside the totals."""
-        return self.part or (self.columns if self.columns <= 128 else self.columns // 2)
+    def part(self) -> int:
+        """The columns of each product that a consumer makes in a step."""
+        return min(self.columns, 128)
 
     @property
-    def parts(self) -> list[tuple[int, int]]:
-        """The corner of each product that a consumer makes in a step."""
-        tops, lefts = (
-            range(0, self.rows // self.consumers, ROWS),
-            range(0, self.columns, self.part_columns),
-        )
-        return [(top, left) for top in tops for left in lefts]
+    def products(self) -> int:
+        """How many fit in the registers beside the totals."""
+        return 1 if self.columns > 128 else 2
+
+    @property
+    def band(self) -> int:
+        """The cluster tiles that blocks go down before they move across."""
+        return 16 // self.cluster[0]
 
     @property
     def stripe(self) -> int:
@@ -53,48 +51,53 @@ class BlockTiling:
 
     @property
     def stripes(self) -> int:
-        """Rounded up, so that they load as vectors."""
-        return 1 << (self.columns // self.stripe - 1).bit_length()
+        return self.columns // self.stripe
 
     @property
     def subtile(self) -> int:
         """The columns that TMA stores at a time."""
-        return self.sub or math.gcd(self.part_columns // self.split, 64)
+        return math.gcd(self.part // self.split, 64)
 
     @property
     def slots(self) -> int:
         """All of a tile, since nothing multiplies while a consumer waits for TMA."""
-        return self.slot or len(self.parts) * self.part_columns // self.split // self.subtile
-
-    def run(self, steps: int) -> int:
-        """How many steps' products overlap. It divides a block's steps if it can."""
-        own = steps // self.split
-        return next(
-            (n for n in range(self.longest, 3, -1) if own % n == 0), max(min(own, self.longest), 1)
-        )
-
-    def scale_stages(self, run: int) -> int:
-        return min(_STAGED_STEPS // run, 4)
+        return self.columns // self.split // self.subtile
 
     @property
     def stages(self) -> int:
-        scales = _STAGED_STEPS * (self.rows + self.stripes) * 4
-        leaving = self.consumers * self.slots * ROWS * self.subtile * 2
-        received = self.rows * self.columns * 4 * (self.split - 1) // self.split
-        return nv.stages_that_fit(
-            (self.rows + self.columns) * BLOCK, scales + leaving + received + 1024
-        )
+        scales = SCALE_STAGES * LONGEST_RUN * (self.rows + ALIGNED_ROWS + self.stripes) * 4
+        share = self.rows * self.columns // self.split
+        leaving = share * 2 + (self.split - 1) * share * 4
+        return nv.stages_that_fit((self.rows + self.columns) * BLOCK, scales + leaving + 1024)
+
+    def run(self, steps: int) -> int:
+        """The steps of a run. It divides a block's steps, unless it would then be short."""
+        own = max(steps // self.split, 1)
+        return next((n for n in range(LONGEST_RUN, 3, -1) if own % n == 0), min(own, LONGEST_RUN))
 
 
 def block_tilings() -> list[BlockTiling]:
     """All that `choose_block_tiling` can return."""
-    return [BlockTiling(64, 64), BlockTiling(128, 128, (1, 2))]
+    return [
+        *(BlockTiling(64, columns) for columns in (32, 64, 128)),
+        *(BlockTiling(128, columns) for columns in (64, 128)),
+        *(BlockTiling(rows, 64, split=2) for rows in (64, 128)),
+        BlockTiling(128, 128, ACROSS),
+        *(BlockTiling(128, 256, pair) for pair in (DOWN, ACROSS)),
+    ]
+
+
+@cache
+def _rule(is_large: bool, has_groups: bool) -> Rule[BlockTiling]:
+    suitable = [tiling for tiling in block_tilings() if suits(tiling, is_large, has_groups)]
+    return Rule(suitable, item_bytes=(1, 1), speed=ACCURATE_SPEED)
 
 
 def choose_block_tiling(
     rows: int, columns: int, depth: int, groups: int | None, blocks: int
 ) -> BlockTiling:
-    height = nv.cdiv(rows, groups or 1)
-    if height <= ROWS:
-        return BlockTiling(64, 64)
-    return BlockTiling(128, 128, (1, 2))
+    """The shared rule's choice, if the groups are about equal."""
+    batch = groups or 1
+    height = nv.cdiv(rows, batch)
+    rule = _rule(bool(has_many_tiles(height, columns, batch, blocks)), batch > 1)
+    return rule.choose(height, columns, depth, batch, blocks).tiling

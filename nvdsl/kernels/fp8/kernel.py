@@ -1,4 +1,4 @@
-"""The persistent kernel behind `scaled_gemm` and `grouped_gemm`.
+"""The kernel for scales of whole rows and columns, or none.
 
 One warp streams tiles of A and B through a ring, and another stages each tile's scales. Two
 warpgroups multiply, scale and write: either each its half of a tile, or each a tile in turn.
@@ -7,35 +7,35 @@ warpgroups multiply, scale and write: either each its half of a tile, or each a 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import nvdsl as nv
-from nvdsl.kernels.fp8.scales import read
-from nvdsl.kernels.fp8.schedule import Schedule, Work
-from nvdsl.kernels.fp8.tiling import ROWS, STEP_BYTES, TRIM, Tiling
+from nvdsl.kernels.fp8.scales import Scale, read
+from nvdsl.kernels.fp8.schedule import GroupTile, Schedule
+from nvdsl.kernels.fp8.tiling import ROWS, STEP_BYTES, TRIM, RowTiling
 
 _WARP = 32
 
-Write = Callable[[Any, Any, Any, Any], None]  # a piece, its row and column, and its group's end
+# Takes a subtile, its row and column, and its group's end.
+Write = Callable[[nv.Fragment, nv.Integer, nv.Integer, nv.Integer], None]
 
 
 class _Operands:
     """The ring of tiles of A and B."""
 
-    def __init__(self, a_tma: Any, b_tma: Any, steps: int, tiling: Tiling) -> None:
+    def __init__(self, a_tma: nv.TMA, b_tma: nv.TMA, steps: int, tiling: RowTiling) -> None:
         self.steps, self.tiling, maps = steps, tiling, {"a_tiles": a_tma, "b_tiles": b_tma}
         self.ring = nv.TilePipeline(tiling.stages, maps, consumers=tiling.sharers, name="operands")
 
-    def load(self, tile: Work) -> None:
+    def load(self, tile: GroupTile) -> None:
         for step in nv.range(self.steps, unroll=1):
             k = step * self.ring.tiles[0].shape[-1]
             self.ring.load((tile.m, k), (tile.group, k, tile.n))
 
-    def _next(self, top: Any, columns: int) -> tuple[Any, Any]:
+    def _next(self, top: nv.Integer, columns: int) -> tuple[nv.Tile, nv.Tile]:
         a, b = self.ring.wait_for_tiles()
         return a[top : top + self.tiling.consumer_rows], b[:, :columns]
 
-    def multiply(self, top: Any, columns: int, hand_over: Callable[[], None]) -> Any:
+    def multiply(self, top: nv.Integer, columns: int, hand_over: Callable[[], None]) -> nv.Fragment:
         """The product's rows from `top` on, summed in the tensor cores.
 
         It calls `hand_over` once its last multiply has started.
@@ -50,7 +50,9 @@ class _Operands:
         self.ring.release()
         return total
 
-    def multiply_accurately(self, top: Any, columns: int, hand_over: Callable[[], None]) -> Any:
+    def multiply_accurately(
+        self, top: nv.Integer, columns: int, hand_over: Callable[[], None]
+    ) -> nv.Fragment:
         """The same, with each step's product added in full f32."""
         total = nv.Fragment.full(nv.Layout.accumulator(ROWS, columns), 0, nv.f32)
         run = self.tiling.run(self.steps)
@@ -60,7 +62,7 @@ class _Operands:
         hand_over()
         return total
 
-    def _add_run(self, total: Any, top: Any, steps: int) -> Any:
+    def _add_run(self, total: nv.Fragment, top: nv.Integer, steps: int) -> nv.Fragment:
         """Each step but the last is added while the next is multiplied."""
         products = [nv.matmul_async(*self._next(top, total.shape[1]))]
         for step in range(steps):
@@ -82,7 +84,7 @@ class _Operands:
 class _Scales:
     """One tile's scales, which reach shared memory while its product is computed."""
 
-    def __init__(self, scale_a: Any, scale_b: Any, tiling: Tiling) -> None:
+    def __init__(self, scale_a: Scale, scale_b: Scale, tiling: RowTiling) -> None:
         self.scale_a, self.scale_b = scale_a, scale_b
         self.of_rows = nv.shared(tiling.rows, nv.f32, name="row_scales")
         self.of_columns = nv.shared(tiling.columns, nv.f32, name="column_scales")
@@ -90,7 +92,7 @@ class _Scales:
             1, consumers=tiling.sharers, producers=_WARP, release_by="warp", name="scales"
         )
 
-    def load(self, tile: Work) -> None:
+    def load(self, tile: GroupTile) -> None:
         """One warp calls it. Past an edge, where nothing is stored, the last scale repeats."""
         rows, columns = (
             [nv.lane_id() + start for start in range(0, len(staged), _WARP)]
@@ -105,44 +107,46 @@ class _Scales:
             staged[i] = scale
         self.ring.commit(stage)
 
-    def apply(self, piece: Any, top: Any, left: int) -> Any:
-        rows, columns = piece.shape
-        return piece * self.of_columns[left : left + columns] * self.of_rows[top : top + rows, None]
+    def apply(self, subtile: nv.Fragment, top: nv.Integer, left: int) -> nv.Fragment:
+        rows, columns = subtile.shape
+        return (
+            subtile * self.of_columns[left : left + columns] * self.of_rows[top : top + rows, None]
+        )
 
 
 class _Consumer:
     """One of the two warpgroups that multiply and write. `index` tells which."""
 
-    def __init__(self, index: Any, operands: _Operands, scales: _Scales | None) -> None:
+    def __init__(self, index: nv.Integer, operands: _Operands, scales: _Scales | None) -> None:
         self.index, self.operands, self.scales = index, operands, scales
         self.tiling = operands.tiling
         self.top = 0 if self.tiling.ping_pong else ROWS * index
         if self.tiling.ping_pong:
-            self.turns = nv.PingPong(index)
+            self.order = nv.PingPong(index)
             self.whose = nv.local((), nv.i32)
             self.whose[()] = 0
 
     def _hand_over(self) -> None:
-        # Waiting for the scales within the turn keeps the two warpgroups' waits in order.
+        # Waiting for the scales before passing on keeps the two warpgroups' waits in order.
         if self.scales is not None:
             self.scales.ring.wait()
         if self.tiling.ping_pong:
-            self.turns.pass_on()
+            self.order.pass_on()
 
-    def _multiply_and_write(self, tile: Work, columns: int, write: Write) -> None:
+    def _multiply_and_write(self, tile: GroupTile, columns: int, write: Write) -> None:
         operands, top = self.operands, self.top
         multiply = operands.multiply_accurately if self.tiling.accurate else operands.multiply
         total = multiply(top, columns, self._hand_over)
         for down in range(0, total.shape[0], ROWS):
-            for left in range(0, columns, self.tiling.piece):
-                piece = total[down : down + ROWS, left : left + self.tiling.piece]
+            for left in range(0, columns, self.tiling.subtile):
+                subtile = total[down : down + ROWS, left : left + self.tiling.subtile]
                 if self.scales is not None:
-                    piece = self.scales.apply(piece, top + down, left)
-                write(piece, tile.m + top + down, tile.n + left, tile.end)
+                    subtile = self.scales.apply(subtile, top + down, left)
+                write(subtile, tile.m + top + down, tile.n + left, tile.end)
 
-    def _compute(self, tile: Work, write: Write) -> None:
+    def _compute(self, tile: GroupTile, write: Write) -> None:
         if self.tiling.ping_pong:
-            self.turns.take()
+            self.order.take()
         if tile.m + self.top >= tile.end:
             self.operands.pass_over()
             self._hand_over()
@@ -153,7 +157,7 @@ class _Consumer:
         if self.scales is not None:
             self.scales.ring.release()
 
-    def visit(self, tile: Work, write: Write) -> None:
+    def visit(self, tile: GroupTile, write: Write) -> None:
         if not self.tiling.ping_pong or self.whose[()] == self.index:
             self._compute(tile, write)
         else:
@@ -164,7 +168,7 @@ class _Consumer:
             self.whose[()] ^= 1
 
 
-def zero_rows(out: Any, first: Any, thread: Any, threads: int) -> None:
+def zero_rows(out: nv.Array, first: nv.Integer, thread: nv.Integer, threads: int) -> None:
     """In a kernel: `threads` threads of each block clear its share of the rows from `first` on."""
     zeros = nv.Fragment.full(nv.Layout.private(1, 8), 0, out.dtype)
     for row in nv.range(first + nv.block_id.x, out.shape[0], nv.grid_dim.x, unroll=1):
@@ -173,14 +177,21 @@ def zero_rows(out: Any, first: Any, thread: Any, threads: int) -> None:
 
 
 def launch(
-    a: Any, b: Any, offsets: Any, scale_a: Any, scale_b: Any, out: Any, tiling: Tiling, blocks: int
+    a: nv.Array,
+    b: nv.Array,
+    offsets: nv.Array | None,
+    scale_a: Scale | None,
+    scale_b: Scale | None,
+    out: nv.Array,
+    tiling: RowTiling,
+    blocks: int,
 ) -> None:
     """In a host function, for `a` [M, K], `b` [G, K, N] and an `out` that all suit TMA."""
     depth = STEP_BYTES // a.dtype.itemsize
     tiles = Schedule(out.shape, offsets, tiling, blocks)
     a_tma = nv.TMA.tiled(a, (tiling.rows, depth), multicast=tiles.same_rows)
     b_tma = nv.TMA.tiled(b, (depth, tiling.columns), multicast=tiles.same_columns)
-    out_tma = nv.TMA.tiled(out, (ROWS, tiling.piece))
+    out_tma = nv.TMA.tiled(out, (ROWS, tiling.subtile))
     producer_registers, consumer_registers = nv.split_registers(2)
 
     @nv.kernel(grid=tiles.grid, block=384, cluster=tiles.cluster_size, early_launch=True)
@@ -189,7 +200,7 @@ def launch(
             for tma in (a_tma, b_tma, out_tma):
                 tma.prefetch()
         operands = _Operands(a_tma, b_tma, nv.cdiv(a.shape[1], depth), tiling)
-        scales = None if scale_a is None else _Scales(scale_a, scale_b, tiling)
+        scales = None if scale_a is None or scale_b is None else _Scales(scale_a, scale_b, tiling)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
@@ -204,12 +215,14 @@ def launch(
             worker = _Consumer(consumer.index, operands, scales)
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
 
-            def write(piece: Any, row: Any, column: Any, end: Any) -> None:
+            def write(
+                subtile: nv.Fragment, row: nv.Integer, column: nv.Integer, end: nv.Integer
+            ) -> None:
                 # TMA stops at the array's edges, but not at a group's.
                 if offsets is None or row + ROWS <= end:
-                    writer.write(piece, at=(row, column))
+                    writer.write(subtile, at=(row, column))
                 elif row < end:
-                    piece.store(out[:end], at=(row, column))
+                    subtile.store(out[:end], at=(row, column))
 
             end = tiles.for_each(lambda tile: worker.visit(tile, write))
             if offsets is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import ml_dtypes
 
 import nvdsl as nv
 from nvdsl import arrays
 from nvdsl.kernels import operands
+from nvdsl.kernels.fp8.block_tiling import ALIGNED_ROWS
 from nvdsl.kernels.fp8.scales import BLOCK
 
 A = TypeVar("A", bound=nv.Array)
@@ -41,8 +42,7 @@ def to_fp8(x: A, block: tuple[int, int] = (1, 128)) -> tuple[A, A]:
         if source.strides[-2] == 1 != source.strides[-1]:
             order = (*axes[:-2], axes[-1], axes[-2])
     values = _empty(x, source.shape, nv.e4m3, order)
-    # A product reads the scales of one step for many rows at once.
-    scales = _empty(x, (*outer, steps), nv.f32, order if is_square else (axes[-1], *axes[:-1]))
+    scales = _empty(x, (*outer, steps), nv.f32, order) if is_square else _by_step(x, outer, steps)
     if 0 not in source.shape:
         _converter(len(axes))(x, values, scales, is_square=is_square, swap=order != axes)
     return values, scales
@@ -51,11 +51,21 @@ def to_fp8(x: A, block: tuple[int, int] = (1, 128)) -> tuple[A, A]:
 def _empty(like: A, shape: tuple[int, ...], dtype: nv.DType, order: tuple[int, ...]) -> A:
     """A new array whose axes lie in memory in this order, outermost first."""
     stored = arrays.empty_like(like, [shape[axis] for axis in order], dtype)
-    if order == tuple(range(len(shape))):
-        return stored
-    # torch's `transpose` swaps two axes.
-    permute = getattr(stored, "permute", stored.transpose)
-    return permute([order.index(axis) for axis in range(len(shape))])
+    places = [order.index(axis) for axis in range(len(shape))]
+    return stored if places == sorted(places) else _permuted(stored, places)
+
+
+def _by_step(like: A, outer: list[int], steps: int) -> A:
+    """New scales, of which TMA can read those of one step for many rows."""
+    rows = math.prod(outer)
+    padded = arrays.empty_like(like, (steps, nv.cdiv(rows, ALIGNED_ROWS) * ALIGNED_ROWS), nv.f32)
+    return _permuted(
+        cast(A, padded[:, :rows].reshape(steps, *outer)), [*range(1, len(outer) + 1), 0]
+    )
+
+
+def _permuted(array: A, axes: list[int]) -> A:
+    return getattr(array, "permute", array.transpose)(axes)  # torch's `transpose` swaps two axes
 
 
 @cache

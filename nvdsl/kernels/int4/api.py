@@ -17,7 +17,7 @@ A = TypeVar("A", bound=nv.Array)
 def int4_gemm(a: A, packed: PackedInt4, out: A | None = None) -> A:
     """`a @ ((values - zeros) * scales)`, for `a` [M, K] of f16 or bf16 and `pack_int4`'s weights.
 
-    Each weight is rounded to `a`'s dtype, which the result has too. The sums are in f32.
+    A weight may be rounded to `a`'s dtype, which the result has too. The sums are in f32.
     """
     if not isinstance(packed, PackedInt4):
         raise nv.ArgumentError(
@@ -49,7 +49,7 @@ def _int4_gemm(a: A, words: nv.Array, scales: nv.Array, numbers: tuple[int, ...]
     if not header.rows:
         _clear(out)
         return out
-    tiling = choose_tiling(result.shape[0], header.columns, header.rows, nv.multiprocessors(out))
+    tiling = choose_tiling(result.shape[0], header.columns, header.rows, nv.multiprocessors(result))
     in_place = not operands.overlaps_any(result, tokens, weights, terms) and (
         not tiling.stores_by_tma or operands.tma_can_write(result)
     )

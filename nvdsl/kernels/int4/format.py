@@ -38,6 +38,10 @@ class Scaling(NamedTuple):
         """For one group of a strip."""
         return self.terms * STRIP * self.dtype.itemsize // 4
 
+    @property
+    def has_long_groups(self) -> bool:
+        return self.group in (0, GROUPS[-1])
+
     def group_at(self, k: nv.Integer) -> nv.Integer:
         return k // self.group if self.group else 0
 

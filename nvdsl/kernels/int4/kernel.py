@@ -7,13 +7,12 @@ a stage, widens them, and multiplies. The tokens are wgmma's N, which may be as 
 from __future__ import annotations
 
 import nvdsl as nv
-from nvdsl.kernels.int4.format import STEP, STEP_WORDS, STRIP, Scaling
+from nvdsl.kernels.int4.format import GROUPS, STEP, STEP_WORDS, STRIP, Scaling
 from nvdsl.kernels.int4.tiling import WRITER_SLOTS, Int4Tiling
 from nvdsl.kernels.splitting import split_tiles
 
 _THREADS = nv.WARP_GROUP_SIZE
 _WORD_ROWS = 16  # of K, for which a thread has one word
-_LONGEST_GROUP = 128
 _NIBBLES = 0x000F000F
 # A power of two whose last place is worth 1, so that a nibble in its low bits is added to it.
 _BASE = {nv.f16: 1024, nv.bf16: 128}
@@ -55,18 +54,28 @@ class _Share:
             terms = stages.scales[index, strip + i, group : group + scaling.groups_in(depth)]
             pairs = terms.reshape(len(terms), scaling.terms, STRIP // 2, -1)
             self._words.append(words[:, thread].load().view(nv.u32).reshape(-1))
-            self._terms.append(pairs[:, :, thread // 4].load().view(scaling.dtype))
+            self._terms.append(pairs[:, :, thread // 4])
         self._scaling, self._nibbles = scaling, stages.nibbles
+        # Short groups have more terms than the registers can spare.
+        self._loaded = [terms.load() for terms in self._terms] if scaling.has_long_groups else []
+
+    def _terms_at(self, strip: int, k: int) -> nv.Fragment:
+        """By term and column."""
+        group = self._scaling.group_at(k)
+        words = (
+            self._loaded[strip][group, :, :] if self._loaded else self._terms[strip][group].load()
+        )
+        return words.view(self._scaling.dtype)
 
     def weights(self, k: int, depth: int, *, scaled: bool) -> nv.Fragment:
         """wgmma's A for `depth` rows from `k` on."""
         dtype, values = self.tokens.dtype, []
-        for words, terms in zip(self._words, self._terms, strict=True):
+        for strip, words in enumerate(self._words):
             for at in range(k, k + depth, _WORD_ROWS):
                 word = words[at // _WORD_ROWS]
                 pairs = [word >> i & self._nibbles | _BASE_BITS[dtype] for i in range(0, 16, 4)]
                 raised = nv.vector(pairs).view(dtype).reshape(2, 2, 2)  # half of K, column, row
-                scale, *others = terms[self._scaling.group_at(at), :, :, None].astype(dtype)
+                scale, *others = self._terms_at(strip, at)[:, :, None].astype(dtype)
                 weights = raised - (_BASE[dtype] + (others[0] if others else 8))  # exact
                 if scaled:
                     weights = nv.fma(weights, scale, others[1]) if others[1:] else weights * scale
@@ -75,7 +84,7 @@ class _Share:
 
     def scales(self, k: int, layout: nv.Layout) -> nv.Fragment:
         """The scales at `k` of an accumulator's rows."""
-        pairs = [terms[self._scaling.group_at(k), 0, :].astype(nv.f32) for terms in self._terms]
+        pairs = [self._terms_at(i, k)[0, :].astype(nv.f32) for i in range(len(self._terms))]
         return nv.Fragment(layout.reduced(1), [x for pair in pairs for x in pair.registers()])
 
 
@@ -107,7 +116,7 @@ def _scale_sums(
     for _ in nv.range(count, unroll=1):
         share = _Share(stages, strip, k)
         for at in range(0, tiling.consumer_depth, STEP):
-            weights, adds = share.weights(at, STEP, scaled=False), at % _LONGEST_GROUP > 0
+            weights, adds = share.weights(at, STEP, scaled=False), at % GROUPS[-1] > 0
             if at and not adds:
                 total = nv.fma(product.wait(), share.scales(at - 1, total.layout), total).pinned()
             product.mma(weights, share.tokens[at : at + STEP], accumulate=adds)
@@ -170,9 +179,10 @@ def launch(
         nv.TMA.tiled(a.T, (depth, tiling.tokens)),
     )
     out_tma = nv.TMA.tiled(out.T, (STRIP, tiling.subtile)) if tiling.stores_by_tma else None
-    has_long_groups = scaling.group in (0, _LONGEST_GROUP) and scaling.terms < 3
-    multiply = _scale_sums if tiling.tokens <= 16 and has_long_groups else _scale_weights
-    steps, is_heavy = nv.cdiv(a.shape[1], depth), tiling.strips > 1 or tiling.consumers > 4
+    scales_sums = tiling.tokens <= 16 and scaling.has_long_groups and scaling.terms < 3
+    multiply = _scale_sums if scales_sums else _scale_weights
+    steps = nv.cdiv(a.shape[1], depth)
+    is_heavy = tiling.strips > 1 or tiling.consumers > (4 if scales_sums else 3)
     producer_registers, consumer_registers = (
         nv.split_registers(tiling.consumers) if is_heavy else (None, None)
     )
@@ -189,6 +199,10 @@ def launch(
                 tma.prefetch()
         stages, exchange = _Stages(maps, scaling, tiling), nv.ClusterExchange(slots=1)
         first, last = ((nv.cluster_rank() + i) * steps // split for i in range(2))
+        if nv.thread_rank() == 32 and not tiling.stores_by_tma:
+            # Memory would idle while the kernel before ends.
+            _, n = tiles.work(nv.block_id.x // split)
+            maps[0].prefetch_tile((n // STRIP, first * depth // STEP, 0, 0))
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
@@ -206,7 +220,7 @@ def launch(
                 total = multiply(stages, strip, part * tiling.consumer_depth, last - first)
                 if tiling.deep > 1:
                     total = _add_within_block(total, place, part, tiling)
-                if writer is not None:
+                if writer is not None:  # and no consumers share out K
                     total = exchange.reduce_scatter(total)
                     writer.write(total, (n + strip * STRIP, m + nv.cluster_rank() * total.shape[1]))
                 elif part == 0:

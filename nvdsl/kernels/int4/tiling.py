@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 
 import nvdsl as nv
 from nvdsl.kernels.int4.format import STRIP, Scaling
+from nvdsl.kernels.rule import Rule
 
 WRITER_SLOTS = 2
 _TOKENS = (8, 16, 32, 64, 128)
-_TOKENS_OF_A_STAGE = 16384
-_SPLITS = (1, 2, 4, 8)
+_MANY_TOKENS = 64  # from which multiplying takes as long as widening
+_STAGED_ELEMENTS = 16384  # of `a`, in one stage
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Int4Tiling:
     strips: int = 1
     split: int = 1
 
+    cluster, stream_k, ping_pong, swap = (1, 1), False, False, False
+
+    @property
+    def rows(self) -> int:
+        """For the rule: those of a 16-bit product that would take as long."""
+        return max(self.tokens, _MANY_TOKENS)
+
     @property
     def consumers(self) -> int:
         return self.across * self.deep
@@ -37,15 +45,12 @@ class Int4Tiling:
 
     @property
     def stores_by_tma(self) -> bool:
-        return self.tokens >= 64
+        return self.tokens >= _MANY_TOKENS
 
     @property
     def depth(self) -> int:
         """The rows of K in a stage. With few tokens they are many, since each wait costs much."""
-        return min(
-            256 * self.deep,
-            _TOKENS_OF_A_STAGE // self.tokens // self.strips if self.tokens < 128 else 128,
-        )
+        return max(min(256 * self.deep, _STAGED_ELEMENTS // (self.tokens * self.strips)), 128)
 
     @property
     def consumer_depth(self) -> int:
@@ -71,26 +76,32 @@ def tilings(tokens: int | None = None) -> list[Int4Tiling]:
     """All that `choose_tiling` can return, or those for one height of tile."""
     if tokens is None:
         return [tiling for height in _TOKENS for tiling in tilings(height)]
-    if tokens >= 64:
-        return [Int4Tiling(tokens, 2, strips=2), *(Int4Tiling(tokens, 2, split=s) for s in _SPLITS)]
-    shapes = ((1, 4), (2, 2), (3, 1), (4, 1), (5, 1))
-    return [Int4Tiling(tokens, *shape, split=split) for split in _SPLITS for shape in shapes]
+    if tokens >= _MANY_TOKENS:
+        narrow = [Int4Tiling(tokens, 2, split=split) for split in (1, 2, 4, 8)]
+        return [Int4Tiling(tokens, 2, strips=2), *narrow]
+    # Widening bounds a multiprocessor, so a block's share of the strips comes in fine steps.
+    splits = {
+        (1, 4): (1, 2, 3, 4, 8),
+        (2, 2): (1,),
+        (3, 1): (1, 2, 4),
+        (4, 1): (1,),
+        (5, 1): (1, 2),
+    }
+    return [Int4Tiling(tokens, *shape, split=n) for shape in splits for n in splits[shape]]
+
+
+_LARGEST = Int4Tiling(_TOKENS[-1], 2, strips=2)
+
+
+@cache
+def _rule(tokens: int) -> Rule[Int4Tiling]:
+    candidates = tilings(tokens)
+    return Rule(candidates, item_bytes=(2 * tokens / candidates[0].rows, 0.5))
 
 
 def choose_tiling(rows: int, columns: int, depth: int, blocks: int) -> Int4Tiling:
-    tokens = min(max(1 << (rows - 1).bit_length(), _TOKENS[0]), _TOKENS[-1])
-    return _fastest(tokens, nv.cdiv(rows, tokens), columns, depth, blocks)
-
-
-@lru_cache(maxsize=4096)
-def _fastest(tokens: int, down: int, columns: int, depth: int, blocks: int) -> Int4Tiling:
-    def cycles(tiling: Int4Tiling) -> float:
-        clusters = max((blocks if tiling.split <= 2 else blocks * 10 // 11) // tiling.split, 1)
-        waves = nv.cdiv(down * nv.cdiv(columns, tiling.columns), clusters)
-        rows = nv.cdiv(nv.cdiv(depth, tiling.depth), tiling.split) * tiling.depth
-        per_row = max(
-            tiling.columns * max(tokens, 64) / 2048, (2 * tokens + tiling.columns / 2) / 32
-        )
-        return waves * (rows * per_row + (1000 if tiling.split == 1 else 3000))
-
-    return min(tilings(tokens), key=cycles)
+    """The shared rule's choice, among the lowest tiles that hold the rows."""
+    tokens = next((height for height in _TOKENS if rows <= height), _TOKENS[-1])
+    if rows > _MANY_TOKENS and nv.cdiv(rows, tokens) * columns >= 4 * blocks * _LARGEST.columns:
+        return _LARGEST  # it multiplies fastest, and the last wave matters little
+    return _rule(tokens).choose(rows, columns, depth, 1, blocks).tiling
