@@ -48,7 +48,7 @@ class Tiling(Protocol):
     @property
     def columns(self) -> int: ...
     @property
-    def depth(self) -> int: ...  # of K in a step
+    def tile_k(self) -> int: ...  # of K in a step
     @property
     def cluster(self) -> tuple[int, int]: ...  # tiles down and across that share their loads
     @property
@@ -118,7 +118,7 @@ class Rule(Generic[T]):
         self.tilings, self._item_bytes, self._speed = tilings, item_bytes, speed
         self._write = WRITE * finishing
         numbers = [
-            (t.rows, t.columns, t.depth, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
+            (t.rows, t.columns, t.tile_k, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
             for t in tilings
         ]
         self._table = np.array(numbers, float).T[..., None]
@@ -168,7 +168,7 @@ class Rule(Generic[T]):
 
     def times(self, rows: Times, problem: ProductShape) -> Times:
         """By way, tiling and rows. The last wave's tiles stay whole, or are cut level or evenly."""
-        tall, wide, depth, down, across, split, stream_k, ping_pong, swap = self._table
+        tall, wide, tile_k, down, across, split, stream_k, ping_pong, swap = self._table
 
         def as_computed(first: Times | float, second: Times | float) -> tuple[Times, Times]:
             return np.where(swap, second, first), np.where(swap, first, second)
@@ -176,7 +176,7 @@ class Rule(Generic[T]):
         (m, n), k = as_computed(rows, problem.columns), max(problem.depth, 1)
         a_bytes, b_bytes = as_computed(*self._item_bytes)
         # Clusters of more than two leave some multiprocessors idle.
-        size, steps = down * across * split, np.ceil(k / depth / split)
+        size, steps = down * across * split, np.ceil(k / tile_k / split)
         at_once = np.maximum(problem.multiprocessors * np.where(size > 2, 10 / 11, 1) // size, 1)
         jobs_down, jobs_across = np.ceil(m / (tall * down)), np.ceil(n / (wide * across))
         jobs = problem.batch * jobs_down * jobs_across
@@ -187,7 +187,7 @@ class Rule(Generic[T]):
         a_zeros, b_zeros = np.maximum(tall - m, 0) / across, np.maximum(wide - n, 0) / down
         arrival = a_bytes * (ARRIVAL * tall + FILL * a_zeros)
         arrival += b_bytes * (ARRIVAL * wide + FILL * b_zeros)
-        step = depth * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
+        step = tile_k * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
         write = self._write * np.where(wide % 64, _NARROW_SUBTILES, 1)
         epilogue = TILE + write * tall * wide / split
         wave = steps * step + epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
@@ -211,7 +211,7 @@ class Rule(Generic[T]):
             return np.where(suits & (share < steps), time(share) + adding, np.inf)
 
         # A split must fit in one wave, and have a step for each of its blocks.
-        fits = (split == 1) | ((waves == 1) & (k > depth * (split - 1)))
+        fits = (split == 1) | ((waves == 1) & (k > tile_k * (split - 1)))
         parts = np.floor(at_once / last)
         level, even = (
             np.ceil(steps / np.minimum(parts, StreamK.MOST_PARTS)),

@@ -155,7 +155,7 @@ def name_of(config):
 @pytest.mark.parametrize("config", choice.CONFIGS, ids=name_of)
 def test_every_configuration(device, config):
     rows, columns = config.rows + 8, config.columns + 8
-    depth = max(2, config.split) * config.depth - 8
+    depth = max(2, config.split) * config.tile_k - 8
     for cuts in {False, config.stream_k}:
         check(config, *((columns, rows) if config.swap else (rows, columns)), depth, cuts=cuts)
 
@@ -163,7 +163,7 @@ def test_every_configuration(device, config):
 @pytest.mark.slow
 @pytest.mark.parametrize("config", choice.rule_for(False, False, True).tilings, ids=name_of)
 def test_k_as_the_slow_axis_with_an_epilogue_and_an_f32_result(device, config):
-    m, n, k = config.rows + 8, config.columns + 8, config.split * config.depth + 8
+    m, n, k = config.rows + 8, config.columns + 8, config.split * config.tile_k + 8
     m, n = (n, m) if config.swap else (m, n)
     a, b = integers((k, m), seed=1).T, integers((k, n), seed=2)
     out, bias = np.full((m, n), np.nan, np.float32), integers(n, seed=3)
@@ -317,7 +317,7 @@ def test_the_rule_has_few_answers_and_one_for_any_shape(blocks):
         rule = choice.rule_for(along_k, along_k, has_epilogue=not along_k)
         configs = {rule.choose(m, n, k, 1, blocks).tiling for m in [*range(1, 20000, 7), 10**9]}
         assert len(configs) <= 10
-        assert all(nv.cdiv(max(k, 1), config.depth) >= config.split for config in configs)
+        assert all(nv.cdiv(max(k, 1), config.tile_k) >= config.split for config in configs)
 
 
 def test_after_precompiling_no_call_compiles(monkeypatch, gemm_on_few_blocks):

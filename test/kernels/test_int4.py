@@ -88,7 +88,7 @@ each_tiling = pytest.mark.parametrize(
 
 def check_tiling(monkeypatch, tiling, group):
     monkeypatch.setattr(api, "choose_tiling", lambda *_: tiling)
-    k = tiling.split * tiling.depth + group
+    k = tiling.split * tiling.tile_k + group
     check(tiling.tokens + 3, tiling.columns + 8, k, group, zeros="whole")
 
 

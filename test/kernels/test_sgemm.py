@@ -51,7 +51,7 @@ def test_large_unaligned_operands_are_repacked(device, monkeypatch):
 )
 @pytest.mark.parametrize("gemm_on_few_blocks", [1], indirect=True)
 def test_a_block_goes_round_its_ring_and_on_to_another_tile(device, tiling, gemm_on_few_blocks):
-    shape = tiling.rows, tiling.columns + 4, 3 * tiling.depth - 4
+    shape = tiling.rows, tiling.columns + 4, 3 * tiling.tile_k - 4
     check(
         lambda *x: api.run(*x, (), None, tiling),
         *shape,

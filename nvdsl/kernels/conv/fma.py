@@ -27,14 +27,14 @@ def _layouts(filters: int, channels_adjacent: bool) -> tuple[nv.Layout, nv.Layou
 def sum_by_fma(
     pipeline: nv.Pipeline, x_tiles: nv.Tile, w_tiles: nv.Tile, steps: nv.Integer
 ) -> nv.Fragment:
-    _, depth, filters = w_tiles.shape
+    _, tile_k, filters = w_tiles.shape
     layout, x_layout, w_layout = _layouts(filters, w_tiles.transposed)
     total = nv.Fragment.full(layout, 0, nv.f32)
     for first in nv.range(0, steps, _RUN, unroll=1):
         sums = nv.Fragment.full(layout, 0, nv.f32)
         for _ in nv.range(nv.minimum(steps - first, _RUN), unroll=1):
             index = pipeline.wait()
-            for c in range(0, depth, _GROUP):
+            for c in range(0, tile_k, _GROUP):
                 x = nv.Fragment.load(x_layout, x_tiles[index, :, c : c + _GROUP])
                 w = nv.Fragment.load(w_layout, w_tiles[index, c : c + _GROUP])
                 for i in range(_GROUP):

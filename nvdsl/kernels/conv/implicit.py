@@ -29,15 +29,15 @@ def convolve(
     tiles = nv.TileScheduler(out_tma.shape, tile, nv.multiprocessors(), cluster=tiling.cluster)
     x_tma = nv.Im2col(
         x,
-        (tiling.places, tiling.depth),
+        (tiling.places, tiling.tile_k),
         window=(height, width),
         stride=[axis.stride for axis in axes],
         padding=[(axis.before, axis.after) for axis in axes],
         dilation=[axis.dilation for axis in axes],
         multicast=tiles.same_rows,
     )
-    w_tma = nv.TMA.tiled(w, (tiling.depth, tiling.filters), multicast=tiles.same_columns)
-    steps = height * width * nv.cdiv(channels, tiling.depth)
+    w_tma = nv.TMA.tiled(w, (tiling.tile_k, tiling.filters), multicast=tiles.same_columns)
+    steps = height * width * nv.cdiv(channels, tiling.tile_k)
     stages, by_fma = tiling.stages(x.dtype.itemsize), x.dtype is nv.f32
     producer_registers, consumer_registers = nv.split_registers(tiling.consumers)
 
@@ -63,7 +63,7 @@ def convolve(
                     for r in nv.range(height, unroll=1):
                         for s in nv.range(width, unroll=1):
                             tap = (height - 1 - r, width - 1 - s) if reverse else (r, s)
-                            for c in nv.range(0, channels, tiling.depth, unroll=1):
+                            for c in nv.range(0, channels, tiling.tile_k, unroll=1):
                                 pipeline.load({"at": (*place, c), "tap": (r, s)}, (*tap, c, n))
                 if tiles.cluster_size > 1:
                     pipeline.drain()

@@ -14,11 +14,11 @@ _PAIRED_WAVES = 2  # from which multicast repays the slower start of a cluster
 
 @dataclass(frozen=True)
 class ConvTiling:
-    """A block sums `depth` channels of one tap at a time, for `places` x `filters` results."""
+    """A block sums `tile_k` channels of one tap at a time, for `places` x `filters` results."""
 
     places: int
     filters: int
-    depth: int = 64
+    tile_k: int = 64
     consumers: int = 2
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
@@ -28,7 +28,7 @@ class ConvTiling:
         return self.places if self.ping_pong else self.places // self.consumers
 
     def stages(self, item_bytes: int) -> int:
-        stage = (self.places + self.filters) * self.depth * item_bytes
+        stage = (self.places + self.filters) * self.tile_k * item_bytes
         return nv.stages_that_fit(stage, self.consumers * SLOTS * 64 * SUBTILE_BYTES, _MOST_STAGES)
 
 
@@ -56,4 +56,4 @@ def choose(
         return nv.cdiv(tiles, multiprocessors) * tiling.places * tiling.filters * costs[tiling]
 
     best = min(costs, key=time)
-    return replace(best, depth=min(best.depth, 32)) if channels <= 32 else best
+    return replace(best, tile_k=min(best.tile_k, 32)) if channels <= 32 else best

@@ -23,7 +23,7 @@ class BlockTiling:
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
     split: int = 1  # blocks of a cluster that share a tile's K
 
-    depth, ping_pong, stream_k, swap = BLOCK, False, False, False
+    tile_k, ping_pong, stream_k, swap = BLOCK, False, False, False
 
     @property
     def consumers(self) -> int:

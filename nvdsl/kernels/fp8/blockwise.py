@@ -19,7 +19,7 @@ from nvdsl.kernels.splitting import split_tiles
 _WARP = 32
 
 
-class _Scales:
+class _BlockScales:
     """The pipeline of scales. `scale_a` is best a tensor map; threads can copy any other."""
 
     def __init__(
@@ -29,7 +29,7 @@ class _Scales:
         outer = (SCALE_STAGES, LONGEST_RUN)
         self.of_rows = nv.shared((*outer, tiling.rows + ALIGNED_ROWS), nv.f32, name="row_scales")
         self.of_stripes = nv.shared((*outer, tiling.stripes), nv.f32, name="column_scales")
-        self.ring = nv.Pipeline(
+        self.pipeline = nv.Pipeline(
             SCALE_STAGES,
             consumers=tiling.consumers,
             producers=_WARP,
@@ -48,7 +48,7 @@ class _Scales:
         block = (tile.n + stripe * self.tiling.stripe) // BLOCK
         for start in nv.range(first, last, self.run, unroll=1):
             of_stripe = read(self.scale_b, tile.group, start + step, block)
-            stage = self.ring.acquire()
+            stage = self.pipeline.acquire()
             staged = self.of_rows[stage.index]
             if not isinstance(self.scale_a, nv.TMA):
                 self._copy_rows(staged, self.scale_a, tile.m, start)
@@ -56,7 +56,7 @@ class _Scales:
                 self.scale_a.load(staged, stage, at=(start, tile.m - self.skew(tile)))
             if step < LONGEST_RUN:
                 self.of_stripes[stage.index, step, stripe] = of_stripe
-            self.ring.commit(stage)
+            self.pipeline.commit(stage)
 
     def _copy_rows(self, staged: nv.Array, scale: Scale, m: nv.Integer, start: nv.Integer) -> None:
         for step in nv.range(self.run, unroll=1):
@@ -82,9 +82,9 @@ class _Product:
     """One consumer's share of one tile: 64 rows from `top` on, with a total for each part."""
 
     def __init__(
-        self, ring: nv.TilePipeline, scales: _Scales, top: nv.Integer, tile: GroupTile
+        self, pipeline: nv.TilePipeline, scales: _BlockScales, top: nv.Integer, tile: GroupTile
     ) -> None:
-        self.ring, self.scales, self.tiling = ring, scales, scales.tiling
+        self.pipeline, self.scales, self.tiling = pipeline, scales, scales.tiling
         self.rows, self.first_scale = slice(top, top + ROWS), top + scales.skew(tile)
         self.products = [
             nv.accumulator((ROWS, self.tiling.part)) for _ in range(self.tiling.products)
@@ -95,13 +95,13 @@ class _Product:
     def multiply(self, steps: nv.Integer) -> list[nv.Fragment]:
         runs, rest = divmod(steps, self.scales.run)
         for _ in nv.range(runs, unroll=1):
-            self._add_steps(self.scales.ring.wait(), 0, self.scales.run)
-            self.scales.ring.release()
+            self._add_steps(self.scales.pipeline.wait(), 0, self.scales.run)
+            self.scales.pipeline.release()
         if rest:
-            stage = self.scales.ring.wait()
+            stage = self.scales.pipeline.wait()
             for step in nv.range(rest, unroll=1):
                 self._add_steps(stage, step, 1)
-            self.scales.ring.release()
+            self.scales.pipeline.release()
         return self.totals
 
     def _add_steps(self, stage: nv.Integer, first: nv.Integer, count: int) -> None:
@@ -111,7 +111,7 @@ class _Product:
             starts = number < count * parts
             if starts:
                 if number % parts == 0:
-                    a, b = self.ring.wait_for_tiles()
+                    a, b = self.pipeline.wait_for_tiles()
                 left, product = number % parts * width, self.products[number % (lag + 1)]
                 # A run-time flag ties the product to its registers, or ptxas would take more.
                 product.mma(a[self.rows], b[:, left : left + width], accumulate=nv.const(False))
@@ -120,19 +120,19 @@ class _Product:
                 scale = self.scales.of_part((stage, first + step), self.first_scale, part * width)
                 ended = self.products[(number - lag) % (lag + 1)].wait(lag if starts else 0)
                 if part == parts - 1:
-                    self.ring.release()
+                    self.pipeline.release()
                 self.totals[part] = nv.fma(ended, scale, self.totals[part]).pinned()
 
 
-def _pass_over(ring: nv.TilePipeline, scales: _Scales, steps: nv.Integer) -> None:
+def _pass_over(pipeline: nv.TilePipeline, scales: _BlockScales, steps: nv.Integer) -> None:
     """Give back a tile's stages unread."""
     for step in nv.range(steps, unroll=1):
         if step % scales.run == 0:
-            scales.ring.wait()
-            scales.ring.release()
-        ring.wait()
+            scales.pipeline.wait()
+            scales.pipeline.release()
+        pipeline.wait()
         nv.sync_warpgroup()  # one thread may release for all, so none may still be waiting
-        ring.release()
+        pipeline.release()
 
 
 def launch(
@@ -165,14 +165,16 @@ def launch(
             for tma in (a_tma, b_tma, of_rows, out_tma):
                 if isinstance(tma, nv.TMA):
                     tma.prefetch()
-        ring = nv.TilePipeline(
+        pipeline = nv.TilePipeline(
             tiling.stages,
             {"a_tiles": a_tma, "b_tiles": b_tma},
             consumers=tiling.consumers,
             release_by="warp" if scales_by_tma else "warpgroup",  # or ptxas spills
             name="operands",
         )
-        staged = _Scales(of_rows, scale_b if by_column is None else 1.0, tiling, tiling.run(steps))
+        staged = _BlockScales(
+            of_rows, scale_b if by_column is None else 1.0, tiling, tiling.run(steps)
+        )
         exchange = nv.ClusterExchange(nv.Peers(split), slots=1)
         first, last = ((exchange.peers.index + i) * steps // split for i in range(2))
         count = last - first if steps % split else steps // split
@@ -181,22 +183,22 @@ def launch(
 
         def load(tile: GroupTile) -> None:
             for k in nv.range(first * BLOCK, last * BLOCK, BLOCK, unroll=1):
-                ring.load((tile.m, k), (tile.group, k, tile.n))
+                pipeline.load((tile.m, k), (tile.group, k, tile.n))
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 tiles.for_each(load)
                 if tiling.cluster != (1, 1):
-                    ring.drain()
+                    pipeline.drain()
             if nv.warp_id() == 1:
                 tiles.for_each(lambda tile: staged.load(tile, first, last))
-                staged.ring.drain()  # its copies must not outlive it
+                staged.pipeline.drain()  # its copies must not outlive it
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as role:
             top = role.index * ROWS
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
             # By 0. A compiler that knew each step's stage would hoist all descriptors, and spill.
-            ring.skip(nv.block_id.y)
+            pipeline.skip(nv.block_id.y)
 
             def write(
                 total: nv.Fragment, row: nv.Integer, column: nv.Integer, tile: GroupTile
@@ -214,9 +216,11 @@ def launch(
 
             def compute(tile: GroupTile) -> None:
                 if offsets is not None and tile.m + top >= tile.end:
-                    _pass_over(ring, staged, count)
+                    _pass_over(pipeline, staged, count)
                 else:
-                    for part, total in enumerate(_Product(ring, staged, top, tile).multiply(count)):
+                    for part, total in enumerate(
+                        _Product(pipeline, staged, top, tile).multiply(count)
+                    ):
                         write(total, tile.m + top, tile.n + part * tiling.part, tile)
 
             end = tiles.for_each(compute)

@@ -24,15 +24,17 @@ class _Operands:
 
     def __init__(self, a_tma: nv.TMA, b_tma: nv.TMA, steps: int, tiling: RowTiling) -> None:
         self.steps, self.tiling, maps = steps, tiling, {"a_tiles": a_tma, "b_tiles": b_tma}
-        self.ring = nv.TilePipeline(tiling.stages, maps, consumers=tiling.sharers, name="operands")
+        self.pipeline = nv.TilePipeline(
+            tiling.stages, maps, consumers=tiling.sharers, name="operands"
+        )
 
     def load(self, tile: GroupTile) -> None:
         for step in nv.range(self.steps, unroll=1):
-            k = step * self.ring.tiles[0].shape[-1]
-            self.ring.load((tile.m, k), (tile.group, k, tile.n))
+            k = step * self.pipeline.tiles[0].shape[-1]
+            self.pipeline.load((tile.m, k), (tile.group, k, tile.n))
 
     def _next(self, top: nv.Integer, columns: int) -> tuple[nv.Tile, nv.Tile]:
-        a, b = self.ring.wait_for_tiles()
+        a, b = self.pipeline.wait_for_tiles()
         return a[top : top + self.tiling.consumer_rows], b[:, :columns]
 
     def multiply(self, top: nv.Integer, columns: int, hand_over: Callable[[], None]) -> nv.Fragment:
@@ -44,10 +46,10 @@ class _Operands:
         for _ in nv.range(1, self.steps, unroll=1):
             a, b = self._next(top, columns)
             product += a @ b
-            self.ring.release()
+            self.pipeline.release()
         hand_over()
         total = product.wait()
-        self.ring.release()
+        self.pipeline.release()
         return total
 
     def multiply_accurately(
@@ -69,16 +71,16 @@ class _Operands:
             if step + 1 < steps:
                 products.append(nv.matmul_async(*self._next(top, total.shape[1])))
             partial = products[step].wait(pending=int(step + 1 < steps))
-            self.ring.release()
+            self.pipeline.release()
             total += partial
         return total
 
     def pass_over(self) -> None:
         """Give back a tile's stages unread."""
         for _ in nv.range(self.steps, unroll=1):
-            self.ring.wait()
+            self.pipeline.wait()
             nv.sync_warpgroup()  # one thread releases for all, so none may still be waiting
-            self.ring.release()
+            self.pipeline.release()
 
 
 class _Scales:
@@ -88,7 +90,7 @@ class _Scales:
         self.scale_a, self.scale_b = scale_a, scale_b
         self.of_rows = nv.shared(tiling.rows, nv.f32, name="row_scales")
         self.of_columns = nv.shared(tiling.columns, nv.f32, name="column_scales")
-        self.ring = nv.Pipeline(
+        self.pipeline = nv.Pipeline(
             1, consumers=tiling.sharers, producers=_WARP, release_by="warp", name="scales"
         )
 
@@ -102,10 +104,10 @@ class _Scales:
         moves += [
             (self.of_columns, i, read(self.scale_b, tile.group, 0, tile.n + i)) for i in columns
         ]
-        stage = self.ring.acquire()
+        stage = self.pipeline.acquire()
         for staged, i, scale in moves:
             staged[i] = scale
-        self.ring.commit(stage)
+        self.pipeline.commit(stage)
 
     def apply(self, subtile: nv.Fragment, top: nv.Integer, left: int) -> nv.Fragment:
         rows, columns = subtile.shape
@@ -129,7 +131,7 @@ class _Consumer:
     def _hand_over(self) -> None:
         # Waiting for the scales before passing on keeps the two warpgroups' waits in order.
         if self.scales is not None:
-            self.scales.ring.wait()
+            self.scales.pipeline.wait()
         if self.tiling.ping_pong:
             self.order.pass_on()
 
@@ -155,15 +157,15 @@ class _Consumer:
         else:
             self._multiply_and_write(tile, self.tiling.columns, write)
         if self.scales is not None:
-            self.scales.ring.release()
+            self.scales.pipeline.release()
 
     def visit(self, tile: GroupTile, write: Write) -> None:
         if not self.tiling.ping_pong or self.whose[()] == self.index:
             self._compute(tile, write)
         else:
-            self.operands.ring.skip(self.operands.steps)
+            self.operands.pipeline.skip(self.operands.steps)
             if self.scales is not None:
-                self.scales.ring.skip(1)
+                self.scales.pipeline.skip(1)
         if self.tiling.ping_pong:
             self.whose[()] ^= 1
 
@@ -187,10 +189,10 @@ def launch(
     blocks: int,
 ) -> None:
     """In a host function, for `a` [M, K], `b` [G, K, N] and an `out` that all suit TMA."""
-    depth = STEP_BYTES // a.dtype.itemsize
+    tile_k = STEP_BYTES // a.dtype.itemsize
     tiles = Schedule(out.shape, offsets, tiling, blocks)
-    a_tma = nv.TMA.tiled(a, (tiling.rows, depth), multicast=tiles.same_rows)
-    b_tma = nv.TMA.tiled(b, (depth, tiling.columns), multicast=tiles.same_columns)
+    a_tma = nv.TMA.tiled(a, (tiling.rows, tile_k), multicast=tiles.same_rows)
+    b_tma = nv.TMA.tiled(b, (tile_k, tiling.columns), multicast=tiles.same_columns)
     out_tma = nv.TMA.tiled(out, (ROWS, tiling.subtile))
     producer_registers, consumer_registers = nv.split_registers(2)
 
@@ -199,7 +201,7 @@ def launch(
         if nv.thread_rank() == _WARP:
             for tma in (a_tma, b_tma, out_tma):
                 tma.prefetch()
-        operands = _Operands(a_tma, b_tma, nv.cdiv(a.shape[1], depth), tiling)
+        operands = _Operands(a_tma, b_tma, nv.cdiv(a.shape[1], tile_k), tiling)
         scales = None if scale_a is None or scale_b is None else _Scales(scale_a, scale_b, tiling)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
@@ -207,7 +209,7 @@ def launch(
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 tiles.for_each(operands.load)
-                operands.ring.drain()
+                operands.pipeline.drain()
             if scales is not None and nv.warp_id() == 1:
                 tiles.for_each(scales.load)
 

@@ -28,7 +28,7 @@ class RowTiling:
     ping_pong: bool = False  # each consumer has a tile of its own, instead of half the rows
     trims: bool = False  # some tiles are narrower, so that the blocks end together
 
-    depth, split, stream_k, swap = STEP_BYTES, 1, False, False
+    tile_k, split, stream_k, swap = STEP_BYTES, 1, False, False
 
     @property
     def sharers(self) -> int:

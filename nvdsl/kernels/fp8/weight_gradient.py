@@ -132,7 +132,7 @@ def _multiply(
 
     @nv.kernel(grid=tiles.grid, block=384, cluster=tiles.cluster_size, early_launch=True)
     def weight_gradient() -> None:
-        ring = nv.TilePipeline(stages, {"a_tiles": a_tma, "grad_tiles": grad_tma}, consumers=2)
+        pipeline = nv.TilePipeline(stages, {"a_tiles": a_tma, "grad_tiles": grad_tma}, consumers=2)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
@@ -141,17 +141,17 @@ def _multiply(
                 for group, k, n in tiles:
                     start = spans[group, 0]
                     for row in nv.range(start, start + spans[group, 1] * _DEPTH, _DEPTH, unroll=1):
-                        ring.load((k, row), (row, n))
-                    stage = ring.acquire()
-                    a_tail_tma.load(ring.tiles[0][stage.index], stage, at=(group, k, 0))
-                    grad_tail_tma.load(ring.tiles[1][stage.index], stage, at=(group, 0, n))
-                    ring.commit(stage)
-                ring.drain()
+                        pipeline.load((k, row), (row, n))
+                    stage = pipeline.acquire()
+                    a_tail_tma.load(pipeline.tiles[0][stage.index], stage, at=(group, k, 0))
+                    grad_tail_tma.load(pipeline.tiles[1][stage.index], stage, at=(group, 0, n))
+                    pipeline.commit(stage)
+                pipeline.drain()
 
         with nv.Warpgroup(128, consumer_registers, count=2) as consumer:
             top, writer = _SUBTILE * consumer.index, nv.TileWriter(out_tma, slots=_SLOTS)
             for group, k, n in tiles:
-                loop = nv.MainLoop(ring, slice(top, top + _SUBTILE), spans[group, 1] + 1)
+                loop = nv.MainLoop(pipeline, slice(top, top + _SUBTILE), spans[group, 1] + 1)
                 writer.write(loop.finish(loop.start()), at=(group, k + top, n))
             writer.drain()
 

@@ -28,24 +28,26 @@ class _Stages:
         self.tokens = tokens.shared_tiles(count, name="tokens")
         self.words = nv.shared((count, *words.tma_box_shape), nv.i32, name="words")
         self.scales = nv.shared((count, *scales.tma_box_shape), nv.i32, name="scales")
-        self.ring = nv.Pipeline(count, consumers=tiling.consumers, release_by="warp", name="ring")
+        self.pipeline = nv.Pipeline(
+            count, consumers=tiling.consumers, release_by="warp", name="ring"
+        )
         # Where ptxas can see this constant, it loads it again for almost every use.
         self.nibbles = nv.shuffle((_NIBBLES + nv.lane_id()).astype(nv.u32), 0)
 
     def load(self, m: nv.Integer, n: nv.Integer, k: nv.Integer) -> None:
-        (words, scales, tokens), stage = self.maps, self.ring.acquire()
+        (words, scales, tokens), stage = self.maps, self.pipeline.acquire()
         words.load(self.words[stage.index], stage, at=(n // STRIP, k // STEP, 0, 0))
         scales.load(self.scales[stage.index], stage, at=(n // STRIP, self.scaling.group_at(k), 0))
         tokens.load(self.tokens[stage.index], stage, at=(k, m))
-        self.ring.commit(stage)
+        self.pipeline.commit(stage)
 
 
 class _Share:
     """What one thread multiplies of a stage: two columns of some strips, for some rows of K."""
 
     def __init__(self, stages: _Stages, strip: nv.Integer, k: nv.Integer) -> None:
-        scaling, tiling, index = stages.scaling, stages.tiling, stages.ring.wait()
-        depth, thread = tiling.consumer_depth, nv.thread_rank() % _THREADS
+        scaling, tiling, index = stages.scaling, stages.tiling, stages.pipeline.wait()
+        depth, thread = tiling.consumer_k, nv.thread_rank() % _THREADS
         steps, group = slice(k // STEP, k // STEP + depth // STEP), scaling.group_at(k)
         self.tokens = stages.tokens[index, k : k + depth]
         self._words, self._terms = [], []
@@ -96,13 +98,13 @@ def _scale_weights(
     total, piece = nv.accumulator((tiling.strips * STRIP, tiling.tokens)), STEP // tiling.strips
     for step in nv.range(count, unroll=1):
         share = _Share(stages, strip, k)
-        for at in range(0, tiling.consumer_depth, piece):
+        for at in range(0, tiling.consumer_k, piece):
             total += share.weights(at, piece, scaled=True) @ share.tokens[at : at + piece]
             # Any earlier in the stage, this branch makes ptxas serialise the multiplies.
-            if 2 * (at + piece) == tiling.consumer_depth and step > 0:
-                stages.ring.release()
+            if 2 * (at + piece) == tiling.consumer_k and step > 0:
+                stages.pipeline.release()
     sums = total.wait()
-    stages.ring.release()
+    stages.pipeline.release()
     return sums
 
 
@@ -115,14 +117,14 @@ def _scale_sums(
     total = nv.Fragment.full(product.layout, 0, nv.f32)
     for _ in nv.range(count, unroll=1):
         share = _Share(stages, strip, k)
-        for at in range(0, tiling.consumer_depth, STEP):
+        for at in range(0, tiling.consumer_k, STEP):
             weights, adds = share.weights(at, STEP, scaled=False), at % GROUPS[-1] > 0
             if at and not adds:
                 total = nv.fma(product.wait(), share.scales(at - 1, total.layout), total).pinned()
             product.mma(weights, share.tokens[at : at + STEP], accumulate=adds)
             nv.wait_wgmma(1)
-        total = nv.fma(product.wait(), share.scales(tiling.consumer_depth - 1, total.layout), total)
-        stages.ring.release()
+        total = nv.fma(product.wait(), share.scales(tiling.consumer_k - 1, total.layout), total)
+        stages.pipeline.release()
     return total
 
 
@@ -168,20 +170,20 @@ def launch(
     tiling: Int4Tiling,
 ) -> None:
     """In a host function, for inputs that suit TMA, and an `out` that does if the tiling asks."""
-    strips, depth, split = tiling.columns // STRIP, tiling.depth, tiling.split
+    strips, tile_k, split = tiling.columns // STRIP, tiling.tile_k, tiling.split
     clusters = nv.multiprocessors(cluster=split) // split
     tiles = split_tiles(
         nv.TileScheduler(out.shape, (tiling.tokens, tiling.columns), clusters), split
     )
     maps = (
-        nv.TMA((strips, depth // STEP, *STEP_WORDS), words, l2promo=256),
-        nv.TMA((strips, scaling.groups_in(depth), scaling.words), scales),
-        nv.TMA.tiled(a.T, (depth, tiling.tokens)),
+        nv.TMA((strips, tile_k // STEP, *STEP_WORDS), words, l2promo=256),
+        nv.TMA((strips, scaling.groups_in(tile_k), scaling.words), scales),
+        nv.TMA.tiled(a.T, (tile_k, tiling.tokens)),
     )
     out_tma = nv.TMA.tiled(out.T, (STRIP, tiling.subtile)) if tiling.stores_by_tma else None
     scales_sums = tiling.tokens <= 16 and scaling.has_long_groups and scaling.terms < 3
     multiply = _scale_sums if scales_sums else _scale_weights
-    steps = nv.cdiv(a.shape[1], depth)
+    steps = nv.cdiv(a.shape[1], tile_k)
     is_heavy = tiling.strips > 1 or tiling.consumers > (4 if scales_sums else 3)
     producer_registers, consumer_registers = (
         nv.split_registers(tiling.consumers) if is_heavy else (None, None)
@@ -202,14 +204,14 @@ def launch(
         if nv.thread_rank() == 32 and not tiling.stores_by_tma:
             # Memory would idle while the kernel before ends.
             _, n = tiles.work(nv.block_id.x // split)
-            maps[0].prefetch_tile((n // STRIP, first * depth // STEP, 0, 0))
+            maps[0].prefetch_tile((n // STRIP, first * tile_k // STEP, 0, 0))
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 for m, n in tiles:
-                    for k in nv.range(first * depth, last * depth, depth, unroll=1):
+                    for k in nv.range(first * tile_k, last * tile_k, tile_k, unroll=1):
                         stages.load(m, n, k)
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
@@ -217,7 +219,7 @@ def launch(
             strip = place * tiling.strips
             writer = None if out_tma is None else nv.TileWriter(out_tma, slots=WRITER_SLOTS)
             for m, n in tiles:
-                total = multiply(stages, strip, part * tiling.consumer_depth, last - first)
+                total = multiply(stages, strip, part * tiling.consumer_k, last - first)
                 if tiling.deep > 1:
                     total = _add_within_block(total, place, part, tiling)
                 if writer is not None:  # and no consumers share out K

@@ -48,13 +48,13 @@ class Int4Tiling:
         return self.tokens >= _MANY_TOKENS
 
     @property
-    def depth(self) -> int:
+    def tile_k(self) -> int:
         """The rows of K in a stage. With few tokens they are many, since each wait costs much."""
         return max(min(256 * self.deep, _STAGED_ELEMENTS // (self.tokens * self.strips)), 128)
 
     @property
-    def consumer_depth(self) -> int:
-        return self.depth // self.deep
+    def consumer_k(self) -> int:
+        return self.tile_k // self.deep
 
     @property
     def subtile(self) -> int:
@@ -62,8 +62,8 @@ class Int4Tiling:
         return min(self.tokens // self.split, 64)
 
     def stages(self, scaling: Scaling) -> int:
-        scales = scaling.groups_in(self.depth) * scaling.terms * scaling.dtype.itemsize
-        stage = self.tokens * self.depth * 2 + self.columns * (self.depth // 2 + scales)
+        scales = scaling.groups_in(self.tile_k) * scaling.terms * scaling.dtype.itemsize
+        stage = self.tokens * self.tile_k * 2 + self.columns * (self.tile_k // 2 + scales)
         sums = self.strips * self.tokens // 2  # of a thread
         received = self.consumers * (self.split - 1) * nv.cdiv(sums, self.split)
         other = (received + self.across * (self.deep - 1) * sums) * nv.WARP_GROUP_SIZE * 4

@@ -15,8 +15,8 @@ _PANEL = 64  # columns of an operand that is not contiguous along K, which TMA l
 
 def _config(rows: int, columns: int, cluster: tuple[int, int] = (1, 1), split: int = 1) -> Config:
     """A consumer for each 64 rows, and a long step where there is room for enough stages."""
-    depth = 128 if rows + columns <= 160 else 64
-    return Config(rows, columns, depth, rows // 64, False, cluster, split, stream_k=split == 1)
+    tile_k = 128 if rows + columns <= 160 else 64
+    return Config(rows, columns, tile_k, rows // 64, False, cluster, split, stream_k=split == 1)
 
 
 _UNSWAPPED = (

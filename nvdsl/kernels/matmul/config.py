@@ -13,11 +13,11 @@ _SUBTILE_BYTES = 128
 
 @dataclass(frozen=True)
 class Config:
-    """A block's tile is `rows` x `columns`, and it goes through K in steps of `depth`."""
+    """A block's tile is `rows` x `columns`, and it goes through K in steps of `tile_k`."""
 
     rows: int
     columns: int
-    depth: int = 64
+    tile_k: int = 64
     consumers: int = 2  # warpgroups that multiply
     ping_pong: bool = False  # each consumer has a tile of its own, instead of some of its rows
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
@@ -67,4 +67,4 @@ class Config:
         other = self.consumers * 64 * math.prod(self.subtiles(result_bytes)) * result_bytes
         if self.split > 1:
             other += (self.split - self.scatters) * self.rows * self.own_columns * nv.f32.itemsize
-        return nv.stages_that_fit((self.rows + self.columns) * self.depth * ITEM_BYTES, other)
+        return nv.stages_that_fit((self.rows + self.columns) * self.tile_k * ITEM_BYTES, other)

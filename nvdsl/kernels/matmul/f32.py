@@ -24,7 +24,7 @@ REPACKS_FROM = 1024  # in all three extents. An aligned copy then costs less tha
 class FmaTiling:
     rows: int
     columns: int
-    depth: int
+    tile_k: int
     efficiency: float  # roughly the share of the FMA units' time that its loop uses
     stages: int = 4
     unroll: int = 16
@@ -38,14 +38,14 @@ TILINGS = (
 
 
 def _read(
-    source: nv.Array, at: tuple[nv.Integer, nv.Integer], depth: int, width: int
+    source: nv.Array, at: tuple[nv.Integer, nv.Integer], tile_k: int, width: int
 ) -> nv.Fragment:
     """The producer's share of a [K, M or N] tile, which is zero beyond the edges."""
     if operands.is_column_major(source):
         # Two threads share a 32-byte sector, and 16 neighbouring rows then meet in no bank.
-        layout = nv.Layout.interleaved((width, depth), threads=(64, 2), run=_RUN)
+        layout = nv.Layout.interleaved((width, tile_k), threads=(64, 2), run=_RUN)
         return nv.Fragment.load(layout, source.T, at[::-1]).T
-    layout = nv.Layout.interleaved((depth, width), threads=(8, 16), run=_RUN)
+    layout = nv.Layout.interleaved((tile_k, width), threads=(8, 16), run=_RUN)
     return nv.Fragment.load(layout, source, at)
 
 
@@ -83,14 +83,14 @@ def multiply(
     if operands.is_column_major(out):
         a, b, out = (operands.transposed(x) for x in (b, a, out))
         epilogue = replace(epilogue, transposed=True)
-    rows, columns, depth = tiling.rows, tiling.columns, tiling.depth
+    rows, columns, tile_k = tiling.rows, tiling.columns, tiling.tile_k
     tiles = nv.TileScheduler(out.shape, (rows, columns), nv.multiprocessors())
     length = a.shape[-1]
 
     @nv.kernel(grid=tiles.grid, block=128 * (1 + _CONSUMERS), blocks_per_sm=1)
     def sgemm() -> None:
-        a_stages = nv.shared((tiling.stages, depth, rows + _RUN), nv.f32)
-        b_stages = nv.shared((tiling.stages, depth, columns + _RUN), nv.f32)
+        a_stages = nv.shared((tiling.stages, tile_k, rows + _RUN), nv.f32)
+        b_stages = nv.shared((tiling.stages, tile_k, columns + _RUN), nv.f32)
         pipeline = nv.Pipeline(
             tiling.stages, producers=128, consumers=_CONSUMERS, release_by="warp"
         )
@@ -98,9 +98,9 @@ def multiply(
         with nv.Warpgroup(0, name="producer"):
             for *batch, m, n in tiles:
                 a_matrix, b_matrix = (x[(*operands.broadcast_index(x, batch), ...)] for x in (a, b))
-                for k in nv.range(0, length, depth):
-                    a_part = _read(a_matrix.T, (k, m), depth, rows)
-                    b_part = _read(b_matrix, (k, n), depth, columns)
+                for k in nv.range(0, length, tile_k):
+                    a_part = _read(a_matrix.T, (k, m), tile_k, rows)
+                    b_part = _read(b_matrix, (k, n), tile_k, columns)
                     stage = pipeline.acquire()
                     a_stages[stage.index, :, :rows] = a_part
                     b_stages[stage.index, :, :columns] = b_part
@@ -111,9 +111,9 @@ def multiply(
             i, j = _snake(rows // 16, columns // 16)
             for *batch, m, n in tiles:
                 sums = nv.zeros(len(i), nv.f32)
-                for _ in nv.range(0, length, depth):
+                for _ in nv.range(0, length, tile_k):
                     index = pipeline.wait()
-                    for first in nv.range(0, depth, tiling.unroll, unroll=1):
+                    for first in nv.range(0, tile_k, tiling.unroll, unroll=1):
                         for step in range(tiling.unroll):
                             left = _row(outputs.transposed(), a_stages[index], first + step)
                             right = _row(outputs, b_stages[index], first + step)

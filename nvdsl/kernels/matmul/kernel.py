@@ -61,11 +61,11 @@ def multiply(
     if config.swap:
         a, b, out = transposed(b), transposed(a), transposed(out)
         epilogue = replace(epilogue, transposed=True)
-    depth, split = config.depth, config.split
-    tiles, all_steps = _schedule(out, config), nv.cdiv(a.shape[-1], depth)
+    tile_k, split = config.tile_k, config.split
+    tiles, all_steps = _schedule(out, config), nv.cdiv(a.shape[-1], tile_k)
     stream = nv.StreamK(tiles, all_steps, **cutting._asdict()) if config.stream_k else None
-    a_tma = nv.TMA.tiled(a, (config.rows, depth), multicast=tiles.same_rows)
-    b_tma = nv.TMA.tiled(b, (depth, config.columns), multicast=tiles.same_columns)
+    a_tma = nv.TMA.tiled(a, (config.rows, tile_k), multicast=tiles.same_rows)
+    b_tma = nv.TMA.tiled(b, (tile_k, config.columns), multicast=tiles.same_columns)
     a_cache, b_cache, out_cache = _cache_hints(out, config)
     edges = Edges(a, b, out, config)
     subtile_columns, slots = config.subtiles(out.dtype.itemsize)
@@ -85,7 +85,7 @@ def multiply(
             a_batch, b_batch = broadcast_index(a, batch), broadcast_index(b, batch)
             nv.wait_for_previous_kernel()  # in the loop, so that the first tile is found meanwhile
             for step in nv.range(first, first + steps, unroll=1):
-                k = step * depth
+                k = step * tile_k
                 pipeline.load(
                     {"at": (*a_batch, m, k), "cache": a_cache},
                     {"at": (*b_batch, k, n), "cache": b_cache},
@@ -100,7 +100,7 @@ def multiply(
             batch, m, *_ = edges.place(corner)
             if steps >= 4 * _PREFETCHED_STEPS:
                 for step in range(_PREFETCHED_STEPS):
-                    k = (first + step) * depth
+                    k = (first + step) * tile_k
                     a_tma.prefetch_tile((*broadcast_index(a, batch), m, k))
             break
 
