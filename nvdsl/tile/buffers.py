@@ -20,7 +20,7 @@ from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, in
 from nvdsl.tile import checks
 from nvdsl.tile.dialect import TensorType, create, get, put
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.program import current_program, type_of
+from nvdsl.tile.program import current_program, is_building, type_of
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,11 @@ class Storage:
         return hash(self.op.result)  # an op's own hash changes with its attributes
 
     def __str__(self) -> str:
-        return get(self.op, "name", "a shared tile")
+        return get(self.op, "name", "a shared tile") if is_building() else "a shared tile"
 
     @property
     def type(self) -> TensorType:
+        current_program("a shared tile")
         return type_of(self.op.result)
 
     @property
@@ -163,9 +164,13 @@ class SharedTile:
         )
 
     def __repr__(self) -> str:
+        if not is_building():
+            return f"<a shared tile of {list(self.shape)}>"
         return f"<{self.buffer}: {self.dtype}{list(self.shape)}>"
 
     def __str__(self) -> str:
+        if not is_building():
+            return repr(self)
         bounds = ", ".join(
             "?" if isinstance(start, Number) else f"{start}:{start + size}"
             for start, size in zip(self.corner, self.extents, strict=True)

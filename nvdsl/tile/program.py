@@ -101,9 +101,14 @@ def current_program(what: str = "a tile operation") -> TileProgram:
     return program
 
 
+def is_building() -> bool:
+    """Afterwards the ops behind a handle are erased, and to touch one may end the process."""
+    return _PROGRAM.get() is not None
+
+
 def type_of(item: ir.Value) -> TensorType:
     """That of a tensor, or of what a shared tile or a slice holds."""
-    kind, known = item.type, current_program("a tile kernel's fragment").types
+    known, kind = current_program("a tile kernel's fragment").types, item.type
     if (found := known.get(kind)) is None:
         found = known[kind] = TensorType.parse(str(kind))
     return found

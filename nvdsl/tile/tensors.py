@@ -41,7 +41,7 @@ from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create, get
 from nvdsl.tile.functions import trace_body
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.program import current_program, type_of
+from nvdsl.tile.program import current_program, is_building, type_of
 from nvdsl.tile.regions import Region
 
 MOST_AXES = 3
@@ -86,6 +86,7 @@ class Tensor(_Base):
 
     @property
     def raw(self) -> _Raw:
+        current_program("a tile kernel's fragment")
         return _Raw(vars(self)["raw"])
 
     @property
@@ -108,7 +109,7 @@ class Tensor(_Base):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<fragment {TensorType.parse(str(self.raw.type))}>"
+        return f"<fragment {type_of(self.raw)}>" if is_building() else "<fragment>"
 
     def __bool__(self) -> bool:
         raise TraceError(f"{self!r} has no single truth value; use nv.where")

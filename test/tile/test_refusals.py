@@ -1,5 +1,7 @@
 """What the tile layer cannot do safely, it refuses with the reason and the line marked `here`."""
 
+import traceback
+
 import numpy as np
 import pytest
 
@@ -190,6 +192,7 @@ def test_refusal(body, reason, specialise):
     with pytest.raises((nv.TraceError, nv.LimitError), match=reason) as caught:
         one_block(body, specialise=specialise)(x, y, np.zeros(4, np.int32))
     assert caught.value.line.text.endswith("# here")
+    assert caught.getrepr(funcargs=True, showlocals=True)  # which must touch no erased op
 
 
 def test_tile_operations_need_a_tile_kernel():
@@ -205,3 +208,34 @@ def test_tile_operations_need_a_tile_kernel():
 def test_a_type_is_not_called(misuse):
     with pytest.raises(nv.TraceError, match=r"write nv.const\(0, nv.u32\)"):
         nv.jit(lambda: misuse()).compile()
+
+
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_handles_can_be_shown_once_their_ops_are_gone(is_refused):
+    """A debugger or pytest shows every frame of an error."""
+    kept = []
+
+    @nv.jit
+    def program(x):
+        @tile.kernel(grid=1, specialise=True)
+        def kernel():
+            small, rows = tile.shared((8, 64), x.dtype), tile.arange(8)
+            huge = tile.shared((4096 if is_refused else 8, 64), x.dtype)
+            tile.copy(x[rows, :], small)
+            tile.fill(huge, 1)
+            total = tile.load(small) + tile.load(huge[:8])
+            tile.copy(total, x[8:16])
+            kept.extend([small, huge.T, rows, total, x[rows, :], tile.load(small)])
+
+        kernel()
+
+    if is_refused:
+        with pytest.raises(nv.LimitError) as caught:
+            program.compile(np.zeros((16, 64), np.float16))
+        for frame, _ in traceback.walk_tb(caught.tb):
+            kept.extend(x for x in frame.f_locals.values() if "nvdsl.tile" in type(x).__module__)
+    else:
+        program.compile(np.zeros((16, 64), np.float16))
+    assert all(repr(x) and str(x) for x in kept)
+    with pytest.raises(nv.TraceError, match="only inside"):
+        kept[3].shape  # noqa: B018

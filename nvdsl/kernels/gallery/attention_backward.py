@@ -47,8 +47,8 @@ def attention_backward(
         for m in tile.pipelined(n, length, ROWS, num_stages=2):
             tile.copy(q[h, m : m + ROWS], q_tile)
             tile.copy(d_out[h, m : m + ROWS], d_tile)
-            scores, d_weights = tile.gemm(k_tile, q_tile.T), tile.gemm(v_tile, d_tile.T)
             shift = tile.load(lse[h, m : m + ROWS]) * -log2_e
+            scores, d_weights = tile.gemm(k_tile, q_tile.T), tile.gemm(v_tile, d_tile.T)
             weights = nv.exp2(nv.fma(scores, scale * log2_e, shift), fast=True)
             if m < n + KEYS:
                 weights = nv.where(weights.indices(0) - (m - n) <= weights.indices(1), weights, 0)
