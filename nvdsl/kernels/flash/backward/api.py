@@ -126,8 +126,10 @@ class _Checked:
         group = math.gcd(heads // k.shape[1], heads // v.shape[1])
         jobs, steps = sequences * heads * nv.cdiv(keys, tiles.keys), nv.cdiv(queries, tiles.queries)
         each = tiling.heads_per_job(group, jobs, steps, is_even, must_fold, blocks)
-        is_short = rule.right is not None and each == 1
-        together = tiling.units_together(nv.cdiv(keys, tiles.keys), is_short, blocks)
+        is_triangular = rule.left is None and rule.right is not None and each == 1
+        together = tiling.units_together(
+            nv.cdiv(keys, tiles.keys), is_triangular and queries >= _LONG, blocks
+        )
         return Deal(heads // each, together), Plan(
             *(tiles, blocks, sign),
             folds=must_fold or each < group,

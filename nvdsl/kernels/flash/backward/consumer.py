@@ -87,11 +87,12 @@ class BackwardConsumer:
         )
         if scoring.rule.softcap is not None:
             slopes = weights * nv.fma(scores, -scores, 1)
-        if tiling.split:
-            slopes = slopes.pinned()
-            if scoring.rule.softcap is None:
-                weights = slopes
-            block.sent[me].try_wait(parity ^ 1)
+        # Computed before this wait, the exponentials overlap the second product. Without it,
+        # ptxas would put them after the wait for that.
+        slopes = slopes.pinned()
+        if scoring.rule.softcap is None:
+            weights = slopes
+        block.sent[me].try_wait(parity ^ 1)
         d_scores = (slopes * (d_weights.wait() + statistics.load(known[DELTA]))).astype(dtype)
 
         d_values.mma(weights.astype(dtype), d_out[:, self.columns], commit=False)
@@ -106,8 +107,6 @@ class BackwardConsumer:
         nv.wait_wgmma(pending=1)
         block.queries.pipeline.release()
 
-        if not tiling.split:
-            block.sent[me].try_wait(parity ^ 1)
         registers = share.wait().registers()
         if is_last:
             block.keys.pipeline.release()

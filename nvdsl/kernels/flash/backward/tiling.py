@@ -24,7 +24,6 @@ class BackwardTiling:
 
     columns: int
     queries: int
-    split: bool = True
 
     @property
     def is_wide(self) -> bool:
@@ -82,10 +81,10 @@ def heads_per_job(
     return min((heads for heads in range(group, 0, -1) if group % heads == 0), key=cost)
 
 
-def units_together(key_tiles: int, is_short: bool, blocks: int) -> int:
+def units_together(key_tiles: int, is_triangular: bool, blocks: int) -> int:
     """How many units' jobs alternate, given a typical sequence's tiles of keys.
 
     More of them part each job further from the one that it follows, so that it waits less, but
-    fill L2 with their queries. Jobs that are `is_short` for their sequence need more.
+    fill L2 with their queries. Those of a long, triangular problem are half as long, and need more.
     """
-    return nv.cdiv((4 if is_short else 2) * blocks, key_tiles)
+    return nv.cdiv((4 if is_triangular else 2) * blocks, key_tiles)
