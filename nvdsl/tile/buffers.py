@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import overload
 
 from mlir import ir
@@ -20,7 +20,7 @@ from nvdsl.lang.values.number import Integer, Number, Numeric, cast, form_of, in
 from nvdsl.tile import checks
 from nvdsl.tile.dialect import TensorType, create, get, put
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.program import current_program, is_building, type_of
+from nvdsl.tile.program import TileProgram, current_program, is_building, require_building, type_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Storage:
     """A `tile.shared` op: the memory behind a shared tile and its views."""
 
     op: ir.Operation
+    program: TileProgram = field(default_factory=current_program, compare=False, repr=False)
 
     @staticmethod
     def create(shape: Extents, dtype: DType, name: str | None) -> Storage:
@@ -42,11 +43,12 @@ class Storage:
         return hash(self.op.result)  # an op's own hash changes with its attributes
 
     def __str__(self) -> str:
-        return get(self.op, "name", "a shared tile") if is_building() else "a shared tile"
+        name = get(self.op, "name") if is_building(self.program) else None
+        return name or "a shared tile"
 
     @property
     def type(self) -> TensorType:
-        current_program("a shared tile")
+        require_building(self.program, "a shared tile")
         return type_of(self.op.result)
 
     @property
@@ -164,12 +166,12 @@ class SharedTile:
         )
 
     def __repr__(self) -> str:
-        if not is_building():
+        if not is_building(self.buffer.program):
             return f"<a shared tile of {list(self.shape)}>"
         return f"<{self.buffer}: {self.dtype}{list(self.shape)}>"
 
     def __str__(self) -> str:
-        if not is_building():
+        if not is_building(self.buffer.program):
             return repr(self)
         bounds = ", ".join(
             "?" if isinstance(start, Number) else f"{start}:{start + size}"
@@ -193,7 +195,7 @@ class SharedTile:
     @overload
     def __getitem__(self, key: Key) -> SharedTile: ...
     def __getitem__(self, key: Key) -> SharedTile | Number:
-        current_program("a shared tile")
+        require_building(self.buffer.program, "a shared tile")
         if (element := self._element(key)) is not None:
             put(self.buffer.op, elements_read=True)
             op = create("read", self.operand(), *element, results=[self.dtype.mlir])
@@ -220,7 +222,7 @@ class SharedTile:
         return replace(self, corner=tuple(corner), extents=tuple(extents))
 
     def __setitem__(self, key: Key, item: Numeric) -> None:
-        current_program("a shared tile")
+        require_building(self.buffer.program, "a shared tile")
         element = self._element(key)
         if element is None:
             raise TraceError(f"use tile.copy or tile.fill to write more than one element of {self}")

@@ -101,9 +101,14 @@ def current_program(what: str = "a tile operation") -> TileProgram:
     return program
 
 
-def is_building() -> bool:
-    """Afterwards the ops behind a handle are erased, and to touch one may end the process."""
-    return _PROGRAM.get() is not None
+def is_building(program: TileProgram) -> bool:
+    """Afterwards the ops behind its handles are erased, and to touch one may end the process."""
+    return _PROGRAM.get() is program
+
+
+def require_building(program: TileProgram, what: str) -> None:
+    if not is_building(program):
+        raise TraceError(f"{what} works only inside the tile kernel that made it")
 
 
 def type_of(item: ir.Value) -> TensorType:

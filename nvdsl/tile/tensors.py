@@ -41,7 +41,7 @@ from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create, get
 from nvdsl.tile.functions import trace_body
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.program import current_program, is_building, type_of
+from nvdsl.tile.program import current_program, is_building, require_building, type_of
 from nvdsl.tile.regions import Region
 
 MOST_AXES = 3
@@ -82,11 +82,11 @@ class Tensor(_Base):
     run_time_fields = ("raw",)
 
     def __init__(self, raw: ir.Value) -> None:
-        vars(self)["raw"] = raw
+        vars(self).update(raw=raw, _program=current_program())
 
     @property
     def raw(self) -> _Raw:
-        current_program("a tile kernel's fragment")
+        require_building(vars(self)["_program"], "a fragment")
         return _Raw(vars(self)["raw"])
 
     @property
@@ -109,7 +109,8 @@ class Tensor(_Base):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<fragment {type_of(self.raw)}>" if is_building() else "<fragment>"
+        is_alive = is_building(vars(self)["_program"])
+        return f"<fragment {type_of(self.raw)}>" if is_alive else "<fragment>"
 
     def __bool__(self) -> bool:
         raise TraceError(f"{self!r} has no single truth value; use nv.where")

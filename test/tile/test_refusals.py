@@ -239,3 +239,15 @@ def test_handles_can_be_shown_once_their_ops_are_gone(is_refused):
     assert all(repr(x) and str(x) for x in kept)
     with pytest.raises(nv.TraceError, match="only inside"):
         kept[3].shape  # noqa: B018
+
+
+@pytest.mark.parametrize("make", [tile.fragment, tile.shared])
+def test_handles_stay_in_their_kernel(make):
+    @nv.jit
+    def program(x):
+        kept = []
+        tile.kernel(grid=1)(lambda: kept.append(make((8, 8), nv.f32)))()
+        tile.kernel(grid=1)(lambda: tile.copy(kept[0], x))()
+
+    with pytest.raises(nv.TraceError, match="only inside the tile kernel that made it"):
+        program.compile(np.zeros((8, 8), np.float32))
