@@ -163,6 +163,9 @@ class _Operator:
         operator.register_fake(fake)
         if rule is not None:
             traceable = _Operator(rule.kernel, rule.outputs, {}, self._types)
+            # torch 2.11 drops an argument that equals its default, and then looks for it to mark
+            # it as written. The rule passes every argument.
+            traceable._defaults.clear()
             rule.attach(operator, traceable.register(f"{name}__backward"))
         self._guard_gradients(name, operator, rule, run)
         # A graph calls the kernels by name, but has the rest of the definition built in.

@@ -189,7 +189,7 @@ def test_awkward_views_and_a_gradient_in_place(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("d", [64, 128, 256])
-def test_long_sequences_give_the_same_bits(device, d, causal):
+def test_long_sequences_give_the_same_bits(d, causal):
     grad, q, k, v = inputs(2100, 2200, d, heads=(4, 2, 2))
     out, lse, pairs = expected(grad, q, k, v, causal=causal)
     runs = [kernels.attention_backward(grad, q, k, v, out, lse, causal) for _ in range(4)]

@@ -75,9 +75,8 @@ def test_xlas_buffers_are_not_copied():
 
 
 @pytest.mark.gpu
-def test_calls_take_their_turn_on_xlas_stream(device):
-    if device == "sim":
-        pytest.skip("a simulated call has no stream")
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_calls_take_their_turn_on_xlas_stream():
     update = nv.jax_op(writes="y")(saxpy)
 
     @jax.jit
