@@ -210,7 +210,12 @@ def test_bad_arguments_are_named(change, message):
 
 @pytest.mark.parametrize(
     ("name", "width", "dtype"),
-    [("softmax", 8192, bfloat16), ("softmax", 50_257, bfloat16), ("rms_norm", 262_144, np.float32)],
+    [
+        ("softmax", 8192, bfloat16),
+        ("softmax", 50_257, bfloat16),
+        ("rms_norm", 262_144, bfloat16),
+        ("rms_norm", 262_144, np.float32),
+    ],
 )
 def test_rows_stay_on_chip_without_spills(name, width, dtype):
     x, weighted = np.empty((2, width), dtype), name == "rms_norm"
@@ -223,6 +228,7 @@ def test_rows_stay_on_chip_without_spills(name, width, dtype):
     with warnings.catch_warnings(action="error", category=nv.PerformanceWarning):
         compiled = rows._rows_of_rank(2).compile(x, *more, x, spread=spread, repack=(False, False))
         assert compiled.spill_bytes == 0
+        assert compiled.registers <= 128  # two blocks fit
 
 
 @pytest.mark.gpu
