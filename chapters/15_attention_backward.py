@@ -132,8 +132,8 @@ attention_backward(*arguments)
 
 if timing.gpu_name():
     inputs = timing.rotation(*problem(16, 4096))
-    contenders = {"chapter": attention_backward, "library": library}
-    for name, time in timing.compare(contenders, inputs).items():
+    times = timing.compare({"chapter": attention_backward, "library": library}, inputs)
+    for name, time in times.items():
         print(f"{name}: {time.tflops(10 * 16 * 4096**2 * D):.0f} TFLOP/s")
 
 if os.getenv("MLIR_NVDSL_PRINT_IR") not in ("1", "tree"):

@@ -147,7 +147,9 @@ class WGMMAMatrix(Accumulator):
         smem, desc = self._checked_smem()
         stride = smem.shape[0] * instructions.panel_bytes(desc.swizzle)
         k_major = self.transposed == rows_along_k
-        return SharedOperand(nvvm.low_address(smem), self.dtype, desc.swizzle, stride, k_major)
+        return SharedOperand(
+            nvvm.low_address(smem, whole=True), self.dtype, desc.swizzle, stride, k_major
+        )
 
     def store_accumulator(self, dest: Array | FragmentSink) -> None:
         """Wait, and write the values to an array of this shape."""

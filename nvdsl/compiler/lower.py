@@ -200,7 +200,9 @@ _REWRITES: dict[str, Callable[[NvgpuOp], ir.Value]] = {
     "nvgpu.tma.prefetch.descriptor": _prefetch,
     "nvgpu.tma.async.load": _load,
     "nvgpu.tma.async.store": _store,
-    "nvgpu.warpgroup.generate.descriptor": lambda old: nvvm.low_address(old.op.operands[0]),
+    "nvgpu.warpgroup.generate.descriptor": lambda old: nvvm.low_address(
+        old.op.operands[0], whole=True
+    ),
     "nvgpu.warpgroup.mma.init.accumulator": lambda old: wgmma.pin(
         constant(0.0, old.op.result.type)
     ),

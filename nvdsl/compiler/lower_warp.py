@@ -47,7 +47,7 @@ def _element(kind: ir.Type, op: ir.Operation) -> dtypes.DType:
 
 def _shared_pointer(array: ir.Value, indices: Sequence[ir.Value], item_bytes: int) -> ir.Value:
     offset = combine("arith.muli", nvvm.to_i32(warp.element_offset(array, indices)), item_bytes)
-    return nvvm.shared_pointer(combine("arith.addi", nvvm.low_address(array), offset))
+    return nvvm.shared_pointer(combine("arith.addi", nvvm.low_address(array, whole=True), offset))
 
 
 def _copy(op: ir.Operation) -> ir.Value:

@@ -16,7 +16,7 @@ from nvdsl.hw.matrices import is_column_major, pointers_from, row_alignment, sha
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.flow.loops import Range
-from nvdsl.lang.trace import current_kernel
+from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum
 from nvdsl.lang.values.ids import thread_rank
@@ -116,10 +116,8 @@ class _TileCopy:
         origin: Sequence[Integer],
         threads: int,
         keep_in_l1: bool,
-        reads_all: bool,
     ) -> None:
         self.dest, self.source, self.origin = dest, source, origin
-        self.reads_all = reads_all
         self.threads, self.keep_in_l1 = threads, keep_in_l1
         self.thread = thread_rank() % threads
         self.item_bytes = source.dtype.itemsize
@@ -149,6 +147,16 @@ class _TileCopy:
             inside &= (at >= 0) & (at <= extent - size)
         return inside
 
+    def _last_read(self) -> Array:
+        """A view of the last element that is read, which the simulator holds inside its array."""
+        corner: list[Integer] = []
+        reads: Boolean = True
+        for at, size, extent in zip(self.origin, self.dest.shape, self.source.shape, strict=True):
+            corner.append(minimum(at + size, extent) - 1)
+            reads &= corner[-1] >= maximum(at, 0)
+        row, column = (cast(where(reads, index, 0), current().integer) for index in corner)
+        return self.source[row : row + 1, column : column + 1]
+
     def _start(
         self, size: int, row: Integer, column: Integer, steps: Sequence[int] = (0,), *, masked: bool
     ) -> None:
@@ -157,9 +165,7 @@ class _TileCopy:
         target = pointers_from(self.dest, row, column, self.dest.shape[1])
         top, left = self.origin[0] + row, self.origin[1] + column
         offset = warp.element_offset(source, [*map(source.index_from, (top, left))])
-        start = warp.global_pointer(source)
-        if self.reads_all:
-            start = in_view(start, source, whole=True)
+        start = in_view(warp.global_pointer(source), self._last_read())
         first = warp.moved(start, offset, item_bytes)
         if masked:
             rows, columns = source.shape
@@ -246,14 +252,13 @@ def copy_tile_async(
             f"{source!r} cannot fill {dest!r}: it must be a matrix, "
             "and have the same shape unless at= says where the tile starts"
         )
-    reads_all = at is None
     at = (0, 0) if at is None else at
     _check_position(at, source, "at")
     for index in at:
         as_index(index, "each index of at")
     if is_column_major(dest):
         dest, source, at = dest.T, source.T, at[::-1]
-    copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1, reads_all)
+    copy = _TileCopy(dest, source, at, _group_size(threads), keep_in_l1)
     sizes = copy.sizes()
     if not sizes:
         copy.by_element(_UNROLL_IF_ONLY_WAY)

@@ -4,6 +4,8 @@ import re
 
 import numpy as np
 import pytest
+from mlir import ir
+from mlir.dialects import nvgpu
 
 import nvdsl as nv
 
@@ -118,7 +120,9 @@ def test_misuse_is_refused(misuse, message):
         run(misuse)
 
 
-@pytest.mark.parametrize("instruction", ["ldmatrix", "stmatrix", "copy to", "copy from", "TMA"])
+@pytest.mark.parametrize(
+    "instruction", ["ldmatrix", "raw", "stmatrix", "copy to", "copy from", "copy at", "TMA"]
+)
 def test_a_view_that_passes_the_edge_of_its_array_is_reported(instruction):
     layout = HALF.layout("a", (16, 16))
 
@@ -135,8 +139,17 @@ def test_a_view_that_passes_the_edge_of_its_array_is_reported(instruction):
             view = planes[0, 8 * eighth : 8 * eighth + 16]
             if instruction == "ldmatrix":
                 nv.load_matrix(layout, view).store(x)
+            elif instruction == "raw":
+                row, column = nv.lane_id() % 16, nv.lane_id() // 16 * 8
+                at = [each.astype(ir.IndexType.get()) for each in (row, column)]
+                nvgpu.ldmatrix(ir.VectorType.get([4, 2], ir.F16Type.get()), view, at, False, 4)
             elif instruction == "stmatrix":
                 nv.store_matrix(nv.Fragment.load(layout, x), view)
+            elif instruction == "copy at":
+                window = wide[:16, 8 * eighth - 8 : 8 * eighth + 24]  # in part, it is never read
+                nv.copy_tile_async(planes[1, :16], window, at=(0, 8))
+                nv.commit_copies()
+                nv.wait_copies()
             elif instruction == "TMA":
                 nv.fence_proxy()
                 nv.sync_block()
@@ -156,5 +169,5 @@ def test_a_view_that_passes_the_edge_of_its_array_is_reported(instruction):
 
     x, wide = np.zeros((16, 16), np.float16), np.zeros((32, 24), np.float16)
     move(x, wide, 1)
-    with pytest.raises(nv.MemoryAccessError, match="passes the edge of its array"):
+    with pytest.raises(nv.MemoryAccessError, match="(passes the edge of|outside) its array"):
         move(x, wide, 2)
