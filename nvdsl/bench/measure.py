@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -12,11 +13,13 @@ from nvdsl.bench.case import OURS, Case
 from nvdsl.bench.results import Pairing, ResultRow
 from nvdsl.core.errors import Error
 
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
 
 def reason(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError):
         return f"absent: there is no module {error.name}"
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = _COLOURS.sub("", str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
 
 
