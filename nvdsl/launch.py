@@ -92,8 +92,8 @@ def kernel(
         @functools.wraps(function)
         def launch(*args: P.args, **kwargs: P.kwargs) -> None:
             require_host("launching a kernel")
+            size = cast(manual_bytes, dtypes.i32)  # first, as in LLVM's IR
             extents = [as_index(n, "an extent of a launch") for n in (*grid, *block)]
-            size = cast(manual_bytes, dtypes.i32)
             op = emit(
                 "gpu.launch",
                 *([], *extents, None, None, None, size),

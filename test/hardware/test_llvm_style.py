@@ -163,7 +163,10 @@ def test_setmaxnreg_takes_effect():
 def test_the_ir_has_no_more_than_llvms_wrappers_emit():
     a, b, c = np.zeros((64, 256), "f2"), np.zeros((256, 128), "f2"), np.zeros((64, 128), "f4")
     compiled = two_roles.compile(a, b, c, rows=64)
-    assert re.search(r"dynamic_shared_memory_size %\w+ \{", compiled.mlir)
+    size = re.search(r"dynamic_shared_memory_size (%\w+) \{", compiled.mlir)[1]
+    assert re.search(
+        rf"{size} = .*\n(.* = arith.constant \d+ : index\n){{6}} *gpu.launch", compiled.mlir
+    )
     assert re.search(r"arith.divui %thread_id_x, %c128\w* : index", compiled.mlir)
     assert re.search(r"setmaxregister +increase 232", compiled.mlir)
     assert "nvvm.shfl" not in compiled.mlir
