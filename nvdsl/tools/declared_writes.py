@@ -11,15 +11,6 @@ from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.memo import Memo
 
 
-def require_among(label: str, what: str, names: Sequence[str], known: Sequence[str]) -> None:
-    for name in names:
-        if name not in known:
-            raise ArgumentError(
-                f"{what} names {name!r}, but for {label} it can name only "
-                f"{', '.join(known) or 'nothing'}"
-            )
-
-
 class DeclaredWrites:
     """The arguments that the function `label` may write, as an operator of `framework`."""
 

@@ -13,7 +13,8 @@ from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.libraries import autograd
 from nvdsl.tools import torch_caches
 from nvdsl.tools.backward_rules import BackwardRule
-from nvdsl.tools.declared_writes import DeclaredWrites, require_among
+from nvdsl.tools.declared_writes import DeclaredWrites
+from nvdsl.tools.outputs import Like, Outputs
 
 if TYPE_CHECKING:
     from torch import DispatchKeySet, Tensor
@@ -23,13 +24,11 @@ _SCALARS = {"int": "SymInt", "float": "float", "bool": "bool", "str": "str"}
 _TENSORS = ("Tensor", "Array", "Any")
 _default_names: Counter[str] = Counter()
 
-Allocator = str | Callable[..., object]
-
 
 def torch_op(
     *,
     writes: str | Sequence[str] = (),
-    returns: Mapping[str, Allocator] | None = None,
+    returns: Mapping[str, Like] | None = None,
     backward: Callable[..., object] | None = None,
     name: str | None = None,
 ) -> Callable[[Callable[..., object]], CustomOpDef]:
@@ -46,18 +45,13 @@ def torch_op(
     """
     if "torch" not in sys.modules:
         raise ArgumentError("nv.torch_op needs torch; import it first")
-    written = (writes,) if isinstance(writes, str) else tuple(writes)
-    if not written and not returns:
-        raise ArgumentError(
-            "an operator with no output would be optimised away; "
-            'name its outputs, as in writes="y" or returns={"out": "x"}'
-        )
-    if backward is not None and written:
+    outputs = Outputs(writes, returns)
+    if backward is not None and outputs.written:
         raise ArgumentError(
             "torch cannot differentiate an operator that writes to its arguments; "
             "with backward=, name every output in returns="
         )
-    return lambda function: _Operator(function, written, returns or {}).register(name, backward)
+    return lambda function: _Operator(function, outputs).register(name, backward)
 
 
 def _kind(value: Tensor | float | str | None) -> object:
@@ -71,32 +65,21 @@ class _Operator:
     def __init__(
         self,
         function: Callable[..., object],
-        written: Sequence[str],
-        made: Mapping[str, Allocator],
+        outputs: Outputs,
         known_types: Mapping[str, str] | None = None,
     ) -> None:
-        self._function, self._written = function, written
+        self._function, self._outputs = function, outputs
+        self._written, self._made = outputs.written, outputs.made
         self._label = getattr(function, "__name__", "kernel")
         self._all = list(inspect.signature(function).parameters.values())
-        self._taken = [each for each in self._all if each.name not in made]
+        self._taken = [each for each in self._all if each.name not in self._made]
         self._names = [each.name for each in self._taken]
         self._defaults = {p.name: p.default for p in self._taken if p.default is not p.empty}
         self._types = {each.name: self._schema_type(each) for each in self._taken}
         self._types |= {k: v for k, v in (known_types or {}).items() if k in self._types}
         tensors = [name for name, kind in self._types.items() if kind.startswith("Tensor")]
-        require_among(self._label, "writes", written, tensors)
-        require_among(self._label, "returns", list(made), [each.name for each in self._all])
-        self._allocators = {name: self._allocator(name, how, tensors) for name, how in made.items()}
-        self._made = made
-        self._declared = DeclaredWrites(self._label, "torch", written)
-
-    def _allocator(self, name: str, how: Allocator, tensors: Sequence[str]) -> Callable[..., Any]:
-        if isinstance(how, str):
-            require_among(self._label, f"returns[{name!r}]", [how], tensors)
-            return lambda values: values[how].new_empty(values[how].shape)
-        wanted = list(inspect.signature(how).parameters)
-        require_among(self._label, f"the function for returns[{name!r}]", wanted, self._names)
-        return lambda values: how(**{each: values[each] for each in wanted})
+        outputs.check(self._label, [each.name for each in self._all], tensors)
+        self._declared = DeclaredWrites(self._label, "torch", self._written)
 
     def _schema_type(self, parameter: inspect.Parameter) -> str:
         annotation, default = parameter.annotation, parameter.default
@@ -127,10 +110,8 @@ class _Operator:
                 kind = kind.replace("Tensor", f"Tensor(a{position}!)")
             default = f"={each.default!r}" if each.name in self._defaults else ""
             parts.append(f"{kind} {each.name}{default}")
-        results = ", ".join(["Tensor"] * len(self._allocators))
-        return (
-            f"({', '.join(parts)}) -> {results if len(self._allocators) == 1 else f'({results})'}"
-        )
+        results = ", ".join(["Tensor"] * len(self._made))
+        return f"({', '.join(parts)}) -> {results if len(self._made) == 1 else f'({results})'}"
 
     def register(
         self, name: str | None, backward: Callable[..., object] | None = None
@@ -162,12 +143,11 @@ class _Operator:
 
         operator.register_fake(fake)
         if rule is not None:
-            traceable = _Operator(rule.kernel, rule.outputs, {}, self._types)
-            # torch 2.11 drops an argument that equals its default, and then looks for it to mark
-            # it as written. The rule passes every argument.
-            traceable._defaults.clear()
+            traceable = _Operator(rule.kernel, Outputs(rule.outputs, None), self._types)
             rule.attach(operator, traceable.register(f"{name}__backward"))
         self._guard_gradients(name, operator, rule, run)
+        if self._written:
+            self._count_writes(name, operator)
         # A graph calls the kernels by name, but has the rest of the definition built in.
         torch_caches.register(name, lambda: self._built_in(operator, fake, rule))
         for method in ("register_autograd", "register_fake"):
@@ -179,7 +159,7 @@ class _Operator:
         given = [values[name] for name in self._names]
         return (
             tuple(x if isinstance(x, (bool, str)) else getattr(x, "dtype", None) for x in given),
-            tuple(values[name].dtype for name in self._allocators),
+            tuple(values[name].dtype for name in self._made),
         )
 
     def _built_in(
@@ -200,8 +180,6 @@ class _Operator:
     ) -> None:
         """torch's own rule drops tangents, and keeps the old history of what is written."""
         torch = sys.modules["torch"]
-        places = [self._names.index(each) for each in self._written]
-
         eager = None if rule is None else rule.eager(run)
         below, devices = torch._C._after_ADInplaceOrView_keyset, torch._C.DispatchKey
         backends = devices.CPU, devices.CUDA
@@ -224,9 +202,8 @@ class _Operator:
                 if eager is not None and is_plain(keys, args):
                     return eager(*args)
                 result = usual(keys, *args, **keywords)
-                if places:
-                    written = [args[i] for i in places if i < len(args)]
-                    autograd.set_history(self._label, args, written)
+                if self._written:
+                    autograd.set_history(self._label, args, self._written_among(args))
                 return result
 
             return kernel
@@ -234,12 +211,31 @@ class _Operator:
         for key in ("AutogradCPU", "AutogradCUDA"):
             operator._lib.impl(name, guarded(key), key, with_keyset=True)
 
+    def _written_among(self, args: Sequence[object]) -> list[object]:
+        """The dispatcher leaves out the last arguments if they equal their defaults."""
+        given = zip(self._names, args, strict=False)
+        return [value for name, value in given if name in self._written and value is not None]
+
+    def _count_writes(self, name: str, operator: CustomOpDef) -> None:
+        """Replace torch's kernel for this, which in 2.11 fails on an argument that is left out."""
+        torch = sys.modules["torch"]
+
+        def kernel(keys: DispatchKeySet, /, *args: object, **keywords: object) -> object:
+            torch.autograd.graph.increment_version(self._written_among(args))
+            below = keys & torch._C._after_ADInplaceOrView_keyset
+            return operator._opoverload.redispatch(below, *args, **keywords)
+
+        operator._lib.impl(name, kernel, "ADInplaceOrView", with_keyset=True, allow_override=True)
+
     def _allocate(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
         values = {**self._defaults, **dict(zip(self._names, args, strict=False)), **keywords}
-        return values | {name: make(values) for name, make in self._allocators.items()}
+        for name, how in self._made.items():
+            like: Any = self._outputs.like(name, values)
+            values[name] = like.new_empty(like.shape) if isinstance(how, str) else like
+        return values
 
     def _results(self, values: Mapping[str, Any]) -> Any:
-        results = tuple(values[name] for name in self._allocators)
+        results = tuple(values[name] for name in self._made)
         return results[0] if len(results) == 1 else results or None
 
     def _call(self, values: Mapping[str, Any]) -> None:

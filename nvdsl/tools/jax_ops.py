@@ -15,17 +15,16 @@ import numpy as np
 
 from nvdsl.core.errors import ArgumentError
 from nvdsl.runtime.libraries.adapters import ArrayInfo, at_address, describe
-from nvdsl.tools.declared_writes import DeclaredWrites, require_among
+from nvdsl.tools.declared_writes import DeclaredWrites
+from nvdsl.tools.outputs import Like, Outputs
 
 if TYPE_CHECKING:
     from jax import Array, ShapeDtypeStruct
     from jax.experimental.buffer_callback import Buffer, ExecutionContext
 
-Result = str | Callable[..., object]
-
 
 def jax_op(
-    *, writes: str | Sequence[str] = (), returns: Mapping[str, Result] | None = None
+    *, writes: str | Sequence[str] = (), returns: Mapping[str, Like] | None = None
 ) -> Callable[[Callable[..., object]], Callable[..., Array | tuple[Array, ...]]]:
     """Make a `jit` function, or a function that calls some, callable inside `jax.jit`.
 
@@ -36,20 +35,15 @@ def jax_op(
     """
     if "jax" not in sys.modules:
         raise ArgumentError("nv.jax_op needs JAX; import it first")
-    written = (writes,) if isinstance(writes, str) else tuple(writes)
-    if not written and not returns:
-        raise ArgumentError(
-            'a JAX function needs a result; name one, as in returns={"out": "x"} or writes="y"'
-        )
-    return lambda function: _JaxOperator(function, written, returns or {})
+    outputs = Outputs(writes, returns)
+    return lambda function: _JaxOperator(function, outputs)
 
 
 class _JaxOperator:
-    def __init__(
-        self, function: Callable[..., object], written: Sequence[str], made: Mapping[str, Result]
-    ) -> None:
+    def __init__(self, function: Callable[..., object], outputs: Outputs) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._written, self._made = function, written, made
+        self._function, self._outputs = function, outputs
+        self._written, self._made = outputs.written, outputs.made
         self._label = getattr(function, "__name__", "kernel")
         self._whole = inspect.signature(function)
         parameters = self._whole.parameters
@@ -59,13 +53,10 @@ class _JaxOperator:
                     f"an operator cannot take {self._label}'s parameter `{each}`; "
                     "wrap the function in one that names its parameters"
                 )
-        taken = [name for name in parameters if name not in made]
+        taken = [name for name in parameters if name not in self._made]
         self.__signature__ = self._whole.replace(parameters=[parameters[name] for name in taken])
-        require_among(self._label, "returns", list(made), list(parameters))
-        require_among(self._label, "writes", written, taken)
-        for name, how in made.items():
-            require_among(self._label, f"returns[{name!r}]", _sources(how), taken)
-        self._declared = DeclaredWrites(self._label, "JAX", written)
+        outputs.check(self._label, parameters, taken)
+        self._declared = DeclaredWrites(self._label, "JAX", self._written)
 
     def __call__(self, /, *args: object, **keywords: object) -> Array | tuple[Array, ...]:
         jax = sys.modules["jax"]
@@ -73,7 +64,7 @@ class _JaxOperator:
         given.apply_defaults()
         arrays = {k: v for k, v in given.arguments.items() if self._is_array(k, v)}
         constants = {k: v for k, v in given.arguments.items() if k not in arrays}
-        require_among(self._label, "writes", self._written, list(arrays))
+        self._outputs.check(self._label, self._whole.parameters, arrays)
         results = [*self._made, *self._written]
         layouts = [self._layout(name, given.arguments) for name in results]
 
@@ -105,8 +96,7 @@ class _JaxOperator:
         return False
 
     def _layout(self, name: str, values: Mapping[str, object]) -> ShapeDtypeStruct:
-        how = self._made.get(name, name)
-        like = values[how] if isinstance(how, str) else how(**{k: values[k] for k in _sources(how)})
+        like = self._outputs.like(name, values)
         if not (hasattr(like, "shape") and hasattr(like, "dtype")):
             raise ArgumentError(f"returns[{name!r}] gives {like!r}, which has no shape and dtype")
         jax = sys.modules["jax"]
@@ -126,10 +116,6 @@ class _JaxOperator:
             kind = repr(constants), *((each.dtype, each.shape) for each in described.values())
             inputs = {name: each for name, each in arrays.items() if name not in self._made}
             self._declared.run(lambda: self._function(*bound.args, **bound.kwargs), kind, inputs)
-
-
-def _sources(how: Result) -> list[str]:
-    return [how] if isinstance(how, str) else list(inspect.signature(how).parameters)
 
 
 @contextlib.contextmanager

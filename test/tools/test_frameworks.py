@@ -135,6 +135,26 @@ def test_annotations_and_defaults_give_the_schema(torch):
     assert y.tolist() == [2.5, 2.5]
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_written_argument_may_have_a_default(torch, compiled):
+    function = nv.jit(axpy)
+
+    @nv.torch_op(writes=("y", "z"))
+    def add_to_each(x, y, z=None, alpha=1.0):
+        for each in (y,) if z is None else (y, z):
+            function(x, each, alpha)
+
+    def model(x, y, z):
+        add_to_each(x, y)
+        add_to_each(x, y, None)
+        add_to_each(x, y, z, 2.0)
+
+    x, y, z = torch.ones(2), torch.zeros(2), torch.zeros(2)
+    (torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model)(x, y, z)
+    assert (y.tolist(), z.tolist()) == ([4, 4], [2, 2])
+    torch.library.opcheck(add_to_each, (x, y))
+
+
 def test_an_undeclared_write_is_refused_before_it_happens(torch):
     function = nv.jit(axpy)
     operator = nv.torch_op(writes="x")(lambda x, y: function(x[:2], y[2:], 1.0))

@@ -110,7 +110,7 @@ def test_a_gradient_is_refused():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda x: nv.jax_op(), "needs a result"),
+        (lambda x: nv.jax_op(), "name its outputs"),
         (lambda x: nv.jax_op(writes="z")(saxpy), "writes names 'z'"),
         (lambda x: nv.jax_op(writes="alpha")(saxpy)(x, x, 1.0), "writes names 'alpha'"),
         (lambda x: nv.jax_op(returns={"y": lambda: 3})(saxpy)(x, 1.0), "no shape and dtype"),
