@@ -107,7 +107,7 @@ def _over_rows(x: nv.Array, weight: nv.Array | None, eps: float | None, out: A) 
         width,
         source.dtype.itemsize,
         *spreads.widest_vector(source, target),
-        weighted=bool(vectors),
+        weight_itemsize=vectors["weight"].dtype.itemsize if vectors else 0,
         has_large_clusters=lambda: nv.multiprocessors(x, cluster=16) > 0,
     )
     _rows_of_rank(len(source.shape))(
@@ -193,7 +193,9 @@ def _normalise_product(
     else:
         product = operands.padded_scratch((rows, width), nv.f32)
         layernorm.launch(a, b, product, None, NormTiling(WIDEST_TILE, down=2, stages=3))
-        spread = spreads.choose(width, nv.f32.itemsize, math.gcd(width, 4), weighted=True)
+        spread = spreads.choose(
+            width, nv.f32.itemsize, math.gcd(width, 4), weight_itemsize=weight.dtype.itemsize
+        )
         vectors = operands.packed(weight), operands.packed(bias)
         ends = product[:, :width], result[:, :width]
         reductions.launch(reductions.layer_norm, *ends, vectors, (eps,), spread)

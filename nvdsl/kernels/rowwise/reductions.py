@@ -57,6 +57,7 @@ class Spread:
     parked: bool = False
     # If rows start between vectors: by how many elements the first does, in both `x` and `out`.
     skew: int | None = None
+    blocks_per_sm: int | None = None  # for which ptxas must leave registers
 
     @property
     def step(self) -> int:
@@ -79,15 +80,13 @@ def launch(
         x, out = spread.aligned(x), spread.aligned(out)
     vectors = tuple([spread.aligned(_shifts(vector, spread)) for vector in vectors])
     count = math.prod(x.shape[:-1])
-    # With these weights in registers, ptxas may take just too many for a second block.
-    is_crowded = len(vectors) == 1 and spread.parked and spread.batch * spread.vector >= 128
 
     @nv.kernel(
         grid=nv.cdiv(count, spread.rows) * spread.blocks,
         block=spread.threads * spread.rows,
         cluster=spread.blocks,
         large_cluster=spread.blocks > 8,
-        blocks_per_sm=2 if is_crowded else None,
+        blocks_per_sm=spread.blocks_per_sm,
     )
     def normalise_rows() -> None:
         number = nv.block_id.x // spread.blocks * spread.rows + nv.thread_id.x // spread.threads

@@ -51,9 +51,10 @@ def choose(
     vector: int,
     skew: int | None = None,
     *,
-    weighted: bool,
+    weight_itemsize: int,
     has_large_clusters: Callable[[], bool] = bool,
 ) -> Spread:
+    """`weight_itemsize` is 0 if there are no weights."""
     size, count = width * itemsize, width // vector + (0 if skew is None else LINE_VECTORS - 1)
     if width <= _WIDEST_IN_REGISTERS or vector * itemsize < ALIGNMENT:
         # 16 elements for each thread of one block, and then 32 for each of several.
@@ -65,14 +66,17 @@ def choose(
     blocks = min(nv.cdiv(size, _SMALL_SHARE), 8)
     if size > blocks * _LARGE_SHARE and size <= 16 * _LARGEST_SHARE and has_large_clusters():
         blocks = 16
-    parked, shifts_weights = size <= blocks * _LARGEST_SHARE, weighted and skew is not None
+    parked, shifts_weights = size <= blocks * _LARGEST_SHARE, weight_itemsize and skew is not None
     iterations = nv.cdiv(count, _THREADS * blocks)
     if parked and (shifts_weights or iterations > _LIGHT_BATCH) and iterations < _HEAVY_BATCH:
         blocks = nv.cdiv(count, _HEAVY_BATCH * _THREADS)
         iterations = nv.cdiv(count, _THREADS * blocks)
     if parked and (_HEAVY_BATCH - 1 if shifts_weights else 0) <= iterations <= _LARGEST_BATCH:
-        return Spread(vector, iterations, _THREADS, blocks, parked=True, skew=skew)
-    batch = nv.cdiv(
-        iterations, nv.cdiv(iterations, _BATCH)
-    )  # so that the last batch is nearly full
+        # With so many 16-bit weights in registers, ptxas may take just too many for a second block.
+        resident = 2 if (iterations, weight_itemsize) == (_LARGEST_BATCH, 2) else None
+        return Spread(
+            vector, iterations, _THREADS, blocks, parked=True, skew=skew, blocks_per_sm=resident
+        )
+    batches = nv.cdiv(iterations, _BATCH)
+    batch = nv.cdiv(iterations, batches)  # so that the last is nearly full
     return Spread(vector, batch, _THREADS, blocks, parked=parked, skew=skew)
