@@ -105,6 +105,18 @@ def test_a_block_takes_several_rows(device, monkeypatch, cache_dir, width):
     backward._gradients_of_rank.cache_clear()
 
 
+@pytest.mark.parametrize(
+    ("shape", "kind"), [((5, 136), "plain"), pytest.param((2, 8200), "offset", marks=slow)]
+)
+def test_a_residual_gradient_is_added_before_the_rounding(device, shape, kind):
+    grad, x, weight = normal(shape, bf16), normal(shape, bf16, 1), normal(shape[-1], bf16, 2)
+    residual = view_of(normal(shape, bf16, 3), kind)[0]
+    of_x, of_weight, _ = norm_gradients(grad, x, weight, 0.01, centred=False)
+    found = kernels.rms_norm_backward(grad, x, weight, 0.01, add=residual)
+    assert_close(found[0], of_x + residual.astype(np.float64))
+    assert_close(found[1], of_weight)
+
+
 def test_rms_norm_without_a_weight(device):
     grad, x = normal((3, 24), bf16), normal((3, 24), bf16, 1)
     wide = x.astype(np.float64)
@@ -179,6 +191,7 @@ def test_cross_entropy_of_unusual_rows(device):
         (lambda x, t: kernels.cross_entropy_backward(x[:, 0], x, t, x), "stats has the shape"),
         (lambda x, t: kernels.softmax_backward(x, x[:1]), "y has the shape"),
         (lambda x, t: kernels.rms_norm_backward(x, x, x[:, 0]), "weight has the shape"),
+        (lambda x, t: kernels.rms_norm_backward(x, x, None, add=x[0]), "add has the shape"),
         (lambda x, t: kernels.layer_norm_backward(x, x, x[0], None), "bias is a NoneType"),
         (lambda x, t: kernels.grouped_gemm_weight_gradient(x, x, t), "a has the dtype f32"),
     ],

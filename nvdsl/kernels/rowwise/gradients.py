@@ -30,6 +30,7 @@ class _GradientPiece(NamedTuple):
     exists: nv.Boolean
     columns: slice
     terms: Sequence[nv.Fragment]
+    addends: Sequence[nv.Array]
 
 
 def softmax(row: GradientRow, eps: nv.Scalar) -> None:
@@ -80,7 +81,7 @@ class Walk:
 
 @cache
 def choose_walk(width: int, vector: int, column_bytes: int) -> Walk:
-    """`column_bytes` is what one element of each of the two arrays takes."""
+    """`column_bytes` is what one element of each input takes."""
     threads = min(1 << (nv.cdiv(width, _ELEMENTS) - 1).bit_length(), _THREADS)
     batch = min(nv.cdiv(width, vector * threads), _MOST_ELEMENTS // vector)
     rows = _THREADS // threads if threads <= _WARP else 1
@@ -168,10 +169,9 @@ class GradientRow:
                 views = [staged[self._stage, i, :] for staged in self._staged]
             else:
                 views = [source[(*self._index(self._number), columns)] for source in self._inputs]
-            grad, saved = [view.load().astype(nv.f32) for view in views]
-            pieces.append(
-                _GradientPiece(exists, columns, terms(grad, saved, weights[i].astype(nv.f32)))
-            )
+            grad, saved = [view.load().astype(nv.f32) for view in views[:2]]
+            found = terms(grad, saved, weights[i].astype(nv.f32))
+            pieces.append(_GradientPiece(exists, columns, found, views[2:]))
         return pieces
 
     def sums(self, terms: Terms) -> list[nv.Number]:
@@ -185,9 +185,11 @@ class GradientRow:
         return list(nv.warp_reduce(totals, lanes=self._walk.threads))
 
     def write(self, terms: Terms) -> None:
-        """Store the first term, and add the others to their columns' sums."""
+        """Store the first term with any addend, and add the others to their columns' sums."""
         for start in self._chunks():
-            for i, (exists, columns, (result, *others)) in enumerate(self._apply(terms, start)):
+            pieces = self._apply(terms, start)
+            for i, (exists, columns, (first, *others), addends) in enumerate(pieces):
+                result = sum((each.load().astype(nv.f32) for each in addends), start=first)
                 if exists and (self._walk.rows == 1 or self._number < self._count):
                     result.store(self._out[(*self._index(self._number), columns)])
                     if self._partial_sums is not None:
@@ -221,7 +223,10 @@ def launch(
     column_sums: Sequence[nv.Array],
     walk: Walk,
 ) -> None:
-    """`arrays` are the result's gradient, the saved array and the output. `weight` is aligned."""
+    """`arrays` are the result's gradient, the saved array, any addend, and the output.
+
+    `weight` is aligned.
+    """
     arrays = [x.aligned(min(16, walk.vector * x.dtype.itemsize)) for x in arrays]
     weight = None if weight is None else weight.aligned()
     count, width = math.prod(arrays[0].shape[:-1]), arrays[0].shape[-1]
