@@ -221,9 +221,9 @@ def test_to_fp8_of_unusual_blocks(device):
 
 def test_to_fp8_gives_what_the_products_read_in_place(device):
     rng = np.random.default_rng(0)
-    x, weights = rng.standard_normal((M, 272)).astype(bf16), rng.standard_normal((N, 272), f32)
+    x, weights = rng.standard_normal((M, 265)).astype(bf16), rng.standard_normal((N, 265), f32)
     (a, scale_a), (b, scale_b) = to_fp8(x), to_fp8(weights.T, (128, 128))
-    assert a.flags.c_contiguous and scale_a.strides == (4, 32) and b.flags.f_contiguous
+    assert (a.strides, scale_a.strides, b.strides) == ((272, 1), (4, 32), (1, 272))
     exact = x.astype(f64) @ weights.T
     error = scaled_gemm(a, b, scale_a, scale_b) - exact
     assert np.linalg.norm(error) < 0.05 * np.linalg.norm(exact)

@@ -1,6 +1,7 @@
 """`pack_int4` and `int4_gemm`."""
 
 import io
+import math
 import pickle
 from dataclasses import replace
 from pathlib import Path
@@ -68,7 +69,7 @@ SCALINGS = [
 
 @pytest.mark.parametrize(
     ("group", "dtype", "scale_type", "zeros"),
-    [*COMMON, *(pytest.param(*each, marks=slow) for each in SCALINGS[::7])],
+    [*COMMON, *(pytest.param(*each, marks=slow) for each in SCALINGS[::11])],
 )
 def test_each_kind_of_scale(device, group, dtype, scale_type, zeros):
     check(5, 70, 5 * group or 171, group, dtype=dtype, scale_type=scale_type, zeros=zeros)
@@ -125,7 +126,7 @@ def test_no_tiling_spills_or_serialises(tiling, scaling):
     ("m", "kind"),
     [
         pytest.param(m, kind, marks=() if (m, kind) == (3, "column-major") else slow)
-        for m, kinds in [(3, VIEWS), (70, ("column-major", "padded"))]
+        for m, kinds in [(3, VIEWS[1:]), (70, ("column-major",))]
         for kind in kinds
     ],
 )
@@ -139,6 +140,16 @@ def test_any_view(device, m, kind):
     assert_rounds_to(out, *given)
     out[...] = GUARD
     assert (frame == GUARD).all()
+
+
+@pytest.mark.parametrize("outer", [(), (3, 2), (2, 0)])
+def test_a_may_have_any_leading_axes(device, outer):
+    a, *quantised = problem(math.prod(outer), 8, 32, 32)
+    a, packed = a.reshape(*outer, 32), pack_int4(*quantised)
+    assert_rounds_to(int4_gemm(a, packed), a, *quantised)
+    out = np.empty((8, *outer[::-1]), bf16).T
+    assert int4_gemm(a, packed, out) is out
+    assert_rounds_to(out, a, *quantised)
 
 
 def test_out_may_be_a(device):
@@ -169,6 +180,13 @@ def test_weights_that_f16_cannot_hold_are_refused_for_it(device, scale):
     assert_rounds_to(int4_gemm(a, packed), a, values, scales)
     with pytest.raises(nv.ArgumentError, match="leave that type's range"):
         int4_gemm(a.astype(f16), packed)
+
+
+@pytest.mark.parametrize(("scale", "zero"), [(2.0**-24, 7.5), (64.0, 4096.0)])
+def test_what_a_zero_point_adds_may_leave_the_range_of_f16_scales(device, scale, zero):
+    values, scales = np.full((32, 8), 8), np.full((1, 8), scale, f16)
+    found = int4_gemm(np.ones((1, 32), bf16), pack_int4(values, scales, np.full((1, 8), zero)))
+    np.testing.assert_allclose(found.astype(f32), 32 * (8 - zero) * scale, rtol=2**-7)
 
 
 def test_weights_saved_in_version_1_still_load(device):

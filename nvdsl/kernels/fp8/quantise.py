@@ -41,16 +41,21 @@ def to_fp8(x: A, block: tuple[int, int] = (1, 128)) -> tuple[A, A]:
         outer[-1] = nv.cdiv(outer[-1], BLOCK)
         if source.strides[-2] == 1 != source.strides[-1]:
             order = (*axes[:-2], axes[-1], axes[-2])
-    values = _empty(x, source.shape, nv.e4m3, order)
+    values = _empty(x, source.shape, nv.e4m3, order, pitch=operands.ALIGNMENT)
     scales = _empty(x, (*outer, steps), nv.f32, order) if is_square else _by_step(x, outer, steps)
     if 0 not in source.shape:
         _converter(len(axes))(x, values, scales, is_square=is_square, swap=order != axes)
     return values, scales
 
 
-def _empty(like: A, shape: tuple[int, ...], dtype: nv.DType, order: tuple[int, ...]) -> A:
-    """A new array whose axes lie in memory in this order, outermost first."""
-    stored = arrays.empty_like(like, [shape[axis] for axis in order], dtype)
+def _empty(
+    like: A, shape: tuple[int, ...], dtype: nv.DType, order: tuple[int, ...], pitch: int = 1
+) -> A:
+    """A new array whose axes lie in memory in this order, with rows at multiples of `pitch`."""
+    *outer, width = [shape[axis] for axis in order]
+    stored = arrays.empty_like(like, (*outer, nv.cdiv(width, pitch) * pitch), dtype)
+    if width % pitch:
+        stored = cast(A, stored[..., :width])
     places = [order.index(axis) for axis in range(len(shape))]
     return stored if places == sorted(places) else _permuted(stored, places)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+import math
+from typing import TypeVar, cast
 
 import nvdsl as nv
 from nvdsl import arrays
@@ -13,9 +14,11 @@ from nvdsl.kernels.int4.tiling import Int4Tiling, choose_tiling
 
 A = TypeVar("A", bound=nv.Array)
 
+_TOKEN_TYPES = (nv.f16, nv.bf16)
+
 
 def int4_gemm(a: A, packed: PackedInt4, out: A | None = None) -> A:
-    """`a @ ((values - zeros) * scales)`, for `a` [M, K] of f16 or bf16 and `pack_int4`'s weights.
+    """`a @ ((values - zeros) * scales)`, for f16 or bf16 `a` [..., K] and `pack_int4`'s weights.
 
     A weight may be rounded to `a`'s dtype, which the result has too. The sums are in f32.
     """
@@ -24,17 +27,34 @@ def int4_gemm(a: A, packed: PackedInt4, out: A | None = None) -> A:
             f"packed is a {type(packed).__name__}; it must come from pack_int4 or "
             "PackedInt4.from_state_dict"
         )
+    if getattr(a, "ndim", 2) not in (0, 2):
+        return _by_rows(a, packed, out)
     if out is None:
         layout_of(packed.header)  # checks it
         out = arrays.empty_like(a, (*arrays.describe(a, "a").shape[:1], packed.shape[1]))
     return _int4_gemm(a, packed.words, packed.scales, packed.header, out)
 
 
+def _by_rows(a: A, packed: PackedInt4, out: A | None) -> A:
+    """For a vector or a batch of tokens, which its own library turns into one matrix."""
+    layout_of(packed.header)  # checks it
+    (depth, columns), outer = packed.shape, arrays.describe(a, "a").shape[:-1]
+    tokens = operands.checked("a", a, _TOKEN_TYPES, (*outer, depth))
+    if out is not None:
+        result = operands.checked_output(out, tokens.dtype, (*outer, columns))
+        operands.on_one_device(a=tokens, out=result)
+    product = int4_gemm(a.reshape(math.prod(outer), depth), packed).reshape(*outer, columns)
+    if out is None:
+        return cast(A, product)
+    out[...] = product
+    return out
+
+
 @nv.replay
 def _int4_gemm(a: A, words: nv.Array, scales: nv.Array, numbers: tuple[int, ...], out: A) -> A:
     scaling, words_shape, scales_shape = layout_of(numbers)
     header = Header._make(numbers)
-    tokens = operands.checked("a", a, (nv.f16, nv.bf16), (None, header.rows))
+    tokens = operands.checked("a", a, _TOKEN_TYPES, (None, header.rows))
     weights = operands.checked("packed.words", words, (nv.i32,), words_shape)
     terms = operands.checked("packed.scales", scales, (nv.i32,), scales_shape)
     result = operands.checked_output(out, tokens.dtype, (tokens.shape[0], header.columns))

@@ -26,7 +26,7 @@ _NUMBERS = (nv.u8, nv.i8, nv.u16, nv.i16, nv.u32, nv.i32, nv.u64, nv.i64, *SCALE
 _FURTHEST_ZERO = 64  # that a kernel can subtract exactly, in bf16
 _F16_LEAST_NORMAL, _F16_LARGEST = 2.0**-14, 65504.0
 _THREADS = 128
-_BAD_VALUE, _HAS_FRACTIONS, _LEAVES_F16 = range(3)  # what the kernels find
+_FINDINGS = _BAD_VALUE, _HAS_FRACTIONS, _ABOVE_F16, _BELOW_F16 = range(4)
 
 
 def pack_int4(values: nv.Array, scales: nv.Array, zeros: nv.Array | None = None) -> PackedInt4:
@@ -45,17 +45,21 @@ def pack_int4(values: nv.Array, scales: nv.Array, zeros: nv.Array | None = None)
     header = Header(VERSION, rows, columns, group, scale_type, 1 if zeros is None else 2, 1)
     words = arrays.empty_like(values, layout_of(header)[1], nv.i32)
     if rows and columns:
-        findings = arrays.empty_like(values, (3,), nv.i64)
+        findings = arrays.empty_like(values, (len(_FINDINGS),), nv.i64)
         findings[:] = 0
         _pack_values(values, words, findings)
         _survey(scales, zeros, findings)
-        from_the_end, has_fractions, leaves_f16 = (int(findings[i]) for i in range(3))
+        from_the_end, has_fractions, is_above, is_below = (int(findings[i]) for i in _FINDINGS)
         if from_the_end:
             k, n = divmod(rows * columns - from_the_end, columns)
             raise nv.ArgumentError(
                 f"values[{k}, {n}] is {values[k, n]}; it must be a whole number from 0 to 15"
             )
-        header = header._replace(terms=header.terms + has_fractions, fits_f16=1 - leaves_f16)
+        fits_f16 = not (is_above or (is_below and factors.dtype is not nv.f16))
+        header = header._replace(terms=header.terms + has_fractions, fits_f16=int(fits_f16))
+        if factors.dtype is nv.f16 and has_fractions and (is_above or is_below):
+            # What the fractions add would overflow f16, or lose its digits there.
+            header = header._replace(scale_type=SCALE_TYPES.index(nv.f32))
     scaling, _, shape = layout_of(header)
     terms = arrays.empty_like(values, shape, nv.i32)
     if rows and columns:
@@ -118,12 +122,13 @@ def _survey(scales: nv.Array, zeros: nv.Array | None, findings: nv.Array) -> Non
             largest = nv.maximum(largest, scale)
             has_fractions |= zero != _whole_part(zero)
             overflows |= scale * nv.maximum(abs(zero), abs(15 - zero)) > _F16_LARGEST
-        # Beside one normal scale, what a subnormal one loses is below the column's rounding.
-        underflows = scales.dtype is not nv.f16 and 0 < largest < _F16_LEAST_NORMAL
         if has_fractions:
             nv.atomic_max(findings, _HAS_FRACTIONS, 1)
-        if overflows or underflows:
-            nv.atomic_max(findings, _LEAVES_F16, 1)
+        if overflows:
+            nv.atomic_max(findings, _ABOVE_F16, 1)
+        # Beside one normal scale, what a subnormal one loses is below the column's rounding.
+        if 0 < largest < _F16_LEAST_NORMAL:
+            nv.atomic_max(findings, _BELOW_F16, 1)
 
     survey()
 
