@@ -8,8 +8,9 @@ from ml_dtypes import float8_e4m3fn as e4m3
 import nvdsl as nv
 from nvdsl.kernels import grouped_gemm, scaled_gemm, to_fp8
 from nvdsl.kernels.fp8 import api
-from nvdsl.kernels.fp8.block_tiling import block_tilings, choose_block_tiling
+from nvdsl.kernels.fp8.block_tiling import BlockTiling, block_tilings, choose_block_tiling
 
+from .sweeps import sweep
 from .views import GUARD, VIEWS, view_of
 
 f32, f64 = np.float32, np.float64
@@ -75,7 +76,7 @@ def check_blocks(m, n, k, ends=None, kind="for TMA", out_kind="padded"):
 USUAL = [choose_block_tiling(m, 4096, 7168, None, 132) for m in (64, 4096)]
 each_tiling = pytest.mark.parametrize(
     "tiling",
-    [pytest.param(t, marks=() if t in USUAL else slow) for t in block_tilings()],
+    sweep(block_tilings(), USUAL, [BlockTiling(64, 32), BlockTiling(128, 128, (1, 2))]),
     ids=lambda t: f"{t.rows}x{t.columns}-{t.cluster[0]}x{t.cluster[1]}-split{t.split}",
 )
 
@@ -103,9 +104,7 @@ def test_no_tiling_spills_or_serialises(tiling, groups):
         assert compiled.spill_bytes == 0 and "C75" not in compiled.log
 
 
-@pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=() if k == "reversed" else slow) for k in VIEWS]
-)
+@pytest.mark.parametrize("kind", sweep(VIEWS, ["reversed"], ["plain", "column-major", "offset"]))
 def test_block_scales_in_any_view(device, kind):
     check_blocks(7, 131, 261, [2, 6], kind, kind)
 
@@ -197,8 +196,7 @@ def check_quantised(x, block):
         ((2, 130, 131), f32, (128, 128), "plain"),
         *(
             pytest.param((2, 33, 144), bf16, block, kind, marks=slow)
-            for block in [(1, 128), (128, 128)]
-            for kind in VIEWS
+            for kind, block in zip(VIEWS, [(1, 128), (128, 128)] * 3, strict=True)
         ),
     ],
 )

@@ -1,11 +1,10 @@
 """`scaled_gemm` and `grouped_gemm`."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 from ml_dtypes import bfloat16 as bf16
 from ml_dtypes import float8_e4m3fn as e4m3
 from ml_dtypes import float8_e5m2 as e5m2
@@ -13,17 +12,28 @@ from ml_dtypes import float8_e5m2 as e5m2
 import nvdsl as nv
 from nvdsl.kernels import grouped_gemm, scaled_gemm
 from nvdsl.kernels.fp8 import api as scaled
-from nvdsl.kernels.fp8.tiling import TRIM, choose_tiling, cut_evenly, tilings
+from nvdsl.kernels.fp8.tiling import (
+    ACROSS,
+    DOWN,
+    TRIM,
+    RowTiling,
+    choose_tiling,
+    cut_evenly,
+    tilings,
+)
 
+from .sweeps import sweep
 from .views import GUARD, VIEWS, view_of
 
 TILINGS = [*tilings(accurate=False), *tilings(accurate=True)]
 LARGE = [choose_tiling(n, n, n, None, 132, mode) for n in (4096, 8192) for mode in (False, True)]
-each_tiling = pytest.mark.parametrize(
-    "tiling",
-    [pytest.param(t, marks=() if t in LARGE else pytest.mark.slow) for t in TILINGS],
-    indirect=True,
-)
+OTHER_KINDS = [
+    RowTiling(64, 256, ping_pong=True),
+    RowTiling(64, 64, accurate=True, ping_pong=True),
+    RowTiling(128, 64, DOWN),
+    RowTiling(128, 192, ACROSS, accurate=True),
+]
+each_tiling = pytest.mark.parametrize("tiling", sweep(TILINGS, LARGE, OTHER_KINDS), indirect=True)
 
 
 def problem(m, n, k, groups=None, dtypes=(e4m3, e4m3)):
@@ -79,8 +89,7 @@ def test_each_tiling_on_ragged_shapes(device, tiling):
     check_groups(400, 264, 144, [0, 1, 129, 129, 330, 400])
 
 
-@pytest.mark.slow
-@each_tiling
+@pytest.mark.parametrize("tiling", sweep(TILINGS, sample=LARGE[:2]), indirect=True)
 def test_each_tiling_on_long_groups(device, tiling):
     check_groups(400, 264, 2192, [1, 66, 66, 390])
     if not tiling.accurate:
@@ -99,10 +108,14 @@ def test_whole_and_trimmed_tiles_meet(device, tiling, monkeypatch):
     assert (frame[m] == GUARD).all() and (frame[:, n:] == GUARD).all()
 
 
-@given(
-    st.integers(1, 20_000), st.integers(1, 20_000), st.integers(1, 144), st.sampled_from(TILINGS)
-)
-def test_a_cut_covers_the_result_in_no_more_waves(rows, columns, blocks, tiling):
+def test_a_cut_covers_the_result_in_no_more_waves():
+    draw = random.Random(0)
+    for _ in range(1000):
+        rows, columns = (round(20_000 ** draw.random()) for _ in range(2))
+        check_cut(rows, columns, draw.randint(1, 144), draw.choice(TILINGS))
+
+
+def check_cut(rows, columns, blocks, tiling):
     cut, clusters = cut_evenly(rows, columns, tiling, blocks), max(blocks // tiling.cluster[0], 1)
     down = nv.cdiv(rows, tiling.cluster_rows)
     assert sum(part.rows for part in cut) == down
@@ -179,26 +192,12 @@ def check_views(shape, sizes, dtype, kinds, fast_accum):
     assert (frame == GUARD).all()
 
 
-@pytest.mark.parametrize("examples", [8, pytest.param(150, marks=pytest.mark.slow)])
-def test_any_view(device, examples):
-    @settings(
-        max_examples=examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(
-        st.tuples(*(st.sampled_from(x) for x in ((70, 1, 131), (24, 1, 67), (48, 1, 16, 133)))),
-        st.none() | st.lists(st.integers(0, 80), min_size=1, max_size=3),
-        st.sampled_from([e4m3, bf16]),
-        st.tuples(*[st.sampled_from(VIEWS)] * 6),
-        st.booleans(),
-    )
-    def check(shape, sizes, dtype, kinds, fast_accum):
-        check_views(shape, sizes, dtype, kinds, fast_accum)
-
-    check()
+@pytest.mark.parametrize("seed", sweep(range(150), usual=range(8), sample=range(8, 20)))
+def test_any_view(device, seed):
+    draw = random.Random(seed)
+    shape = [draw.choice(extents) for extents in ((70, 1, 131), (24, 1, 67), (48, 1, 16, 133))]
+    sizes = draw.choices(range(81), k=draw.randint(1, 3)) if seed % 2 else None
+    check_views(shape, sizes, draw.choice([e4m3, bf16]), draw.choices(VIEWS, k=6), seed % 4 > 1)
 
 
 @pytest.mark.parametrize("shape", [(0, 8, 16), (4, 0, 16), (4, 9, 0)])
@@ -271,14 +270,16 @@ def test_scaled_refusals_name_the_argument(changes, message):
 
 
 @each_tiling
-@pytest.mark.parametrize("groups", [None, pytest.param(8, marks=pytest.mark.slow)])
-def test_no_tiling_spills_or_serialises(tiling, groups):
-    check_clean(tiling, groups, 2048)
+def test_no_tiling_spills_or_serialises(tiling):
+    check_clean(tiling, None, 2048)
 
 
-@pytest.mark.parametrize(
-    "steps", [pytest.param(n, marks=() if n in (8, 10) else pytest.mark.slow) for n in range(1, 34)]
-)
+@pytest.mark.parametrize("tiling", sweep(TILINGS, sample=LARGE[:2]))
+def test_no_tiling_spills_or_serialises_with_groups(tiling):
+    check_clean(tiling, 8, 2048)
+
+
+@pytest.mark.parametrize("steps", sweep(range(1, 34), usual=(8, 10), sample=(1, 7, 17)))
 def test_accurate_sums_do_not_spill_at_any_depth(steps):
     check_clean(LARGE[1], None, 128 * steps)
 
