@@ -14,7 +14,6 @@ from nvdsl.kernels.fp8.kernel import zero_rows
 from nvdsl.kernels.fp8.scales import BLOCK, Scale, clamped, is_array, read
 from nvdsl.kernels.fp8.schedule import GroupTile, Schedule
 from nvdsl.kernels.fp8.tiling import ROWS
-from nvdsl.kernels.splitting import split_tiles
 
 _WARP = 32
 
@@ -149,7 +148,7 @@ def launch(
     (scale_a, scale_b), split, steps = scales, tiling.split, nv.cdiv(a.shape[1], BLOCK)
     by_column = scale_b if is_array(scale_b) and scale_b.shape[2] == b.shape[2] > 1 else None
     clusters = max(min(blocks, nv.multiprocessors(cluster=split)) // split, 1)
-    tiles = split_tiles(Schedule(out.shape, offsets, tiling, clusters), split)
+    tiles = Schedule(out.shape, offsets, tiling, clusters)
     a_tma = nv.TMA.tiled(a, (tiling.rows, BLOCK), multicast=tiles.same_rows)
     b_tma = nv.TMA.tiled(b, (BLOCK, tiling.columns), multicast=tiles.same_columns)
     out_tma = nv.TMA.tiled(out, (ROWS, tiling.subtile))
@@ -159,7 +158,12 @@ def launch(
     producer_registers, consumer_registers = nv.split_registers(tiling.consumers)
     threads = tiling.consumers * nv.WARP_GROUP_SIZE
 
-    @nv.kernel(grid=tiles.grid, block=128 + threads, cluster=tiles.cluster_size, early_launch=True)
+    @nv.kernel(
+        grid=(tiles.grid, split),
+        block=128 + threads,
+        cluster=(tiles.cluster_size, split),
+        early_launch=True,
+    )
     def block_scaled_gemm() -> None:
         if nv.thread_rank() == _WARP:
             for tma in (a_tma, b_tma, of_rows, out_tma):
@@ -198,7 +202,7 @@ def launch(
             top = role.index * ROWS
             writer = nv.TileWriter(out_tma, slots=tiling.slots)
             # By 0. A compiler that knew each step's stage would hoist all descriptors, and spill.
-            pipeline.skip(nv.block_id.y)
+            pipeline.skip(nv.block_id.z)
 
             def write(
                 total: nv.Fragment, row: nv.Integer, column: nv.Integer, tile: GroupTile
@@ -224,7 +228,7 @@ def launch(
                         write(total, tile.m + top, tile.n + part * tiling.part, tile)
 
             end = tiles.for_each(compute)
-            if offsets is not None:
+            if offsets is not None and nv.block_id.y == 0:
                 zero_rows(out, end, nv.thread_rank() - 128, threads)
             writer.drain()
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.kernels.int4.format import GROUPS, STEP, STEP_WORDS, STRIP, Scaling
 from nvdsl.kernels.int4.tiling import WRITER_SLOTS, Int4Tiling
-from nvdsl.kernels.splitting import split_tiles
 
 _THREADS = nv.WARP_GROUP_SIZE
 _WORD_ROWS = 16  # of K, for which a thread has one word
@@ -172,9 +171,7 @@ def launch(
     """In a host function, for inputs that suit TMA, and an `out` that does if the tiling asks."""
     strips, tile_k, split = tiling.columns // STRIP, tiling.tile_k, tiling.split
     clusters = nv.multiprocessors(cluster=split) // split
-    tiles = split_tiles(
-        nv.TileScheduler(out.shape, (tiling.tokens, tiling.columns), clusters), split
-    )
+    tiles = nv.TileScheduler(out.shape, (tiling.tokens, tiling.columns), clusters)
     maps = (
         nv.TMA((strips, tile_k // STEP, *STEP_WORDS), words, l2promo=256),
         nv.TMA((strips, scaling.groups_in(tile_k), scaling.words), scales),
@@ -190,9 +187,9 @@ def launch(
     )
 
     @nv.kernel(
-        grid=tiles.grid,
+        grid=(tiles.grid, split),
         block=(1 + tiling.consumers) * _THREADS,
-        cluster=tiles.cluster_size,
+        cluster=(1, split),
         early_launch=True,
     )
     def int4_gemm() -> None:
@@ -203,7 +200,7 @@ def launch(
         first, last = ((nv.cluster_rank() + i) * steps // split for i in range(2))
         if nv.thread_rank() == 32 and not tiling.stores_by_tma:
             # Memory would idle while the kernel before ends.
-            _, n = tiles.work(nv.block_id.x // split)
+            _, n = tiles.work(nv.block_id.x)
             maps[0].prefetch_tile((n // STRIP, first * tile_k // STEP, 0, 0))
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
