@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from nvdsl import arrays, tile
-from nvdsl.call.jit import Jit, jit, multiprocessors
+from nvdsl.call.jit import Jit, jit, multiprocessors, synchronize
 from nvdsl.call.jit import mlir_func as _mlir_func
 from nvdsl.call.replay import replay
 from nvdsl.compiler.binary import Compiled
@@ -172,7 +172,7 @@ __all__ = [
     "PerformanceWarning", "Pipeline", "RaceError", "replay", "rint", "rsqrt", "scratch", "shared",
     "shared_tile", "shuffle", "shuffle_down", "shuffle_up", "shuffle_xor", "sin", "span", "sqrt",
     "store_matrix", "sync_block", "sync_cluster", "sync_grid",
-    "sync_warp", "sync_warpgroup", "tan", "tanh",
+    "sync_warp", "sync_warpgroup", "synchronize", "tan", "tanh",
     "thread_id", "thread_rank", "tile", "TileScheduler", "TileWriter", "timeline", "TMA",
     "torch_op", "TraceError", "trunc", "u16", "u32", "u64", "u8", "vector", "wait_cluster",
     "wait_copies", "wait_for_previous_kernel", "wait_stores", "wait_wgmma", "warp_all", "warp_any",

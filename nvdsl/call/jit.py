@@ -19,6 +19,7 @@ from nvdsl.call.stored_traces import Traced, load_or_trace
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.core import dtypes, settings
+from nvdsl.core.errors import TraceError
 from nvdsl.core.program import ArrayType
 from nvdsl.emit.context import readable
 from nvdsl.lang import entry
@@ -32,7 +33,7 @@ from nvdsl.runtime.host.statements import NeedsWideIndex
 from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.memo import Memo
 
-__all__ = ["Jit", "jit", "mlir_func", "multiprocessors"]
+__all__ = ["Jit", "jit", "mlir_func", "multiprocessors", "synchronize"]
 
 P = ParamSpec("P")
 
@@ -256,6 +257,13 @@ def jit(
 def mlir_func(function: Callable[P, None]) -> Jit[P]:
     """`jit` with LLVM's rule that an `int` argument is an `index`."""
     return Jit(function, dynamic=False, integer=dtypes.index)
+
+
+def synchronize() -> None:
+    """Wait until all kernels on the current device have ended. It goes between calls."""
+    if active_trace() is not None:
+        raise TraceError("nv.synchronize waits for earlier calls, so it cannot be inside one")
+    devices.synchronize()
 
 
 def multiprocessors(array: object = None, *, cluster: int = 1) -> int:

@@ -11,6 +11,7 @@ from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import Program
+from nvdsl.runtime import earlier_calls
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import execute
@@ -135,5 +136,10 @@ class PlannedCall:
         autograd.announce(name, used, [each.given for each in self.written])
 
     def simulate(self) -> None:
-        queue = SimulatorQueue()
+        starts_early = any(each.early_launch for each in self.build.lowered[0].kernels.values())
+        earlier = earlier_calls.resume(starts_early=starts_early)
+        queue = SimulatorQueue(earlier.stream)
         execute(self, queue, lambda numbers: queue.run(self.build.routine, numbers))
+        earlier_calls.suspend(
+            earlier, [(x, self.arrays[min(x.arrays)].given) for x in queue.mirrors]
+        )

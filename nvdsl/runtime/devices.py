@@ -8,6 +8,7 @@ from functools import cache
 
 from nvdsl.core import hopper, residency, settings
 from nvdsl.core.errors import ArgumentError, DeviceError
+from nvdsl.runtime import earlier_calls
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu, gpu
 from nvdsl.runtime.host.signature import Argument
@@ -54,6 +55,13 @@ def choose(ordinal: int | None, *, to_run: bool) -> Gpu | None:
 @cache
 def _announce(reason: str) -> None:
     print(f"nvdsl: running on the CPU simulator, because {reason}", file=sys.stderr)
+
+
+def synchronize() -> None:
+    earlier_calls.forget()
+    if (device := choose(None, to_run=False)) is not None:
+        with driver.active(device.ordinal):
+            driver.checked(device.cuda.cuCtxSynchronize(), "waiting for the GPU")
 
 
 def multiprocessors(device: Gpu | None, cluster: int = 1) -> int:

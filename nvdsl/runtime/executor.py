@@ -35,6 +35,9 @@ class Queue(Protocol):
         self._borrowed.append(address := self.allocate(size, name))
         return address
 
+    def upload(self, address: int, mirror: mirrors.Mirror) -> None:
+        self.write(address, mirror.load())
+
     def reaches(self, array: ArrayInfo) -> bool:
         """Whether kernels can use the array where it is."""
 
@@ -61,7 +64,7 @@ def execute(call: PlannedCall, queue: Queue, run: Callable[[Numbers], object]) -
             for number in mirror.arrays:
                 addresses[number] = start + mirror.offset(number)
             copies.append((mirror, start + mirror.padding))
-            queue.write(start + mirror.padding, mirror.load())
+            queue.upload(start + mirror.padding, mirror)
         run(call.numbers(addresses))
         for mirror, start in copies:
             if not written.isdisjoint(mirror.arrays):

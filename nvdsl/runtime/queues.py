@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from nvdsl.compiler.binary import count_registers
@@ -11,6 +13,10 @@ from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.executor import Queue, store
 from nvdsl.runtime.host.routine import Numbers, Routine, as_launch
 from nvdsl.runtime.libraries.adapters import ArrayInfo
+from nvdsl.runtime.libraries.mirrors import Mirror
+
+if TYPE_CHECKING:
+    from nvdsl.sim import Stream
 
 
 class SimulatorQueue(Queue):
@@ -18,10 +24,11 @@ class SimulatorQueue(Queue):
 
     launches = 0  # in this process, so that `nvdsl check` can tell if it checked anything
 
-    def __init__(self) -> None:
+    def __init__(self, stream: Stream) -> None:
         from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
 
-        self._simulator = Simulator(count_registers)
+        self._simulator = Simulator(count_registers, stream)
+        self.mirrors: list[Mirror] = []
 
     def reaches(self, array: ArrayInfo) -> bool:
         return False
@@ -34,6 +41,10 @@ class SimulatorQueue(Queue):
 
     def write(self, address: int, data: np.ndarray) -> None:
         self._simulator.write(address, data)
+
+    def upload(self, address: int, mirror: Mirror) -> None:
+        self._simulator.mirror(address, mirror.load(), mirror.low)
+        self.mirrors.append(mirror)
 
     def read(self, address: int, size: int) -> np.ndarray:
         return self._simulator.read(address, size)

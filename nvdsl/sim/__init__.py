@@ -6,5 +6,6 @@ over strands of threads. Each step tells the model in `memory/` what it does, th
 """
 
 from nvdsl.sim.device import Simulator, count_bank_conflicts
+from nvdsl.sim.memory.overlap import Stream
 
-__all__ = ["Simulator", "count_bank_conflicts"]
+__all__ = ["Simulator", "Stream", "count_bank_conflicts"]

@@ -19,7 +19,8 @@ from nvdsl.sim.machine.decode import decode
 from nvdsl.sim.machine.grid import Grid
 from nvdsl.sim.machine.scheduler import StrandScheduler
 from nvdsl.sim.memory.banks import BankConflicts
-from nvdsl.sim.memory.overlap import Overlap, PreviousKernel
+from nvdsl.sim.memory.footprints import footprints_in
+from nvdsl.sim.memory.overlap import Overlap, Stream
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, JUNK, Allocation
 from nvdsl.sim.ops.grid import WORKSPACE, WORKSPACE_BYTES
 from nvdsl.sim.values import NDArray, Ref, Value
@@ -48,12 +49,13 @@ def _allocation(number: int, size: int, name: str) -> Allocation:
 class Simulator:
     multiprocessors = MULTIPROCESSORS
 
-    def __init__(self, count_registers: RegisterCount = lambda kernel: None) -> None:
-        self._count_registers = count_registers
+    def __init__(
+        self, count_registers: RegisterCount = lambda kernel: None, stream: Stream | None = None
+    ) -> None:
+        """A `stream` carries on from the simulator of the call before."""
+        self._count_registers, self._stream = count_registers, stream or Stream()
         self._allocations: dict[int, Allocation] = {}
         self._numbers = itertools.count()
-        # Those that may still run when an `early_launch` kernel starts.
-        self._running: list[PreviousKernel] = []
 
     def allocate(self, size: int, name: str) -> int:
         while True:
@@ -67,11 +69,20 @@ class Simulator:
         del self._allocations[address >> ALLOCATION_SHIFT]
 
     def write(self, address: int, data: NDArray, written: NDArray | None = None) -> None:
-        """Of data that was copied, only the `written` bytes count as set."""
+        """A step in the stream. Of data that was copied, only the `written` bytes count as set."""
+        self._put(address, data, written)
+        self._stream.drain()
+
+    def mirror(self, address: int, data: NDArray, origin: int) -> None:
+        """Stand in for the caller's memory at `origin`, which a GPU would use where it is."""
+        memory = self._put(address, data, None)
+        memory.origin = origin - (address - memory.start)
+
+    def _put(self, address: int, data: NDArray, written: NDArray | None) -> Allocation:
         memory = self._holder(address, data.size)
         memory.bytes[address - memory.start :][: data.size] = data.reshape(-1)
         memory.mark_range(address, address + data.size, written)
-        self._running = []
+        return memory
 
     def read(self, address: int, size: int) -> NDArray:
         memory = self._holder(address, size)
@@ -109,15 +120,20 @@ class Simulator:
                     memory.watch(view.dtype.itemsize if view is argument else CHUNK)
                 if parameter.constant:
                     constants.append(view)
-        overlap = Overlap(self._running, constants) if kernel.early_launch else None
+        overlap = Overlap(self._stream.running, constants) if kernel.early_launch else None
         grid = Grid(launch, code.op_names, code.sites, self._allocations, overlap, _BANKS.get())
         try:
             with np.errstate(all="ignore"):
                 StrandScheduler(grid, code, registers, residency, settings.sim_seed()).run()
+            self._stream.add(
+                kernel,
+                [each for x in self._allocations.values() for each in footprints_in(x, code.sites)],
+                waits=grid.has_waited_for_previous_kernel,
+                separates=grid.separates_neighbours,
+            )
         finally:
-            shadows = {memory: memory.unwatch() for memory in self._allocations.values()}
-        earlier = self._running if overlap and not grid.separates_neighbours else []
-        self._running = [*earlier, PreviousKernel(kernel.name, code.sites, shadows)]
+            for memory in self._allocations.values():
+                memory.unwatch()
 
     def _make_workspace(self) -> None:
         workspace = _allocation(WORKSPACE, WORKSPACE_BYTES, "the counter of nv.sync_grid")

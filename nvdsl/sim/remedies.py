@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from nvdsl.core.program import Kernel
 from nvdsl.sim.machine.block import Cluster
 from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.memory.actors import AccessSite, Actor, Kind, Scope
-from nvdsl.sim.memory.findings import Gap, HandOver, Race
+from nvdsl.sim.memory.findings import EarlyAccess, Gap, HandOver, Race
 from nvdsl.sim.wording import lines_text
 
 
@@ -29,6 +30,31 @@ def remedy(cluster: Cluster, race: Race) -> str:
     else:
         advice = _within_cluster(cluster, race)
     return advice + _proxy_fence_too(race)
+
+
+def early_access_remedy(kernel: Kernel, finding: EarlyAccess) -> str:
+    name, rival = finding.memory.name_at(finding.memory.start)[0], finding.rival
+    if rival and (middle := rival.kernel.skipped_by):
+        advice = (
+            "A wait covers only the kernel just before, and what that one has waited for. Some "
+            f"thread of {middle.name} must call nv.wait_for_previous_kernel() before it exits."
+        )
+    else:
+        advice = (
+            f"Call nv.wait_for_previous_kernel() before this access, as {kernel.name} has "
+            "early_launch=True."
+        )
+    if finding.is_constant:
+        advice += f" {name} is declared constant, but is not; take it out of constant=."
+    elif not (rival or finding.access.site.writes):
+        advice += f" If no earlier kernel writes {name}, say so with nv.kernel(constant=[{name}])."
+    if rival and rival.kernel.is_of_earlier_call:
+        if finding.is_constant or rival.kernel.skipped_by:
+            advice += (
+                " Or call nv.synchronize() between the two calls. The simulator takes every array "
+                "for a GPU's, and does not see the host read one."
+            )
+    return advice
 
 
 def _line(site: AccessSite, race: Race) -> str:

@@ -21,7 +21,7 @@ from nvdsl.sim.memory.findings import (
     Unwritten,
 )
 from nvdsl.sim.memory.spaces import Memory
-from nvdsl.sim.remedies import mbarrier_of, remedy
+from nvdsl.sim.remedies import early_access_remedy, mbarrier_of, remedy
 from nvdsl.sim.values import NDArray
 from nvdsl.sim.wording import does, entry, report
 
@@ -162,18 +162,16 @@ def _early_exit(cluster: Cluster, finding: EarlyExit) -> RaceError:
 
 
 def _early_access(cluster: Cluster, finding: EarlyAccess) -> RaceError:
-    kernel, site = cluster.grid.kernel, finding.access.site
-    name = finding.memory.name_at(finding.memory.start)[0]
-    if finding.writer:
-        first = entry(f"the earlier kernel {finding.writer[0]} writes it", finding.writer[1])
+    site, name = finding.access.site, finding.memory.name_at(finding.memory.start)[0]
+    entries = [entry(f"{_actor_text(cluster, finding.access)} {site.verb} it", site.line)]
+    if (rival := finding.rival) is None:
+        text = "the kernel may start before the previous one ends"
+        entries.insert(0, entry(text, cluster.grid.kernel.line))
     else:
-        first = entry("the kernel may start before the previous one ends", kernel.line)
-    second = entry(f"{_actor_text(cluster, finding.access)} {site.verb} it", site.line)
-    advice = f"Call nv.wait_for_previous_kernel() before this access, as {kernel.name} has "
-    advice += "early_launch=True."
-    if finding.is_constant:
-        advice += f" {name} is declared constant, but is not; take it out of constant=."
-    elif not site.writes and not finding.writer:
-        advice += f" If no earlier kernel writes {name}, say so with nv.kernel(constant=[{name}])."
-    title = f"race on {name} with the previous kernel"
-    return report(RaceError, title, [first, second], advice, site.line)
+        call = ", of an earlier call," * rival.kernel.is_of_earlier_call
+        text = f"the earlier kernel {rival.kernel.name}{call} {rival.site.verb} it"
+        entries.insert(0, entry(text, rival.site.line))
+        if middle := rival.kernel.skipped_by:
+            entries.insert(1, entry(f"{middle.name} starts early, and never waits", middle.line))
+    advice = early_access_remedy(cluster.grid.kernel, finding)
+    return report(RaceError, f"race on {name} with the previous kernel", entries, advice, site.line)

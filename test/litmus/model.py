@@ -94,12 +94,12 @@ def is_ordered(steps, space, *, lenient):
     """Whether the first access to the word precedes the second.
 
     Practice departs from the manual in two ways, which `lenient` allows: an arrive for the block
-    reaches a peer, and hands back what was only read, or what a finished TMA load wrote to shared
-    memory. And it lets a proxy fence be anywhere on the path, where practice puts it in the thread
-    that touched the memory.
+    reaches a peer, and hands back what was only read, or a TMA load's target for the next load.
+    And it lets a proxy fence be anywhere on the path, where practice puts it in the thread that
+    touched the memory.
     """
     first, second = (step for step in steps if step.kind in ACCESSES)
-    hands_back = lenient and (not writes(first, space) or first.kind == "tma_load")
+    hands_back = lenient and (not writes(first, space) or first.kind == second.kind == "tma_load")
     before = _causes(steps, list(_synchronising_pairs(steps, lenient, hands_back)))
     if first not in before[second] or (writes(first, space) and not first.finished):
         return False

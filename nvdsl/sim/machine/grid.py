@@ -69,6 +69,7 @@ class Grid:
         self.changes = 0  # counts whatever could end a spin: writes and completed phases
         # A fault that is raised at the end, unless a later one explains it better.
         self.suspicion: Error | None = None
+        self.has_waited_for_previous_kernel = False  # in any thread
         # Whether some block lets the next kernel start only once the previous one has ended.
         self.separates_neighbours = False
 

@@ -7,7 +7,7 @@ Each access leaves a *stamp*, one int64 that packs its time, its site and its ac
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
@@ -21,6 +21,10 @@ from nvdsl.sim.values import NDArray
 _SITE_SHIFT = 18
 TIME_SHIFT = 32
 ACTOR = (1 << _SITE_SHIFT) - 1
+
+
+def site_bits(stamps: NDArray) -> NDArray:
+    return stamps & (1 << TIME_SHIFT) - (1 << _SITE_SHIFT)
 
 
 class Scope(IntEnum):
@@ -73,9 +77,9 @@ class Sites:
     def of(self, stamp: int) -> AccessSite:
         return self._by_number[stamp % (1 << TIME_SHIFT) >> _SITE_SHIFT]
 
-    def feed_shared(self, stamps: NDArray) -> NDArray:
-        flags = np.array([site.feeds_shared for site in self._by_number])
-        return flags.take(stamps % (1 << TIME_SHIFT) >> _SITE_SHIFT)
+    def test(self, stamps: NDArray, holds: Callable[[AccessSite], bool]) -> NDArray:
+        """Whether something `holds` of each stamp's site."""
+        return np.array(list(map(holds, self._by_number))).take(site_bits(stamps) >> _SITE_SHIFT)
 
     @property
     def any_observes(self) -> bool:
@@ -125,6 +129,8 @@ class Actors:
         self.owned = self._first[Kind.WGMMA]  # those before this belong to a thread
         actors = np.arange(self.count)
         self.owners = np.where(actors < self.owned, actors % self.all_threads, -1)
+        self.is_load = np.zeros(self.count, bool)  # or a send
+        self.is_load[self.span(Kind.MBARRIER)] = True
         self.ranks = np.concatenate([np.arange(blocks).repeat(n) for n in self._per_block.values()])
 
     def first(self, kind: Kind, rank: int = 0) -> int:

@@ -285,6 +285,8 @@ class Detector:
         if agent.is_async:
             clock = clocks.common(team)
             late = times > clock.take(actors)
+            if self._actors.blocks > 1 and self._is_refill(access) and np.count_nonzero(late):
+                late &= ~self._actors.is_load[actors] | (times > clock[Plane.EXECUTED].take(actors))
             is_generic = actors < self._actors.generic
             if np.count_nonzero(is_generic):
                 planes = self._proxy_planes(access.memory, actors)
@@ -326,11 +328,32 @@ class Detector:
             if memory.rank is None and not is_fenced.all():
                 # A load is over once its value has gone to shared memory, and that has a fence.
                 is_over = self.knows(agent, Plane.PROXY_OWN, found)
-                is_fenced |= is_over & self._sites.feed_shared(found.stamps)
+                is_fenced |= is_over & self._sites.test(
+                    found.stamps, lambda site: site.feeds_shared
+                )
             follows &= is_fenced | ~is_generic
+        if access.site.writes and not follows.all():
+            follows |= self._follows_finished_load(access, found)
         if memory.rank is not None and not access.site.reads and not follows.all():
             # A proxy fence waits for a thread's accesses to its own block's memory. That makes
             # them safe to overwrite, though the arrive that hands the buffer back has no scope.
-            is_own = is_generic & (self._actors.ranks[actors] == memory.rank)
+            is_own = self._actors.ranks[actors] == memory.rank
+            is_own &= is_generic | self._actors.is_load[actors]
             follows |= is_own & self.knows(agent, Plane.PROXY_OWN, found)
         return follows
+
+    def _is_refill(self, access: Access) -> bool:
+        """Whether a TMA load or a send writes to shared memory."""
+        actor = access.agent.actors
+        is_load = type(actor) is not np.ndarray and self._actors.is_load[actor]
+        return bool(is_load) and access.site.writes
+
+    def _follows_finished_load(self, access: Access, found: Conflicts) -> NDArray:
+        """An arrive of any scope hands back a load's source, and its target for the next load.
+
+        PTX asks for the scope of the cluster, but no pipeline that multicasts pays for that.
+        """
+        is_handed_back = self._actors.is_load[found.stamps & ACTOR]
+        if not self._is_refill(access):
+            is_handed_back &= self._sites.test(found.stamps, lambda site: not site.writes)
+        return is_handed_back & self.knows(access.agent, Plane.EXECUTED, found)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from nvdsl.core.errors import SourceLine
 from nvdsl.sim.memory.actors import AccessSite, Actor, Scope
+from nvdsl.sim.memory.overlap import Rival
 from nvdsl.sim.memory.spaces import Memory
 
 
@@ -101,7 +101,7 @@ class EarlyAccess:
     memory: Memory
     access: Event
     is_constant: bool
-    writer: tuple[str, SourceLine | None] | None  # a kernel that writes there, and its line
+    rival: Rival | None
 
 
 Finding = Race | Unwritten | OutOfRange | EarlyEntry | EarlyExit | EarlyAccess

@@ -21,7 +21,7 @@ from nvdsl.sim.memory.findings import (
     EarlyExit,
     Finding,
 )
-from nvdsl.sim.memory.overlap import Overlap
+from nvdsl.sim.memory.overlap import Overlap, rival_among
 from nvdsl.sim.memory.spaces import Allocation
 from nvdsl.sim.values import NDArray
 
@@ -81,12 +81,18 @@ class Lifetimes:
         previous = self._actors.first(Kind.PREVIOUS_KERNEL)
         return self._clocks.entries(team, Plane.EXECUTED, previous) > 0
 
-    def may_be_early(self, team: Team, memory: Allocation, low: int, high: int) -> bool:
+    def may_be_early(
+        self, team: Team, site: AccessSite, memory: Allocation, low: int, high: int
+    ) -> bool:
         """Whether `too_early` could find fault with a read between these addresses."""
-        overlap = self._overlap
-        if overlap is None or self.follows_previous_kernel(team):
+        if (overlap := self._overlap) is None:
             return False
-        return overlap.writes_any_of(memory) or not overlap.is_all_constant(low, high)
+        has_waited = self.follows_previous_kernel(team)
+        if not (has_waited or overlap.is_all_constant(low, high)):
+            return True
+        if not (running := overlap.skipped if has_waited else overlap.previous):
+            return False
+        return rival_among(running, site, memory.places(np.array([low])), high - low) is not None
 
     def follows_previous_kernel(self, team: Team) -> bool:
         if Kind.PREVIOUS_KERNEL not in team.follows:
@@ -96,15 +102,18 @@ class Lifetimes:
         return True
 
     def too_early(self, access: Access, memory: Allocation) -> EarlyAccess | None:
-        overlap, team = self._overlap, access.agent.team
-        if overlap is None or self.follows_previous_kernel(team):
+        overlap, team, site, size = self._overlap, access.agent.team, access.site, access.size
+        if overlap is None:
             return None
-        early = ~self._have_waited(team)
-        lanes = np.broadcast_to(early, access.addresses.shape).nonzero()[0]
-        is_constant = not access.site.writes and overlap.is_constant(
-            access.addresses[lanes], access.size
-        )
-        writer = overlap.writer(memory, access.addresses[lanes], access.size)
-        if is_constant and writer is None:
+        if overlap.skipped:
+            if rival := rival_among(overlap.skipped, site, memory.places(access.addresses), size):
+                return EarlyAccess(memory, self._diagnosis.event_of(access, 0), False, rival)
+        if self.follows_previous_kernel(team):
             return None
-        return EarlyAccess(memory, self._diagnosis.event_of(access, lanes[0]), is_constant, writer)
+        lanes = np.broadcast_to(~self._have_waited(team), access.addresses.shape).nonzero()[0]
+        addresses = access.addresses[lanes]
+        is_constant = not site.writes and overlap.is_constant(addresses, size)
+        rival = rival_among(overlap.previous, site, memory.places(addresses), size)
+        if is_constant and rival is None:
+            return None
+        return EarlyAccess(memory, self._diagnosis.event_of(access, lanes[0]), is_constant, rival)

@@ -15,6 +15,7 @@ from functools import cached_property
 import numpy as np
 
 from nvdsl.sim.memory.actors import (
+    AccessSite,
     Actors,
     Kind,
     Ordering,
@@ -102,6 +103,8 @@ class MemoryModel:
         if isinstance(memory, Allocation):
             if early := self.lifetimes.too_early(access, memory):
                 return early
+            if not access.site.writes:
+                memory.note_read(access.site.bits, low, high)
             finding = self._unwritten(access, memory, low, high)
             if memory.cell is None:
                 if not access.site.writes:
@@ -117,11 +120,14 @@ class MemoryModel:
             finding = finding or found
         return finding
 
-    def needs_to_see(self, agent: Agent, memory: Allocation, low: int, high: int) -> bool:
-        """False if a read between these addresses can break no rule, and matters to no other."""
+    def needs_to_see(
+        self, agent: Agent, site: AccessSite, memory: Allocation, low: int, high: int
+    ) -> bool:
+        """Note a read between these addresses. False if that is all that the model needs of it."""
+        memory.note_read(site.bits, low, high)
         if memory.cell is not None or not memory.is_all_written(low, high):
             return True
-        return self.lifetimes.may_be_early(agent.team, memory, low, high)
+        return self.lifetimes.may_be_early(agent.team, site, memory, low, high)
 
     def _by_shadow(self, access: Access, low: int, high: int) -> Iterator[tuple[Access, Shadow]]:
         memory, number = access.memory, access.memory.shadow_number(low)
@@ -202,10 +208,13 @@ class MemoryModel:
 
     @cached_property
     def _handed_back(self) -> NDArray:
-        """What is over in shared memory itself, and so needs no scope to stay over."""
-        kinds = Kind.STORE_READ, Kind.WGMMA, Kind.MBARRIER
-        completed = [(Plane.VISIBLE, kind) for kind in kinds]
+        """Reads that are over, and so need no scope to stay over."""
+        completed = [(Plane.VISIBLE, kind) for kind in (Kind.STORE_READ, Kind.WGMMA)]
         return self._clocks.mask((Plane.EXECUTED, None), (Plane.PROXY_OWN, None), *completed)
+
+    @cached_property
+    def _carried_by_copies(self) -> NDArray:
+        return self._handed_back | self._clocks.mask((Plane.VISIBLE, Kind.MBARRIER))
 
     def arrivals(self, rank: int | None) -> Arrivals:
         return Arrivals(rank, self._clocks.blank())
@@ -234,7 +243,7 @@ class MemoryModel:
 
     def release_by_copy(self, team: Team, arrivals: Arrivals) -> None:
         """A bulk copy's completion publishes its own bytes, and not its thread's writes."""
-        self._clocks.release(team, arrivals.near, self._handed_back)
+        self._clocks.release(team, arrivals.near, self._carried_by_copies)
 
     def complete(self, arrivals: Arrivals, actors: int | NDArray, time: int) -> None:
         """A wait for these arrivals also waits for what the `actors` have done up to `time`."""

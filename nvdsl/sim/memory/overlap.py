@@ -3,24 +3,70 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from nvdsl.core.errors import SourceLine
-from nvdsl.core.program import View
-from nvdsl.sim.memory.actors import Sites
-from nvdsl.sim.memory.shadow import Shadow
-from nvdsl.sim.memory.spaces import Allocation
+from nvdsl.core.program import Kernel, View
+from nvdsl.sim.memory.actors import AccessSite
+from nvdsl.sim.memory.footprints import Footprint
 from nvdsl.sim.values import NDArray
+
+_MOST_RESIDENT_KERNELS = 128
 
 
 @dataclass(frozen=True)
 class PreviousKernel:
     name: str
-    sites: Sites
-    shadows: Mapping[Allocation, Mapping[int, Shadow]]
+    footprints: Sequence[Footprint]
+    # A wait covers the kernel just before, and what that has waited for. So none covers this one
+    # once an early kernel after it has ended without waiting.
+    skipped_by: Kernel | None = None
+    is_of_earlier_call: bool = False
+
+
+class Rival(NamedTuple):
+    """A previous kernel's access that conflicts with one of the early kernel."""
+
+    kernel: PreviousKernel
+    site: AccessSite
+
+
+class Stream:
+    """The kernels, of this call and of earlier ones, that an early kernel may run beside."""
+
+    def __init__(self) -> None:
+        self.running: list[PreviousKernel] = []
+
+    def add(
+        self, kernel: Kernel, footprints: Sequence[Footprint], *, waits: bool, separates: bool
+    ) -> None:
+        """A kernel `separates` its neighbours if it allows the next only after its own wait."""
+        if not kernel.early_launch:
+            self.drain()
+        elif not waits:
+            self.running = [replace(k, skipped_by=k.skipped_by or kernel) for k in self.running]
+        elif separates:
+            self.running = [each for each in self.running if each.skipped_by]
+        self.running.append(PreviousKernel(kernel.name, footprints))
+        del self.running[:-_MOST_RESIDENT_KERNELS]
+
+    def drain(self) -> None:
+        """Something has waited for all of them."""
+        self.running = []
+
+    def touches(self, span: range) -> bool:
+        return any(each.lies_in(span) for kernel in self.running for each in kernel.footprints)
+
+    def begin_call(self, spans: Sequence[range]) -> None:
+        """Of the memory that earlier calls used, only these `spans` still exist."""
+        kernels, self.running = self.running, []
+        for kernel in kernels:
+            if kept := [each for each in kernel.footprints if any(map(each.lies_in, spans))]:
+                self.running.append(replace(kernel, footprints=kept, is_of_earlier_call=True))
 
 
 def _layout(view: View) -> tuple[int, list[tuple[int, int]]]:
@@ -58,21 +104,17 @@ class Overlap:
             outside = outside[rest != 0]
         return not len(outside)
 
-    def writes_any_of(self, memory: Allocation) -> bool:
-        return any(kernel.shadows.get(memory) for kernel in self.previous)
+    @cached_property
+    def skipped(self) -> list[PreviousKernel]:
+        """Those that may run on after the early kernel's wait."""
+        return [kernel for kernel in self.previous if kernel.skipped_by]
 
-    def writer(
-        self, memory: Allocation, addresses: NDArray, size: int
-    ) -> tuple[str, SourceLine | None] | None:
-        """A previous kernel that writes some of these bytes, and its line."""
-        if not self.writes_any_of(memory):
-            return None
-        unit = size & -size
-        units = (addresses[:, None] + np.arange(0, size, unit)).ravel()
-        pages = memory.shadow_numbers(units)
-        for kernel in reversed(self.previous):
-            for page, shadow in kernel.shadows.get(memory, {}).items():
-                inside = units[pages == page]
-                if len(inside) and (stamp := shadow.last_write(inside, min(unit, shadow.cell))):
-                    return kernel.name, kernel.sites.of(stamp).line
-        return None
+
+def rival_among(
+    kernels: Sequence[PreviousKernel], site: AccessSite, places: NDArray, size: int
+) -> Rival | None:
+    for kernel in reversed(kernels):
+        for footprint in kernel.footprints:
+            if footprint.conflicts_with(site) and footprint.meets(places, size):
+                return Rival(kernel, footprint.site)
+    return None

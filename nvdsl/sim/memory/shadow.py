@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -61,8 +62,7 @@ class Shadow:
     def address(self, cell: int) -> int:
         return self.start + cell * self.cell
 
-    def last_write(self, addresses: NDArray, size: int) -> int:
-        """The stamp of some write to these bytes, plain or atomic; 0 if there is none."""
-        cells = self.cells(addresses, size)
+    def last_writes(self) -> NDArray:
+        """The stamp of each cell's last write, plain or atomic; 0 if there is none."""
         atomics = (history.last for use, history in self.histories.items() if use.writes)
-        return max(int(stamps.take(cells).max()) for stamps in (self.writes, *atomics))
+        return reduce(np.maximum, atomics, self.writes)

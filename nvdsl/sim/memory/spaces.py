@@ -79,6 +79,9 @@ class Allocation(Memory):
         self.name = name
         self.cell: int | None = None  # of new shadows, during a launch that writes here
         self.shadows: dict[int, Shadow] = {}
+        self.read_spans: dict[int, tuple[int, int]] = {}  # in this launch, by a site's bits
+        # The address of the caller's memory that it copies. Scratch lies below all of that.
+        self.origin = start - (1 << 63)
         # What has been written: one range, which for most arrays is all, and any other bytes.
         self._written = range(0)
         self._also_written: Bytes | None = None
@@ -90,9 +93,16 @@ class Allocation(Memory):
         """Keep the stamps of this launch's accesses."""
         self.cell = min(cell, self.cell or cell)
 
-    def unwatch(self) -> dict[int, Shadow]:
-        shadows, self.shadows, self.cell = self.shadows, {}, None
-        return shadows
+    def unwatch(self) -> None:
+        self.shadows, self.read_spans, self.cell = {}, {}, None
+
+    def note_read(self, site_bits: int, low: int, high: int) -> None:
+        first, last = self.read_spans.get(site_bits, (low, high))
+        self.read_spans[site_bits] = min(low, first), max(high, last)
+
+    def places(self, addresses: NDArray) -> NDArray:
+        """Addresses that mean the same bytes in every call."""
+        return addresses - self.start + self.origin
 
     def shadow_number(self, address: int) -> int:
         return address >> _PAGE_SHIFT

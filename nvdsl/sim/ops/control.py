@@ -199,8 +199,9 @@ def _exit(op: Op) -> Step:
         strand.exit()
         block = strand.block
         if not block.live:
-            if block.has_waited_for_previous_kernel and not block.allows_next_kernel_early:
-                strand.grid.separates_neighbours = True
+            if block.has_waited_for_previous_kernel:
+                strand.grid.has_waited_for_previous_kernel = True
+                strand.grid.separates_neighbours |= not block.allows_next_kernel_early
             access.check(strand, strand.model.lifetimes.exit(block.rank))
         return GONE
 

@@ -77,7 +77,7 @@ class Box:
             data.view(self.map.view.dtype.numpy)[...] = np.nan
         if not self.is_empty:
             memory = self.memory
-            if strand.model.needs_to_see(agent, memory, self.address, self.end):
+            if strand.model.needs_to_see(agent, site, memory, self.address, self.end):
                 unit = self.item if self.extents[-1] * self.item % CHUNK else CHUNK
                 access.note(strand, agent, site, memory, self.addresses(unit), unit)
             offset = self.address - memory.start
