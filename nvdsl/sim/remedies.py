@@ -209,7 +209,7 @@ def _within_cluster(cluster: Cluster, race: Race) -> str:
     is_one_warp = race.scope is Scope.BLOCK and earlier.number >> 5 == issuer.number >> 5
     barrier = "nv.sync_warp()" if is_one_warp and later.kind is not Kind.WGMMA else _barrier(race)
     if race.gap is Gap.NOT_VISIBLE:
-        return _too_weak(race)
+        return _too_weak(cluster, race)
     if earlier.kind is later.kind is Kind.MBARRIER:
         return (
             "The second load may overtake the first, or its readers. Before it refills a buffer, "
@@ -248,9 +248,15 @@ def _within_cluster(cluster: Cluster, race: Race) -> str:
     return text
 
 
-def _too_weak(race: Race) -> str:
-    if race.scope is Scope.BLOCK:
+def _too_weak(cluster: Cluster, race: Race) -> str:
+    if len(cluster.blocks) == 1:
         return "Only a relaxed barrier lies between the two. Put nv.sync_block() between them."
+    if race.scope is Scope.BLOCK:
+        return (
+            "What lies between the two is relaxed, or passes through another block with only the "
+            'scope of a block. Put nv.sync_block() between them, or give scope="cluster" to each '
+            "arrive and wait on the way."
+        )
     return (
         "What lies between the two has only the scope of a block, or is relaxed. Use "
         'arrive(peer=rank, scope="cluster") and try_wait(phase, scope="cluster"), or put a cluster '

@@ -167,6 +167,45 @@ def test_bad_statements_are_refused(text, constraints, keywords, said):
     assert "nv.asm" in caught.value.line.text
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("ld.shared.u32 $0, [$1];", r"ld\.shared\.u32 .* indexing"),
+        ("mov.b32 $0, $1; bar.sync 0;", r"bar\.sync .*nv\.sync_block"),
+        ("{ .reg .pred p; again: @!p red.shared::cta.add.u32 [$1], 1; }", r"red\.shared::cta"),
+        ("// first; second\n /* ; */ fence.acq_rel.gpu;", r"nv\.fence\("),
+        ("cp.async.wait_all;", r"cp\.async\.wait_all"),
+        ("suld.b.1d.b32.trap $0, [surface, {$1}];", r"suld\.b"),
+    ],
+)
+def test_no_function_stands_for_memory_or_order(text, said):
+    with pytest.raises(nv.KernelError, match=f"cannot check.*{said}"):
+        each_element(lambda x: nv.asm(text, "=r,r", x, simulate=lambda x: x), BITS)
+
+
+def test_hints_and_comments_touch_no_memory():
+    text = "/* ld [x] */ prefetch.global.L2 [0]; mov.b32 $0, $1; // bar.sync"
+    assert (each_element(lambda x: nv.asm(text, "=r,r", x, simulate=abs), BITS) == BITS).all()
+
+
+def lanes_like(x):
+    def simulate(x):
+        return (x[:, None] == x) @ (1 << np.arange(32))
+
+    return nv.asm("match.any.sync.b32 $0, $1, -1;", "=r,r", x, dtype=nv.u32, simulate=simulate)
+
+
+def test_an_instruction_of_a_whole_warp(device):
+    x = np.append(np.arange(32) % 2, np.arange(32) // 16).astype(np.uint32)
+    expected = [0x55555555, 0xAAAAAAAA] * 16 + [0xFFFF] * 16 + [0xFFFF0000] * 16
+    assert each_element(lanes_like, x).tolist() == expected
+
+
+def test_it_needs_all_its_lanes():
+    with pytest.raises(nv.KernelError, match="all 32 lanes"):
+        each_element(lambda x: lanes_like(x) if x % 2 else x, BITS)
+
+
 def test_ptxas_errors_point_to_the_line():
     def wrong(x):
         return nv.asm("twiddle.b32 $0, $1, $oops;", "=r,r", x)

@@ -39,12 +39,13 @@ class Litmus:
     advice: str  # a pattern for the call that the report must name
     on_card: OnCard
     slow: bool
+    calls: int = 1
 
     @cached_property
     def _jit(self):
-        def host(data, flags, faults, tick, *, broken):
+        def host(data, flags, faults, tick, *, broken, call):
             label = self.label(broken)
-            self.program(Trial(label, data, flags, faults, tick), broken)
+            self.program(Trial(label, data, flags, faults, tick, call), broken)
 
         return nv.jit(host)
 
@@ -53,7 +54,7 @@ class Litmus:
         return f"{self.name}__{'broken' if broken else 'corrected'}"
 
     def compile(self, broken, teams):
-        return self._jit.compile(*_arrays(np, teams), 1, broken=broken).ptx
+        return self._jit.compile(*_arrays(np, teams), 1, broken=broken, call=0).ptx
 
     def run(self, broken, teams=1, launches=1, library=np):
         """The number of launches in which a thread saw a wrong value, or gave up a wait."""
@@ -62,7 +63,8 @@ class Litmus:
         for tick in range(1, launches + 1):
             for array in data, flags, faults:
                 array.fill(0)
-            self._jit(data, flags, faults, tick, broken=broken)
+            for call in range(self.calls):
+                self._jit(data, flags, faults, tick, broken=broken, call=call)
             failed += faults[0] != 0
         return int(failed)
 
@@ -74,12 +76,13 @@ def _arrays(library, teams):
 SUITE: dict[str, Litmus] = {}
 
 
-def litmus(error=nv.RaceError, advice="", *, on_card=OnCard.STRESSED, slow=False):
+def litmus(error=nv.RaceError, advice="", *, on_card=OnCard.STRESSED, slow=False, calls=1):
     """Register a host function of a `Trial` and `broken`. Its module names the topic."""
 
     def register(program):
         name, topic = program.__name__, program.__module__.rpartition(".")[2]
-        SUITE[name] = Litmus(name, topic, program.__doc__, program, error, advice, on_card, slow)
+        summary = program.__doc__
+        SUITE[name] = Litmus(name, topic, summary, program, error, advice, on_card, slow, calls)
         return program
 
     return register
@@ -102,7 +105,8 @@ def one_kernel(blocks=1, threads=1, **options):
 class Trial:
     """One launch's arrays, which start as zeros, and its number `tick`, which is never zero."""
 
-    def __init__(self, label, data, flags, faults, tick):
+    def __init__(self, label, data, flags, faults, tick, call):
+        self.call = call  # of a test that takes several
         self.label, self.data, self.flags, self.faults, self.tick = label, data, flags, faults, tick
         self.tma = nv.TMA((1, BOX), data)
 

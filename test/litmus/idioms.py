@@ -75,6 +75,54 @@ def sent_bytes(me, broken):
     nv.sync_cluster()
 
 
+@litmus(advice=r'scope="cluster"')
+@one_kernel(blocks=2, threads=64, cluster=2)
+def load_handed_on(me, broken):
+    """A finished TMA load is handed to a peer and back by block-scoped waits, and overwritten"""
+    box, full, turn = shared_box(), me.mbarrier(), me.mbarrier()
+    scope = "block" if broken else "cluster"
+    if me.block == 0 and me.id == 0:
+        me.dawdle()
+        me.load_box(box, full)
+        full.try_wait(0)
+        turn.arrive(peer=1, scope="cluster")
+    elif me.id == 32:
+        turn.try_wait(0, scope=scope)
+        if me.block == 1:
+            turn.arrive(peer=0, scope="cluster")
+        else:
+            box[0, BOX - 1] = me.tick
+    nv.sync_cluster()
+    if me.block == 0:
+        me.expect(box[0, BOX - 1] == me.tick)
+
+
+@litmus(advice=r"try_wait\(|released")
+@one_kernel(blocks=2, cluster=2)
+def refill_by_peer(me, broken):
+    """A block-scoped arrive lets a peer's multicast overwrite a load that has not finished"""
+    full, again, empty = me.mbarrier(), me.mbarrier(), me.mbarrier()
+    box = shared_box()
+    if me.block == 1:
+        me.data[3 * BOX - 1] = me.tick
+    nv.fence_proxy()
+    again.expect(box)
+    nv.sync_cluster()
+    if me.block == 0:
+        me.dawdle()
+        me.load_box(box, full)
+        if not broken:
+            full.try_wait(0)
+        empty.arrive(peer=1)
+        full.try_wait(0)
+    else:
+        empty.try_wait(0)
+        me.tma.load(box, again, at=(me.team, 2 * BOX), multicast=0b11)
+    again.try_wait(0)
+    me.expect(box[0, BOX - 1] == me.tick)
+    nv.sync_cluster()
+
+
 @litmus()
 @one_kernel(threads=128)
 def same_value(me, broken):

@@ -95,6 +95,33 @@ def constant_is_written(trial, broken):
     trial.launch(lambda me: _load_early(me, False), threads=BOX, **options)
 
 
+@litmus(advice=r"nv\.synchronize\(", calls=2)
+def constant_of_the_call_before(trial, broken):
+    """An array is declared constant, but the call before writes it"""
+    if trial.call == 0:
+        trial.launch(_write_late, threads=BOX)
+    else:
+        options = {"early_launch": True, "constant": [trial.tma] if broken else []}
+        trial.launch(lambda me: _load_early(me, not broken), threads=BOX, **options)
+
+
+@litmus(advice="never waits")
+def middle_kernel_never_waits(trial, broken):
+    """The last of three kernels waits, but the early one before it never has"""
+
+    def idle(me):
+        if not broken and me.id == 0 and me.team == 0:
+            nv.wait_for_previous_kernel()
+
+    def read(me):
+        nv.wait_for_previous_kernel()
+        me.expect(me.data[me.id] == me.tick)
+
+    trial.launch(_write_late, threads=32)
+    trial.launch(idle, threads=32, early_launch=True)
+    trial.launch(read, threads=32, early_launch=True)
+
+
 @litmus(advice=r"nv\.sync_grid\(|atomic_store")
 def block_barrier_for_grid(trial, broken):
     """A block barrier stands for `sync_grid`"""

@@ -10,9 +10,13 @@ import numpy as np
 from nvdsl.core import dtypes, simulations
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import KernelError
+from nvdsl.core.hopper import WARP_SIZE
 from nvdsl.core.simulations import Simulation
 from nvdsl.sim.machine.decode import Op
 from nvdsl.sim.machine.strand import Step, Strand
+from nvdsl.sim.machine.undefined import using
+from nvdsl.sim.ops.asm_effects import crosses_lanes, unchecked_instruction
+from nvdsl.sim.ops.warp import collective
 from nvdsl.sim.values import NDArray, Registers, spread
 
 _BY_NAME = {dtype.name: dtype for dtype in dtypes.ALL}
@@ -23,6 +27,12 @@ class _WrongResult(Exception):
 
 
 def simulated(op: Op, text: str) -> Step:
+    if unchecked := unchecked_instruction(text):
+        raise KernelError(
+            f"the simulator cannot check {unchecked[0]} in the inline PTX {text!r}, as simulate= "
+            f"cannot touch memory or order threads; use {unchecked[1]}",
+            op.line,
+        )
     function = simulations.named(op.attribute(simulations.ATTRIBUTE).value)
     if function is None:
         raise KernelError(
@@ -39,13 +49,16 @@ def simulated(op: Op, text: str) -> Step:
         dtype.numpy if letter[-1] in "bfd" else dtypes.SIGNED[dtype.bits].numpy
         for dtype, letter in zip(results, letters, strict=True)
     ]
-    out, line = op.results, op.line
+    out, line, by_warp = op.results, op.line, crosses_lanes(text)
+    call = _call_for_each_warp if by_warp else _call
 
     def step(strand: Strand, r: Registers) -> None:
         lanes = strand.size
+        if by_warp and lanes != WARP_SIZE * len(strand.team.warps):
+            raise KernelError(f"the inline PTX {text!r} needs all 32 lanes of a warp", line)
         arguments = [np.array(spread(r[x], lanes)).view(dtype.numpy) for x, dtype in inputs]
         try:
-            values = _call(function, arguments, results, lanes)
+            values = call(function, arguments, results, lanes)
         except _WrongResult as error:
             raise KernelError(f"simulate= of the inline PTX {text!r} {error}", line) from None
         except Exception as error:
@@ -55,7 +68,24 @@ def simulated(op: Op, text: str) -> Step:
         if bits:
             r[out[0]] = bits if len(bits) > 1 else bits[0]
 
-    return step
+    if not by_warp:
+        return step
+    op.rule = using(op.operands, op.decoder.code.causes, line)
+    return collective(op, "inline PTX of a whole warp", step)
+
+
+def _call_for_each_warp(
+    function: Simulation, arguments: Sequence[NDArray], results: Sequence[DType], lanes: int
+) -> list[NDArray]:
+    values = [np.empty(lanes, dtype.numpy) for dtype in results]
+    for first in range(0, lanes, WARP_SIZE):
+        warp = slice(first, first + WARP_SIZE)
+        parts = _split(function(*(x[warp].copy() for x in arguments)), len(results))
+        for value, part, dtype in zip(values, parts, results, strict=True):
+            if (converted := _converted(part, dtype)).shape not in ((), (WARP_SIZE,)):
+                raise _WrongResult(f"gave {part!r} for a warp; each result is 1 or 32 numbers")
+            value[warp] = converted
+    return values
 
 
 def _call(
