@@ -10,6 +10,7 @@ from mlir import ir
 
 from nvdsl.compiler.bounded import bound_waits
 from nvdsl.compiler.lower import lower_nvgpu
+from nvdsl.compiler.printf import match_print_formats
 from nvdsl.compiler.usage import describe
 from nvdsl.core import hopper
 from nvdsl.core.errors import CompileError
@@ -150,6 +151,7 @@ def _lower_kernel(
             )
         entry_registers = _entry_registers(function, math.prod(block), blocks_per_sm or 1)
     keep_polling_loops(function)
+    match_print_formats(function)
     lower_nvgpu(function, barrier_offsets, flat_block=block is not None and block[1:] == (1, 1))
 
     own = ir.Module.create()

@@ -8,6 +8,7 @@ from mlir import ir
 from mlir.dialects import arith, gpu, memref, nvgpu, nvvm, scf
 from mlir.extras import types as T
 
+from nvdsl import CompileError
 from nvdsl.compat import (
     NVDSL,
     TMA,
@@ -171,3 +172,42 @@ def test_the_ir_has_no_more_than_llvms_wrappers_emit():
     assert re.search(r"setmaxregister +increase 232", compiled.mlir)
     assert "nvvm.shfl" not in compiled.mlir
     assert compiled.kernels[0].name == "kernel"
+
+
+def printing(text):
+    @NVDSL.mlir_func
+    def show(base, bytes_, reals):
+        @NVDSL.mlir_gpu_launch(grid=(1, 1, 1), block=(1, 1, 1))
+        def kernel():
+            thread = gpu.thread_id(gpu.Dimension.x)
+            gpu.printf(text, thread + 65, base - 107, bytes_[0], bytes_[0], reals[0], base)
+
+        kernel()
+
+    show(100, np.array([-3], np.int8), np.array([1.5], np.float16))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("%llu %lld %lld %llx %.1f %llu", "65 -7 -3 fd 1.5 100"),
+        ("%c %d %hhd %u %lg 100%% %04i", "A -7 -3 253 1.5 100% 0100"),
+    ],
+)
+def test_printf_reads_each_value_at_its_own_width(device, capfd, text, expected):
+    printing(text + "\n")
+    assert capfd.readouterr().out == expected + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("%f", "%f cannot print index"),
+        ("%d %d %d %d %d", "%d cannot print f16"),
+        ("%s", "%s cannot"),
+        ("%d %d %d %d %f %d %d", "needs more values than its 6"),
+    ],
+)
+def test_a_format_that_does_not_suit_its_values_is_refused(text, message):
+    with pytest.raises(CompileError, match=f"(?s){message}.*test_llvm_style.py"):
+        printing(text)

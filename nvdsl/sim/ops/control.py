@@ -222,14 +222,14 @@ def _assert(op: Op) -> Step:
     return step
 
 
-_CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(hh|h|ll|l|z)?([a-zA-Z%])")
+_CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(?:ll)?(.)")
 
 
 def _format(text: str, values: list[Value]) -> str:
     remaining = iter(values)
 
     def convert(match: re.Match[str]) -> str:
-        flags, _, kind = match.groups()
+        flags, kind = match.groups()
         if kind == "%":
             return "%"
         value = next(remaining)
@@ -244,9 +244,6 @@ def _format(text: str, values: list[Value]) -> str:
 @handles("gpu.printf")
 def _printf(op: Op) -> Step:
     text, operands = op.attribute("format").value, op.operands
-    wanted = sum(kind != "%" for *_, kind in _CONVERSION.findall(text))
-    if wanted > len(operands):
-        raise KernelError(f"{text!r} needs {wanted} values, but has {len(operands)}", op.line)
 
     def step(strand: Strand, r: Registers) -> None:
         columns = [spread(r[operand], strand.size) for operand in operands]
