@@ -12,7 +12,7 @@ from mlir.dialects.llvm import AtomicBinOp, AtomicOrdering
 from nvdsl.core.ptx import Asm
 from nvdsl.emit.context import attribute_of
 from nvdsl.emit.nvvm import inline_asm
-from nvdsl.emit.ops import constant, elements, value, vector_of
+from nvdsl.emit.ops import constant, elements, from_elements, value, vector_of
 
 _ORDERS = {"monotonic": "relaxed", "seq_cst": "acq_rel"}
 _SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu"}
@@ -43,17 +43,28 @@ def _operation(kind: str, element: ir.Type) -> str | None:
     return f"{_OPERATIONS[kind]}{element.width}" if has_instruction else None
 
 
-def _vector_reduction(op: ir.Operation, kind: str) -> ir.Value:
-    """LLVM has no vector `red`. Nothing reads the old values of one that `reduce_into` emits."""
+def _vector_atomic(op: ir.Operation, kind: str) -> ir.Value:
+    """LLVM has no vector `atom`, nor the `red` that serves if nothing reads the old values."""
     pointer, operand = op.operands
     element, length = operand.type.element_type, operand.type.shape[0]
-    bits = elements(value("arith.bitcast", vector_of(length, f"i{element.width}"), operand))
-    subnormals = ".noftz" if element.width == 16 else ""
-    registers = ", ".join(f"${i + 1}" for i in range(length))
-    text = f"red.global.{kind[1:]}{subnormals}.v{length}.{element} [$0], {{{registers}}};"
-    constraints = ",".join(["l", *[_REGISTERS[element.width]] * length, "~{memory}"])
-    inline_asm(Asm(text, constraints), None, value("llvm.ptrtoint", "i64", pointer), *bits)
-    return operand
+    word, register = f"i{element.width}", _REGISTERS[element.width]
+    bits = elements(value("arith.bitcast", vector_of(length, word), operand))
+    address, inputs = value("llvm.ptrtoint", "i64", pointer), ["l", *[register] * length]
+    name = f"global.{kind[1:]}{'.noftz' if element.width == 16 else ''}.v{length}.{element}"
+
+    def listed(first: int) -> str:
+        return "{" + ", ".join(f"${first + i}" for i in range(length)) + "}"
+
+    if not list(op.result.uses):
+        constraints = ",".join([*inputs, "~{memory}"])
+        inline_asm(Asm(f"red.{name} [$0], {listed(1)};", constraints), None, address, *bits)
+        return operand
+    text = f"atom.{name} {listed(0)}, [${length}], {listed(length + 1)};"
+    constraints = ",".join([*[f"={register}"] * length, *inputs, "~{memory}"])
+    results = f"!llvm.struct<({', '.join([word] * length)})>"
+    old = inline_asm(Asm(text, constraints), results, address, *bits)
+    words = [value("llvm.extractvalue", word, old, position=[i]) for i in range(length)]
+    return value("arith.bitcast", operand.type, from_elements(words))
 
 
 def ordered_atomic(op: ir.Operation) -> ir.Value | None:
@@ -61,8 +72,8 @@ def ordered_atomic(op: ir.Operation) -> ir.Value | None:
     pointer, operand = op.operands
     kind = AtomicBinOp(op.attributes["bin_op"].value).name
     if isinstance(operand.type, ir.VectorType):
-        is_reduction = str(pointer.type) == "!llvm.ptr<1>" and not list(op.result.uses)
-        return _vector_reduction(op, kind) if is_reduction and kind in _VECTOR_KINDS else None
+        is_global = str(pointer.type) == "!llvm.ptr<1>"
+        return _vector_atomic(op, kind) if is_global and kind in _VECTOR_KINDS else None
     ordering = AtomicOrdering(op.attributes["ordering"].value).name
     named = attribute_of(op, "syncscope")
     scope = _SCOPES.get(named.value, "sys") if named is not None else "sys"

@@ -28,6 +28,7 @@ __rewritten__ = True
 Work = TypeVar("Work")
 Part = TypeVar("Part")
 Corner = tuple[Integer, ...]
+_MOST_TILES = 2**31 - 1  # as a mask, it shows the compiler that no corner is negative
 
 
 class JobQueue:
@@ -223,6 +224,7 @@ class TileScheduler(Scheduler[Corner]):
         column, row = (cast(x, current().integer) for x in height.divmod(within))
         row += cast(band, current().integer) * self.band
         column = where(band % 2 == 1, self._columns - 1 - column, column)
+        row, column = row & _MOST_TILES, column & _MOST_TILES
         if rank is None:
             across, down = self.same_rows.index, self.same_columns.index
         else:

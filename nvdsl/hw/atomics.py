@@ -10,6 +10,8 @@ By default that is the GPU for a global array, and the block for a shared one.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
@@ -20,11 +22,11 @@ from mlir.dialects.llvm import AtomicBinOp
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
-from nvdsl.emit.ops import elements, emit, value
+from nvdsl.emit.ops import combine, elements, emit, only_if, value
 from nvdsl.hw.orders import PTX_SCOPES, Order, Scope, ordering, require_choice, sync_scope
 from nvdsl.lang.values.array import Array, ArrayArgument
 from nvdsl.lang.values.indexing import Key
-from nvdsl.lang.values.number import Number, Numeric, cast, require_fit
+from nvdsl.lang.values.number import Number, Numeric, cast, require_fit, where
 
 _INTEGERS = (dtypes.i32, dtypes.u32, dtypes.i64, dtypes.u64)
 _WORDS = (*_INTEGERS, dtypes.f32, dtypes.f64)
@@ -79,15 +81,20 @@ def _element(
     return _Element(array.pointer_to(index), array.dtype, attributes)
 
 
+def _operation(kind: str, dtype: DType) -> str:
+    """As LLVM names it."""
+    if dtype.is_float and kind in _FLOAT_UPDATES:
+        return _FLOAT_UPDATES[kind]
+    if not dtype.is_signed and kind in ("max", "min"):
+        return f"u{kind}"
+    return _UPDATES.get(kind, kind)
+
+
 def _update(
     kind: str, array: ArrayArgument, index: Key, x: Numeric, order: Order, scope: Scope | None
 ) -> Number:
     element = _element(kind, array, index, order, scope)
-    dtype, operation = element.dtype, _UPDATES.get(kind, kind)
-    if dtype.is_float:
-        operation = _FLOAT_UPDATES.get(kind, operation)
-    elif not dtype.is_signed and kind in ("max", "min"):
-        operation = f"u{kind}"
+    dtype, operation = element.dtype, _operation(kind, element.dtype)
     raw = value(
         "llvm.atomicrmw",
         dtype.mlir,
@@ -241,22 +248,31 @@ def atomic_store(
 def reduce_into(array: Array, index: Sequence[Number], values: Number, kind: str) -> None:
     """`red`: "add", "max" or "min" of a vector, from an element on that is aligned to its size.
 
-    Floats go as one instruction where there is one. A NaN loses to any number.
+    Floats go as one instruction where there is one. A NaN wins.
     """
     dtype, length = array.dtype, values.length or 1
-    operation = f"f{kind}" if dtype.is_float else kind
-    if not dtype.is_signed and kind != "add":
-        operation = f"u{kind}"
     has_vectors = dtype.bits == 16 or (dtype, kind) == (dtypes.f32, "add")
-    is_whole = has_vectors and length > 1 and not array.is_shared
-    for step, part in enumerate([values] if is_whole else elements(values)):
-        value(
+
+    def update(operation: str, operand: ir.Value, step: int = 0, count: int = 1) -> ir.Value:
+        return value(
             "llvm.atomicrmw",
-            part.type,
+            operand.type,
             array.pointer_to((*index[:-1], index[-1] + step)),
-            part,
+            operand,
             bin_op=f"{int(AtomicBinOp[operation])} : i64",
             ordering=ordering("relaxed"),
-            alignment=f"{dtype.itemsize * (length if is_whole else 1)} : i64",
+            alignment=f"{dtype.itemsize * count} : i64",
             syncscope=sync_scope("block" if array.is_shared else "gpu"),
         )
+
+    if not has_vectors or length == 1 or array.is_shared:
+        for step, element in enumerate(elements(values)):
+            update(_operation(kind, dtype), element, step)
+        return
+    old = Number(update(f"f{kind}", values, count=length), dtype)
+    if kind != "add":
+        # The instruction drops a NaN on either side, so whoever sees one adds it back.
+        is_lost = (old != old) | (values != values)
+        with only_if(functools.reduce(functools.partial(combine, "arith.ori"), elements(is_lost))):
+            mend = where(is_lost, cast(math.nan, dtype, length), cast(-0.0, dtype, length))
+            update("fadd", mend, count=length)

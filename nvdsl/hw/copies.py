@@ -121,6 +121,7 @@ class _TileCopy:
         self.threads, self.keep_in_l1 = threads, keep_in_l1
         self.thread = thread_rank() % threads
         self.item_bytes = source.dtype.itemsize
+        self._last_read = self._find_last_read()
 
     def sizes(self) -> list[int]:
         """The sizes of piece that what is known at compile time allows, widest first."""
@@ -147,7 +148,7 @@ class _TileCopy:
             inside &= (at >= 0) & (at <= extent - size)
         return inside
 
-    def _last_read(self) -> Array:
+    def _find_last_read(self) -> Array:
         """A view of the last element that is read, which the simulator holds inside its array."""
         corner: list[Integer] = []
         reads: Boolean = True
@@ -165,7 +166,7 @@ class _TileCopy:
         target = pointers_from(self.dest, row, column, self.dest.shape[1])
         top, left = self.origin[0] + row, self.origin[1] + column
         offset = warp.element_offset(source, [*map(source.index_from, (top, left))])
-        start = in_view(warp.global_pointer(source), self._last_read())
+        start = in_view(warp.global_pointer(source), self._last_read)
         first = warp.moved(start, offset, item_bytes)
         if masked:
             rows, columns = source.shape

@@ -15,6 +15,7 @@ from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.fragment import Combine, FragmentLike
 from nvdsl.lang.values.number import Number, Numeric, Shape, cast, static_int, where
 from nvdsl.tile.dialect import MOST_OPERANDS, TensorType, create
+from nvdsl.tile.places import fragment_shape
 from nvdsl.tile.program import current_program
 from nvdsl.tile.tensors import (
     Tensor,
@@ -23,7 +24,6 @@ from nvdsl.tile.tensors import (
     extracted,
     fold,
     folded,
-    fragment_shape,
     iota,
     mapped,
     reshaped,

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from mlir import ir
 from mlir.dialects import irdl
+from mlir.dialects._ods_common import _cext
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
@@ -126,6 +127,10 @@ def _irdl() -> str:
     parts += ["irdl.type @stages {}", f"irdl.attribute @layout {parameter}"]
     parts += [_definition(name, signature) for name, signature in _OPS.items()]
     return "irdl.dialect @tile {\n" + "\n".join(parts) + "\n}"
+
+
+# Until they find a module of the dialect's name, the bindings search anew for each op.
+_cext.globals.append_dialect_search_prefix("nvdsl")
 
 
 def load() -> None:

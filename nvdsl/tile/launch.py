@@ -36,6 +36,7 @@ def kernel(
     blocks_per_sm: int | None = None,
     early_launch: bool = False,
     constant: Sequence[ArrayArgument] = (),
+    cooperative: bool = False,
 ) -> Callable[[Callable[P, None]], Callable[P, None]]:
     """`nv.kernel` for a function that uses tile operations. `block` is a multiple of 128.
 
@@ -45,6 +46,7 @@ def kernel(
     one. In a `cluster`, a tile that all its blocks need is multicast. With `early_launch`, the
     barriers are set up while the previous kernel ends, and the function starts after it. Only
     its first reads of `constant` arrays, which no running kernel may write, come before.
+    A `cooperative` kernel that is not specialised may call `nv.sync_grid`.
     """
     threads = static_int(block, "a tile kernel's block")
     hopper.require(
@@ -63,6 +65,7 @@ def kernel(
         blocks_per_sm=blocks_per_sm,
         early_launch=early_launch,
         constant=constant,
+        cooperative=cooperative,
     )
     declared = list(constant) if isinstance(constant, list | tuple) else [constant]
     loads_early = bool(early_launch and declared)

@@ -31,20 +31,10 @@ from nvdsl.tile.buffers import SharedTile, Storage
 from nvdsl.tile.dialect import TensorType, create, put
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import ProductLayout
+from nvdsl.tile.places import Place, fragment_shape, known_shape, operand_for, place_of
 from nvdsl.tile.program import STAGES, TileProgram, current_program, type_of
 from nvdsl.tile.regions import Region
-from nvdsl.tile.tensors import (
-    Place,
-    Tensor,
-    as_tensor,
-    fragment_shape,
-    known_shape,
-    loaded,
-    operand_for,
-    place_of,
-    splat,
-    stored,
-)
+from nvdsl.tile.tensors import Tensor, as_tensor, loaded, splat, stored
 
 Memory: TypeAlias = ArrayArgument | SharedTile | Gather
 _REDUCIBLE = (

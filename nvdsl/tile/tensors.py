@@ -13,8 +13,7 @@ from mlir import ir
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
-from nvdsl.core.layouts import Layout, Mode
-from nvdsl.emit.ops import defining_op, pick, vector_of
+from nvdsl.core.layouts import Layout
 from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.flow.merge import Promotable
 from nvdsl.lang.fragment import COMMUTATIVE, Combine, Fragment, FragmentLike, FragmentSink
@@ -22,7 +21,7 @@ from nvdsl.lang.trace import current
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum, summand
 from nvdsl.lang.values.indexing import Index, Key, full_key, window
-from nvdsl.lang.values.memref import static_shape, unpacked
+from nvdsl.lang.values.memref import unpacked
 from nvdsl.lang.values.number import (
     Integer,
     Number,
@@ -35,18 +34,15 @@ from nvdsl.lang.values.number import (
     static_int,
     where,
 )
-from nvdsl.tile import checks, layouts
-from nvdsl.tile.buffers import SharedTile
-from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create, get
+from nvdsl.tile import checks, packing
+from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create
 from nvdsl.tile.functions import trace_body
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import Extents
+from nvdsl.tile.places import Place, fragment_shape, known_shape, operand_for, place_of, shape_in
 from nvdsl.tile.program import current_program, is_building, require_building, type_of
-from nvdsl.tile.regions import Region
 
-MOST_AXES = 3
 Numbers: TypeAlias = Sequence[Number]
-Place: TypeAlias = Region | Gather | SharedTile
 _UNSIGNED = {dtype.bits: dtype for dtype in (dtypes.u8, dtypes.u16, dtypes.u32, dtypes.u64)}
 
 
@@ -221,6 +217,7 @@ class Tensor(_Base):
 
     def _at(self, index: Integer, axis: int) -> Tensor:
         """The part at a run-time index."""
+        index = where(index < 0, index + self.shape[axis], index)
         inside = (index >= 0) & (index < self.shape[axis])
         checks.expect(inside, f"the index is out of bounds for axis {axis} of a fragment")
 
@@ -314,24 +311,10 @@ class Tensor(_Base):
     @property
     def layout(self) -> Layout:
         """The layout in which low-level code gets it, whatever nvdsl chooses elsewhere."""
-        threads, op = current_program().threads, defining_op(self.raw)
-        if op is not None and op.name == "tile.transpose" and self.ndim == 2:
-            return Tensor(op.operands[0]).layout.transposed()
-        if (layout := layouts.low_level_layout(self.shape, threads)) is not None:
-            return layout
-        digits = layouts.blocked(self.shape, threads, self.ndim - 1, 1)
-        if (layout := layouts.spread(digits, self.shape)).shape != self.shape:
-            raise TraceError(
-                f"low-level code cannot take {self!r}, which {threads} threads do not share evenly"
-            )
-        return layout
+        return packing.layout_of(self.raw)
 
     def as_fragment(self) -> Fragment:
-        layout = self.layout
-        own = layouts.spread(layout.threads, self.shape)
-        kind = vector_of(len(own.positions), self.dtype.mlir)
-        raw = create("unpack", self.raw, results=[kind], layout=layouts.spelled(own.threads)).result
-        return Fragment(layout, Number(pick(raw, layouts.lanes_of(own, layout)), self.dtype))
+        return packing.unpacked(self.raw)
 
     @property
     def values(self) -> Number:
@@ -340,13 +323,6 @@ class Tensor(_Base):
     def registers(self) -> list[Number]:
         """This thread's values, in the order of `layout`."""
         return self.as_fragment().registers()
-
-
-def fragment_shape(shape: Shape) -> Extents:
-    extents = static_shape(shape, "a fragment")
-    if not 1 <= len(extents) <= MOST_AXES:
-        raise TraceError(f"a fragment has the shape {extents}; it takes 1 to {MOST_AXES} axes")
-    return extents
 
 
 def splat(number: Number, shape: Extents) -> Tensor:
@@ -477,68 +453,13 @@ def as_tensor(item: object, what: str) -> Tensor:
     """A tensor, or a low-level fragment that all the threads hold."""
     if isinstance(item, Tensor):
         return item
+    if isinstance(item, FragmentLike) and (raw := packing.packed(item.as_fragment())) is not None:
+        return Tensor(raw)
     threads = current_program().threads
-    fragment = item.as_fragment() if isinstance(item, FragmentLike) else None
-    if fragment is not None:
-        digits = fragment.layout.threads or (Mode(threads, None),)
-        if math.prod(digit.extent for digit in digits) == threads and layouts.nests(digits):
-            own = layouts.spread(digits, fragment.shape)
-            if own.shape == fragment.shape and {*own.positions} == {*fragment.layout.positions}:
-                values = pick(fragment.values, layouts.lanes_of(fragment.layout, own))
-                kind = TensorType(fragment.shape, fragment.dtype).mlir
-                layout = layouts.spelled(own.threads)
-                return Tensor(create("pack", values, results=[kind], layout=layout).result)
     raise TraceError(
         f"{what} is {item!r}; it must be a fragment held by all {threads} threads, "
         "as from tile.fragment, tile.load or tile.gemm"
     )
-
-
-def place_of(item: object, what: str) -> Place:
-    if isinstance(item, (Gather, SharedTile)):
-        return item
-    if not isinstance(item, Array):
-        raise TraceError(f"{what} is {item!r}; it must be a slice of an array, or a tile.shared")
-    if not 1 <= item.ndim <= MOST_AXES:
-        raise TraceError(f"a tile is cut from 1 to {MOST_AXES} axes, unlike {item!r}")
-    return Region(item)
-
-
-def known_shape(place: Place, sizes: Sequence[int | None] | None = None) -> Extents:
-    """The shape of a place, or the `sizes` that were found for it, which must be constants."""
-    if sizes is None and isinstance(place, Region) and place.is_ambiguous:
-        raise TraceError(
-            f"the slice of {place} has a negative start and a stop of 0 or more, so it may be a "
-            "halo or count from the end; give tile.load a shape, or write x[-64:] for the end"
-        )
-    if sizes is None:
-        sizes = place.shape if isinstance(place, SharedTile) else place.sizes
-    if None in sizes:
-        raise TraceError(
-            f"the slice of {place} has a size known only at run time; "
-            "write it as x[m : m + 64, n : n + 64], or give tile.load a shape"
-        )
-    return fragment_shape([size or 0 for size in sizes])
-
-
-def operand_for(place: Place, shape: Extents) -> ir.Value:
-    if not isinstance(place, SharedTile):
-        return place.fitted(shape).operand()
-    if place.shape != shape:
-        raise TraceError(f"{place!r} does not have the shape {shape}")
-    return place.operand()
-
-
-def _shape_in(place: Place, shape: Extents) -> Extents:
-    """`shape` with as many axes as `place` has, where adding or dropping extents of 1 does that."""
-    sizes = place.shape if isinstance(place, SharedTile) else place.sizes
-    if len(shape) == 1 and len(sizes) == 2 and sizes[1] == 1:
-        return shape[0], 1
-    if isinstance(place, Gather) and len(sizes) == 1 == len(layouts.squeezed(shape)):
-        return layouts.squeezed(shape)
-    while len(shape) > len(sizes) and shape[0] == 1:
-        shape = shape[1:]
-    return (1,) * (len(sizes) - len(shape)) + shape
 
 
 def loaded(
@@ -546,7 +467,7 @@ def loaded(
 ) -> Tensor:
     """An `implicit` load is an operand of arithmetic, which single threads may do too."""
     shape = shape or known_shape(source)
-    own = _shape_in(source, shape)
+    own = shape_in(source, shape)
     op = create(
         "load",
         operand_for(source, own),
@@ -558,14 +479,5 @@ def loaded(
 
 
 def stored(x: Tensor, target: Place, *, reduce: str | None = None, implicit: bool = False) -> None:
-    x = reshaped(x, _shape_in(target, x.shape))
+    x = reshaped(x, shape_in(target, x.shape))
     create("copy", x.raw, operand_for(target, x.shape), reduce=reduce, implicit=implicit)
-
-
-def origin_of(x: ir.Value) -> tuple[ir.Value, bool]:
-    """The matrix that `x` is, or is the transpose of; and whether it is the latter."""
-    op = defining_op(x)
-    if op is None or op.name != "tile.transpose" or get(op, "order") != [1, 0]:
-        return ir.Value(x), False
-    source, transposed = origin_of(op.operands[0])
-    return source, not transposed

@@ -93,6 +93,11 @@ def test_programs(device, problem):
     check(problem)
 
 
+@pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
+def test_stages_that_nothing_reads_keep_their_memory(device):
+    check(([("fill", "s1", 1)], 3, 3, {"block": 128, "specialise": True}))
+
+
 @pytest.mark.slow
 @settings(max_examples=150, **SEEDED)
 @given(programs)

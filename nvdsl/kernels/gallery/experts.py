@@ -39,7 +39,7 @@ def mixture_of_experts(
             place += (tile.load(flat[i : i + CHUNK], fill=experts) < e).sum()
         for i in nv.range(0, count, CHUNK):
             mine = tile.load(flat[i : i + CHUNK], fill=experts) == e
-            order[nv.where(mine, place + mine.cumsum() - 1, -1)] = i + mine.indices(1)
+            order[nv.where(mine, place + mine.cumsum() - 1, count)] = i + mine.indices(1)
             place += mine.sum()
         tile.copy(place, ends[e : e + 1])
 
@@ -63,7 +63,8 @@ def mixture_of_experts(
         h_tile, w_tile = tile.shared((128, 64), x.dtype), tile.shared((256, 64), x.dtype)
         for e, start, end, m, n in downs:
             m += start
-            rows, acc = tile.load(order[m:end, None], (128, 1), fill=-1), tile.fragment((128, 256))
+            rows = tile.load(order[m:end, None], (128, 1), fill=count)  # which writes nothing
+            acc = tile.fragment((128, 256))
             for k in tile.pipelined(0, width, 64, num_stages=4):
                 tile.copy(hidden[m : m + 128, k : k + 64], h_tile)
                 tile.copy(w_out[e, n : n + 256, k : k + 64], w_tile)

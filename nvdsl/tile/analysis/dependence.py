@@ -27,8 +27,6 @@ _PURE = (
     *("memref.subview", "memref.reinterpret_cast", "memref.cast", *_SHAPE_QUERIES),
     *("vector.broadcast", "vector.extract", "vector.from_elements", "vector.to_elements"),
 )
-_UNSIGNED = ("arith.divui", "arith.remui")
-_SIGNED = ("arith.subi", "arith.fptosi")
 _PER_THREAD = ("gpu.thread_id", "gpu.lane_id", "nvvm.elect.sync", "nvvm.read.ptx.sreg.tid")
 
 
@@ -88,7 +86,7 @@ def owner_of(item: ir.Value) -> ir.Operation:
     return defining_op(item) or item.owner.owner.operation
 
 
-def _inputs(item: ir.Value) -> list[ir.Value]:
+def inputs_of(item: ir.Value) -> list[ir.Value]:
     """The values that `item` is computed from or, through a branch or loop, stands for."""
     op, is_result = owner_of(item), defining_op(item) is not None
     if op.name in dialect.FOLDS:
@@ -108,33 +106,16 @@ def _inputs(item: ir.Value) -> list[ir.Value]:
     return [op.operands[at], terminator(op, 1).operands[at]]
 
 
-def origins(
-    item: object, stops_at: Callable[[ir.Operation], bool] = lambda op: False
-) -> set[ir.Operation]:
+def origins(item: object) -> set[ir.Operation]:
     """The ops that the value of `item` comes from. A loop's counter comes from its start."""
     found, seen, pending = set(), set(), [item] if isinstance(item, ir.Value) else []
     while pending:
         item = ir.Value(pending.pop())
-        if item not in seen and not stops_at(op := owner_of(item)):
+        if item not in seen:
             seen.add(item)
-            found.add(op)
-            pending += _inputs(item) or list(op.operands)[: op.name == "scf.for"]
+            found.add(op := owner_of(item))
+            pending += inputs_of(item) or list(op.operands)[: op.name == "scf.for"]
     return found
-
-
-def may_be_negative(start: object) -> bool:
-    """Whether an index comes from anything but ids, extents, sums and unsigned arithmetic."""
-
-    def is_unsigned(op: ir.Operation) -> bool:
-        taken = defining_op(op.operands[1]) if op.name == "arith.subi" else op
-        return op.name == "memref.dim" or taken is not None and taken.name in _UNSIGNED
-
-    def is_signed(op: ir.Operation) -> bool:
-        if op.name == "arith.constant":
-            return not isinstance(op.result.type, ir.VectorType) and op.opview.value.value < 0
-        return op.name in _SIGNED or not op.name.startswith(("gpu.", *_PURE))
-
-    return any(map(is_signed, origins(start, is_unsigned)))
 
 
 def _control(op: ir.Operation) -> list[ir.Value]:
@@ -174,7 +155,7 @@ class Slice:
                 continue
             self.values.add(item)
             self._need(op)
-            self._pending += _inputs(item)
+            self._pending += inputs_of(item)
 
     def _need(self, op: ir.Operation) -> None:
         for needed in (op, *ancestors(op)):
@@ -246,13 +227,13 @@ def array_sources(array: ir.Value) -> list[ir.Value]:
     """An array or a tensor map, and all that it may be a view of."""
     found = [ir.Value(array)]
     for item in found:
-        found += [x for x in map(ir.Value, _inputs(item)) if _is_array(x) and x not in found]
+        found += [x for x in map(ir.Value, inputs_of(item)) if _is_array(x) and x not in found]
     return found
 
 
 def allocations(array: ir.Value) -> set[ir.Value]:
     """The arguments and allocations among its sources."""
-    return {item for item in array_sources(array) if not any(map(_is_array, _inputs(item)))}
+    return {item for item in array_sources(array) if not any(map(_is_array, inputs_of(item)))}
 
 
 def accesses(op: ir.Operation) -> Iterator[tuple[ir.Value, bool]]:

@@ -24,7 +24,7 @@ from nvdsl.lang.values.functions import minimum, summand
 from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
 from nvdsl.lang.values.number import Boolean, Integer, Number, cast, known_value, where
 from nvdsl.tile import layouts
-from nvdsl.tile.analysis.dependence import may_be_negative
+from nvdsl.tile.analysis.signs import may_be_negative
 from nvdsl.tile.layouts import VECTOR_BYTES, Extents
 from nvdsl.tile.regions import Region
 
@@ -112,10 +112,13 @@ class ArrayAccess:
         self._order = sorted(range(base.ndim), key=lambda axis: axis == inner)
         self.array = base if self._order == sorted(self._order) else base.transpose(*self._order)
         self._sides = {axis: side for side, axis in enumerate(region.axes) if axis is not None}
+        axes = *self._sides, *(axis for axis, _ in region.gathered)
+        self._bounds = {axis: region.bounds(axis) for axis in axes}
+        self._signed = {axis: may_be_negative(region.starts[axis]) for axis in self._sides}
         self._gathered = {}
         for (axis, kind), raw in zip(region.gathered, region.indices, strict=True):
             own = layouts.spread(held.layout.threads, kind.shape)
-            indices = [summand(Number(x, kind.dtype)) + region.starts[axis] for x in elements(raw)]
+            indices = [self._place(axis, Number(x, kind.dtype)) for x in elements(raw)]
             self._gathered[axis] = indices, layouts.lanes_of(own, held.layout)
         self._firsts = {
             axis: start + held.first[self._sides[axis]] if axis in self._sides else start
@@ -123,7 +126,11 @@ class ArrayAccess:
             if axis not in self._gathered
         }
         self._indices = {axis: base.index_from(first) for axis, first in self._firsts.items()}
-        self._bounds = {axis: region.bounds(axis) for axis in (*self._sides, *self._gathered)}
+
+    def _place(self, axis: int, index: Number) -> Number:
+        """Where a gather's index points. A negative one counts from the end."""
+        start, end = self.region.starts[axis], self._bounds[axis][1]
+        return summand(index) + (where(index < 0, end, start) if index.dtype.is_signed else start)
 
     def _is_inside(self, axis: int, key: int) -> Boolean:
         """`key` is a step from this thread's first element, or picks one of a gather's indices."""
@@ -134,7 +141,7 @@ class ArrayAccess:
         start, first, reach = region.starts[axis], self._firsts[axis], self.held.reach
         known, end = known_value(start), known_value(high)
         is_before_end = known is not None and known + reach[self._sides[axis]] + key < (end or 0)
-        may_be_before = may_be_negative(start) if known is None else known + key < 0
+        may_be_before = self._signed[axis] if known is None else known + key < 0
         return both(
             [
                 True if is_before_end is True else high - first > key,

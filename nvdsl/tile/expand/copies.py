@@ -18,7 +18,7 @@ from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.number import Integer, Number, cast
 from nvdsl.mbarrier import Mbarrier
 from nvdsl.tile import layouts
-from nvdsl.tile.analysis.dependence import may_be_negative
+from nvdsl.tile.analysis.signs import may_be_negative
 from nvdsl.tile.buffers import SharedTile, tiles_of
 from nvdsl.tile.dialect import TensorType, get
 from nvdsl.tile.expand import accesses
@@ -139,6 +139,9 @@ def store_fragment(
         own = as_held_by_warpgroup(Fragment(kind.layout, values), layout)
         (*outer, row, column), (top, left) = target.tma_corner(), corner_of(part)
         writer = resources.writers[get(op, "writer")]
+        if get(op, "repeats"):
+            with only_if(elect()):
+                wait_stores(written=True)
         writer.write(own, (*outer, row + top, column + left), reduce=reduce)
 
     _by_tma_if_inside(target, by_tma, by_threads)

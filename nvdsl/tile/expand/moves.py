@@ -225,8 +225,7 @@ class Move:
         whole, step = self._window, VECTOR_BYTES // size
         rounds = -(-len(whole) * size // scratch.nbytes)
         length = -(-len(whole) // (rounds * step)) * step
-        count = len(self.result.kind.layout.positions)
-        found: dict[range, Number] = {}
+        scalars: list[ir.Value] = [cast(0, dtype)] * len(self.result.kind.layout.positions)
         for start in range(whole.start, whole.stop, length):
             window = range(start, start + length)
             if start != whole.start:
@@ -246,25 +245,23 @@ class Move:
                     choose(both([is_original, mask]), store, nothing)
             scratch.sync()
             for mask, vectors in _vectors(self.result, window):
-                for lanes, first, offset in vectors:
+                taken = [lane for lanes, _, _ in vectors for lane in lanes]
 
-                    def load() -> Number:
+                def load() -> Number:
+                    loaded = []
+                    for lanes, first, offset in vectors:
                         pointer = nvvm.shared_pointer(scratch.address + first * size, offset * size)
                         kind, alignment = vector_of(len(lanes), dtype.mlir), len(lanes) * size
                         raw = value("llvm.load", kind, pointer, alignment=f"{alignment} : i64")
-                        return Number(raw, dtype)
+                        loaded += elements(raw)
+                    return Number(from_elements(loaded), dtype)
 
-                    def earlier() -> Number:
-                        return found[lanes] if lanes in found else cast(0, dtype, len(lanes))
+                def earlier() -> Number:
+                    return Number(from_elements([scalars[lane] for lane in taken]), dtype)
 
-                    found[lanes] = choose(mask, load, earlier)
-        scalars = {
-            i: x
-            for lanes, part in found.items()
-            for i, x in zip(lanes, elements(part), strict=True)
-        }
-        zero = cast(0, dtype)
-        return Number(from_elements([scalars.get(lane, zero) for lane in range(count)]), dtype)
+                for lane, scalar in zip(taken, elements(choose(mask, load, earlier)), strict=True):
+                    scalars[lane] = scalar
+        return Number(from_elements(scalars), dtype)
 
 
 _planned = lru_cache(maxsize=512)(Move)
@@ -282,21 +279,20 @@ def _vectors(
     # The part that differs by thread is never negative, so that no address wraps round.
     lowest = sum(min(at * stride, 0) for at, stride in zip(held.reach, placed.strides, strict=True))
     first = placed.step(held.first) - lowest
-    unmasked = []
+    groups: dict[bytes, tuple[Boolean, list[tuple[range, Integer, int]]]] = {}
     for lane in range(0, table.shape[1], width):
         places, position = table[:, lane], kind.layout.positions[lane]
         is_inside = (places >= window.start) & (places < window.stop)
+        if not is_inside.any():
+            continue
         offset = placed.offset - window.start + lowest + int(placed.step(position))
-        vector = range(lane, lane + width), first, offset
-        if is_inside.all():
-            unmasked.append(vector)
-        elif is_inside.any():
-            conditions = [held.is_real(position)]
+        if (threads := is_inside.tobytes()) not in groups:
+            conditions = [] if is_inside.all() else [held.is_real(position)]
             if not is_inside[places != _PADDING].all():
                 conditions += [first >= -offset, first < len(window) - offset]
-            yield both(conditions), [vector]
-    if unmasked:
-        yield True, unmasked
+            groups[threads] = both(conditions), []
+        groups[threads][1].append((range(lane, lane + width), first, offset))
+    return iter(groups.values())
 
 
 def _shuffled(bits: list[Number], width: int, shuffles: list[_Shuffle]) -> Number:

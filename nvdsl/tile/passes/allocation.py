@@ -12,6 +12,7 @@ from mlir import ir
 from nvdsl.compose.exchange import inbox_bytes
 from nvdsl.core import dtypes, hopper
 from nvdsl.emit.context import nested_ops
+from nvdsl.emit.ops import defining_op
 from nvdsl.lang.values.number import cast
 from nvdsl.tile import dialect
 from nvdsl.tile.analysis.dependence import LOOPS, ancestors, body_of, is_inside, statement_of
@@ -69,6 +70,11 @@ class _Allocator:
         for op in self.ops:
             for number in get(op, "reads") if op.name == "tile.finish" else ():
                 by_number[number].append(op)
+        # Stages are filled even if nothing reads them.
+        self._waits = {number: list[ir.Operation]() for number in by_number}
+        for wait in program.ops("tile.wait"):
+            for number in get(defining_op(wait.operands[0]), "buffers"):
+                self._waits[number].append(wait)
         self.uses = dict(sorted(uses.items(), key=lambda item: item[0].number))
 
     def _span(self, uses: list[ir.Operation], renewed: ir.Operation | None) -> tuple[int, int]:
@@ -92,7 +98,7 @@ class _Allocator:
             and (written.buffer, written.is_whole, buffer.stages) == (buffer, True, None)
             and all(statement_of(op, uses[0].block) is not None for op in uses)
         )
-        first, last = self._span(uses, uses[0] if is_renewed else None)
+        first, last = self._span(uses + self._waits[buffer.number], uses[0] if is_renewed else None)
         span: tuple[float, float] = first, last
         if buffer.is_exposed or get(buffer.op, "elements_read"):
             span = 0, math.inf

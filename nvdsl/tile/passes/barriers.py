@@ -14,12 +14,15 @@ from mlir import ir
 
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.context import nested_ops, source_line
+from nvdsl.emit.ops import defining_op
+from nvdsl.lang.values.number import form_of
 from nvdsl.tile import dialect
 from nvdsl.tile.analysis.aliases import lie_apart, lie_apart_in_each_iteration
 from nvdsl.tile.analysis.arrays import arrays_of
-from nvdsl.tile.analysis.dependence import LOOPS, ancestors, blocks_of, statements
+from nvdsl.tile.analysis.dependence import LOOPS, ancestors, blocks_of, is_in_kernel, statements
+from nvdsl.tile.analysis.signs import may_be_negative
 from nvdsl.tile.buffers import SharedTile, Storage, tile_written, tiles_of
-from nvdsl.tile.dialect import create, get, is_tile_op, put
+from nvdsl.tile.dialect import create, get, is_tensor, is_tile_op, put
 from nvdsl.tile.program import TileProgram, following, written_before
 from nvdsl.tile.regions import Region, region_written
 
@@ -89,6 +92,8 @@ def place_barriers(program: TileProgram) -> None:
     placer = _Placer(program)
     for first in filter(None, (program.producer, program.start)):
         placer.walk(first.block, _State())
+    for op in placer.repeated:  # only now, since an op's hash follows its attributes
+        put(op, repeats=True)
 
 
 def _barrier(place: ir.Operation, location: ir.Location, **settings: bool) -> None:
@@ -128,6 +133,7 @@ class _Placer:
         self._targets: dict[ir.Operation, Region] = {
             op: region for op in ops if not get(op, "per_thread") and (region := region_written(op))
         }
+        self.repeated: set[ir.Operation] = set()  # stores that may overwrite their own
         self._leftovers = {op: self._leftovers_of(op) for op in self._touches}
 
     def _touches_of(self, op: ir.Operation) -> list[_Touch]:
@@ -158,6 +164,9 @@ class _Placer:
         if get(op, "reduce") and get(op, "reduce") == get(earlier.op, "reduce"):
             return False
         if arrays_of(first).isdisjoint(arrays_of(second)):
+            return False
+        if earlier.op == op and _has_fixed_writers(op, second):
+            self.repeated.add(op)
             return False
         is_same_view = ir.Value(first.base) == ir.Value(second.base)
         if earlier.stale:
@@ -216,6 +225,20 @@ class _Placer:
                 break
             state = grown
         return state
+
+
+def _has_fixed_writers(store: ir.Operation, target: Region) -> bool:
+    """Whether it always gives an element to the same thread, which can order its own writes."""
+    if store.name != "tile.copy" or not is_tensor(store.operands[0]) or target.gathered:
+        return False
+    if is_in_kernel(defining_op(target.base)):
+        return False
+    sizes = zip(target.axes, target.shape, strict=True)
+    starts = [(target.starts[axis], size) for axis, size in sizes if axis is not None]
+    may_fall_back = target.is_cut or any(may_be_negative(start) for start, _ in starts)
+    if get(store, "way") == "TMA" and may_fall_back:
+        return False
+    return all(form_of(start).multiple % size == 0 for start, size in starts)
 
 
 def _refuse_if_divergent(op: ir.Operation) -> None:

@@ -31,6 +31,8 @@ def _why_not_tma(copy: ir.Operation, region: Region) -> str | None:
         return "it follows a wait for a flag"
     if reduce and reduce not in reductions_of(region.dtype):
         return f'TMA has no reduce="{reduce}" for {region.dtype}'
+    if reduce in ("max", "min") and region.dtype.is_float:
+        return f'its reduce="{reduce}" would drop a NaN'
     return region.why_not_tma(storing=is_store)
 
 

@@ -18,7 +18,7 @@ from nvdsl.tile.operations import product_of
 from nvdsl.tile.passes.checking import erase_unused
 from nvdsl.tile.program import STAGES, TileProgram, following, type_of, written_before
 from nvdsl.tile.regions import region_read, regions_of
-from nvdsl.tile.tensors import loaded, origin_of
+from nvdsl.tile.tensors import loaded
 
 _SWIZZLE_ROWS = 8
 _MOST_PREFETCHED = 4096  # bytes, of a load in a loop that multiplies
@@ -49,6 +49,15 @@ def place_operands(program: TileProgram) -> None:
     erase_unused(program)
 
 
+def _untransposed(x: ir.Value) -> tuple[ir.Value, bool]:
+    """The matrix that `x` is, or is the transpose of; and whether it is the latter."""
+    op = defining_op(x)
+    if op is None or op.name != "tile.transpose" or get(op, "order") != [1, 0]:
+        return ir.Value(x), False
+    source, transposed = _untransposed(op.operands[0])
+    return source, not transposed
+
+
 def _load_operand(gemm: ir.Operation, side: int, tile: SharedTile) -> None:
     with written_before(gemm):
         gemm.operands[side] = loaded(tile, None, 0).raw
@@ -60,7 +69,7 @@ def _place(program: TileProgram, gemm: ir.Operation, side: int) -> None:
         if not fits:
             _load_operand(gemm, side, tile)
         return
-    source, transposed = origin_of(gemm.operands[side])
+    source, transposed = _untransposed(gemm.operands[side])
     load, loop = defining_op(source), innermost_loop(gemm)
     if fits and load is not None and _is_plain_load(load):
         # A that is loaded once stays in registers.
@@ -104,7 +113,7 @@ def _use(gemm: ir.Operation, side: int, tile: SharedTile, transposed: bool) -> N
 
 def stage(program: TileProgram, gemm: ir.Operation, side: int, *, anew: bool = False) -> None:
     """Pass a fragment through a shared tile. One that is made `anew` is laid out here."""
-    source, transposed = origin_of(gemm.operands[side])
+    source, transposed = _untransposed(gemm.operands[side])
     kind, maker = type_of(source), defining_op(source)
     earlier = [op for op in users_of(source) if get(op, "stages_operand") and not anew]
     if earlier and kind.dtype.bits == 16:
