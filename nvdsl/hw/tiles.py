@@ -331,7 +331,7 @@ def shared_tile(
     `name`, or the variable that it is assigned to.
     """
     extents, dtype = static_shape(shape, "a tile"), dtypes.as_dtype(dtype)
-    if len(extents) < 2 or dtype.kind in ("bool", "index"):
+    if len(extents) < 2 or dtype in (dtypes.bool_, dtypes.index):
         raise TraceError(
             f"a tile is a matrix of numbers, not {dtype}{list(extents)}; use nv.shared"
         )

@@ -73,6 +73,7 @@ class Trace:
     abandoned: list[ir.Operation] = field(default_factory=list)
     interrupted: BaseException | None = None  # what escaped from a run-time branch or loop
     regions: list[Any] = field(default_factory=list)  # a snapshot for each such one under way
+    iterators: list[object] = field(default_factory=list)  # of the Python loops under way
     # For each `try` under way, what gives the exceptions that it catches. None stands for all.
     handlers: list[Callable[[], tuple[object, ...]]] = field(default_factory=list)
     conditional: Exception | None = None  # what was last raised in a side of a run-time branch

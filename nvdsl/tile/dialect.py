@@ -98,7 +98,7 @@ _CONSTRAINTS = {
     "ring": "irdl.base @tile::@stages",
 }
 _MODIFIERS = {"?": "optional ", "*": "variadic "}
-_ELEMENTS = {f"u{t.mlir}" if t.kind == "uint" else t.mlir: t for t in dtypes.ALL}
+_ELEMENTS = {f"u{t.mlir}" if t.kind == "u" else t.mlir: t for t in dtypes.ALL}
 _SPELLINGS = {dtype: name for name, dtype in _ELEMENTS.items()}
 _TENSOR = re.compile(r'tensor<((?:\d+x)+)(\w+)(?:, #tile\.layout<"(.*)">)?>')
 

@@ -138,7 +138,7 @@ def test_numpy_functions(device, function):
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: np.arctan(x[0]), "np.arctan cannot"),
+        (lambda x: np.sinc(x[0]), "np.sinc cannot"),
         (lambda x: np.mean(x.load()), "np.mean cannot"),
         (lambda x: np.add.reduce(x), "np.add.reduce cannot"),
         (lambda x: np.sqrt(x[0], dtype="f8"), "takes no dtype"),

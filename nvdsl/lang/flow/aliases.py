@@ -86,7 +86,8 @@ class MergedAliases:
         scopes = ((frame.f_globals, frame.f_code.co_names) for frame in _traced_frames())
         shared = [(n, scope[n]) for scope, names in scopes for n in names if n in scope]
         others = [(name, item) for name, item in shared if name not in self.rebound]
-        return Snapshot(named=[*own, *outer, *others], ignoring=self.changed)
+        loops = [("what a loop goes through", items) for items in current().iterators]
+        return Snapshot(named=[*own, *outer, *others, *loops], ignoring=self.changed)
 
     def refuse_evident(self, *values: Flat) -> None:
         """Refuse a value whose other name is in the same function, or in the branch's reach."""

@@ -13,7 +13,7 @@ from typing import Any
 from mlir import ir
 
 from nvdsl.core.errors import TraceError
-from nvdsl.lang.flow import comparisons, iteration, operators
+from nvdsl.lang.flow import comparisons, handled, iteration, operators
 from nvdsl.lang.flow.branches import not_, truth
 from nvdsl.lang.flow.calls import Function, callee, special
 from nvdsl.lang.flow.loops import Range
@@ -36,6 +36,7 @@ def _as_pythons(function: Function) -> Function:
 
     def noted(*args: object, **keywords: object) -> object:
         if isinstance(result := function(*args, **keywords), Number):
+            handled.check_domain(args, result)
             current().python_numbers.add(ir.Value(result))
         return result
 
@@ -44,6 +45,7 @@ def _as_pythons(function: Function) -> Function:
 
 _ON_TRACED: dict[Function, Function] = {
     range: Range,
+    **namesakes.NUMPY,
     **{builtin: _as_pythons(traced) for builtin, traced in namesakes.PYTHON.items()},
 }
 
@@ -84,7 +86,6 @@ _SPECIAL: dict[Any, str] = {
     round: "__round__",
     abs: "__abs__",
     iter: "__iter__",
-    reversed: "__reversed__",
     math.floor: "__floor__",
     math.ceil: "__ceil__",
     math.trunc: "__trunc__",
@@ -123,6 +124,7 @@ BUILTINS: dict[Any, Function] = {
     type: _type,
     print: printing.print_,
     len: iteration.length,
+    reversed: iteration.reversed_,
     next: _or_special(next, "__next__"),
     min: iteration.minimum,
     max: iteration.maximum,

@@ -29,7 +29,7 @@ from nvdsl.lang.values.number import Number
 Function = Callable[..., Any]
 # What stands for a function of Python's own, by that function's id. `dispatch` fills it.
 REPLACEMENTS: dict[int, Function] = {}
-SEQUENCE_METHODS: dict[str, Function] = {}  # the same for those of lists and tuples, by name
+CONTAINER_METHODS: dict[str, Function] = {}  # the same for those of lists, tuples and dicts
 _TYPED_SOURCES = ("memref.load", "vector.extract", "gpu.thread_id", "gpu.block_id", "nvvm.")
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__  # type: ignore[arg-type]
 _SINGLE_DISPATCH = singledispatch(iter).__code__  # type: ignore[attr-defined]
@@ -87,15 +87,15 @@ def _refuse_identity_tests(code: CodeType, reason: source.Unreadable) -> None:
             raise TraceError(f"`is {operand.argval}` cannot be traced here: {reason}", line)
 
 
-def _is_numpys(x: ir.Value, depth: int = 12) -> bool:
+def is_numpys(x: ir.Value, depth: int = 12) -> bool:
     """Whether `x` is an element or an id, or arithmetic on one, which NumPy would keep its own."""
     op = defining_op(x)
     if op is None or not depth or ir.Value(x) in current().python_numbers:
         return False
     if op.name == "arith.select":
-        return all(_is_numpys(side, depth - 1) for side in list(op.operands)[1:])
+        return all(is_numpys(side, depth - 1) for side in list(op.operands)[1:])
     if op.name.startswith("arith."):
-        return any(_is_numpys(operand, depth - 1) for operand in op.operands)
+        return any(is_numpys(operand, depth - 1) for operand in op.operands)
     return op.name.startswith(_TYPED_SOURCES)
 
 
@@ -104,7 +104,7 @@ def classes_of(number: Number) -> tuple[type, type]:
     dtype, numpy = number.dtype, number.dtype.numpy.type
     if dtype.is_float and not issubclass(numpy, np.floating):
         numpy = np.float32
-    if dtype is not dtypes.bool_ and _is_numpys(number):
+    if dtype is not dtypes.bool_ and is_numpys(number):
         return numpy, numpy
     return float if dtype.is_float else int if dtype.is_integer else bool, numpy
 
@@ -180,8 +180,8 @@ def callee(function: Any) -> Any:
         return MethodType(callee(function.__func__), function.__self__)
     if isinstance(function, partial):
         return partial(callee(function.func), *function.args, **function.keywords)
-    if isinstance(function, BuiltinMethodType) and type(function.__self__) in (list, tuple):
-        if method := SEQUENCE_METHODS.get(function.__name__):
+    if isinstance(function, BuiltinMethodType) and type(function.__self__) in (list, tuple, dict):
+        if method := CONTAINER_METHODS.get(function.__name__):
             return careful(function, partial(method, function.__self__))
     if replacement := REPLACEMENTS.get(id(function)):
         return careful(function, replacement)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, MappingView, Sequence
 from functools import partial
@@ -13,6 +13,7 @@ import numpy as np
 from mlir import ir
 
 from nvdsl.core import dtypes
+from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.ops import defining_op
 from nvdsl.lang.flow.branches import all_of, and_, any_of, branch, not_, truth
@@ -22,9 +23,10 @@ from nvdsl.lang.flow.lookups import presence_in, refuse_copies
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.flow.operators import binary, defines_operators
 from nvdsl.lang.flow.presence import comparable, decided
-from nvdsl.lang.values.number import FORMAT_MARK, Number, Operators, is_number, where
+from nvdsl.lang.flow.texts import legible
+from nvdsl.lang.values.memref import Memref
+from nvdsl.lang.values.number import Number, Operators, is_number, where
 
-_SHOWN_VALUE = re.compile(rf"{FORMAT_MARK}\d+{FORMAT_MARK}|^<run-time \w+>|<run-time \w+>$")
 _SEARCHED = (tuple, list, set, frozenset, dict, deque, MappingView)
 
 
@@ -58,8 +60,10 @@ def _sequences(name: str, left: Sequence[object], right: Sequence[object]) -> An
 
 def _rich(name: str, left: Any, right: Any) -> Any:
     left, right = comparable(left), comparable(right)
-    if isinstance(left, str) and isinstance(right, str) and _SHOWN_VALUE.search(left + right):
-        raise TraceError("text that shows a run-time value can be printed, but not compared")
+    if isinstance(left, str) and isinstance(right, str):
+        left, right = legible(left), legible(right)
+    if name in ("eq", "ne") and Range in (type(left), type(right)):
+        raise TraceError("a run-time range cannot be compared; compare its bounds")
     if isinstance(left, Number) and isinstance(right, Number) or not may_vary((left, right)):
         return binary(name, left, right)
     method = member(type(left), f"__{name}__")
@@ -82,11 +86,12 @@ def _rich(name: str, left: Any, right: Any) -> Any:
 def contains(item: Any, container: Any) -> Any:
     if method := special(container, "__contains__"):
         return truth(method(item))
-    if (presence := presence_in(container, item)) is not None:
+    if (presence := presence_in(legible(container), legible(item))) is not None:
         return presence
     if isinstance(container, Range):
-        steps, rest = divmod(item - container.start, container.step)
-        return (rest == 0) & (steps >= 0) & (steps < container.count())
+        return container.has(item)
+    if isinstance(item, DType) and isinstance(container, (set, frozenset, dict)):
+        container = list(container)  # it equals NumPy's and torch's names, but has its own hash
     if isinstance(item, Number) and isinstance(container, range):
         return contains(item, Range(container.start, container.stop, container.step))
     if isinstance(item, Number) and isinstance(container, np.ndarray):
@@ -103,6 +108,12 @@ def contains(item: Any, container: Any) -> Any:
 
 def count(items: Sequence[object], item: object, /) -> object:
     return sum(_equal(x, item) for x in items)
+
+
+def get(table: dict[object, object], key: object, default: object = None, /) -> object:
+    if isinstance(key, DType):
+        key = next((each for each in table if each == key), key)
+    return table.get(legible(key), default)
 
 
 def index(items: Sequence[object], item: object, /, *bounds: int) -> object:
@@ -128,6 +139,8 @@ def _is_chosen(item: object) -> bool:
 def identical(left: object, right: object) -> Any:
     """`left is right`. A run-time bool is one of Python's two."""
     refuse_copies(decided(left), decided(right))
+    if DType in (type(left), type(right)):
+        return left == right  # as `x.dtype is torch.float16` is meant
     if left is right or not (isinstance(left, ir.Value) or isinstance(right, ir.Value)):
         return left is right
     both = (left, right)
@@ -153,10 +166,22 @@ def is_constant(item: object) -> bool:
     return not isinstance(item, (ir.Value, Operators))
 
 
+def _array_classes() -> list[type]:
+    names = {"numpy": "ndarray", "cupy": "ndarray", "torch": "Tensor", "jax": "Array"}
+    return [getattr(sys.modules[each], name) for each, name in names.items() if each in sys.modules]
+
+
 def is_instance(item: object, kinds: Any) -> bool:
     """A run-time number may stand for Python's or for NumPy's, so both must give one answer."""
-    if isinstance(item, kinds) or not isinstance(item, Number):
-        return isinstance(item, kinds)
+    if isinstance(item, kinds):
+        return True
+    if isinstance(item, Memref) and any(issubclass(cls, kinds) for cls in _array_classes()):
+        raise TraceError(
+            f"{item!r} stands for an array of any library, so this cannot be told; "
+            "test for nv.Array, or with `is None`"
+        )
+    if not isinstance(item, Number):
+        return isinstance(item, Range) and issubclass(range, kinds)
     python, numpy = classes_of(item)
     answer = issubclass(python, kinds)
     if answer != issubclass(numpy, kinds):

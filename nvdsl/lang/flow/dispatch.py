@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from sys import exception
 from typing import Any
 
 from nvdsl.lang.flow import iteration, loops
 from nvdsl.lang.flow.branches import and_, any_of, branch, not_, or_, truth, unless
 from nvdsl.lang.flow.builtins import BUILTINS
-from nvdsl.lang.flow.calls import REPLACEMENTS, SEQUENCE_METHODS, callee, special
-from nvdsl.lang.flow.comparisons import compare, count, index
+from nvdsl.lang.flow.calls import CONTAINER_METHODS, REPLACEMENTS, callee, special
+from nvdsl.lang.flow.comparisons import compare, count, get, index
 from nvdsl.lang.flow.exceptions import assert_, catching, check_caught, reraise, run_time_body
 from nvdsl.lang.flow.iteration import fold
 from nvdsl.lang.flow.operators import binary, holder, unary
@@ -36,7 +37,7 @@ def _sort(items: list[object], /, **options: object) -> None:
     items[:] = BUILTINS[sorted](items, **options)
 
 
-SEQUENCE_METHODS.update(count=count, index=index, sort=_sort)
+CONTAINER_METHODS.update(count=count, get=get, index=index, sort=_sort)
 
 
 def result(returned: object) -> object:
@@ -67,8 +68,9 @@ def with_(manager: Any, body: Callable[[object], None]) -> bool:
     leave = special(manager, "__exit__") or manager.__exit__
     entered = (special(manager, "__enter__") or manager.__enter__)()
     may_catch = not type(manager).__module__.startswith("nvdsl.")
+    named = vars(manager)["_exceptions"] if type(manager) is suppress else ()
     try:
-        with catching(lambda: (None,) * may_catch):
+        with catching(lambda: named + (None,) * may_catch):
             body(entered)
     except BaseException as error:
         if not leave(type(error), error, error.__traceback__):

@@ -20,15 +20,12 @@ from nvdsl.emit.ops import emit
 from nvdsl.lang.flow.state import NOTHING
 from nvdsl.lang.syntax.rewrite import RESULT
 from nvdsl.lang.syntax.source import is_users_frame
-from nvdsl.lang.trace import Trace, current
+from nvdsl.lang.trace import Trace, active_trace, current
 from nvdsl.lang.values.number import Number, cast, truth
 from nvdsl.lang.values.printing import without_values
 
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _MOST_NESTED = 250
-_MISUSED_TYPE = re.compile(
-    r"'DType' object is not callable|Cannot interpret '(b?f|[iu]|e\dm)\d+' as a data type"
-)
 _TOO_DEEP = (
     "calls or run-time branches nest too deeply here. Functions are inlined, so a recursion must "
     "end on compile-time values; use a loop"
@@ -84,6 +81,13 @@ def _classes(kinds: object) -> tuple[type, ...]:
     if isinstance(kinds, tuple):
         return tuple(cls for kind in kinds for cls in _classes(kind))
     return (kinds if isinstance(kinds, type) else BaseException,)
+
+
+def is_handled(*errors: type[Exception]) -> bool:
+    """Whether an `except` under way would catch one of `errors`. A `with` is not taken to."""
+    handlers = trace.handlers if (trace := active_trace()) else ()
+    named = (kind for kinds in handlers for kind in kinds() if kind is not None)
+    return any(issubclass(error, _classes(kind)) for kind in named for error in errors)
 
 
 def _variable_of(error: NameError) -> str | None:
@@ -177,11 +181,8 @@ def _message(error: Exception, trace: Trace) -> str:
     if name is not None and name in trace.unbound:
         subject = "this function's result" if name == RESULT else f"`{name}`"
         return f"{subject} has no value here: {trace.unbound[name]}"
-    if isinstance(error, TypeError) and _MISUSED_TYPE.search(str(error)):
-        return (
-            "an nvdsl type is not called, and NumPy does not take one; "
-            "write nv.const(0, nv.u32) for a number of that type, or use NumPy's own types"
-        )
+    if isinstance(error, TypeError) and "'DType' object is not callable" in str(error):
+        return "an nvdsl type is not called; write nv.const(0, nv.u32) or x.astype(nv.u32)"
     return without_values(f"{type(error).__name__}: {error}")
 
 

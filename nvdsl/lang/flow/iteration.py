@@ -6,7 +6,6 @@ import builtins
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
-from dataclasses import dataclass
 from typing import Any
 
 from nvdsl.core import dtypes
@@ -22,43 +21,81 @@ from nvdsl.lang.flow.lookups import size
 from nvdsl.lang.flow.loops import Body, Range, Stopped
 from nvdsl.lang.flow.operators import binary
 from nvdsl.lang.flow.state import NOTHING
+from nvdsl.lang.flow.texts import legible
 from nvdsl.lang.protocols import DeviceIterable
 from nvdsl.lang.values.array import Array
+from nvdsl.lang.values.choices import either
 from nvdsl.lang.values.functions import summand
-from nvdsl.lang.values.number import Number, Operators, cast, is_number, where
+from nvdsl.lang.values.namesakes import to_int
+from nvdsl.lang.values.number import Number, Operators, cast, is_number, where, whole
 
 # A comprehension's items from those of its first iterable: each filter's outcome, and the element.
 Pairs = Callable[[Iterable[Any]], Iterable[tuple[Any, Callable[[], Any]]]]
 
 
+def _has_run_time_length(item: object) -> bool:
+    return isinstance(item, Array) and item.static_shape[:1] == (None,)
+
+
 def _on_device(iterable: object) -> bool:
-    return isinstance(iterable, DeviceIterable)
+    return isinstance(iterable, DeviceIterable) or _has_run_time_length(iterable)
+
+
+def _trace_loop(iterable: Any, body: Body, stopped: Stopped) -> None:
+    if isinstance(iterable, Array):
+        Range(iterable.shape[0]).trace_loop(lambda i: body(iterable[i]), stopped)
+    else:
+        iterable.trace_loop(body, stopped)
 
 
 def _own(iterable: Any) -> Any:
     """`iterable`, through its rewritten `__iter__` if the user wrote one."""
     method = None if _on_device(iterable) else special(iterable, "__iter__")
-    return method() if method else iterable
+    return method() if method else legible(iterable)
 
 
 def for_(iterable: object, body: Body, stopped: Stopped = None) -> None:
-    loops.for_(_own(iterable), body, stopped)
+    if _has_run_time_length(iterable):
+        _trace_loop(iterable, body, stopped)
+    else:
+        loops.for_(_own(iterable), body, stopped)
 
 
-@dataclass(frozen=True)
 class _DeviceLoop:
-    """What `enumerate`, `zip`, `map` and `filter` make of a device loop."""
+    """What `enumerate` and its kin make of a device loop: an iterator, which one loop uses up."""
 
-    trace: Callable[[Body, Stopped], None]
+    run_time_fields = ("is_spent", "is_left", "_trace")  # the last leads to those that it draws on
+    changes_in_place = True
+
+    def __init__(self, trace: Callable[[Body, Stopped], None], of: Range | None = None) -> None:
+        self._trace, self.range = trace, of
+        self.is_spent: object = False
+        self.is_left: object = False  # perhaps before its end
 
     def trace_loop(self, body: Body, stopped: Stopped = None) -> None:
-        self.trace(body, stopped)
+        said = "an iterator over a run-time range cannot go on after a loop that may leave it early"
+        if self.is_left is True:
+            raise TraceError(f"{said}; make a new one")
+        assert_(not_(self.is_left), lambda: None, said)
+        branch(self.is_spent, lambda: None, lambda: self._trace(body, stopped))
+        self.is_spent, self.is_left = True, stopped is not None
 
     def __iter__(self) -> Iterator[object]:
         return iter(Range(1))  # which refuses
 
 
+def reversed_(iterable: Any, /) -> object:
+    if _has_run_time_length(iterable):
+        return iterable[::-1]
+    if type(iterable) is Range:
+        backwards = reversed(iterable)
+        return _DeviceLoop(backwards.trace_loop, backwards)
+    method = special(iterable, "__reversed__")
+    return method() if method else reversed(iterable)
+
+
 def enumerate_(iterable: Any, start: Any = 0) -> object:
+    start = to_int(whole(start, "enumerate's start")) if isinstance(start, Number) else start
     if not _on_device(iterable):
         if isinstance(start, Number):
             return ((start + i, item) for i, item in enumerate(_own(iterable)))
@@ -72,13 +109,16 @@ def enumerate_(iterable: Any, start: Any = 0) -> object:
             body((position, item))
             position = position + 1
 
-        iterable.trace_loop(step, stopped)
+        _trace_loop(iterable, step, stopped)
 
     return _DeviceLoop(trace_loop)
 
 
 def _indexed(iterable: Any) -> tuple[Any, Callable[[Any], object]]:
     """How many items `iterable` has, and what gives the one at a position."""
+    if isinstance(iterable, _DeviceLoop) and iterable.range and iterable.is_spent is False:
+        iterable.is_spent = iterable.is_left = True
+        iterable = iterable.range
     if isinstance(iterable, range):
         iterable = Range(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, Range):
@@ -92,7 +132,8 @@ def _indexed(iterable: Any) -> tuple[Any, Callable[[Any], object]]:
         raise TraceError(
             f"a run-time range is zipped with ranges, arrays and sequences, not with {iterable!r}"
         )
-    return len(iterable), list(_own(iterable)).__getitem__
+    items = iterable if type(iterable) is list else list(_own(iterable))
+    return len(iterable), items.__getitem__
 
 
 def zip_(*iterables: Any, strict: bool = False) -> object:
@@ -102,7 +143,7 @@ def zip_(*iterables: Any, strict: bool = False) -> object:
     for count in counts[1:] if strict else ():
         assert_(count == counts[0], lambda: None, "zip()'s arguments differ in length")
     shortest = minimum(counts)
-    lengths = [len(x) for x in iterables if not isinstance(x, (range, Range, Array))]
+    lengths = [len(x) for x in iterables if not isinstance(x, (range, Range, Array, _DeviceLoop))]
 
     def trace_loop(body: Body, stopped: Stopped) -> None:
         def step(i: object) -> None:
@@ -125,7 +166,7 @@ def map_(function: Function, *iterables: Any, **options: Any) -> object:
 
     def trace_loop(body: Body, stopped: Stopped) -> None:
         spread = len(iterables) > 1
-        rows.trace_loop(lambda row: body(function(*row) if spread else function(row)), stopped)
+        _trace_loop(rows, lambda row: body(function(*row) if spread else function(row)), stopped)
 
     return _DeviceLoop(trace_loop)
 
@@ -139,7 +180,7 @@ def filter_(function: Function | None, iterable: Any) -> object:
         def step(item: object) -> None:
             branch(test(item), lambda: _statement(body(item)))
 
-        iterable.trace_loop(step, stopped)
+        _trace_loop(iterable, step, stopped)
 
     return _DeviceLoop(trace_loop)
 
@@ -151,9 +192,11 @@ def _statement(_: object) -> None:
 def length(item: Any, /) -> object:
     if isinstance(item, Range):
         return item.count()
+    if _has_run_time_length(item):
+        return item.shape[0]
     if method := special(item, "__len__"):
         return method()
-    return size(item) if isinstance(item, dict) else len(item)
+    return size(item) if isinstance(item, dict) else len(legible(item))
 
 
 def _unfiltered(items: Iterable[object]) -> Iterator[tuple[bool, Callable[[], object]]]:
@@ -169,7 +212,7 @@ def _visit(iterable: Any, pairs: Pairs, take: Body, stopped: Stopped = None) -> 
             branch(passes, lambda: _statement(take(element())))
 
     if _on_device(iterable):
-        iterable.trace_loop(lambda item: run((item,)), stopped)
+        _trace_loop(iterable, lambda item: run((item,)), stopped)
     else:
         run(_own(iterable))
 
@@ -220,6 +263,8 @@ def _count(iterable: object, pairs: Pairs) -> object:
 
 
 def _pick(condition: Any, chosen: Any, other: Any) -> Any:
+    if is_number(chosen) and is_number(other):
+        return either(condition, chosen, other)
     if all(is_number(x) or isinstance(x, Operators) for x in (chosen, other)):
         return where(condition, chosen, other)
     return branch(condition, lambda: chosen, lambda: other)
@@ -276,7 +321,7 @@ def _quantify(decides: bool, iterable: Any, pairs: Pairs) -> object:
             nonlocal verdict
             verdict = _quantify(decides, (item,), pairs)
 
-        iterable.trace_loop(step, lambda: verdict if decides else not_(verdict))
+        _trace_loop(iterable, step, lambda: verdict if decides else not_(verdict))
         return verdict
 
     if pairs is _unfiltered and type(iterable) in (list, tuple) and all(map(is_number, iterable)):

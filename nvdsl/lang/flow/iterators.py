@@ -21,9 +21,11 @@ from nvdsl.lang.flow.control import branch, here, run_time_branch, skipped
 from nvdsl.lang.flow.hidden import native_base
 from nvdsl.lang.flow.presence import doubt
 from nvdsl.lang.flow.snapshot import Snapshot
+from nvdsl.lang.trace import current
 from nvdsl.lang.values.number import Number, cast
 
 _MOST_NESTED = 32
+_COLLECTIONS = (range, tuple, list, dict, str)  # each loop over one has an iterator of its own
 
 T = TypeVar("T")
 Stopped = Callable[[], "bool | Number"]
@@ -31,7 +33,17 @@ Stopped = Callable[[], "bool | Number"]
 
 def for_each(iterable: Iterable[T], body: Callable[[T], None], stopped: Stopped | None) -> None:
     """Call `body` with each item, until `stopped`."""
-    items = iter(iterable)
+    under_way = current().iterators
+    under_way.append(items := iter(iterable))
+    try:
+        _run_out(items, body, stopped, is_private=isinstance(iterable, _COLLECTIONS))
+    finally:
+        under_way.pop()
+
+
+def _run_out(
+    items: Iterator[T], body: Callable[[T], None], stopped: Stopped | None, *, is_private: bool
+) -> None:
     while stopped is None or stopped() is False:
         if not _iterate(items, body):
             return
@@ -46,7 +58,7 @@ def for_each(iterable: Iterable[T], body: Callable[[T], None], stopped: Stopped 
             branch(stopped(), skipped, partial(body, item))
             if stopped() is True:
                 break
-    if not isinstance(iterable, (range, tuple, list, dict, str)):
+    if not is_private:
         for source in (part for part in sources if isinstance(part, Iterator)):
             doubt(source, f"where this iterator stands depends on the run-time exit{here()}")
 

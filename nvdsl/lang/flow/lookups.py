@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +12,7 @@ from types import FrameType
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.flow.control import branch
-from nvdsl.lang.flow.presence import Presence, Undecided, whole
+from nvdsl.lang.flow.presence import Presence, Undecided, comparable, whole
 from nvdsl.lang.flow.snapshot import attributes, members
 from nvdsl.lang.flow.state import UNBOUND, Slot
 from nvdsl.lang.trace import active_trace, current
@@ -84,6 +85,8 @@ def _call(function: Function, form: Function, /, *args: object, **keywords: obje
     elif not ((function is len or function is bool) and args and isinstance(args[0], dict)):
         for item in (None if name in _ONLY_WRITE else subject, *args, *keywords.values()):
             whole(item)
+        if subject is itertools.chain:
+            comparable(args)
         if function is dir and args:
             whole(attributes(args[0]))
     if presence is None:

@@ -25,10 +25,12 @@ from nvdsl.lang.flow.snapshot import Snapshot
 from nvdsl.lang.protocols import DeviceIterable
 from nvdsl.lang.trace import current, tentatively
 from nvdsl.lang.values.affine import Affine
+from nvdsl.lang.values.namesakes import to_int
 from nvdsl.lang.values.number import (
     Boolean,
     Integer,
     Number,
+    Scalar,
     cast,
     common_dtype,
     form_of,
@@ -102,8 +104,12 @@ class Range:
         if known_value(self.step) == 0:
             raise TraceError("a range's step cannot be 0")
         self.unroll = unroll
-        dtype = common_dtype(*bounds)
-        self.dtype = dtype if dtype.bits >= 32 else dtypes.i32
+        # Its items are Python's integers, so they have a sign even where the bounds have none.
+        self.start, self.stop, self.step = bounds = tuple(
+            to_int(x) if isinstance(x, Number) else int(x)
+            for x in (self.start, self.stop, self.step)
+        )
+        self.dtype = common_dtype(*bounds)
         self.start, self.stop, self.step = (
             cast(x, self.dtype) if isinstance(x, Number) else int(x)
             for x in (self.start, self.stop, self.step)
@@ -120,6 +126,17 @@ class Range:
         other = copy.copy(self)
         other.backwards = not self.backwards
         return other
+
+    def has(self, item: Scalar) -> Boolean:
+        """`item in self`."""
+        item = to_int(item) if isinstance(item, Number) and not item.dtype.is_float else item
+        start, stop, step = self.start, self.stop, self.step
+        rises_past, falls_past = (start <= item) & (item < stop), (stop < item) & (item <= start)
+        return where(step > 0, rises_past, falls_past) & (item % step == start % step)
+
+    def only_element(self) -> Number:
+        """What decides its truth."""
+        return cast(self.count() != 0, dtypes.bool_)
 
     def count(self) -> Integer:
         """How many times it runs."""

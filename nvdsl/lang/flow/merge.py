@@ -26,8 +26,9 @@ from nvdsl.lang.flow.state import (
     unflatten,
 )
 from nvdsl.lang.trace import current
+from nvdsl.lang.values.choices import as_side, choice_dtype
 from nvdsl.lang.values.memref import Memref
-from nvdsl.lang.values.number import Number, cast, common_dtype, is_number
+from nvdsl.lang.values.number import Number, is_number
 
 
 class Unmergeable(Exception):
@@ -114,7 +115,7 @@ class Carrier:
     def of(*leaves: Any) -> Carrier:
         leaves = tuple(leaf for leaf in leaves if leaf is not NOTHING)
         if all(map(is_number, leaves)):
-            dtype = common_dtype(*leaves)
+            dtype = choice_dtype(*leaves)
             length = next((x.length for x in leaves if isinstance(x, Number) and x.length), None)
             return Carrier.of_numbers(dtype, length)
         if all(isinstance(x, Promotable) for x in leaves):
@@ -140,7 +141,7 @@ class Carrier:
 
     def operand(self, leaf: Any) -> Any:
         if self.dtype is not None and not self.alignment:
-            return cast(0 if leaf is NOTHING else leaf, self.dtype, self.length)
+            return as_side(0 if leaf is NOTHING else leaf, self.dtype, self.length)
         if leaf is NOTHING:
             return value("ub.poison", self.type)
         return leaf if self.promotes is None else leaf.as_type(self.type)

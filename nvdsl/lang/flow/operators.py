@@ -8,12 +8,16 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
+from nvdsl.lang.flow import handled
 from nvdsl.lang.flow.calls import callee, is_users_function, member, special
 from nvdsl.lang.flow.presence import decided, whole
+from nvdsl.lang.flow.texts import legible
 from nvdsl.lang.trace import active_trace
+from nvdsl.lang.values.memref import Memref
 from nvdsl.lang.values.number import Operators, is_number
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
+_DIVISIONS = frozenset("truediv floordiv mod divmod itruediv ifloordiv imod".split())
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 # For each operator, the methods of the left operand and then the one of the right.
 _METHODS = {
@@ -49,6 +53,8 @@ def unary(name: str, x: object) -> Any:
 def binary(name: str, left: object, right: object) -> Any:
     """The operator whose special method is `__name__`."""
     kind, other_kind = type(whole(left)), type(whole(right))
+    if name in _DIVISIONS:
+        handled.check_division(left, right)
     is_own = defines_operators(kind)
     # A run-time number refuses an operand that Python's numbers would leave to its own method.
     gives_way = defines_operators(other_kind) and (is_number(left) or isinstance(left, Operators))
@@ -145,10 +151,12 @@ class _Holder:
         delattr(_held(self), name)
 
     def __getitem__(self, key: object) -> object:
+        handled.check_index(_held(self), key)
         method = special(_held(self), "__getitem__")
         return method(key) if method else decided(_held(self)[key])
 
     def __setitem__(self, key: object, value: object) -> None:
+        handled.check_index(_held(self), key)
         if method := special(_held(self), "__setitem__"):
             method(key, value)
         else:
@@ -170,4 +178,5 @@ def _held(holder: _Holder) -> Any:
 def holder(item: object) -> Any:
     """What stands before a `.` or a `[`."""
     trace = active_trace()
-    return _Holder(item) if _defines_access(type(item)) or (trace and trace.doubts) else item
+    is_watched = trace and (trace.doubts or (trace.handlers and isinstance(item, Memref)))
+    return _Holder(item) if is_watched or _defines_access(type(item)) else legible(item)

@@ -14,6 +14,7 @@ from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError, user_line
 from nvdsl.lang.flow.snapshot import Snapshot, hides_its_dicts, is_tracers
 from nvdsl.lang.flow.state import UNBOUND, Slot, same
+from nvdsl.lang.flow.texts import UNDECIDED
 from nvdsl.lang.syntax.source import is_users
 from nvdsl.lang.trace import active_trace, current
 from nvdsl.lang.values.number import Number
@@ -34,7 +35,7 @@ class Undecided:
         self.present, self.value = present, value
 
     def __repr__(self) -> str:
-        return "<set on some paths>"
+        return UNDECIDED
 
     def refuse(self, *_: object) -> NoReturn:
         raise TraceError(f"this key or attribute {SOME_PATHS}")

@@ -317,9 +317,21 @@ class Snapshot:
         changed = self.changed_slots()
         for cached, misses in self._caches:
             if cached.cache_info().misses != misses:
-                if not changed.keys().isdisjoint(Snapshot(cached.__wrapped__).values):
-                    raise self._refusal(cached, "caches a function whose state changes")
+                self._require_fresh(cached, changed)
         return changed
+
+    def _require_fresh(self, cached: Any, changed: dict[Slot, object]) -> None:
+        """A new entry is there on every path, so what it was computed from must not change."""
+        inputs, hits = Snapshot(cached.__wrapped__), cached.cache_info().hits
+        refusal = self._refusal(cached, "caches a function whose state changes, and is filled")
+        if not changed.keys().isdisjoint(inputs.values):
+            raise refusal
+
+        def check(failure: type[BaseException] | None, *_: object) -> None:
+            if failure is None and cached.cache_info().hits != hits and inputs.changed_slots():
+                raise refusal
+
+        current().closing.push(check)
 
     def changed_slots(self) -> dict[Slot, object]:
         for table in self._tables.values():

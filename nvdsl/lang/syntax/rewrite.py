@@ -389,7 +389,7 @@ class _Statements:
 
     def _try_except(self, node: ast.Try) -> list[ast.stmt]:
         jumps = _jumps(node.body)
-        kinds = [handler.type or ast.Constant(None) for handler in node.handlers]
+        kinds = [handler.type or load("BaseException") for handler in node.handlers]
         node.body = [_placed(_catching(kinds, self.block(node.body)), node)]
         node.orelse = self._guarded(self._jumped(jumps), node.orelse)
         for handler, kind in zip(node.handlers, kinds, strict=True):

@@ -32,6 +32,11 @@ _MOST_FILLED = 256
 def _in_place(combine: Callable[[Array, Operand], Operand]) -> Callable[[A, Operand], A]:
     def update(array: A, other: Operand) -> A:
         result = combine(array, other)
+        if getattr(result, "dtype", array.dtype).is_float and not array.dtype.is_float:
+            raise TraceError(
+                f"{array!r} cannot be updated in place with floats, as NumPy's cannot; "
+                "to drop the fractions, assign the result"
+            )
         if array.ndim:
             array._assign(result)
         else:

@@ -50,6 +50,15 @@ def _forwards_all(loop: ir.Operation) -> bool:
     return [*map(ir.Value, _end(test).operands)][1:] == [*map(ir.Value, test.arguments)]
 
 
+def loop_of(counter: ir.Value) -> ir.Operation | None:
+    """The `scf.for` that `counter` counts the iterations of."""
+    if defining_op(counter) is not None:
+        return None
+    loop = counter.owner.owner.operation
+    is_first = counter == ir.Value(counter.owner.arguments[0])
+    return loop if loop.name == "scf.for" and is_first else None
+
+
 def carried_as(x: ir.Value) -> CarriedValue | None:
     op = defining_op(x) or x.owner.owner.operation
     if op.name in ("scf.if", "scf.for") or (op.name == "scf.while" and _forwards_all(op)):

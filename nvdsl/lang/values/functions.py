@@ -58,7 +58,7 @@ def _in_numpy(function: Callable[..., np.generic], *numbers: object) -> float:
     return function(*numbers).item()
 
 
-def _float_op(name: str, *numbers: object, fast: bool = False) -> Number:
+def float_op(name: str, *numbers: object, fast: bool = False) -> Number:
     """Narrow floats and integers are computed in f32; a narrow float is rounded back."""
     operands = unify(*numbers)
     given = operands[0].dtype
@@ -66,13 +66,13 @@ def _float_op(name: str, *numbers: object, fast: bool = False) -> Number:
     operands = [cast(x, working) for x in operands]
     flags = fast and working is dtypes.f32 and _APPROXIMATE
     result = Number(value(name, operands[0].type, *operands, fastmath=flags), working)
-    record(result, partial(_float_op, name), *operands)
+    record(result, partial(float_op, name), *operands)
     return cast(result, given if given.is_float else working)
 
 
 def _unary(name: str, on_host: Callable[[Any], Any], fast_form: str = "") -> _Unary:
     def function(x: Operand, *, fast: bool = False) -> Operand:
-        return _float_op(name, x, fast=fast) if _any_traced(x) else float(on_host(x))
+        return float_op(name, x, fast=fast) if _any_traced(x) else float(on_host(x))
 
     function.__name__ = function.__qualname__ = short = name.removeprefix("math.")
     function.__doc__ = f"`{short}(x)`." + (fast_form and f" With `fast`, one `{fast_form}`.")
@@ -83,7 +83,7 @@ def _rounding(name: str, on_host: Callable[[Any], Any], summary: str) -> _Roundi
     def function(x: Operand) -> Operand:
         if not isinstance(x, Number):
             return on_host(x).item()
-        return _float_op(name, x) if x.dtype.is_float else x
+        return float_op(name, x) if x.dtype.is_float else x
 
     function.__name__ = function.__qualname__ = on_host.__name__
     function.__doc__ = f"The whole number {summary}, in `x`'s own type."
@@ -122,7 +122,7 @@ def divide(a: Operand, b: Elementwise[E], *, fast: bool = False) -> E: ...
 @elementwise
 def divide(a: Operand, b: Operand, *, fast: bool = False) -> Operand:
     """`a / b` in floating point. With `fast`, one `div.approx`, good to two last places."""
-    return _float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else truediv(a, b)
+    return float_op("arith.divf", a, b, fast=fast) if _any_traced(a, b) else truediv(a, b)
 
 
 @overload
@@ -145,7 +145,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Operand:
     if not _any_traced(a, b, c):
         return add(mul(a, b), c)
     a, b, c = unify(a, b, c)
-    return _float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
+    return float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
 
 
 def _extreme(a: object, b: object, floating: str, signed: str, unsigned: str) -> Number:
@@ -238,7 +238,7 @@ def cdiv(a: Operand, b: Operand) -> Operand:
 
 def _rounded_up(a: Any, b: Any) -> Operand:
     kinds = [getattr(x, "dtype", None) for x in (a, b)]
-    has_float = any(getattr(kind, "kind", None) in ("f", "float") for kind in kinds)
+    has_float = any(getattr(kind, "kind", None) == "f" for kind in kinds)
     if has_float or (_can_be_negated(a) and any(kinds[1] is kind for kind in (None, *_NEGATED))):
         return -(-a // b)
     return a // b + (a % b != 0)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
+
+import numpy as np
 
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
@@ -55,6 +57,32 @@ def _on_floats(function: Function) -> Function:
     return lambda *numbers: function(*map(to_float, numbers))
 
 
+def _hypot(*numbers: Number) -> Number:
+    """Scaled by the largest, so that no square overflows."""
+    largest: Number = reduce(functions.maximum, [abs(x) for x in numbers])
+    scale = where((largest > 0) & (largest < math.inf), largest, 1)
+    return scale * functions.sqrt(sum((x / scale) ** 2 for x in numbers))
+
+
+def _sign(x: Number) -> Number:
+    return where(x > 0, 1, where(x < 0, cast(-1, x.dtype), where(x == 0, 0, x)))
+
+
+def _as_type(dtype: dtypes.DType, x: Number) -> Number:
+    return x.astype(dtype)
+
+
+# Those that nvdsl has no function of its own for, by their names in `math`.
+_LESSER: dict[str, Function] = {
+    **{
+        name: partial(elementwise(functions.float_op), f"math.{name}")
+        for name in "acos acosh asin asinh atan atan2 atanh cbrt copysign cosh log10 sinh".split()
+    },
+    "fmod": partial(elementwise(functions.float_op), "arith.remf"),
+    "hypot": _hypot,
+    "degrees": lambda x: x * math.degrees(1),
+    "radians": lambda x: x * math.radians(1),
+}
 _MATH = "exp exp2 expm1 log2 log1p sqrt sin cos tan tanh erf".split()
 # These stand in only where an argument is a run-time value.
 PYTHON: dict[Function, Function] = {
@@ -71,6 +99,13 @@ PYTHON: dict[Function, Function] = {
     math.isinf: functions.isinf,
     math.log: _log,
     **{getattr(math, name): _on_floats(getattr(functions, name)) for name in _MATH},
+    **{getattr(math, name): _on_floats(function) for name, function in _LESSER.items()},
+    math.erfc: _on_floats(partial(elementwise(functions.float_op), "math.erfc")),
+}
+# So do these, whose results are NumPy's numbers.
+NUMPY: dict[Function, Function] = {
+    **{dtype.numpy.type: partial(_as_type, dtype) for dtype in dtypes.ALL},
+    np.isscalar: lambda x: isinstance(x, Number),
 }
 
 _OPERATORS = (
@@ -92,6 +127,8 @@ def _logical(function: Function) -> Function:
 NUMPY_FUNCTIONS |= {
     **{pair.split(":")[0]: getattr(operator, pair.split(":")[1]) for pair in _OPERATORS.split()},
     **{name: getattr(functions, name) for name in _SHARED.split()},
+    **{getattr(np, name).__name__: f for name, f in _LESSER.items() if name != "fmod"},
+    "sign": _sign,
     "divmod": divmod,
     "fabs": lambda x: abs(x if x.dtype.is_float else to_float(x)),
     "square": lambda x: x * x,

@@ -244,6 +244,17 @@ class Number(Value["Numeric", "Number"]):
     def _refuse(self, use: str, remedy: str) -> NoReturn:
         raise TraceError(f"{self!r} cannot be {use}, which needs its value now; {remedy}")
 
+    def item(self) -> Number:
+        """As `int`, `float` or `bool` of it, whichever suits its type."""
+        return cast(self, self.dtype if self.dtype is dtypes.bool_ else python_dtype(self.dtype))
+
+    def bit_length(self) -> Number:
+        """`clz`: the number of bits in the absolute value, as for Python's integers."""
+        if self.dtype.is_float:
+            raise TraceError(f"bit_length() takes an integer, not {self!r}")
+        x = abs(cast(self, dtypes.i64 if self.dtype is dtypes.index else python_dtype(self.dtype)))
+        return x.dtype.bits - cast(Number(value("math.ctlz", x.type, x), x.dtype), dtypes.i32)
+
     def __index__(self) -> int:
         self._refuse("a Python index or size", "index an array such as nv.local, or pass a keyword")
 
@@ -319,6 +330,13 @@ def common_dtype(*numbers: object) -> DType:
     return dtype
 
 
+def python_dtype(dtype: DType) -> DType:
+    """The type that holds `dtype`'s values as Python's number would: signed, of 32 bits or more."""
+    if dtype.bits == 64:
+        return dtype
+    return dtypes.promote(dtype, dtypes.f32 if dtype.is_float else dtypes.i32)
+
+
 def _literal(x: Numeric, dtype: DType) -> int | float:
     if not dtype.is_float:
         if dtype.is_integer and not isinstance(x, (int, np.integer)):
@@ -382,7 +400,8 @@ def _note_cast(result: Number, x: Numeric) -> None:
     elif dtype is dtypes.f32 and not x.dtype.is_float:
         record(result, partial(converted, dtype=dtypes.f64), fixed=[x])
     elif x.dtype is dtypes.f32 and (dtype is dtypes.f64 or not dtype.is_float):
-        note("double" if dtype.is_float else "decision", result, partial(converted, dtype=dtype), x)
+        kind: Kind = "double" if dtype.is_float else "whole" if dtype.is_integer else "decision"
+        note(kind, result, partial(converted, dtype=dtype), x)
     elif x.dtype.is_integer and dtype.is_integer and x.dtype.bits <= dtype.bits:
         record(result, partial(converted, dtype=dtype if dtype.bits == 64 else dtypes.i64), x)
 
@@ -502,12 +521,15 @@ def require_arithmetic(dtype: DType) -> None:
 
 def _power(base: Numeric, exponent: Numeric) -> Number:
     known = known_value(exponent)
+    dtype = common_dtype(base, exponent)
     if isinstance(base, Number) and known is not None and 0 <= known <= 64:
         if known < 2:
-            return base if known else cast(1, base.dtype, base.length)
+            return cast(base if known else 1, dtype, base.length)
+        if dtype.is_float and dtype.bits < 32 and known > 2:  # each product would round
+            return cast(_power(cast(base, dtypes.f32), known), dtype)
+        base = cast(base, dtype)
         half = _power(base, known // 2)
         return half * half * base if known % 2 else half * half
-    dtype = common_dtype(base, exponent)
     if not dtype.is_float and known is not None and known < 0:
         dtype = dtypes.f32
     elif not dtype.is_float:
@@ -575,6 +597,11 @@ def _calculate(symbol: str, a: Number, b: Number, *, on_host: bool | None = None
     return note("wrap" if wraps else "step", result, redo, a, b) if _may_widen(result) else result
 
 
+def _may_pass_f16(x: object) -> bool:
+    """Whether an integer may be infinite in f16, though the result of its operator is not."""
+    return isinstance(x, Number) and x.dtype.is_integer and x.dtype.bits > 8
+
+
 def binary(symbol: str, left: Any, right: Any) -> Number:
     if symbol in ("==", "!=") and any(x is None or isinstance(x, str) for x in (left, right)):
         return symbol == "!="  # type: ignore[return-value]
@@ -589,6 +616,8 @@ def binary(symbol: str, left: Any, right: Any) -> Number:
         dtype = dtypes.f32
     elif not dtype.is_float:
         dtype = _integer_dtype(symbol, dtype)
+    if dtype is dtypes.f16 and any(map(_may_pass_f16, (left, right))):
+        return cast(_calculate(symbol, *unify(left, right, dtype=dtypes.f32)), dtype)
     for number, literal in ((left, right), (right, left)):
         neutral = {"+": 0, "*": 1}.get(symbol)
         if type(literal) is int and literal == neutral and number.dtype is dtype:

@@ -15,17 +15,21 @@ from mlir import ir
 from nvdsl.core.dtypes import DType
 from nvdsl.emit.ops import constant, defining_op, vector_of
 from nvdsl.lang.values.affine import Affine
+from nvdsl.lang.values.carrying import carried_as, loop_of
 
 NOTE = "nvdsl.note"
 _LONGEST_PATH = 6
 Kind = Literal[
     "step",
     "wrap",  # a step whose result may not fit
+    "pick",  # a step that chooses, as `max` does
+    "side",  # a step that rounds one side of a choice, which Python would hand on as it is
     "seal",  # a cast that does nothing but hide how a value came about
     "double",  # an f32 made an f64
     "index",  # into an array that may be large
     "order",  # <, <=, > or >=
-    "decision",  # ==, !=, or a float made an integer
+    "decision",  # ==, !=, or a float made a bool
+    "whole",  # a float made an integer
 ]
 
 
@@ -77,3 +81,21 @@ def locate(
             makers = enumerate(map(defining_op, operands))
             pending += [(maker, (*path, i)) for i, maker in makers if maker is not None]
     return None
+
+
+def is_pythons(integer: ir.Value) -> bool:
+    """Whether it comes only from arguments, extents, loop counters and literals."""
+    seen, pending = set(), [ir.Value(integer)]
+    while pending:
+        if (x := pending.pop()) in seen or loop_of(x):
+            continue
+        seen.add(x)
+        op = defining_op(x)
+        name = (op or x.owner.owner.operation).name
+        if carried := carried_as(x):
+            pending += map(ir.Value, carried.incoming)
+        elif name.startswith(("arith.", "math.")):
+            pending += map(ir.Value, list(op.operands)[name == "arith.select" :])
+        elif name not in ("func.func", "memref.dim"):
+            return False
+    return True

@@ -1,4 +1,6 @@
-"""Computes in 64 bits the Python floats that reach an f64, and the indices into large arrays.
+"""Computes in 64 bits the indices into large arrays, and the Python floats whose last bits show.
+
+Those are the floats that reach an f64, and the ones that decide an integer or a comparison.
 
 Tracing gives each number its narrow type, since it cannot know where the number will go. Afterwards
 each one that went to such a place gets a 64-bit *twin*, and so does all that it was computed from,
@@ -20,9 +22,9 @@ from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import defining_op, emit, value
 from nvdsl.lang.trace import Trace
 from nvdsl.lang.values import arithmetic
-from nvdsl.lang.values.carrying import CarriedValue, carried_as, carry_more
+from nvdsl.lang.values.carrying import CarriedValue, carried_as, carry_more, loop_of
 from nvdsl.lang.values.number import Number
-from nvdsl.lang.values.provenance import NOTE, Note
+from nvdsl.lang.values.provenance import NOTE, Note, is_pythons
 
 # Ops that only move elements about.
 _MOVES = frozenset(
@@ -44,10 +46,10 @@ def finish(trace: Trace, function: ir.Operation) -> None:
     if not trace.notes:
         return
     notes, spent = _take_notes(trace, function), []
-    if any(note.kind in ("double", "index") for note in notes.values()):
-        widening = _Widening(notes, trace.python_floats)
-        widening.choose_floats()
-        widening.choose_integers()
+    widening = _Widening(notes, trace.python_floats)
+    widening.choose_floats()
+    widening.choose_integers()
+    if widening.remade:
         seals = [x for x, note in notes.items() if note.kind == "seal"]
         spent = widening.rewrite(function)
         notes = {**{x: notes[x] for x in seals}, **_take_notes(trace, function)}
@@ -71,15 +73,6 @@ def _take_notes(trace: Trace, function: ir.Operation) -> dict[ir.Value, Note]:
 
 def _wide(dtype: DType) -> DType:
     return dtypes.f64 if dtype.is_float else dtype if dtype.bits == 64 else dtypes.i64
-
-
-def _loop_of(counter: ir.Value) -> ir.Operation | None:
-    """The `scf.for` that `counter` counts the iterations of."""
-    if defining_op(counter) is not None:
-        return None
-    loop = counter.owner.owner.operation
-    is_first = counter == ir.Value(counter.owner.arguments[0])
-    return loop if loop.name == "scf.for" and is_first else None
 
 
 def _spread(nodes: dict[ir.Value, _History], seeds: Iterable[ir.Value]) -> set[ir.Value]:
@@ -115,7 +108,7 @@ class _Widening:
 
     def __init__(self, notes: dict[ir.Value, Note], python_floats: Iterable[ir.Value]) -> None:
         self.notes = notes
-        self.steps = self._noted("step", "wrap")
+        self.steps = self._noted("step", "wrap", "pick", "side")
         self.python_floats = set(map(ir.Value, python_floats))
         self.nodes: dict[ir.Value, _History] = {}
         self.inexact: set[ir.Value] = set()  # those whose twin may differ from their extension
@@ -146,7 +139,7 @@ class _Widening:
                 raws: Sequence[ir.Value] = ()
                 if op is not None and op.name in _MOVES:
                     raws = [x for x in op.operands if not isinstance(x.type, ir.IndexType)]
-                elif loop := _loop_of(each):
+                elif loop := loop_of(each):
                     raws = list(loop.operands)[:3]
                 elif carried := carried_as(each):
                     raws = carried.incoming
@@ -166,23 +159,42 @@ class _Widening:
         return use in self.remade
 
     def _decisions(self, *, on_floats: bool) -> list[ir.Value]:
-        noted = self._noted("order", "decision").items()
+        noted = self._noted("order", "decision", "whole").items()
         return [x for x, note in noted if note.operands[0].dtype.is_float == on_floats]
 
     def choose_floats(self) -> None:
         """Arithmetic that a true f32 takes part in stays f32, as in NumPy."""
-        uses = self._noted("double")
-        decisions = self._decisions(on_floats=True) if uses else []
+        uses, sides = self._noted("double"), self._noted("side")
+        pythons, numpys = self._converted_integers()
+        is_needed = uses or sides or pythons or self._noted("whole")
+        decisions = self._decisions(on_floats=True) if is_needed else []
         self._trace_back([*uses, *decisions])
         origins = {each for each, node in self.nodes.items() if not node.sources}
         typed = _spread(self.nodes, origins - self.steps.keys() - self.python_floats)
-        # A branch may give an f32 on one path and a Python float on another.
-        merges = {each: node for each, node in self.nodes.items() if node.carried}
-        self.inexact = _spread(merges, self.nodes.keys() - typed)
-        if [use for use in uses if self._remake(use)]:
-            for decision in decisions:
-                if typed.isdisjoint(self._operands(decision)):
-                    self._remake(decision)
+        # A choice may give an f32 on one path and a Python float on another.
+        picks = self._noted("pick")
+        choices = {x: node for x, node in self.nodes.items() if node.carried or x in picks}
+        self.inexact = _spread(choices, self.nodes.keys() - typed)
+        chosen = _spread(choices, self.nodes.keys() & sides.keys())
+        has_doubles = bool([use for use in uses if self._remake(use)])
+        of_pythons, of_numpys = _spread(self.nodes, pythons), _spread(self.nodes, numpys)
+        for decision in decisions:
+            operands = self._operands(decision)
+            # `math.ceil(n / 256)` and `i < n / 2` are exact in Python.
+            counts = self.notes[decision].kind == "whole" or not of_pythons.isdisjoint(operands)
+            is_exact = has_doubles or (counts and of_numpys.isdisjoint(operands))
+            if (is_exact and typed.isdisjoint(operands)) or not chosen.isdisjoint(operands):
+                self._remake(decision)
+
+    def _converted_integers(self) -> tuple[set[ir.Value], set[ir.Value]]:
+        """The f32 values made of Python's integers, and those made of elements and ids."""
+        pythons, numpys = set[ir.Value](), set[ir.Value]()
+        for x, note in self.steps.items():
+            if note.fixed and not note.operands:
+                if (integer := note.fixed[0].of(defining_op(x))) is not None:
+                    is_scalar = note.fixed[0].length is None
+                    (pythons if is_scalar and is_pythons(integer) else numpys).add(x)
+        return pythons, numpys
 
     def choose_integers(self) -> None:
         uses = self._noted("index")
@@ -273,7 +285,7 @@ class _Widening:
                 more[carried.op][carried.position] = carried, dtype
                 continue
             retyped.append(each)
-            if loop := _loop_of(each):
+            if loop := loop_of(each):
                 with _ahead_of(loop):
                     for i in range(3):
                         loop.operands[i] = self._twin(loop.operands[i], dtype)

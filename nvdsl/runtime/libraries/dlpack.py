@@ -11,7 +11,7 @@ HOST_DEVICES = (1, 3)  # kDLCPU, kDLCUDAHost
 GPU_DEVICES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 _READ_ONLY, _COPIED = 1, 2
 
-_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
+_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _OWN_CODES = {dtypes.bf16: 4, dtypes.e4m3: 10, dtypes.e5m2: 12}
 DTYPES = {
     (_OWN_CODES.get(dtype, _CODES[dtype.kind]), 8 * dtype.itemsize, 1): dtype
