@@ -142,6 +142,29 @@ CHANGES = {
         "patch.setattr(decimal.getcontext(), 'prec', 2)",
     ),
     "new builtin": ("import builtins", "K", "patch.setattr(builtins, 'K', 1, raising=False)"),
+    "method that a scheduler calls": (
+        "import nvdsl\nK = 1\nclass S(nvdsl.Scheduler):\n    def work(s, job): return K",
+        "S(1, 1)",
+        "K = 2",
+    ),
+    "method that a loop calls": (
+        "K = 1\nclass C:\n    def trace_loop(s, body, stopped): body(K)\nc = C()",
+        "c",
+        "K = 2",
+    ),
+    "method that ** calls": (
+        "L = []\nclass C:\n    def keys(s): return L\nc = C()",
+        "{**c}",
+        "L.append(1)",
+    ),
+    "jit function's attribute": ("import nvdsl\ng = nvdsl.jit(len)\ng.n = 1", "g.n", "g.n = 2"),
+    "cached function's attribute": ("g = functools.cache(len)\ng.n = 1", "g.n", "g.n = 2"),
+    "generic alias": ("class C(list): n = 1\nA = C[int]", "A.n", "C.n = 2"),
+    "registered subclass": (
+        "import abc\nclass A(abc.ABC): pass",
+        "isinstance(1, A)",
+        "A.register(int)",
+    ),
     "array's strides": ("A = np.zeros((2, 2))", "A.strides", "A.shape = (4,)"),
 }
 NON_CHANGES = {
@@ -171,6 +194,7 @@ NON_CHANGES = {
 UNPROVABLE = {
     "large array": ("X = np.zeros(1 << 20)", "X[0]"),
     "array of objects": ("X = np.array([[], 1], object)", "X[0]"),
+    "array's flags": ("X = np.zeros(2)", "X.flags.writeable"),
     "masked array": ("X = np.ma.zeros(2)", "X[0]"),
     "iterator": ("X = iter([1])", "next(X)"),
     "huge dict": ("X = dict.fromkeys(range(30_000))", "X"),

@@ -30,6 +30,14 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
 _NO_METHODS = (object, abc.ABC, Generic)
 
 
+def _may_call_back(base: type) -> bool:
+    return not (is_users(base) or objects.is_native(base) or base in _NO_METHODS)
+
+
+def _is_hook(name: str) -> bool:
+    return name.startswith("__") or name in libraries.HOOKS
+
+
 def use_of_self(method: object) -> Use:
     if type(method) is property and method.fset is None:
         method = method.fget
@@ -53,17 +61,24 @@ class Attributes(Conditions):
             self._escaped.append(self._item)
         self._follow(owner, use)
 
+    def _follow_own(self, owner: object, use: Use) -> None:
+        """The attributes that the user has set on an object of a library's, such as a function."""
+        names = objects.attributes_of(owner).keys()
+        self._follow(owner, {path for path in use if path and path[0] in names})
+
     def _unnamed(self, owner: object) -> list[str]:
         """Attributes that can be read without being named, if `owner` gets into any code."""
         kind = type(owner)
         if issubclass(kind, type):
             tables = [vars(base) for base in cast(type, owner).__mro__ if is_users(base)]
+            # A library's base class may call any method, as a scheduler calls `work`.
+            is_called = any(map(_may_call_back, cast(type, owner).__mro__))
             return [
                 name
                 for table in tables
                 for name, value in table.items()
                 if (self._reflects and not name.startswith(("__", "_abc_")))
-                or (name.startswith("__") and self._is_operator(name, value))
+                or (self._is_code(name, value) and (is_called or _is_hook(name)))
             ]
         names = [name for name in objects.attributes_of(owner) if type(name) is str]
         if kind is FunctionType or issubclass(kind, ModuleType):
@@ -82,7 +97,7 @@ class Attributes(Conditions):
         return [field.name for field in fields]
 
     @staticmethod
-    def _is_operator(name: str, value: object) -> bool:
+    def _is_code(name: str, value: object) -> bool:
         return callable(value) or type(value) in WRAPPERS or name == "__match_args__"
 
     def _require_size(self, owner: object) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import decimal
 import operator
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -126,5 +127,8 @@ class Conditions:
     def _require_pure(self, module: object, name: str) -> None:
         self.facts.append((str(module), name))
         self._reflects |= name in libraries.REFLECTION
+        if module == "torch" and name in ("finfo", "Tensor"):
+            default_dtype = sys.modules["torch"].get_default_dtype
+            self.require_same(self.call(default_dtype), default_dtype())
         if not libraries.is_pure(module, name):
             raise self._refuse(f"uses {module}.{name}, which may read anything")

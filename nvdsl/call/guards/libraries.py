@@ -32,6 +32,11 @@ REFLECTION = frozenset(
     """getattr hasattr vars dir attrgetter methodcaller format format_map Formatter suppress
     __dict__ __getattribute__ __getstate__ __reduce__ __reduce_ex__""".split()
 )
+# Methods that Python or nvdsl calls on any object that has them, though the caller names none.
+HOOKS = frozenset(
+    """keys items read write apply_elementwise gather_from scatter_to name_after trace_loop
+    trace_region only_element as_fragment load_fragment store_fragment""".split()
+)
 # These lead to values by ways that a guard does not follow.
 INTROSPECTION = frozenset(
     "__globals__ __closure__ __subclasses__ __builtins__ f_globals f_locals f_back".split()

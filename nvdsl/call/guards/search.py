@@ -8,6 +8,7 @@ mentions. It may so guard more than a trace read, which costs only another trace
 
 from __future__ import annotations
 
+import abc
 import contextvars
 import dataclasses
 import enum
@@ -24,7 +25,7 @@ from collections import deque
 from collections.abc import Mapping
 from importlib.util import resolve_name
 from types import FunctionType, ModuleType
-from typing import NamedTuple, cast
+from typing import NamedTuple, cast, get_args, get_origin
 
 import numpy as np
 
@@ -166,6 +167,7 @@ class GuardSearch(Attributes):
             self._reach(value.__reduce__()[1], WHOLE)
         elif kind is _LRU_CACHE:
             self._visit_cache(value)
+            self._follow_own(value, use)
         elif issubclass(kind, ModuleType):
             name = objects.attributes_of(value).get("__name__")
             if libraries.is_trusted(name):
@@ -184,7 +186,7 @@ class GuardSearch(Attributes):
             self._reach(gc.get_referents(value)[0], WHOLE)
         elif kind in _INERT or kind.__module__ == "typing":
             self.facts.append(kind.__qualname__)
-            for part in getattr(value, "__args__", ()):
+            for part in (get_origin(value), *get_args(value)):
                 self._reach(part, WHOLE)
         elif kind.__module__.startswith(_TRACED_MODULES):
             self.facts.append(kind.__qualname__)
@@ -211,6 +213,7 @@ class GuardSearch(Attributes):
                 held = [vars(function)["__wrapped__"]]
             for each in held:
                 self._reach(each, WHOLE)
+            self._follow_own(function, use)
             return
         uses = uses_in(code)
         self.facts.append(uses.digest)
@@ -297,6 +300,8 @@ class GuardSearch(Attributes):
                 self.facts.append((name, repr(found)))
         elif type(value) not in BUFFERS or np.asarray(value).dtype.hasobject:
             raise self._refuse(f"is a {type(value).__name__}, whose elements cannot be compared")
+        elif "flags" in names:
+            raise self._refuse("is an array whose flags are read")
         elif np.asarray(value).nbytes > MAX_ARRAY_BYTES or "base" in names:
             raise self._refuse(f"may be an array of more than {MAX_ARRAY_BYTES:,} bytes")
         else:
@@ -321,6 +326,8 @@ class GuardSearch(Attributes):
                 return False
             for part in parts:
                 self._reach(part, WHOLE)
+            if "__wrapped__" in attributes:
+                self._follow_own(value, use)
             return True
         if kind.__module__.startswith("numpy") and callable(value):  # a ufunc or the like
             name = getattr(value, "__name__", "")
@@ -344,6 +351,9 @@ class GuardSearch(Attributes):
                     self._reach(base, WHOLE)  # `super` finds what a subclass hides
                 else:
                     self._require_pure(base.__module__, base.__qualname__)
+            if issubclass(type(kind), abc.ABCMeta):  # `isinstance` asks what has been registered
+                self.require(f"{self.call(abc.get_cache_token)} == {abc.get_cache_token()}")
+                self._reflects |= bool(vars(kind).get("_is_runtime_protocol"))
             if type(kind) is not type:
                 self._reach(type(kind), WHOLE)
             if issubclass(kind, enum.Enum):

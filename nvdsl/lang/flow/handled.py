@@ -34,7 +34,7 @@ def check_index(array: object, key: object) -> None:
         for index, extent in zip(keys, array.shape, strict=False):
             if index is None or index is ...:
                 break
-            if is_number(index) and Number in (type(index), type(extent)):
+            if isinstance(index, (int, Number)) and Number in (type(index), type(extent)):
                 lowest = 0 if isinstance(index, Number) else -extent
                 _require((lowest <= index) & (index < extent), "IndexError")
 
