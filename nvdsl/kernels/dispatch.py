@@ -80,6 +80,7 @@ def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
             f"it must be {result.dtype} {tuple(result.shape)} on {result.device}"
         )
     if not sys.modules["torch"].compiler.is_compiling():
-        if result.requires_grad and out.grad_fn is not None and out._base is None:
+        has_own_history = out.grad_fn is not None and out._base is None and not out.retains_grad
+        if result.requires_grad and has_own_history:
             out.detach_()  # or a loop over one buffer would keep every earlier graph
     return out.copy_(result)

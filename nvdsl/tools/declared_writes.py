@@ -23,23 +23,24 @@ class DeclaredWrites:
         if kind in self._checked:
             call()
             return
-        written = []
+        are_declared: list[bool] = []  # an alias of a declared array may be none next time
 
         def check(called: Jit[...], args: tuple[object, ...], keywords: dict[str, object]) -> None:
             for array in called._plan_call(args, keywords).written:
-                written.append(array)
-                self._refuse_undeclared(array.value, arrays)
+                are_declared.append(self._names >= self._touched(array.value, arrays))
             called(*args, **keywords)
 
         with intercepted(check):
             call()
-        if written:
+        if are_declared and all(are_declared):
             self._checked.keep(kind, None)
 
-    def _refuse_undeclared(self, written: object, arrays: Mapping[str, object]) -> None:
+    def _touched(self, written: object, arrays: Mapping[str, object]) -> set[str]:
+        """The arguments that a write reaches, of which one must be declared."""
         touched = [name for name, each in arrays.items() if overlap(describe(each, name), written)]
         if touched and not self._names.intersection(touched):
             raise ArgumentError(
                 f"{self._label} writes to {touched[0]}, but {self._framework} has not been told; "
                 f"add {touched[0]!r} to nv.{self._framework.lower()}_op's writes"
             )
+        return set(touched)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import sys
 from collections import Counter
@@ -98,6 +99,11 @@ class _Operator:
                 "tensors by position, and what is annotated as int, float, bool or str; "
                 "wrap the function in one that has only those"
             )
+        if isinstance(default, float) and not math.isfinite(default):
+            raise ArgumentError(
+                f"torch cannot spell the default of {self._label}'s parameter `{parameter}`; "
+                "leave it out, or let None stand for it"
+            )
         return kind + "?" * (base != text or default is None)
 
     def _schema(self) -> str:
@@ -183,6 +189,7 @@ class _Operator:
         eager = None if rule is None else rule.eager(run)
         below, devices = torch._C._after_ADInplaceOrView_keyset, torch._C.DispatchKey
         backends = devices.CPU, devices.CUDA
+        is_transformed = torch._C._are_functorch_transforms_active
 
         def is_plain(keys: DispatchKeySet, args: Sequence[object]) -> bool:
             """Whether only the kernel and its own backward lie ahead: no mode and no subclass."""
@@ -199,6 +206,10 @@ class _Operator:
 
             def kernel(keys: DispatchKeySet, /, *args: object, **keywords: object) -> object:
                 autograd.refuse_tangents(self._label, args)
+                if is_transformed() and any(getattr(x, "requires_grad", False) for x in args):
+                    raise autograd.GradientError(
+                        f"{self._label} cannot be differentiated by torch.func; use torch.autograd"
+                    )
                 if eager is not None and is_plain(keys, args):
                     return eager(*args)
                 result = usual(keys, *args, **keywords)

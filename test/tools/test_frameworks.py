@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import nvdsl as nv
@@ -294,3 +295,40 @@ def test_a_graph_is_dropped_when_an_allocation_changes_under_it(torch):
     with pytest.raises(nv.ArgumentError, match="graph has been dropped"):
         model(x)
     assert model(x).dtype == torch.float32
+
+
+def test_an_alias_does_not_hide_an_undeclared_write_for_good(torch):
+    @nv.torch_op(writes="x")
+    @nv.jit
+    def wrong(x, y):
+        axpy(x, y, 1.0)
+
+    wrong(same := torch.ones(4), same)
+    with pytest.raises(nv.ArgumentError, match="writes to y"):
+        wrong(torch.ones(4), torch.ones(4))
+
+
+def test_an_infinite_default_is_refused(torch):
+    def lower(x, y, by: float = -float("inf")):
+        axpy(x, y, by)
+
+    with pytest.raises(nv.ArgumentError, match="cannot spell the default"):
+        nv.torch_op(writes="y")(lower)
+
+
+def test_torch_func_is_refused_by_the_kernels_name(torch):
+    with pytest.raises(nv.Error, match="softmax cannot be differentiated by torch.func"):
+        torch.func.grad(lambda x: nv.kernels.softmax(x)[0, 0])(torch.ones(1, 4))
+
+
+def test_an_out_may_retain_its_gradient(torch):
+    x = torch.zeros(1, 2, requires_grad=True)
+    (out := x + 1).retain_grad()
+    nv.kernels.softmax(x, out=out)[0, 0].backward()
+    assert x.grad.tolist() == [[0.25, -0.25]] and out.grad.tolist() == [[1, 0]]
+
+
+def test_weights_are_not_packed_where_no_kernel_runs():
+    values, scales = np.ones((64, 8), "i4"), np.ones((1, 8), "f2")
+    with pytest.raises(nv.ArgumentError, match="call pack_int4 before"):
+        nv.precompile(lambda _: nv.kernels.pack_int4(values, scales), [1], progress=False)

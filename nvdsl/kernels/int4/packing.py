@@ -26,7 +26,7 @@ _NUMBERS = (nv.u8, nv.i8, nv.u16, nv.i16, nv.u32, nv.i32, nv.u64, nv.i64, *SCALE
 _FURTHEST_ZERO = 64  # that a kernel can subtract exactly, in bf16
 _F16_LEAST_NORMAL, _F16_LARGEST = 2.0**-14, 65504.0
 _THREADS = 128
-_FINDINGS = _BAD_VALUE, _HAS_FRACTIONS, _ABOVE_F16, _BELOW_F16 = range(4)
+_FINDINGS = _BAD_VALUE, _HAS_FRACTIONS, _ABOVE_F16, _BELOW_F16, _HAS_RUN = range(5)
 
 
 def pack_int4(values: nv.Array, scales: nv.Array, zeros: nv.Array | None = None) -> PackedInt4:
@@ -49,7 +49,9 @@ def pack_int4(values: nv.Array, scales: nv.Array, zeros: nv.Array | None = None)
         findings[:] = 0
         _pack_values(values, words, findings)
         _survey(scales, zeros, findings)
-        from_the_end, has_fractions, is_above, is_below = (int(findings[i]) for i in _FINDINGS)
+        from_the_end, has_fractions, is_above, is_below, has_run = findings.tolist()
+        if not has_run:
+            raise nv.ArgumentError("no kernel runs inside nv.precompile; call pack_int4 before it")
         if from_the_end:
             k, n = divmod(rows * columns - from_the_end, columns)
             raise nv.ArgumentError(
@@ -122,6 +124,7 @@ def _survey(scales: nv.Array, zeros: nv.Array | None, findings: nv.Array) -> Non
             largest = nv.maximum(largest, scale)
             has_fractions |= zero != _whole_part(zero)
             overflows |= scale * nv.maximum(abs(zero), abs(15 - zero)) > _F16_LARGEST
+        nv.atomic_max(findings, _HAS_RUN, 1)
         if has_fractions:
             nv.atomic_max(findings, _HAS_FRACTIONS, 1)
         if overflows:
