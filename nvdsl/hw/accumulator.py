@@ -16,7 +16,8 @@ from nvdsl.emit import wgmma as instructions
 from nvdsl.emit.ops import MlirValue, value, vector_of
 from nvdsl.emit.wgmma import RegisterOperand, SharedOperand
 from nvdsl.hw.tiles import LeftMatrix, Product, SharedMatrix
-from nvdsl.lang.fragment import Combine, Fragment, FragmentSink
+from nvdsl.lang.fragment import Fragment, FragmentSink
+from nvdsl.lang.reductions import Combine
 from nvdsl.lang.trace import current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.indexing import Key

@@ -14,7 +14,7 @@ from nvdsl.hw.threads import sync_block
 from nvdsl.lang.entry import inline
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.flow.merge import Flat
-from nvdsl.lang.fragment import COMMUTATIVE, shuffle_words
+from nvdsl.lang.reductions import COMMUTATIVE, shuffle_words
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.functions import summand
 from nvdsl.lang.values.ids import thread_rank

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NoReturn, Protocol, TypeAlias, overload, runtime_checkable
+from typing import Any, NoReturn, Protocol, overload, runtime_checkable
 
 import numpy as np
-from mlir import ir
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType, DTypeLike
 from nvdsl.core.errors import TraceError
-from nvdsl.core.hopper import WARP_SIZE
-from nvdsl.core.layouts import Layout, Mode
-from nvdsl.emit import nvvm
-from nvdsl.emit.ops import constant, elements, from_elements, pick, value, vector_of
+from nvdsl.core.layouts import Layout
+from nvdsl.emit.ops import elements, from_elements, pick, value, vector_of
 from nvdsl.emit.wgmma import pin, pin_scalar
 from nvdsl.lang import transfer
-from nvdsl.lang.flow.calls import callee
+from nvdsl.lang.broadcasting import broadcast_lanes, common_layout
 from nvdsl.lang.protocols import ByClass
+from nvdsl.lang.reductions import Combine, fold
 from nvdsl.lang.trace import current_kernel
-from nvdsl.lang.values.functions import maximum, minimum, summand
-from nvdsl.lang.values.ids import first_position, thread_rank
+from nvdsl.lang.values.functions import maximum, minimum
+from nvdsl.lang.values.ids import first_position
 from nvdsl.lang.values.indexing import Key, full_key
 from nvdsl.lang.values.memref import Memref, static_shape, unpacked
 from nvdsl.lang.values.number import (
@@ -38,25 +34,10 @@ from nvdsl.lang.values.number import (
     cast,
     dtype_of,
     known_value,
-    record,
-    require_fit,
     typed,
-    where,
 )
-
-Combine: TypeAlias = Callable[[Number, Number], Number]
 
 _MOST_PRIVATE_VALUES = 4096
-# These may take their operands in any order, which needs fewer shuffles.
-COMMUTATIVE = (
-    operator.add,
-    operator.mul,
-    operator.and_,
-    operator.or_,
-    operator.xor,
-    maximum,
-    minimum,
-)
 
 
 def private_layout(shape: Shape) -> Layout:
@@ -79,45 +60,6 @@ def vector(numbers: Iterable[Numeric]) -> Fragment:
     current_kernel("a fragment")
     numbers = list(numbers)
     return Fragment(private_layout(len(numbers)), numbers)
-
-
-def shuffle_words(x: Number, kind: str, lane: Number) -> Number:
-    """`shfl.sync` of a scalar of any type, 32 bits at a time."""
-    shuffled = _shuffled(x, kind, lane)
-    return record(shuffled, lambda x, lane: _shuffled(x, kind, lane), x, fixed=[lane])
-
-
-def _shuffled(x: Number, kind: str, lane: ir.Value) -> Number:
-    dtype = x.dtype
-    if dtype in (dtypes.f32, dtypes.i32, dtypes.u32):
-        return Number(nvvm.shuffle(kind, x, lane), dtype)
-    if dtype.bits == 64:
-        bits = x.astype(dtypes.u64) if dtype.is_integer else x.view(dtypes.u64)
-        low, high = (_shuffled(w.astype(dtypes.u32), kind, lane) for w in (bits, bits >> 32))
-        bits = low.astype(dtypes.u64) | high.astype(dtypes.u64) << 32
-        return bits.astype(dtype) if dtype.is_integer else bits.view(dtype)
-    wide = dtypes.f32 if dtype.is_float else dtypes.i32
-    return _shuffled(x.astype(wide), kind, lane).astype(dtype)
-
-
-def _broadcast_lanes(source: Layout, target: Layout) -> list[int] | None:
-    """Which of `source`'s values each of `target`'s stands on; None if other threads have it."""
-    if source == target:
-        return list(range(len(target.positions)))
-    if len(source.shape) != len(target.shape):
-        return None
-    shrunk = target
-    for axis, extent in enumerate(source.shape):
-        if extent == 1:
-            shrunk = shrunk.reduced(axis)
-    if (source.shape, source.threads) != (shrunk.shape, shrunk.threads):
-        return None
-    lanes = {position: lane for lane, position in enumerate(source.positions)}
-    wanted = [
-        tuple(at if extent > 1 else 0 for at, extent in zip(position, source.shape, strict=True))
-        for position in target.positions
-    ]
-    return [lanes[p] for p in wanted] if all(p in lanes for p in wanted) else None
 
 
 @runtime_checkable
@@ -165,7 +107,7 @@ class Fragment(Operators[Operand, "Fragment"]):
         """`fill` everywhere."""
         current_kernel("a fragment")
         dtype = dtypes.as_dtype(dtype)
-        require_fit(fill, dtype, str(dtype))
+        transfer.check_fill(fill, dtype)
         return Fragment(layout, typed(fill, dtype, len(layout.positions)))
 
     @staticmethod
@@ -265,14 +207,14 @@ class Fragment(Operators[Operand, "Fragment"]):
         layouts = [x.layout for x in sorted(fragments, key=lambda x: x.dtype is dtypes.bool_)]
         if not any(layout.threads for layout in layouts):
             return _apply_privately(function, operands)
-        layout = _common_layout(layouts)
+        layout = common_layout(layouts)
 
         def spread(x: object) -> object:
             if isinstance(x, Memref):
                 x = _load_broadcast(layout, x)
             if not isinstance(x, Fragment):
                 return x
-            lanes = _broadcast_lanes(x.layout, layout)
+            lanes = broadcast_lanes(x.layout, layout)
             if lanes is None:
                 raise TraceError(
                     f"fragments of shapes {x.shape} and {layout.shape} do not combine: "
@@ -371,67 +313,7 @@ class Fragment(Operators[Operand, "Fragment"]):
     def reduce(self, combine: Combine, axis: int = -1) -> Fragment:
         """Fold `axis` to an extent of 1 with an associative function. Lanes meet by shuffles."""
         axis = self._axis(axis)
-        if combine is operator.add and self.dtype.bits < 32:
-            return summand(self).reduce(combine, axis)
-        if combine not in COMMUTATIVE:
-            return self._reduce_in_order(callee(combine), axis)
-        layout = self.layout.reduced(axis)
-        groups: dict[tuple[int, ...], list[int]] = {position: [] for position in layout.positions}
-        for lane, position in enumerate(self.layout.positions):
-            groups[(*position[:axis], 0, *position[axis + 1 :])].append(lane)
-        # Each step folds the second half of every group into the first, in one vector op.
-        width, rows = len(next(iter(groups.values()))), len(groups)
-        lanes = [group[i] for i in range(width) for group in groups.values()]
-        folded, odd = Number(pick(self.values, lanes), self.dtype), []
-
-        def part(start: int, stop: int) -> Number:
-            return Number(pick(folded, range(start * rows, stop * rows)), folded.dtype)
-
-        while width > 1:
-            odd += [part(width - 1, width)] * (width % 2)
-            width //= 2
-            folded = combine(part(0, width), part(width, 2 * width))
-        for rest in odd:
-            folded = combine(folded, rest)
-        result = Fragment(layout, folded)
-        for distance, _ in self._lane_distances(axis):
-            partner = [shuffle_words(x, "bfly", constant(distance)) for x in result.registers()]
-            result = Fragment(layout, combine(result.values, Fragment(layout, partner).values))
-        return result
-
-    def _reduce_in_order(self, combine: Combine, axis: int) -> Fragment:
-        """Join neighbouring runs of `axis`, shortest first, with the earlier one on the left."""
-        layout, folded = self.layout, self.values
-        own = [(mode.stride, mode) for mode in layout.values if mode.axis == axis]
-        others = [(stride, distance) for distance, stride in self._lane_distances(axis)]
-        steps: list[tuple[int, Mode | int]] = [*own, *others]
-        for _, step in sorted(steps, key=operator.itemgetter(0)):
-            if isinstance(step, Mode):
-                at = layout.values.index(step)
-                inner = math.prod(mode.extent for mode in layout.values[:at])
-                lanes = np.arange(len(layout.positions)).reshape(-1, step.extent, inner)
-                runs = [pick(folded, lanes[:, i].ravel().tolist()) for i in range(step.extent)]
-                folded = functools.reduce(combine, [Number(run, folded.dtype) for run in runs])
-                layout = replace(layout, values=layout.values[:at] + layout.values[at + 1 :])
-            else:
-                registers = Fragment(layout, folded).registers()
-                partner = [shuffle_words(x, "bfly", constant(step)) for x in registers]
-                theirs, is_first = Fragment(layout, partner).values, thread_rank() & step == 0
-                folded = combine(where(is_first, folded, theirs), where(is_first, theirs, folded))
-        return Fragment(self.layout.reduced(axis), folded)
-
-    def _lane_distances(self, axis: int) -> Iterator[tuple[int, int]]:
-        """Each bit of a lane's number that moves along `axis`, and how far it moves."""
-        below = 1
-        for extent, along, stride in self.layout.threads:
-            if along == axis and extent > 1:
-                if below * extent > WARP_SIZE or (below * extent).bit_count() > 1:
-                    raise TraceError(
-                        f"axis {axis} of {self!r} is spread over several warps, which shuffles "
-                        "cannot join; reduce it through shared memory"
-                    )
-                yield from ((below << bit, stride << bit) for bit in range(extent.bit_length() - 1))
-            below *= extent
+        return Fragment(self.layout.reduced(axis), fold(self.layout, self.values, combine, axis))
 
     def sum(self, axis: int = -1) -> Fragment:
         """The sums along `axis`, which keeps an extent of 1. They have at least 32 bits."""
@@ -462,34 +344,6 @@ def _apply_privately(function: Callable[..., object], operands: Sequence[object]
 
     result = function(*map(spread, operands))
     return Fragment(layout, cast(result, dtype_of(result), len(layout.positions)))
-
-
-def _common_layout(layouts: Sequence[Layout]) -> Layout:
-    """The largest. A column and a row of one tile combine to that tile."""
-    layout = max(layouts, key=lambda candidate: math.prod(candidate.shape))
-    for other in layouts:
-        if _broadcast_lanes(other, layout) is None and _are_crosswise(layout, other):
-            pairs = zip(layout.threads, other.threads, strict=True)
-            layout = Layout(
-                tuple(map(max, layout.shape, other.shape)),
-                tuple(b if a.axis is None else a for a, b in pairs),
-                tuple(sorted(layout.values + other.values, key=_accumulator_order)),
-            )
-    return layout
-
-
-def _accumulator_order(mode: Mode) -> tuple[int, bool]:
-    """By stride, with neighbours in a row first: it gives an accumulator's own layout back."""
-    return mode.stride, (mode.axis == 0) == (mode.stride == 1)
-
-
-def _are_crosswise(a: Layout, b: Layout) -> bool:
-    return (
-        len(a.shape) == len(b.shape)
-        and all(1 in extents for extents in zip(a.shape, b.shape, strict=True))
-        and [mode.extent for mode in a.threads] == [mode.extent for mode in b.threads]
-        and all(None in (x.axis, y.axis) for x, y in zip(a.threads, b.threads, strict=True))
-    )
 
 
 def load_privately(array: Memref[Fragment], at: Shape | None = None, fill: Numeric = 0) -> Fragment:

@@ -29,6 +29,7 @@ from nvdsl.lang.values.number import (
     Number,
     Numeric,
     Shape,
+    assert_all,
     cast,
     form_of,
     is_number,
@@ -128,7 +129,7 @@ class _Placement:
         return f"{self.width * self.array.dtype.itemsize} : i64"
 
 
-def _check_fill(fill: Numeric, dtype: DType) -> None:
+def check_fill(fill: Numeric, dtype: DType) -> None:
     """A float may round, but nothing may wrap round, saturate or lose its fraction."""
     if not is_number(fill):
         raise TraceError(f"fill must be a number, not {fill!r}")
@@ -138,7 +139,7 @@ def _check_fill(fill: Numeric, dtype: DType) -> None:
         if dtype.is_integer and loses and given is not dtypes.bool_:
             kept = cast(fill, dtype)
             holds = (cast(kept, given) == fill) & ((kept < 0) == (fill < 0))
-            emit("cf.assert", holds, msg=ir.StringAttr.get(f"the fill does not fit in {dtype}"))
+            assert_all(holds, f"the fill does not fit in {dtype}")
         return
     number = int(fill) if isinstance(fill, (int, np.integer)) else float(fill)
     if dtype.is_float and dtype.bits == 8:
@@ -155,7 +156,7 @@ def _check_fill(fill: Numeric, dtype: DType) -> None:
 def load(layout: Layout, array: object, at: Shape | None, fill: Numeric) -> Number:
     place = _Placement(layout, array, at)
     dtype = place.array.dtype
-    _check_fill(fill, dtype)
+    check_fill(fill, dtype)
 
     def element(indices: list[ir.Value]) -> Number:
         return Number(value("memref.load", dtype.mlir, array, indices), dtype)

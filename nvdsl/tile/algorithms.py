@@ -12,7 +12,8 @@ import numpy as np
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.lang.flow.calls import callee
-from nvdsl.lang.fragment import Combine, FragmentLike
+from nvdsl.lang.fragment import FragmentLike
+from nvdsl.lang.reductions import Combine
 from nvdsl.lang.values.number import Number, Numeric, Shape, cast, static_int, where
 from nvdsl.tile.dialect import MOST_OPERANDS, TensorType, create
 from nvdsl.tile.places import fragment_shape

@@ -13,6 +13,7 @@ from nvdsl.core.errors import TraceError
 from nvdsl.hw.accumulator import accumulates_in
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import FragmentLike
+from nvdsl.lang.transfer import check_fill
 from nvdsl.lang.values.affine import Affine
 from nvdsl.lang.values.array import ArrayArgument
 from nvdsl.lang.values.memref import static_shape
@@ -22,7 +23,7 @@ from nvdsl.lang.values.number import (
     Numeric,
     Shape,
     cast,
-    require_fit,
+    is_number,
     static_int,
     typed,
 )
@@ -66,14 +67,14 @@ def fragment(shape: Shape, dtype: DTypeLike = dtypes.f32, *, fill: Numeric = 0) 
     """An array of `fill`, of up to three axes, in the registers of the kernel's threads."""
     current_program("tile.fragment")
     dtype = _element_type(dtype, "a fragment")
-    require_fit(fill, dtype, str(dtype))
-    return splat(_one_number(typed(fill, dtype), "a fragment's fill"), fragment_shape(shape))
+    return splat(_filler(fill, dtype), fragment_shape(shape))
 
 
-def _one_number(number: Number, what: str) -> Number:
-    if not isinstance(number, Number) or number.length:
-        raise TraceError(f"{what} must be one number, not {number!r}")
-    return number
+def _filler(number: Numeric, dtype: DType) -> Number:
+    if not is_number(number) or getattr(number, "length", None):
+        raise TraceError(f"the fill must be one number, not {number!r}")
+    check_fill(number, dtype)
+    return typed(number, dtype)
 
 
 def load(source: Memory, shape: Shape | None = None, *, fill: Numeric = 0) -> Tensor:
@@ -83,7 +84,7 @@ def load(source: Memory, shape: Shape | None = None, *, fill: Numeric = 0) -> Te
     """
     current_program("tile.load")
     place = place_of(source, "the source")
-    number = _one_number(cast(fill, place.dtype), "the fill")
+    number = _filler(fill, place.dtype)
     return loaded(place, None if shape is None else fragment_shape(shape), number)
 
 
@@ -132,7 +133,7 @@ def fill(destination: Memory, number: Numeric) -> None:
     """Set every element of a shared tile, or of a slice of an array, to `number`."""
     current_program("tile.fill")
     target = _destination(destination, "tile.fragment(shape, fill=)")
-    shape, element = known_shape(target), _one_number(cast(number, target.dtype), "the fill")
+    shape, element = known_shape(target), _filler(number, target.dtype)
     if isinstance(target, Gather) or len(shape) != 2:
         stored(splat(element, shape), target)
     else:

@@ -16,7 +16,8 @@ from nvdsl.core.errors import TraceError
 from nvdsl.core.layouts import Layout
 from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.flow.merge import Promotable
-from nvdsl.lang.fragment import COMMUTATIVE, Combine, Fragment, FragmentLike, FragmentSink
+from nvdsl.lang.fragment import Fragment, FragmentLike, FragmentSink
+from nvdsl.lang.reductions import COMMUTATIVE, Combine
 from nvdsl.lang.trace import current
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum, summand

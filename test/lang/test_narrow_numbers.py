@@ -177,3 +177,28 @@ def test_slices_with_narrow_and_unsigned_bounds(device, dtype):
     x, out = np.arange(top + 4, dtype="i4"), np.zeros(5, "i4")
     run(body, x, np.array([3, 100, top], dtype), out)
     assert out.tolist() == [0, 49, 33, len(x) - 3, top + 1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("u1", -1), ("i4", 0.5), ("i4", -np.inf), ("f2", -1e30)]
+)
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, fill: nv.tile.load(x[0:8, 0:8], fill=fill),
+        lambda x, fill: nv.tile.fragment((8, 8), x.dtype, fill=fill),
+        lambda x, fill: nv.tile.fill(x, fill),
+        lambda x, fill: nv.Fragment.full(nv.Layout.private(2), fill, x.dtype),
+    ],
+)
+def test_no_fill_wraps_or_saturates(use, dtype, fill):
+    @nv.jit
+    def host(x):
+        @nv.tile.kernel(grid=1)
+        def kernel():
+            use(x, fill)
+
+        kernel()
+
+    with pytest.raises(nv.TraceError, match="does not fit"):
+        host(np.zeros((4, 4), dtype))

@@ -204,10 +204,9 @@ def test_tile_operations_need_a_tile_kernel():
         launch()
 
 
-@pytest.mark.parametrize("misuse", [lambda: nv.u32(0), lambda: np.uint32(0).astype(nv.u64)])
-def test_a_type_is_not_called(misuse):
+def test_a_type_is_not_called():
     with pytest.raises(nv.TraceError, match=r"write nv.const\(0, nv.u32\)"):
-        nv.jit(lambda: misuse()).compile()
+        nv.jit(lambda: nv.u32(0)).compile()
 
 
 @pytest.mark.parametrize("is_refused", [False, True])

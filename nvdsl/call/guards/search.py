@@ -186,8 +186,8 @@ class GuardSearch(Attributes):
             self._reach(gc.get_referents(value)[0], WHOLE)
         elif kind in _INERT or kind.__module__ == "typing":
             self.facts.append(kind.__qualname__)
-            for part in (get_origin(value), *get_args(value)):
-                self._reach(part, WHOLE)
+            for argument in (get_origin(value), *get_args(value)):
+                self._reach(argument, WHOLE)
         elif kind.__module__.startswith(_TRACED_MODULES):
             self.facts.append(kind.__qualname__)
             self.is_portable = False

@@ -49,7 +49,8 @@ def pack_int4(values: nv.Array, scales: nv.Array, zeros: nv.Array | None = None)
         findings[:] = 0
         _pack_values(values, words, findings)
         _survey(scales, zeros, findings)
-        from_the_end, has_fractions, is_above, is_below, has_run = findings.tolist()
+        found = (int(findings[i]) for i in _FINDINGS)
+        from_the_end, has_fractions, is_above, is_below, has_run = found
         if not has_run:
             raise nv.ArgumentError("no kernel runs inside nv.precompile; call pack_int4 before it")
         if from_the_end:

@@ -23,6 +23,7 @@ from nvdsl.lang.values.number import (
     elementwise,
     is_number,
     require_fit,
+    typed,
 )
 
 A = TypeVar("A", bound="Array")
@@ -142,7 +143,8 @@ class Array(Memref[Fragment]):
                     f"each thread would fill all of {self!r} by itself; a slice that takes a "
                     f"number has a constant size of at most {_MOST_FILLED}. Use a loop"
                 )
-            item = Fragment.full(private_layout(self.shape), item, self.dtype)
+            require_fit(item, self.dtype, f"an element of {self!r}")
+            item = Fragment(private_layout(self.shape), typed(item, self.dtype, self.size))
         if not isinstance(item, FragmentLike):
             raise TraceError(f"a slice takes a fragment, an array or a number, not {item!r}")
         (item if isinstance(item, Fragment) else item.as_fragment()).store(self)

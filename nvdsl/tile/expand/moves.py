@@ -21,7 +21,7 @@ from nvdsl.emit import nvvm
 from nvdsl.emit.ops import elements, emit, from_elements, pick, value, vector_of
 from nvdsl.hw.threads import lane_id
 from nvdsl.lang.flow.control import choose, nothing
-from nvdsl.lang.fragment import shuffle_words
+from nvdsl.lang.reductions import shuffle_words
 from nvdsl.lang.values.ids import holds_original
 from nvdsl.lang.values.number import Boolean, Integer, Number, cast, where
 from nvdsl.tile.dialect import TensorType, get

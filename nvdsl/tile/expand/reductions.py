@@ -18,7 +18,7 @@ from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, emit, from_elements, pick, value, vector_of
 from nvdsl.lang.flow.control import choose, nothing
-from nvdsl.lang.fragment import shuffle_words
+from nvdsl.lang.reductions import shuffle_words
 from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
 from nvdsl.lang.values.number import Integer, Number, where
 from nvdsl.tile import layouts
