@@ -9,6 +9,7 @@ from nvdsl.call.jit import Jit, jit, multiprocessors, synchronize
 from nvdsl.call.jit import mlir_func as _mlir_func
 from nvdsl.call.replay import replay
 from nvdsl.compiler.binary import Compiled
+from nvdsl.compose.board import JobBoard
 from nvdsl.compose.division import Divisor
 from nvdsl.compose.epilogue import Epilogue
 from nvdsl.compose.exchange import ClusterExchange
@@ -154,7 +155,7 @@ from nvdsl.wgmma import WGMMAMatrix, WGMMAType, accumulator, matmul_async, wait_
 
 # fmt: off
 __all__ = [
-    "Divisor",
+    "Divisor", "JobBoard",
     "accumulator", "allow_next_kernel", "ArgumentError", "arrays", "arrive_cluster", "asm",
     "atomic_add",
     "atomic_and", "atomic_compare_exchange", "atomic_exchange", "atomic_load", "atomic_max",

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from nvdsl.compose.pipeline import Pipeline, Stage
 from nvdsl.core import hopper
 from nvdsl.hw.accumulator import Accumulator
-from nvdsl.hw.im2col import Im2col
-from nvdsl.hw.threads import NamedBarrier
+from nvdsl.hw.threads import NamedBarrier, Peers
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.loops import Range
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.values.number import Integer, where
-from nvdsl.tma import TMA
 from nvdsl.wgmma import accumulator
 
 __rewritten__ = True
@@ -37,6 +35,18 @@ def stages_that_fit(stage_bytes: int, other_bytes: int = 0, most: int = 16) -> i
     return min(room // stage_bytes, most)
 
 
+class TileSource(Protocol):
+    """A `TMA`, an `Im2col`, or anything else that loads tiles as they do."""
+
+    @property
+    def peers(self) -> Peers: ...
+
+    @property
+    def load(self) -> Callable[..., None]: ...
+
+    def shared_tiles(self, *stack: int, name: str | None = None) -> Tile: ...
+
+
 class TilePipeline(Pipeline):
     """A `Pipeline` whose stages hold a tile from each of `maps`: `tiles[i][stage]`.
 
@@ -46,12 +56,13 @@ class TilePipeline(Pipeline):
     def __init__(
         self,
         stages: int,
-        maps: Mapping[str, TMA | Im2col],
+        maps: Mapping[str, TileSource],
         *,
         consumers: int = 1,
         producers: int = 1,
         release_by: str = "warpgroup",
         cp_async: bool = False,
+        fences: bool = True,
         name: str | None = None,
     ) -> None:
         self.maps = tuple(maps.values())
@@ -63,6 +74,7 @@ class TilePipeline(Pipeline):
             multicast=any(tma.peers.size > 1 for tma in self.maps),
             release_by=release_by,
             cp_async=cp_async,
+            fences=fences,
             name=name,
         )
 

@@ -7,21 +7,22 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, Self, TypeVar
 
+from nvdsl.compose.board import JobBoard
 from nvdsl.compose.division import Divisor
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.hw.atomics import atomic_add
-from nvdsl.hw.threads import Peers
+from nvdsl.hw.collectives import shuffle
+from nvdsl.hw.threads import Peers, lane_id
 from nvdsl.lang.entry import inline
 from nvdsl.lang.flow.comparisons import is_constant
 from nvdsl.lang.flow.loops import Range, RisingRange, Stopped
 from nvdsl.lang.trace import current, current_kernel
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import cdiv, maximum, minimum
-from nvdsl.lang.values.ids import block_id, grid_dim, thread_rank
-from nvdsl.lang.values.memory import local, scratch, shared
+from nvdsl.lang.values.ids import block_id, grid_dim
+from nvdsl.lang.values.memory import local, scratch
 from nvdsl.lang.values.number import Integer, cast, where
-from nvdsl.mbarrier import Mbarriers
 
 __rewritten__ = True
 
@@ -32,34 +33,38 @@ _MOST_TILES = 2**31 - 1  # as a mask, it shows the compiler that no corner is ne
 
 
 class JobQueue:
-    """One thread draws a block's jobs from a counter, and posts each in shared memory."""
+    """One thread draws a block's jobs from a counter, and posts each for its `followers`.
 
-    def __init__(self, counter: Array, followers: int) -> None:
-        self._counter, self._followers = counter, followers
-        if followers:
-            self._post = shared((1,), dtypes.i32, name="the next job")
-            self._posted, self._read = Mbarriers(2, name="queue")
-            if thread_rank() == 0:
-                self._posted.init(1)
-                self._read.init(followers)
-        self._job, self._parity = local((), dtypes.i32), local((), dtypes.i32)
-        self._job[()], self._parity[()] = block_id.x, 0
+    Or a whole warp draws, with none. The counter's 0 stands for the job `first`.
+    """
+
+    def __init__(
+        self, counter: Array, followers: int, first: Integer | None = None, by_warp: bool = False
+    ) -> None:
+        self._counter, self._first, self._by_warp = counter, first, by_warp
+        self._board = JobBoard(1, followers, slots=1) if followers else None
+        self._job = local((), dtypes.i32)
+        self._job[()] = block_id.x
+
+    def draw(self, leads: bool) -> Integer:
+        """Move to the block's next job."""
+        job: Integer
+        if self._board is not None and not leads:
+            (job,) = self._board.read()
+        else:
+            draws = not self._by_warp or lane_id() == 0
+            job = atomic_add(self._counter, 0, 1) if draws else 0
+            job = shuffle(job, 0) if self._by_warp else job
+            job += grid_dim.x if self._first is None else self._first
+            if self._board is not None:
+                self._board.post([job])
+        self._job[()] = job
+        return job
 
     def advance(self, leads: bool) -> Integer:
-        """Move to the block's next job, and return how much further on that is."""
-        last, parity = self._job[()], self._parity[()]
-        if leads:
-            job = atomic_add(self._counter, 0, 1) + grid_dim.x
-            if self._followers:
-                self._read.try_wait(parity ^ 1)
-                self._post[0] = job
-                self._posted.arrive()
-        else:
-            self._posted.try_wait(parity)
-            job = self._post[0]
-            self._read.arrive()
-        self._job[()], self._parity[()] = job, parity ^ 1
-        return job - last
+        """`draw`, and return how much further on that job is."""
+        last = self._job[()]
+        return self.draw(leads) - last
 
 
 class Scheduler(Generic[Work]):
@@ -68,6 +73,9 @@ class Scheduler(Generic[Work]):
     Make it in the host function, and launch with its `grid`, of at most `blocks`, and its
     `cluster_size`. The blocks of a cluster get the same jobs. Clusters take jobs in turn or, if
     `dynamic`, whenever they are ready for one: see `open`, which a tile kernel does not need.
+
+    Given a `counter` that an earlier kernel has cleared, blocks draw even their first jobs from it.
+    Every lower job has then begun, however few blocks fit the GPU, so a job may wait for those.
     """
 
     def __init__(
@@ -77,7 +85,10 @@ class Scheduler(Generic[Work]):
         *,
         cluster_size: int = 1,
         dynamic: bool = False,
+        counter: Array | None = None,
     ) -> None:
+        self._draws_first = counter is not None
+        dynamic = dynamic or self._draws_first
         if min(blocks, cluster_size) < 1 or (dynamic and cluster_size > 1):
             raise TraceError(
                 f"a scheduler has {blocks} blocks in clusters of {cluster_size}; "
@@ -86,7 +97,9 @@ class Scheduler(Generic[Work]):
         self.jobs, self.cluster_size, self.dynamic = jobs, cluster_size, dynamic
         self.clusters = max(blocks // cluster_size, 1)  # that run at once
         self.grid = minimum(jobs, self.clusters) * cluster_size
-        self._counter = scratch((1,), dtypes.i32, zeroed=True) if dynamic else None
+        if dynamic and counter is None:
+            counter = scratch((1,), dtypes.i32, zeroed=True)
+        self._counter = counter
         self._queue: JobQueue | None = None
         self._leads = False
         self._share: tuple[Integer, int] = (0, 1)
@@ -95,14 +108,18 @@ class Scheduler(Generic[Work]):
         """What the loop gives for a job's number. A subclass may override it."""
         return job  # type: ignore[return-value]
 
-    def open(self, followers: int) -> tuple[Self, Self]:
+    def open(self, followers: int, by_warp: bool = False) -> tuple[Self, Self]:
         """At a kernel's top level: a scheduler for one thread, and one for `followers` others.
 
         If it is dynamic, the first draws the jobs, and exactly that many must loop over the second.
+        With `by_warp`, a whole warp loops over the first, and there are no followers.
         """
+        if by_warp and followers:
+            raise TraceError(f"a warp that draws jobs takes no followers, not {followers}")
         leader, follower = copy.copy(self), copy.copy(self)
         if self._counter is not None:
-            leader._queue = follower._queue = JobQueue(self._counter, followers)
+            first = 0 if self._draws_first else None
+            leader._queue = follower._queue = JobQueue(self._counter, followers, first, by_warp)
         leader._leads = True
         return leader, follower
 
@@ -130,7 +147,7 @@ class Scheduler(Generic[Work]):
             return self._range().step
         if self._queue is not None:
             return self._queue.advance(self._leads)
-        if (draw := current_kernel("a scheduler").draw_job) is None:
+        if self._draws_first or (draw := current_kernel("a scheduler").draw_job) is None:
             raise TraceError("loop over what a dynamic scheduler's `open` returns")
         return draw(self._counter)
 
@@ -153,6 +170,11 @@ class Scheduler(Generic[Work]):
     def _loop(self, body: Callable[[Work], object], stopped: Stopped) -> None:
         if self._counter is None:
             self._range().trace_loop(lambda job: body(self.work(job)), stopped)
+        elif self._queue is not None and self._draws_first:
+            job = self._queue.draw(self._leads)
+            while job < self.jobs and not (stopped and stopped()):
+                body(self.work(job))
+                job = self._queue.draw(self._leads)
         else:
             self.visit(block_id.x, self, body, stopped)
 

@@ -111,3 +111,36 @@ def test_budgets():
     splits = [nv.split_registers(2), nv.split_registers(2, producer=24), nv.split_registers(3)]
     assert splits == [(40, 232), (24, 240), (32, 160)]
     assert nv.stages_that_fit(48 * 1024, other_bytes=32 * 1024) == 4
+
+
+@pytest.mark.parametrize("by_warp", [False, True])
+def test_jobs_from_a_counter_may_wait_for_lower_ones(device, by_warp):
+    """One warp draws each job and posts it, and the other continues a sum in the jobs' order."""
+
+    @nv.jit
+    def running_sums(sums, counter, turn):
+        jobs = nv.Scheduler(sums.shape[0] - 1, 3, counter=counter)
+
+        @nv.kernel(grid=jobs.grid, block=64)
+        def kernel():
+            (numbers, _), board = jobs.open(0, by_warp), nv.JobBoard(2, readers=1)
+            if nv.thread_id.x < (32 if by_warp else 1):
+                for job in numbers:
+                    if nv.thread_id.x == (31 if by_warp else 0):
+                        board.post([job, job * job])
+                if nv.thread_id.x == (31 if by_warp else 0):
+                    board.post([-1, 0])
+            elif nv.thread_id.x == 32:
+                number, square = board.read()
+                while number >= 0:
+                    while nv.atomic_load(turn, 0) != number:
+                        pass
+                    sums[number + 1] = sums[number] + square
+                    nv.atomic_store(turn, 0, number + 1)
+                    number, square = board.read()
+
+        kernel()
+
+    sums = np.zeros(9, np.int32)
+    running_sums(sums, np.zeros(1, np.int32), np.zeros(1, np.int32))
+    np.testing.assert_array_equal(sums[1:], np.cumsum(np.arange(8) ** 2))

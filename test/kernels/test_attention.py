@@ -108,6 +108,24 @@ def test_decoding_splits_the_keys(device, batches, keys, monkeypatch):
     check(*inputs, with_lse=True)
 
 
+@pytest.mark.parametrize(("cluster", "keys"), [(2, 200), pytest.param(1, 1300, marks=SLOW)])
+def test_a_pair_of_warps_shares_a_wide_group(device, cluster, keys, monkeypatch):
+    """In a cluster, and in teams."""
+    tiling = tilings.DecodeTiling(rows=32, keys=16, stages=3, cluster=cluster, readers=2)
+    monkeypatch.setattr(tilings, "for_decoding", lambda *_: tiling)
+    shrink_the_card(monkeypatch, 4)
+    check(*problem(3, keys, 72, heads=(7, 1)), window=(None, keys - 2), with_lse=True)
+
+
+@pytest.mark.parametrize("queries", [200, pytest.param(300, marks=SLOW)])
+def test_spare_consumers_start_above_the_first_query(device, queries, monkeypatch):
+    monkeypatch.setattr(tilings, "_is_tall", lambda *_: True)
+    q, k, v = problem(queries, 260, 32, heads=(2, 1))
+    out, frame = view("padded", np.zeros_like(q))
+    check(q, k, v, True, out=out, with_lse=True)
+    assert (frame != GUARD).sum() == out.size
+
+
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 257), (400, 3), (129, 128), (64, 500)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_the_mask_starts_at_the_top_left(device, forward, queries, keys, causal):
@@ -309,3 +327,28 @@ def test_long_sequences(d, causal, dtype, spread):
     assert (ours - theirs).abs().max() < 0.04
     for _ in range(200):
         assert torch.equal(attention(*arguments[:3], causal), ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "kv_heads"),
+    [
+        ((1, 32, 9001, 128), 8),
+        ((16, 32, 4097, 128), 1),
+        ((45, 32, 777, 64), 1),
+        ((3, 7, 3000, 256), 1),
+    ],
+)
+def test_decoding_is_as_exact_as_cudnn_and_repeats(shape, kv_heads):
+    torch = pytest.importorskip("torch")
+    from nvdsl.bench.attention import attention_case
+
+    case = attention_case(shape, False, kv_heads=kv_heads, decode=True, spread=2)
+    q, k, v, _ = arguments = case.arguments()
+    rows = q.double().view(shape[0], kv_heads, -1, shape[3])
+    exact = torch.softmax(rows @ k.double().mT / shape[3] ** 0.5, -1) @ v.double()
+    theirs, ours = (call(*arguments).clone() for call in case.contenders.values())
+    errors = [(x - exact.view(q.shape)).norm() for x in (ours, theirs)]
+    assert errors[0] <= 1.5 * errors[1]
+    for _ in range(50):
+        assert torch.equal(attention(q, k, v), ours)

@@ -214,3 +214,23 @@ def test_refusals():
     ]:
         with pytest.raises(nv.ArgumentError, match=message):
             kernels.attention_backward(**{**good, **change})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("d", "causal"), [(64, True), (128, False), (128, True)])
+def test_gradients_are_as_exact_as_those_of_cudnn(d, causal):
+    torch = pytest.importorskip("torch")
+    from nvdsl.bench.peers import cudnn_attention
+
+    def plain(q, k, v, causal):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q, k, v, is_causal=causal, enable_gqa=True)
+
+    def gradients(attend, dtype):
+        leaves = [x.to("cuda", dtype).requires_grad_() for x in (q, k, v)]
+        return torch.autograd.grad(attend(*leaves, causal), leaves, grad.to("cuda", dtype))
+
+    grad, q, k, v = (torch.randn(2, heads, 1000, d).bfloat16() for heads in (4, 4, 2, 2))
+    ours, theirs = (gradients(f, torch.bfloat16) for f in (kernels.attention, cudnn_attention))
+    for own, other, exact in zip(ours, theirs, gradients(plain, torch.float64), strict=True):
+        assert (own - exact).norm() <= 1.5 * (other - exact).norm()

@@ -83,9 +83,9 @@ def plain_attention(
     if tilings.is_decoding(extents, sms):
         tiling, mask_has_keys = tilings.for_decoding(extents, sms), True
     else:
-        is_biased = given is not None and given.dtype is not nv.bool_
-        tiling = tilings.for_many(extents.d, count, rule.left is rule.right is None, is_biased)
-        mask_has_keys = given is None or not is_biased or given.shape[-1:] == (length,)
+        kind = None if given is None else given.dtype
+        tiling = tilings.for_dense(extents.d, count, length, (rule.left, rule.right), kind)
+        mask_has_keys = given is None or kind is nv.bool_ or given.shape[-1:] == (length,)
     launches.dense(
         *(q, k, v, out, lse, mask, rule, group),
         sign=sign,
@@ -169,7 +169,7 @@ def plain_varlen_attention(
     launches.packed(
         *(q, k, v, out, lse, (cu_seqlens_q, cu_seqlens_k), rule),
         sign=sign,
-        tiling=tilings.for_many(max(keys.shape[2], shape[2]), typical, is_even=False),
+        tiling=tilings.for_ragged(max(keys.shape[2], shape[2]), typical),
         multiprocessors=nv.multiprocessors(result),
         repack=arguments.repacking(inputs, result, *starts),
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import nvdsl as nv
@@ -10,6 +11,7 @@ from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
 from nvdsl.kernels.flash.shares import KeyRange
 from nvdsl.kernels.flash.streams import TMA_ROWS, padded
+from nvdsl.kernels.flash.tilings import DecodeTiling
 
 MMA_K = 16
 CHUNK, LANES = 8, 8  # elements that a lane copies at once, and lanes that share a row
@@ -44,7 +46,7 @@ class Step(NamedTuple):
 
 
 class CacheReader:
-    """Each warp has a queue of `stages` buffers, which it fills and drains by itself.
+    """Each `queue` of buffers is drained by its readers, and filled by the first of them.
 
     TMA loads what it can. Pages may hold anything outside a sequence's keys, so the steps on their
     edges, like all those of odd pages, go row by row through `cp.async`, which fills in zeros.
@@ -55,29 +57,31 @@ class CacheReader:
         problem: Problem,
         maps: list[nv.TMA],
         heads: list[nv.Integer],
-        stack: tuple[int, int, int],
+        tiling: DecodeTiling,
     ) -> None:
         self._problem, self._maps, self._heads = problem, maps, heads
         self._paged = problem.sequences if isinstance(problem.sequences, Paged) else None
-        warps, self._stages, self._keys = stack
+        queues, self._stages, self._keys = stack = tiling.queues, tiling.stages, tiling.keys
+        self.queue: nv.Integer = nv.warp_id()
+        self.reader: nv.Integer = 0
+        self._sync_readers: Callable[[], None] = nv.sync_warp
+        if tiling.readers > 1:
+            self.reader, self.queue = unsigned_divmod(nv.warp_id(), queues)
+            self._sync_readers = nv.NamedBarrier(32 * tiling.readers, count=queues)[self.queue].sync
         self._widths = [padded(array.shape[3]) for array in (problem.k, problem.v)]
         self.tiles = nv.shared_tile((*stack, sum(self._widths)), problem.k.dtype, name="the cache")
-        self._full = nv.Mbarriers(warps * self._stages, name="full")
-        if nv.elect("warp"):
+        self._full = nv.Mbarriers(queues * self._stages, name="full")
+        if self.reader == 0 and nv.elect("warp"):
             for stage in range(self._stages):
-                self._full[nv.warp_id() * self._stages + stage].init(1)
+                self._full[self.queue * self._stages + stage].init(1)
         self._counts = nv.local((2,), nv.i32)  # of the steps fetched, and of those waited for
         self._counts[:] = 0
 
     def _advance(self, which: int) -> tuple[list[nv.Tile], nv.Mbarrier, nv.Integer]:
         phase, stage = unsigned_divmod(self._counts[which], self._stages)
         self._counts[which] += 1
-        both, cut = self.tiles[nv.warp_id(), stage, ...], self._widths[0]
-        return (
-            [both[:, :cut], both[:, cut:]],
-            self._full[nv.warp_id() * self._stages + stage],
-            phase,
-        )
+        both, cut = self.tiles[self.queue, stage, ...], self._widths[0]
+        return [both[:, :cut], both[:, cut:]], self._full[self.queue * self._stages + stage], phase
 
     def look_up(self, batch: nv.Integer, start: nv.Integer) -> nv.Integer:
         if self._paged is None:
@@ -86,7 +90,7 @@ class CacheReader:
 
     def fetch(self, step: Step, is_wanted: nv.Boolean) -> None:
         """Every `wait` must follow as many of these as there are stages, wanted or not."""
-        if is_wanted:
+        if is_wanted and self.reader == 0:
             tiles, barrier, _ = self._advance(0)
             if self._paged is None:
                 self._load(tiles, barrier, step)
@@ -138,11 +142,11 @@ class CacheReader:
         tiles, barrier, phase = self._advance(1)
         if self._paged is not None:
             nv.wait_copies(self._stages - 1)
-            nv.sync_warp()
+            self._sync_readers()
         barrier.try_wait(phase)
         return tiles
 
     def release(self) -> None:
         if self._maps:
             nv.fence_proxy("shared")
-        nv.sync_warp()
+        self._sync_readers()

@@ -50,16 +50,21 @@ class Consumer:
         self._unwritten = Place(0, 0, 0, 0)
 
     def _add_values(self) -> None:
-        values = self._streams.values.wait()[:, : self._dv]
+        values = self._streams.values.wait_for_tile()[:, : self._dv]
         self._sums.mma(self._weights, values, accumulate=self._has_sums)
 
     def _wait_for_sums(self) -> nv.Fragment:
         sums = self._sums.wait()
-        self._streams.values.pipeline.release()
+        self._streams.values.release()
         return sums
 
     def _scores(
-        self, query: nv.Tile | nv.Fragment, key: nv.Tile, work: Work, start: nv.Integer
+        self,
+        query: nv.Tile | nv.Fragment,
+        key: nv.Tile,
+        work: Work,
+        start: nv.Integer,
+        is_last: nv.Boolean,
     ) -> nv.Fragment:
         """Of the keys from `start` on. It leaves the PV of the step before in flight."""
         mask, at = self._mask, (work.batch, work.head, work.top + ROWS * self._me, start)
@@ -69,7 +74,9 @@ class Consumer:
         self._add_values()
         self._order.pass_on()
         products = product.wait(pending=1)
-        self._streams.keys.pipeline.release()
+        self._streams.keys.release()
+        if isinstance(query, nv.Tile) and is_last:
+            self._streams.queries.release()
         if mask is None or given is None:
             return self._problem.scoring.scores(products)
         return mask.scores(self._problem.scoring, products, given)
@@ -80,7 +87,7 @@ class Consumer:
         """Only the tiles on its edges pay for it."""
         scoring, keys = self._problem.scoring, work.sequence.keys
         first = work.top + ROWS * self._me + work.sequence.shift
-        may_be_late = is_first or scoring.rule.right is not None
+        may_be_late = is_first or not (scoring.rule.right is None or self._tiling.hides_once)
         if may_be_late and start + self._tiling.keys > scoring.end_key(first, keys):
             scores = scoring.hide_late(scores, scores.indices(0) + first, start, keys)
         if scoring.rule.left is not None and start < scoring.first_key(first + ROWS - 1):
@@ -94,7 +101,10 @@ class Consumer:
     def _close(self, softmax: Softmax, work: Work) -> None:
         problem, sequence, top = self._problem, work.sequence, work.top + ROWS * self._me
         matrix, total = matrix_of(problem.out, work.batch), softmax.totals.sum()
-        place = Place(matrix, work.head, sequence.query_start + top, sequence.queries - top)
+        rows = sequence.queries - top
+        if self._tiling.is_lifted:
+            rows = nv.where(top < 0, 0, rows)
+        place = Place(matrix, work.head, sequence.query_start + top, rows)
         self._normaliser, self._unwritten = reciprocal(total), place
         if problem.lse is not None:
             logs = log_sum_exp(softmax.maximum, total, problem.scoring.unit)
@@ -105,17 +115,17 @@ class Consumer:
     def attend(self, work: Work) -> None:
         (queries, keys, _), tiling, dtype = self._streams, self._tiling, self._weights.dtype
         query: nv.Tile | nv.Fragment
-        query = queries.wait()[ROWS * self._me : ROWS * self._me + ROWS, : self._depth]
+        query = queries.wait_for_tile()[ROWS * self._me : ROWS * self._me + ROWS, : self._depth]
         if tiling.queries_in_registers:
             query = nv.load_matrix(nv.Layout.accumulator(ROWS, self._depth), query)
-            queries.pipeline.release()
+            queries.release()
 
-        key = keys.wait()
-        scores = self._scores(query, key, work, work.start)
+        key = keys.wait_for_tile()
+        scores = self._scores(query, key, work, work.start, work.steps == 1)
         scores = self._within_window(scores, work, work.start, is_first=True)
         softmax = Softmax(scores, self._problem.scoring.unit)
         if work.steps > 1:
-            key = keys.wait()
+            key = keys.wait_for_tile()
         finished = self._wait_for_sums()
         self._weights = softmax.weigh(scores - softmax.maximum, 0.0).astype(dtype)
         self._write(finished)
@@ -123,11 +133,11 @@ class Consumer:
 
         for step in nv.range(1, work.steps, unroll=1):
             start = work.start - step * tiling.keys
-            scores = self._scores(query, key, work, start)
+            scores = self._scores(query, key, work, start, step + 1 == work.steps)
             scores, self._has_sums = self._within_window(scores, work, start, is_first=False), True
             outgrown, maximum = softmax.is_outgrown(scores), softmax.maximum
             if step + 1 < work.steps:  # here, while the PV is in flight anyway
-                key = keys.wait()
+                key = keys.wait_for_tile()
             so_far = self._wait_for_sums()
             if outgrown:
                 self._sums.assign(so_far * softmax.raise_maximum(scores))
@@ -136,8 +146,6 @@ class Consumer:
                 maximum = nv.Fragment.full(maximum.layout, 0, nv.f32)
             self._weights = softmax.weigh(scores, maximum).astype(dtype)
 
-        if not tiling.queries_in_registers:
-            queries.pipeline.release()
         self._close(softmax, work)
 
     def finish(self) -> None:

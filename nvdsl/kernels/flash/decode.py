@@ -1,13 +1,14 @@
 """The kernel for few queries on many keys, whose time is that of reading the keys and values.
 
-A block's rows are the queries of all the heads that share a KV head. Each of its warps takes keys
-of its own, and meets the others only at the end of a sequence.
+A block's rows are the queries of all the heads that share a KV head. Each warp, or pair of warps,
+takes keys of its own, and meets the others only at the end of a sequence.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import nvdsl as nv
 from nvdsl.kernels.flash import caches, masks
@@ -54,14 +55,12 @@ class _DecodeBlock:
         tile, number = unsigned_divmod(unit, units.groups)
         self.top, self.first_head = tile * tiling.rows, number * as_i32(units.group.value)
         self.rows = nv.minimum(units.rows - self.top, tiling.rows)
-        self.pieces = self.rows * (self.dv // RUN)
         self.kv_heads = [unsigned_divmod(self.first_head, served)[0] for served in units.served]
 
-        stack = (tiling.warps, tiling.stages, tiling.keys)
-        self.reader = CacheReader(problem, maps, self.kv_heads, stack)
+        self.reader = CacheReader(problem, maps, self.kv_heads, tiling)
         self.queries = nv.shared_tile((tiling.rows, padded(q.shape[3])), q.dtype, name="queries")
-        shape = (tiling.warps, tiling.rows, self.dv + EXTRA)
-        self.of_warps = self.reader.tiles.reuse(shape, nv.f32)
+        shape = (tiling.queues, tiling.rows, self.dv + EXTRA)
+        self.of_queues = self.reader.tiles.reuse(shape, nv.f32)
 
     def place(self, row: nv.Integer) -> tuple[nv.Integer, nv.Integer]:
         """The head and the query of one of the block's rows."""
@@ -86,14 +85,14 @@ class _DecodeBlock:
     def attend(
         self, batch: nv.Integer, span: KeyRange, first: nv.Integer, steps: nv.Integer
     ) -> None:
-        """Leave in `of_warps` each warp's result for `steps` steps of a sequence, from `first`."""
+        """Leave in `of_queues` their results for `steps` steps of a sequence, from `first`."""
         problem, tiling, reader = self.problem, self.tiling, self.reader
         scoring, mask, stages = problem.scoring, problem.mask, tiling.stages
         mma, depth = nv.MMA("m16n8k16", problem.q.dtype), padded(problem.q.shape[3], MMA_K)
         is_paged = isinstance(problem.sequences, Paged)
 
         def start_of(step: nv.Integer) -> nv.Integer:
-            return span.start + ((first + step) * tiling.warps + nv.warp_id()) * tiling.keys
+            return span.start + ((first + step) * tiling.queues + reader.queue) * tiling.keys
 
         pages = [reader.look_up(batch, start_of(step)) for step in range(stages)]
         if is_paged:  # while the pages are looked up
@@ -105,18 +104,21 @@ class _DecodeBlock:
         if problem.new and first == 0 and self.top == 0:
             self.append(batch)
 
-        totals, sums = mma.zeros((tiling.rows, tiling.keys)), mma.zeros((tiling.rows, self.dv))
+        height = tiling.rows // tiling.readers
+        own_rows = slice(height * reader.reader, height * reader.reader + height)
+        totals, sums = mma.zeros((height, tiling.keys)), mma.zeros((height, self.dv))
         maximum = nv.Fragment.full(totals.layout.reduced(1), NO_MAXIMUM, nv.f32)
-        rows = totals.indices(0)
+        rows = totals.indices(0) + own_rows.start
         places = zip(*map(self.place, rows.registers()), strict=True)
         heads, queries = (nv.Fragment(rows.layout, list(each)) for each in places)
         positions, scale = queries + span.sequence.shift, scoring.unit * LOG2_E
         nv.wait_copies(stages if is_paged else 0)
         nv.sync_block()
         # With wide sums there are no registers to hold the queries, or the values ahead of use.
-        has_room = tiling.rows * max(depth, self.dv) <= 16 * 128
+        has_room = height * max(depth, self.dv) <= 16 * 128
         holds_query = has_room and nv.block_id.x.dtype is nv.i32  # nor with 64-bit addresses
-        query = mma.load("a", self.queries[:, :depth]) if holds_query else self.queries[:, :depth]
+        stored = self.queries[own_rows, :depth]
+        query = mma.load("a", stored) if holds_query else stored
 
         for step in nv.range(steps, unroll=1):
             start, ahead = start_of(step), start_of(step + stages)
@@ -150,22 +152,23 @@ class _DecodeBlock:
                 reader.fetch(Step(batch, span, ahead, page), step + stages < steps)
 
         nv.sync_block()
-        own, dv = self.of_warps[nv.warp_id()], self.dv
+        own, dv = self.of_queues[reader.queue][own_rows], self.dv
         own[:, :dv] = sums
         own[:, dv : dv + 1] = maximum
         own[:, dv + 1 : dv + 2] = totals.sum()
         nv.sync_block()
 
-    def result(self, piece: nv.Integer) -> Partial:
-        """The warps' results, merged. A piece is a run of columns, counted through the rows."""
-        row, run = unsigned_divmod(piece, self.dv // RUN)
-        parts = [Partial.load(own[row], self.dv, RUN * run) for own in self.of_warps]
-        return merged(parts, self.problem.scoring.unit)
+    def each_run(self, rows: nv.Integer, take: Callable[[nv.Integer, nv.Integer], None]) -> None:
+        """The block's threads call `take` with the row and the first column of each run."""
+        runs = self.dv // RUN
+        for number in nv.range(self.thread, rows * runs, self.tiling.threads, unroll=1):
+            row, run = unsigned_divmod(number, runs)
+            take(row, RUN * run)
 
-    def position(self, piece: nv.Integer) -> tuple[nv.Integer, nv.Integer, nv.Integer]:
-        """A piece's head, query and first column."""
-        row, run = unsigned_divmod(piece, self.dv // RUN)
-        return *self.place(row), RUN * run
+    def result(self, row: nv.Integer, column: nv.Integer) -> Partial:
+        """The queues' results, merged."""
+        parts = [Partial.load(own[row], self.dv, column) for own in self.of_queues]
+        return merged(parts, self.problem.scoring.unit)
 
 
 class _Launcher:
@@ -173,14 +176,12 @@ class _Launcher:
 
     def __init__(self, problem: Problem, group: nv.Integer, tiling: DecodeTiling) -> None:
         self.problem, self.tiling, self.units = problem, tiling, _Units(problem, group, tiling.rows)
-        self.shares = Shares(problem, tiling.warps, tiling.keys)
+        self.shares = Shares(problem, tiling.queues, tiling.keys)
         self.maps = caches.tensor_maps(problem, tiling.keys)
 
     def _kernel(self, grid: nv.Integer, cluster: int = 1) -> Callable[..., Callable[[], None]]:
-        threads = self.tiling.threads
-        return nv.kernel(
-            grid, threads, cluster=cluster, blocks_per_sm=_BLOCKS_PER_SM, early_launch=True
-        )
+        threads, resident = self.tiling.threads, _BLOCKS_PER_SM // self.tiling.readers
+        return nv.kernel(grid, threads, cluster=cluster, blocks_per_sm=resident, early_launch=True)
 
     def _block(self, unit: nv.Integer) -> _DecodeBlock:
         for tma in self.maps:
@@ -189,30 +190,34 @@ class _Launcher:
 
     def by_sequence(self, count: nv.Integer) -> None:
         """A cluster takes a unit of one of the first `count` sequences, and finishes it."""
-        problem, cluster, threads = self.problem, self.tiling.cluster, self.tiling.threads
+        problem, cluster = self.problem, self.tiling.cluster
 
         @self._kernel(count * self.units.count * cluster, cluster)
         def decode() -> None:
             batch, unit = unsigned_divmod(nv.block_id.x // cluster, self.units.per_sequence)
             block, rank = self._block(unit), nv.cluster_rank()
             if cluster > 1:
-                inbox = Inbox(cluster, self.tiling.rows * block.dv // RUN, block.pieces)
+                inbox = Inbox(cluster, self.tiling.rows, block.rows, block.dv)
             nv.wait_for_previous_kernel()
             nv.allow_next_kernel()
             span = self.shares.span(batch)
             each = nv.cdiv(span.steps, cluster)
             block.attend(batch, span, each * rank, nv.minimum(each, span.steps - each * rank))
-            if cluster > 1:
-                for piece in nv.range(block.thread, block.pieces, threads, unroll=1):
-                    inbox.send(piece, block.result(piece))
-                inbox.wait()
-            first = block.thread * cluster + rank
-            for piece in nv.range(first, block.pieces, threads * cluster, unroll=1):
+
+            def send(row: nv.Integer, column: nv.Integer) -> None:
+                inbox.send(row, column, block.result(row, column))
+
+            def finish(slot: nv.Integer, column: nv.Integer) -> None:
                 if cluster > 1:
-                    result = merged(inbox.read(piece), problem.scoring.unit)
+                    result = merged(inbox.read(slot, column), problem.scoring.unit)
                 else:
-                    result = block.result(piece)
-                result.finish(problem, batch, *block.position(piece))
+                    result = block.result(slot, column)
+                result.finish(problem, batch, *block.place(slot * cluster + rank), column)
+
+            if cluster > 1:
+                block.each_run(block.rows, send)
+                inbox.wait()
+            block.each_run(inbox.rows if cluster > 1 else block.rows, finish)
 
         decode()
 
@@ -226,18 +231,27 @@ class _Launcher:
             block = self._block(unit)
             nv.wait_for_previous_kernel()
             nv.allow_next_kernel()
+
+            def deliver(
+                batch: nv.Integer,
+                begins: nv.Boolean,
+                ends: nv.Boolean,
+                row: nv.Integer,
+                column: nv.Integer,
+            ) -> None:
+                result, (head, query) = block.result(row, column), block.place(row)
+                if begins & ends:
+                    result.finish(problem, batch, head, query, column)
+                else:
+                    result.store(workspace.row(team, begins, head, query), block.dv, column)
+
             batch, first, remaining = self.shares.of(team, teams)
             while remaining > 0:
                 span = self.shares.span(batch)
                 steps = nv.minimum(span.steps - first, remaining)
                 block.attend(batch, span, first, steps)
                 begins, ends = first == 0, first + steps == span.steps
-                for piece in nv.range(block.thread, block.pieces, self.tiling.threads, unroll=1):
-                    result, (head, query, column) = block.result(piece), block.position(piece)
-                    if begins & ends:
-                        result.finish(problem, batch, head, query, column)
-                    else:
-                        result.store(workspace.row(team, begins, head, query), block.dv, column)
+                block.each_run(block.rows, partial(deliver, batch, begins, ends))
                 for which, is_here in enumerate((begins, ends)):
                     if is_here & (unit == 0) & (block.thread == 0):
                         workspace.teams_of[batch, which] = team
@@ -251,14 +265,12 @@ class _Launcher:
     def teams(self, multiprocessors: int) -> nv.Integer:
         """How many teams share the batch out: none, unless that saves more than merging costs."""
         problem, count, cluster = self.problem, self.problem.sequences.count, self.tiling.cluster
-        steps, width = self.shares.most_steps(), self.tiling.warps * self.tiling.keys
+        steps, width = self.shares.most_steps(), self.tiling.queues * self.tiling.keys
         step_bytes = width * (problem.k.shape[3] + problem.v.shape[3]) * problem.k.dtype.itemsize
-        each, enough = (
-            nv.cdiv(steps, cluster),
-            multiprocessors * 5 // 9,
-        )  # to use the whole bandwidth
+        each, enough = nv.cdiv(steps, cluster), self.tiling.saturating(multiprocessors)
 
-        # The last wave of blocks may be too few for that. Two on a multiprocessor lose far less.
+        # The last wave of blocks may be too few for the bandwidth.
+        # Two on a multiprocessor lose far less.
         wave, last = divmod(count * self.units.count * cluster - 1, multiprocessors)
         idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 8)
         shares = each * idle > _MERGE_BYTES // step_bytes * enough
@@ -266,10 +278,10 @@ class _Launcher:
             shares |= each > _RAGGED_BYTES // step_bytes
 
         teams = nv.maximum(multiprocessors // self.units.count, 1)
-        aligned = (
-            nv.minimum(nv.minimum(teams // count, steps), _MOST_PARTS) * count
-        )  # no team then has two sequences
-        return nv.where(shares, nv.where(count <= teams, aligned, teams), 0)
+        # With whole numbers of teams to a sequence, none has two. That may leave too few blocks.
+        parts = nv.minimum(nv.minimum(teams // count, steps), _MOST_PARTS)
+        is_whole = (parts < teams // count) | (parts * count * self.units.count >= enough)
+        return nv.where(shares, nv.where(is_whole, parts * count, teams), 0)
 
 
 def launch(problem: Problem, group: nv.Integer, tiling: DecodeTiling, multiprocessors: int) -> None:

@@ -9,7 +9,6 @@ from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
 from nvdsl.kernels.flash.schedule import ForwardSchedule, Work, WorkList
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
-from nvdsl.kernels.flash.softmax import ROWS
 from nvdsl.kernels.flash.streams import Source, Stream, padded
 from nvdsl.kernels.flash.tilings import ForwardTiling
 
@@ -23,13 +22,13 @@ class _ForwardBlock:
         self.problem, self.tiling = problem, tiling
         sequences, consumers = problem.sequences, tiling.consumers
         self.queries = Stream(
-            *("queries", sources[0], tiling.query_stages, consumers),
+            *({"queries": sources[0]}, tiling.query_stages, consumers),
             clears=isinstance(sequences, Packed),
             release_by="warp" if tiling.queries_in_registers else "warpgroup",
         )
-        self.keys = Stream("keys", sources[1], tiling.stages, consumers)
+        self.keys = Stream({"keys": sources[1]}, tiling.stages, consumers)
         is_ragged = not isinstance(sequences, Dense)
-        self.values = Stream("values", sources[2], tiling.stages, consumers, clears=is_ragged)
+        self.values = Stream({"values": sources[2]}, tiling.stages, consumers, clears=is_ragged)
         loaders = self.queries.threads + self.values.threads
         self.board = WorkList(sequences, readers=consumers * nv.WARP_GROUP_SIZE + loaders)
 
@@ -38,10 +37,12 @@ class _ForwardBlock:
         head, sequence = stream.source.head_for(work.head), work.sequence
         for step in nv.range(work.steps, unroll=1):
             start = work.start - step * self.tiling.keys
-            stream.load((work.batch, head, sequence.key_start + start), sequence.keys - start)
+            corner = (work.batch, head, sequence.key_start + start)
+            stream.load_rows(stream.acquire(), corner, sequence.keys - start)
 
     def produce(self, schedule: ForwardSchedule, jobs: nv.Scheduler) -> None:
         """A warp for each array, so that none waits behind another's pipeline."""
+        waits_for_last_step = self.tiling.query_stages == 1 and not self.tiling.queries_in_registers
 
         def take(work: Work) -> None:
             self.board.post(work)
@@ -56,7 +57,10 @@ class _ForwardBlock:
                 work = self.board.read()
                 while work.steps > 0:
                     corner = (work.batch, work.head, work.sequence.query_start + work.top)
-                    self.queries.load(corner, work.sequence.queries - work.top)
+                    if waits_for_last_step and self.queries.leads():
+                        self.queries.source.prefetch(corner)
+                    rows = work.sequence.queries - work.top
+                    self.queries.load_rows(self.queries.acquire(), corner, rows)
                     work = self.board.read()
         elif nv.warp_id() == 2:
             if self.values.clears or nv.elect("warp"):
@@ -85,9 +89,10 @@ def launch(
     problem: Problem, tiling: ForwardTiling, multiprocessors: int, mask_has_keys: bool = True
 ) -> None:
     q, k, v, out = problem[:4]
-    rows, width, consumers = ROWS * tiling.consumers, tiling.keys, tiling.consumers
+    rows, width, consumers = tiling.rows, tiling.keys, tiling.consumers
     pages = problem.sequences if isinstance(problem.sequences, Paged) else None
-    sources = [Source(q, rows, q.shape[1]), *(Source(x, width, q.shape[1], pages) for x in (k, v))]
+    sources = [Source(q, (rows, padded(q.shape[3])), q.shape[1])]
+    sources += [Source(x, (width, padded(x.shape[3])), q.shape[1], pages) for x in (k, v)]
     columns = min(_RESULT_COLUMNS, padded(out.shape[3]))
     out_tma = nv.TMA.tiled(out, (WARP_ROWS, columns))
 
@@ -98,7 +103,7 @@ def launch(
         alignment = 2  # for its loads of pairs
     elif problem.mask is not None:
         mask, alignment = masks.Bits(problem.mask, k.shape[2], width), width
-    schedule = ForwardSchedule(problem, (rows, width), alignment, multiprocessors)
+    schedule = ForwardSchedule(problem, tiling, alignment, multiprocessors)
     few, many = nv.split_registers(consumers, 24 if isinstance(problem.sequences, Dense) else 32)
 
     @nv.kernel(grid=schedule.grid, block=nv.WARP_GROUP_SIZE * (1 + consumers), early_launch=True)

@@ -53,29 +53,34 @@ def merged(parts: Sequence[Partial], unit: float) -> Partial:
 
 
 class Inbox:
-    """The blocks of a cluster each have a part of `pieces` pieces, of at most `most`.
+    """The blocks of a cluster each have a part of `rows` rows of `d` columns, of at most `most`.
 
-    Each sends its part of piece i to block `i % cluster`. Make it at the kernel's top level.
+    Each sends its part of row i to block `i % cluster`, so that a warp's words travel together.
+    Make it at the kernel's top level.
     """
 
-    def __init__(self, cluster: int, most: int, pieces: nv.Integer) -> None:
-        self._cluster = cluster
-        self._parts = nv.shared((cluster, nv.cdiv(most, cluster), 2 * RUN), nv.f32, name="inbox")
+    def __init__(self, cluster: int, most: int, rows: nv.Integer, d: int) -> None:
+        self._cluster, self._d = cluster, d
+        self._parts = nv.shared((cluster, nv.cdiv(most, cluster), d + EXTRA), nv.f32, name="inbox")
         self._full, is_first = nv.Mbarriers(1, name="inbox")[0], nv.thread_rank() == 0
-        self._bytes = nv.cdiv(pieces - nv.cluster_rank(), cluster) * self._parts[:, 0].nbytes
+        self.rows = nv.cdiv(rows - nv.cluster_rank(), cluster)  # that this block receives
         self._full.init(1, predicate=is_first)
 
-    def send(self, piece: nv.Integer, part: Partial) -> None:
-        slot, owner = unsigned_divmod(piece, self._cluster)
-        words = nv.vector([*part.columns, *[part.maximum, part.total] * (RUN // 2)])
-        nv.PeerArray(self._parts[nv.cluster_rank(), slot], owner).send(words, self._full)
+    def send(self, row: nv.Integer, column: nv.Integer, part: Partial) -> None:
+        slot, owner = unsigned_divmod(row, self._cluster)
+        place, d = self._parts[nv.cluster_rank(), slot], self._d
+        nv.PeerArray(place[column : column + RUN], owner).send(part.columns, self._full)
+        if column == 0:
+            extra = nv.vector([part.maximum, part.total] * (EXTRA // 2))
+            nv.PeerArray(place[d:], owner).send(extra, self._full)
 
     def wait(self) -> None:
-        self._full.arrive(self._bytes, predicate=nv.thread_rank() == 0)
+        self._full.arrive(self.rows * self._parts[:, 0].nbytes, predicate=nv.thread_rank() == 0)
         self._full.try_wait(0)
 
-    def read(self, piece: nv.Integer) -> list[Partial]:
-        return [Partial.load(row, RUN, 0) for row in self._parts[:, piece // self._cluster]]
+    def read(self, slot: nv.Integer, column: nv.Integer) -> list[Partial]:
+        """The parts of one of this block's `rows`."""
+        return [Partial.load(row, self._d, column) for row in self._parts[:, slot]]
 
 
 class Workspace:

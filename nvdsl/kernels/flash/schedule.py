@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import nvdsl as nv
-from nvdsl.kernels.flash.board import Board
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.sequences import (
     Dense,
@@ -16,6 +15,8 @@ from nvdsl.kernels.flash.sequences import (
     as_i32,
     unsigned_divmod,
 )
+from nvdsl.kernels.flash.softmax import ROWS
+from nvdsl.kernels.flash.tilings import ForwardTiling
 
 _TAIL_WAVES = 2  # of tiles that go longest first
 
@@ -36,10 +37,10 @@ class WorkList:
 
     def __init__(self, sequences: Sequences, readers: int) -> None:
         self._common = sequences.at(0) if isinstance(sequences, Dense) else None
-        self._board = Board(5 if self._common else 10, readers)
+        self._board = nv.JobBoard(5 if self._common else 10, readers)
 
     def post(self, work: Work) -> None:
-        self._board.post((*work[:5], *work.sequence))
+        self._board.post(work[:5] if self._common else (*work[:5], *work.sequence))
 
     def close(self) -> None:
         self.post(Work(0, 0, 0, 0, 0, Sequence(0, 0, 0, 0, 0)))
@@ -58,16 +59,20 @@ class ForwardSchedule:
     """
 
     def __init__(
-        self, problem: Problem, tile: tuple[int, int], alignment: int, blocks: int
+        self, problem: Problem, tiling: ForwardTiling, alignment: int, blocks: int
     ) -> None:
         self._sequences, self._scoring = problem.sequences, problem.scoring
-        (self._rows, self._width), self._alignment = tile, alignment
+        self._rows, self._width, self._alignment = tiling.rows, tiling.keys, alignment
         self._heads = as_i32(problem.out.shape[1])
         rule, self._tail = problem.scoring.rule, _TAIL_WAVES * blocks
         dynamic = rule.left is not None or not isinstance(self._sequences, Dense)
         self._is_even = rule.left is None and rule.right is None
         self._is_paired = not (dynamic or self._is_even)
         self._tiles = nv.cdiv(as_i32(problem.out.shape[2]), self._rows)
+        self._lift: nv.Integer = 0
+        if tiling.is_lifted:
+            spare = self._tiles * self._rows - as_i32(problem.out.shape[2])
+            self._lift = spare // ROWS * ROWS
         if isinstance(self._sequences, Packed):  # each sequence after the first may add a tile
             jobs = (self._tiles + self._sequences.count - 1) * self._heads
         else:
@@ -101,7 +106,7 @@ class ForwardSchedule:
         self, batch: nv.Integer, head: nv.Integer, tile: nv.Integer, sequence: Sequence
     ) -> Work:
         """Queries that see no key still take one step, in which all is hidden."""
-        top = tile * self._rows
+        top = tile * self._rows - self._lift
         low, high = self._scoring.key_range(sequence, top, top + self._rows)
         low = low // self._alignment * self._alignment
         steps = nv.maximum(nv.cdiv(high - low, self._width), 1)

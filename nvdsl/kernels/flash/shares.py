@@ -22,12 +22,12 @@ class KeyRange(NamedTuple):
 
 
 class Shares:
-    """The steps of all sequences, of `keys` for each warp, form a line that teams cut up."""
+    """The steps of all sequences, of `keys` for each queue, form a line that teams cut up."""
 
-    def __init__(self, problem: Problem, warps: int, keys: int) -> None:
+    def __init__(self, problem: Problem, queues: int, keys: int) -> None:
         assert isinstance(problem.sequences, Dense | Paged)
         self._sequences, self._scoring = problem.sequences, problem.scoring
-        self._keys, self._width = keys, warps * keys
+        self._keys, self._width = keys, queues * keys
 
     def span(self, batch: nv.Integer) -> KeyRange:
         """It has at least one step, so that some team writes the sequence's result."""

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
+from typing import Literal
 
 import nvdsl as nv
 from nvdsl.kernels.flash.sequences import Paged, as_i32, matrix_of, unsigned_divmod
@@ -22,107 +22,119 @@ def padded(d: int, multiple: int = PANEL) -> int:
 
 
 class Source:
-    """How tiles of `rows` rows are cut from an array. Make it in the host function.
+    """How tiles of `shape` are cut from an array. Make it in the host function.
 
     A tile of `pages` takes a load for each, so it must start at a multiple of `box_rows`.
     """
 
     def __init__(
-        self, array: nv.Array, rows: int, heads: nv.Integer, pages: Paged | None = None
+        self,
+        array: nv.Array,
+        shape: tuple[int, int],
+        heads: nv.Integer,
+        pages: Paged | None = None,
+        cache: Literal["evict_first"] | None = None,
     ) -> None:
-        self.array, self.pages, self._served = array, pages, nv.Divisor.of(heads // array.shape[1])
-        self.shape = (rows, padded(array.shape[3]))
-        self.box_rows = rows if pages is None else math.gcd(rows, pages.page_size)
-        self.tma = nv.TMA.tiled(array, (self.box_rows, self.shape[1]), pad_stack=pages is not None)
+        self.array, self.shape, self._pages, self._cache = array, shape, pages, cache
+        self._served = nv.Divisor.of(heads // array.shape[1])
+        self.box_rows = shape[0] if pages is None else math.gcd(shape[0], pages.page_size)
+        self.tma = nv.TMA.tiled(array, (self.box_rows, shape[1]), pad_stack=pages is not None)
+        self.peers = self.tma.peers
 
     def head_for(self, head: nv.Integer) -> nv.Integer:
-        """The array's head that serves one of the queries' `heads`."""
+        """The array's head that serves one of `heads`."""
         return unsigned_divmod(head, self._served)[0]
 
-    def load(self, tile: nv.Tile, barrier: nv.Mbarrier, corner: Corner) -> None:
+    def shared_tiles(self, *stack: int, name: str | None = None) -> nv.Tile:
+        return nv.shared_tile((*stack, *self.shape), self.array.dtype, name=name)
+
+    def prefetch(self, at: Corner) -> None:
+        """Start to bring a tile into L2, unless it is in pages."""
+        if self._pages is None:
+            self.tma.prefetch_tile((matrix_of(self.array, at[0]), *at[1:], 0))
+
+    def load(self, tile: nv.Tile, stage: nv.Stage, at: Corner) -> None:
         """One thread calls it. A page that does not exist reads as zeros."""
-        batch, head, top = corner
-        if self.pages is None:
-            self.tma.load(tile, barrier, at=(matrix_of(self.array, batch), head, top, 0))
+        (batch, head, top), barrier, pages = at, stage.receive(tile), self._pages
+        if pages is None:
+            corner = (matrix_of(self.array, batch), head, top, 0)
+            self.tma.load(tile, barrier, at=corner, cache=self._cache)
             return
         for box in nv.range(self.shape[0] // self.box_rows, unroll=1):
             row = box * self.box_rows
-            page = self.pages.page(batch, top + row)
-            page = as_i32(nv.where(self.pages.exists(page), page, -1))
-            at = (page, head, self.pages.row(top + row), 0)
-            self.tma.load(tile[row : row + self.box_rows], barrier, at=at)
+            page = pages.page(batch, top + row)
+            corner = (as_i32(nv.where(pages.exists(page), page, -1)), head, pages.row(top + row), 0)
+            self.tma.load(tile[row : row + self.box_rows], barrier, at=corner)
 
 
-class Clearer:
-    """Loads tiles in which a sequence ends. Make it at the kernel's top level.
+class Stream(nv.TilePipeline):
+    """Tiles of `sources`, which one thread loads or, if it `clears`, a whole warp.
 
     TMA stops only at the edge of an array. The rows between the end of a sequence and that edge
-    may hold anything, and a weight of 0 does not hide a NaN, so a warp clears them.
+    may hold anything, and a weight of 0 does not hide a NaN, so that warp clears them.
     """
-
-    def __init__(self, name: str) -> None:
-        self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
-        self._landed.init(1, predicate=nv.thread_rank() == 0)
-        self._phase = nv.local((), nv.i32)
-        self._phase[()] = 0
-
-    def load(
-        self, tiles: list[nv.Tile], start: Callable[[nv.Mbarrier], None], first: nv.Integer
-    ) -> None:
-        """`start` loads the tiles. Their rows from `first` on then become zeros."""
-        if nv.elect("warp"):
-            self._landed.expect(*tiles)
-            start(self._landed)
-        self._landed.try_wait(self._phase[()])
-        self._phase[()] ^= 1
-        rows, columns = tiles[0].shape
-        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_CHUNK)
-        zeros = nv.Fragment.full(layout, 0, tiles[0].dtype)
-        for band in nv.range(first // 8, rows // 8, unroll=1):
-            if 8 * band + zeros.indices(0).registers()[0] >= first:
-                for tile in tiles:
-                    tile[8 * band : 8 * band + 8] = zeros
-        nv.fence_proxy("shared")
-
-
-class Stream:
-    """One thread loads it or, if it `clears`, a whole warp."""
 
     def __init__(
         self,
-        name: str,
-        source: Source,
+        sources: Mapping[str, Source],
         stages: int,
         consumers: int,
         *,
         clears: bool = False,
         release_by: str = "warpgroup",
+        fences: bool = True,
     ) -> None:
-        self.source, self.clears = source, clears
-        self.tiles = nv.shared_tile((stages, *source.shape), source.array.dtype, name=name)
-        self.threads = _WARP if clears else 1
-        self.pipeline = nv.Pipeline(
-            stages, consumers=consumers, producers=self.threads, release_by=release_by, name=name
+        name, self.source = next(iter(sources.items()))
+        self.clears, self.threads = clears, _WARP if clears else 1
+        super().__init__(
+            stages,
+            sources,
+            consumers=consumers,
+            producers=self.threads,
+            release_by=release_by,
+            fences=fences,
+            name=name,
         )
         if clears:
-            self._clearer = Clearer(name)
+            self._landed = nv.Mbarriers(1, name=f"{name}.landed")[0]
+            self._landed.init(1, predicate=nv.thread_rank() == 0)
+            self._phase = nv.local((), nv.i32)
+            self._phase[()] = 0
 
-    def load(self, corner: Corner, rows: nv.Integer) -> None:
-        """Only the first `rows` rows belong to the sequence."""
-        stage = self.pipeline.acquire()
-        tile = self.tiles[stage.index]
-        if self.clears and rows < tile.shape[0]:
-            start = partial(self.source.load, tile, corner=corner)
-            self._clearer.load([tile], start, nv.maximum(rows, 0))
-        elif not self.clears or nv.elect("warp"):
-            self.source.load(tile, stage.receive(tile), corner)
-        self.pipeline.commit(stage)
+    def leads(self) -> nv.Boolean:
+        """Whether this is the thread that starts the loads."""
+        return not self.clears or nv.elect("warp")
+
+    def load_rows(self, stage: nv.Stage, corner: Corner, rows: nv.Integer) -> None:
+        """Fill a stage and commit it. Only the first `rows` rows belong to the sequence."""
+        corners = [corner] * len(self.maps)
+        if self.clears and rows < self.source.shape[0]:
+            if self.leads():
+                detour = nv.Stage(stage.index, self._landed)
+                self.fill(detour, *corners)
+                self._landed.arrive(detour.nbytes)
+            self._landed.try_wait(self._phase[()])
+            self._phase[()] ^= 1
+            self._clear(stage, nv.maximum(rows, 0))
+        elif self.leads():
+            self.fill(stage, *corners)
+        self.commit(stage)
+
+    def _clear(self, stage: nv.Stage, first: nv.Integer) -> None:
+        rows, columns = self.source.shape
+        layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_CHUNK)
+        zeros = nv.Fragment.full(layout, 0, self.source.array.dtype)
+        for band in nv.range(first // 8, rows // 8, unroll=1):
+            if 8 * band + zeros.indices(0).registers()[0] >= first:
+                for tiles in self.tiles:
+                    tiles[stage.index][8 * band : 8 * band + 8] = zeros
+        nv.fence_proxy("shared")
 
     def load_zeros(self) -> None:
-        stage = self.pipeline.acquire()
-        if not self.clears or nv.elect("warp"):
-            self.source.tma.load(self.tiles[stage.index], stage, at=(0, 0, -self.tiles.shape[1], 0))
-        self.pipeline.commit(stage)
+        stage, above = self.acquire(), (0, 0, -self.source.shape[0], 0)
+        if self.leads():
+            self.source.tma.load(self.tiles[0][stage.index], stage, at=above)
+        self.commit(stage)
 
-    def wait(self) -> nv.Tile:
-        return self.tiles[self.pipeline.wait()]
+    def wait_for_tile(self) -> nv.Tile:
+        return self.tiles[0][self.wait()]

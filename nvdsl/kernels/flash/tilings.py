@@ -1,4 +1,4 @@
-"""Which kernel a call takes, and with what tiles. No choice depends on the number of keys."""
+"""Which kernel a call takes, and with what tiles."""
 
 from __future__ import annotations
 
@@ -9,24 +9,46 @@ from typing import NamedTuple
 import nvdsl as nv
 
 _MOST_DECODED = 128  # queries
+_FEW_ROWS = 128  # in a whole batch
 _CLUSTERS = (1, 2, 4, 8)
+_SHORT = 2000  # keys, below which the waste of a last, partial step matters
+_STEP_KEYS = 16  # what a step costs beyond its keys
 
 
 @dataclass(frozen=True)
 class ForwardTiling:
-    """A block multiplies 64 queries for each of its `consumers` by `keys` keys at a time."""
+    """A block multiplies 64 queries for each of its `consumers` by `keys` keys at a time.
+
+    `is_triangular` says that query i sees keys 0 to i of a dense batch, and that there is no mask.
+    """
 
     keys: int
     consumers: int = 2
     queries_in_registers: bool = True
     query_stages: int = 1
     stages: int = 2  # of K, and of V
+    is_triangular: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.consumers
+
+    @property
+    def hides_once(self) -> bool:
+        """Whether a tile's diagonal lies within one step."""
+        return self.is_triangular and self.keys == self.rows
+
+    @property
+    def is_lifted(self) -> bool:
+        """Whether consumers without queries go in the first tile, which takes the fewest steps."""
+        return self.is_triangular and self.consumers > 2
 
 
 @dataclass(frozen=True)
 class DecodeTiling:
-    """A block has `rows` rows. Each warp takes `keys` keys at a step, through `stages` buffers.
+    """A block has `rows` rows, and `queues` of `stages` buffers, each of `keys` keys and values.
 
+    A queue has `readers` warps, which share out the rows.
     A `cluster` of blocks shares each sequence, unless the whole batch is shared out.
     """
 
@@ -34,11 +56,16 @@ class DecodeTiling:
     keys: int
     stages: int
     cluster: int
-    warps: int = 4
+    readers: int = 1
+    queues: int = 4
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps
+        return 32 * self.queues * self.readers
+
+    def saturating(self, multiprocessors: int) -> int:
+        """How many blocks use all the bandwidth. More rows make each slower."""
+        return multiprocessors * 5 // 9 if self.rows == 16 else multiprocessors * 4 // 5
 
 
 Tiling = ForwardTiling | DecodeTiling
@@ -54,8 +81,14 @@ class Extents(NamedTuple):
     d: int
 
     @property
+    def groups(self) -> int:
+        return self.batch * (self.heads // self.group)
+
+    @property
     def decoding_rows(self) -> int:
-        return 32 if self.d <= 128 and self.queries * self.group > 16 else 16
+        """Fewer rows read the keys more often, but are sooner done if blocks are to spare."""
+        rows = self.queries * self.group
+        return 32 if self.d <= 128 and rows > 16 and self.groups * rows > _FEW_ROWS else 16
 
     @property
     def row_tiles(self) -> int:
@@ -64,7 +97,7 @@ class Extents(NamedTuple):
 
     @property
     def decoding_blocks(self) -> int:
-        return self.batch * (self.heads // self.group) * self.row_tiles
+        return self.groups * self.row_tiles
 
 
 def is_decoding(extents: Extents, multiprocessors: int) -> bool:
@@ -76,31 +109,63 @@ def is_decoding(extents: Extents, multiprocessors: int) -> bool:
 
 
 def for_decoding(extents: Extents, multiprocessors: int) -> DecodeTiling:
-    """Half the multiprocessors can use all the bandwidth, and more blocks only add latency."""
-    blocks = extents.decoding_blocks
+    """Half the multiprocessors can use all the bandwidth, and more blocks only add latency.
+
+    It does not depend on the number of keys, so a growing cache compiles nothing.
+    """
+    blocks, rows = extents.decoding_blocks, extents.decoding_rows
     cluster = next((n for n in _CLUSTERS if 9 * blocks * n >= 4 * multiprocessors), _CLUSTERS[-1])
-    return _for_decoding(extents.d, extents.decoding_rows, cluster)
+    if rows > 16 and cluster == 1 and 2 * blocks <= multiprocessors:
+        cluster = 2
+    return _for_decoding(extents.d, rows, cluster)
 
 
 @cache
 def _for_decoding(d: int, rows: int, cluster: int) -> DecodeTiling:
-    return DecodeTiling(rows, 32 if d <= 64 else 16, 3 if d <= 128 else 2, cluster)
+    readers = rows // 16 if cluster > 1 else 1  # otherwise two blocks share a multiprocessor
+    return DecodeTiling(rows, 32 if d <= 64 else 16, 3 if d <= 128 else 2, cluster, readers)
 
 
-def for_many(d: int, queries: int, is_even: bool, is_biased: bool = False) -> ForwardTiling:
-    """`is_even` says that all queries see equally many keys."""
-    # At d = 64 the softmax takes as long as the multiplies, so hiding it takes a third consumer.
-    # That is a quarter faster, if its taller tiles waste no more on edges and diagonals.
-    is_tall = 4 * 192 * nv.cdiv(queries, 192) <= 5 * 128 * nv.cdiv(queries, 128)
-    return _for_many(d, d <= 64 and bool(is_tall if is_even else queries > 1800), is_biased)
+def for_dense(
+    d: int, queries: int, keys: int, window: tuple[int | None, int | None], mask: nv.DType | None
+) -> ForwardTiling:
+    left, right = window
+    is_even, is_plain = left is None and right is None, left is None and mask is None
+    width = 128
+    if is_plain and is_even and 96 < d <= 128 and keys < _SHORT:
+        width = min((128, 112, 96), key=lambda each: nv.cdiv(keys, each) * (each + _STEP_KEYS))
+    is_biased = mask is not None and mask is not nv.bool_
+    is_triangular = bool(is_plain and right is not None and right == 0)
+    return _for_many(d, _is_tall(d, queries, is_even), is_biased, is_triangular, width)
+
+
+def for_ragged(d: int, queries: int) -> ForwardTiling:
+    """Of packed or paged sequences that have about so many queries."""
+    return _for_many(d, _is_tall(d, queries, is_even=False))
+
+
+def _is_tall(d: int, queries: int, is_even: bool) -> bool:
+    """At d = 64 the softmax takes as long as the multiplies, so hiding it takes a third consumer.
+
+    That is a quarter faster, if its taller tiles waste no more on edges and diagonals.
+    """
+    if d > 64:
+        return False
+    if is_even:
+        return bool(4 * 192 * nv.cdiv(queries, 192) <= 5 * 128 * nv.cdiv(queries, 128))
+    return bool(queries > 1800)
 
 
 @cache
-def _for_many(d: int, is_tall: bool, is_biased: bool) -> ForwardTiling:
+def _for_many(
+    d: int, is_tall: bool, is_biased: bool = False, is_triangular: bool = False, width: int = 128
+) -> ForwardTiling:
     if d > 192 or (is_biased and d > 128):  # the sums take most of the registers
         return ForwardTiling(keys=48 if is_biased else 64, queries_in_registers=False)
     if d > 128 or is_biased:
         return ForwardTiling(keys=64, stages=3)
     if is_tall:
-        return ForwardTiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
-    return ForwardTiling(keys=128)
+        return ForwardTiling(
+            128, 3, queries_in_registers=False, query_stages=2, is_triangular=is_triangular
+        )
+    return ForwardTiling(keys=width, is_triangular=is_triangular)

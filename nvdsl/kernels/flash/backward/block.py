@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import PackedBatch
-from nvdsl.kernels.flash.backward.loads import Loads
 from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
 from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Job, Jobs
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, BackwardTiling
-from nvdsl.kernels.flash.sequences import matrix_of
-from nvdsl.kernels.flash.streams import padded
+from nvdsl.kernels.flash.streams import Source, Stream, padded
 
 _BOX_ALIGNMENT = 32  # f32 elements
 
@@ -23,22 +21,27 @@ class BackwardBlock:
         tiling: BackwardTiling,
         workspace: BackwardWorkspace,
         schedule: BackwardSchedule,
+        sources: dict[str, Source],
         maps: dict[str, nv.TMA],
     ) -> None:
         self.problem, self.tiling, self.schedule = problem, tiling, schedule
         self._workspace, self._maps = workspace, maps
         clears = isinstance(problem.batch, PackedBatch)
-        self.keys = Loads("keys", 1, [maps["k"]], clears, cache="evict_first")
-        self.values = Loads("values", 1, [maps["v"]], clears, cache="evict_first")
-        self.queries = Loads("queries", 2, [maps["q"], maps["d_out"]], clears)
+
+        def stream(stages: int, *names: str) -> Stream:
+            """A release needs no fence, as the consumers pass one after their last read."""
+            own = {name: sources[name] for name in names}
+            return Stream(own, stages, CONSUMERS, clears=clears, fences=False)
+
+        self.keys, self.values = stream(1, "k"), stream(1, "v")
+        self.queries = stream(2, "q", "d_out")
+        self._numbers, _ = schedule.scheduler.open(followers=0, by_warp=clears)
         # Queries by keys, with a panel for each consumer. dK and dV leave through it too.
         shape = (1 if tiling.is_wide else 2, max(tiling.queries, ROWS), CONSUMERS * ROWS)
         self.d_scores = nv.shared_tile(shape, problem.q.dtype, name="dS")
         self.shares = nv.shared((CONSUMERS, *workspace.box), nv.f32, name="dQ")
         stage = padded(workspace.kinds * tiling.queries, _BOX_ALIGNMENT)
-        self._statistics = nv.shared(
-            (self.queries.pipeline.stages, stage), nv.f32, name="statistics"
-        )
+        self._statistics = nv.shared((self.queries.stages, stage), nv.f32, name="statistics")
         self.filled, self.sent = (nv.Mbarriers(CONSUMERS, name=x) for x in ("filled", "sent"))
         if nv.thread_rank() == 0:
             for consumer in range(CONSUMERS):
@@ -69,30 +72,29 @@ class BackwardBlock:
                 self.jobs.each(lambda job: self._add_shares(warp - 2, job))
         elif by_warp or nv.elect("warp"):
             if warp == 0:
-                self.schedule.deal(self._workspace.tickets, self.jobs, self._load_queries, by_warp)
+                self.schedule.deal(self._numbers, self.jobs, self._load_queries, by_warp)
             else:
                 self.jobs.each(self._load_keys)
 
     def _load_queries(self, job: Job) -> None:
-        sequence, matrices = job.sequence, (matrix_of(self.problem.q, job.matrix), job.matrix)
+        sequence = job.sequence
 
         def load(head: nv.Integer, tile: nv.Integer) -> None:
-            query, stage = tile * self.tiling.queries, self.queries.pipeline.acquire()
+            query, stage = tile * self.tiling.queries, self.queries.acquire()
             entry = self._workspace.entry(job.matrix, head, job.first_slot + tile)
             if self.queries.leads():
                 self._maps["statistics"].load(self.statistics(stage.index), stage, at=(entry, 0, 0))
-            corners = [(matrix, head, sequence.query_start + query, 0) for matrix in matrices]
-            self.queries.fill(stage, corners, sequence.queries - query)
+            corner = (job.matrix, head, sequence.query_start + query)
+            self.queries.load_rows(stage, corner, sequence.queries - query)
 
         self.schedule.walk(job, load)
 
     def _load_keys(self, job: Job) -> None:
         if job.steps > 0:
             key, sequence = job.key_tile * self.tiling.keys, job.sequence
-            for loads, array in ((self.values, self.problem.v), (self.keys, self.problem.k)):
-                head = self.schedule.head_of(array, job)
-                corner = (matrix_of(array, job.matrix), head, sequence.key_start + key, 0)
-                loads.fill(loads.pipeline.acquire(), [corner], sequence.keys - key)
+            for stream in (self.values, self.keys):
+                corner = (job.matrix, stream.source.head_for(job.unit), sequence.key_start + key)
+                stream.load_rows(stream.acquire(), corner, sequence.keys - key)
 
     def _add_shares(self, consumer: nv.Integer, job: Job) -> None:
         """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""

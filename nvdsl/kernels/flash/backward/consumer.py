@@ -38,8 +38,8 @@ class BackwardConsumer:
         d_keys, d_values = (nv.accumulator((ROWS, self.width)) for _ in range(2))
         head, tile = block.schedule.first_step(job)
         if job.steps > 0:
-            block.values.pipeline.wait()
-            block.keys.pipeline.wait()
+            block.values.wait()
+            block.keys.wait()
         for remaining in nv.range(job.steps, 0, -1, unroll=1):
             corner = (job.matrix, head, tile * block.tiling.queries, key)
             self._step(job, corner, d_keys, d_values, is_last=remaining == 1)
@@ -69,11 +69,11 @@ class BackwardConsumer:
         if self.mask is not None:
             layout = nv.Layout.accumulator(ROWS, tiling.queries)
             given = self.mask.load(layout.transposed(), corner).T
-        stage, parity = block.queries.pipeline.wait(), block.begin_step()
+        stage, parity = block.queries.wait(), block.begin_step()
         queries, d_out = (tiles[stage] for tiles in block.queries.tiles)
         # Pinned, so that the descriptors are not hoisted, which would use up the uniform registers.
         zero = nv.vector([nv.const(0, nv.i32)]).pinned()[0]
-        keys, values = (loads.tiles[0][zero] for loads in (block.keys, block.values))
+        keys, values = (stream.tiles[0][zero] for stream in (block.keys, block.values))
 
         # Loaded first, since a load waits for as long as the multiplies read shared memory.
         known = block.statistics(stage)
@@ -87,6 +87,7 @@ class BackwardConsumer:
         )
         if scoring.rule.softcap is not None:
             slopes = weights * nv.fma(scores, -scores, 1)
+            weights = weights.astype(dtype)  # now, to free their registers
         # Computed before this wait, the exponentials overlap the second product. Without it,
         # ptxas would put them after the wait for that.
         slopes = slopes.pinned()
@@ -103,13 +104,13 @@ class BackwardConsumer:
         d_keys.mma(d_scores, queries[:, self.columns])
         share = self._start_share(keys, parity)
         if is_last:
-            block.values.pipeline.release()
+            block.values.release()
         nv.wait_wgmma(pending=1)
-        block.queries.pipeline.release()
+        block.queries.release()
 
         registers = share.wait().registers()
         if is_last:
-            block.keys.pipeline.release()
+            block.keys.release()
         for run in range(tiling.share_runs):
             own_run(block.shares[me], run)[:] = nv.vector(registers[RUN * run : RUN * run + RUN])
         block.filled[me].arrive()

@@ -9,6 +9,7 @@ from nvdsl.kernels.flash.backward.consumer import BackwardConsumer
 from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
 from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Deal
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS, BackwardTiling
+from nvdsl.kernels.flash.streams import Source
 
 _THREADS = nv.WARP_GROUP_SIZE
 
@@ -24,12 +25,15 @@ def launch(
     mask_has_keys: bool,
 ) -> None:
     """`dk` and `dv` have every matrix, and a head for each of the deal's units."""
-    schedule = BackwardSchedule(problem, tiling, deal, multiprocessors)
+    schedule = BackwardSchedule(problem, tiling, deal, multiprocessors, workspace.tickets)
+    streamed, held = (tiling.queries, tiling.columns), (tiling.keys, tiling.columns)
+    sources = {
+        "q": Source(problem.q, streamed, problem.q.shape[1]),
+        "d_out": Source(problem.d_out, streamed, problem.q.shape[1]),
+        "k": Source(problem.k, held, deal.units, cache="evict_first"),
+        "v": Source(problem.v, held, deal.units, cache="evict_first"),
+    }
     maps = {
-        "q": nv.TMA.tiled(problem.q, (tiling.queries, tiling.columns)),
-        "d_out": nv.TMA.tiled(problem.d_out, (tiling.queries, tiling.columns)),
-        "k": nv.TMA.tiled(problem.k, (tiling.keys, tiling.columns)),
-        "v": nv.TMA.tiled(problem.v, (tiling.keys, tiling.columns)),
         "statistics": nv.TMA((1, workspace.kinds, tiling.queries), workspace.statistics),
         "sums": nv.TMA((1, 1, *workspace.box), workspace.sums),
     }
@@ -38,12 +42,12 @@ def launch(
         mask = masks.Bias(problem.mask, problem.q.shape[2], problem.k.shape[2], mask_has_keys)
     few, many = nv.split_registers(CONSUMERS, producer=24)
 
-    @nv.kernel(grid=schedule.grid, block=_THREADS * (1 + CONSUMERS), early_launch=True)
+    @nv.kernel(grid=schedule.scheduler.grid, block=_THREADS * (1 + CONSUMERS), early_launch=True)
     def attend_backward() -> None:
         if nv.thread_rank() == 32:
-            for tma in maps.values():
+            for tma in (*(source.tma for source in sources.values()), *maps.values()):
                 tma.prefetch()
-        block = BackwardBlock(problem, tiling, workspace, schedule, maps)
+        block = BackwardBlock(problem, tiling, workspace, schedule, sources, maps)
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
         with nv.Warpgroup(0, register_size=few, name="producer"):

@@ -9,7 +9,6 @@ import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import KEYS, DenseBatch
 from nvdsl.kernels.flash.backward.problem import BackwardProblem
 from nvdsl.kernels.flash.backward.tiling import BackwardTiling
-from nvdsl.kernels.flash.board import Board
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
 
 
@@ -43,10 +42,10 @@ class Jobs:
     def __init__(self, problem: BackwardProblem, readers: int) -> None:
         is_dense = isinstance(problem.batch, DenseBatch)
         self._common = problem.batch.locate(KEYS, 0).sequence if is_dense else None
-        self._board = Board(6 if is_dense else 12, readers)
+        self._board = nv.JobBoard(6 if is_dense else 12, readers)
 
     def post(self, job: Job) -> None:
-        self._board.post((*job[:-1], *job.sequence))
+        self._board.post(job[:6] if self._common else (*job[:-1], *job.sequence))
 
     def _read(self) -> Job:
         matrix, unit, key_tile, last, steps, shared, *rest = self._board.read()
@@ -69,14 +68,18 @@ class BackwardSchedule:
     """
 
     def __init__(
-        self, problem: BackwardProblem, tiling: BackwardTiling, deal: Deal, blocks: int
+        self,
+        problem: BackwardProblem,
+        tiling: BackwardTiling,
+        deal: Deal,
+        blocks: int,
+        counter: nv.Array,
     ) -> None:
         self._problem, self._tiling = problem, tiling
         self._units, self._together = map(as_i32, deal)
         self.group = unsigned_divmod(problem.out.shape[1], self._units)[0]
         units = as_i32(problem.out.shape[0]) * self._units
-        self._count = units * problem.batch.slots[KEYS]
-        self.grid = nv.minimum(self._count, blocks)
+        self.scheduler = nv.Scheduler(units * problem.batch.slots[KEYS], blocks, counter=counter)
         # The last units to go together take in the remainder, so that they end evenly.
         self._early = nv.maximum(units // self._together - 1, 0) * self._together
         self._last = units - self._early
@@ -111,25 +114,18 @@ class BackwardSchedule:
         return Job(matrix, unit, tile, end - 1, steps, shared, first_slot, sequence)
 
     def deal(
-        self, tickets: nv.Array, jobs: Jobs, take: Callable[[Job], None], by_warp: bool
+        self, numbers: nv.Scheduler, jobs: Jobs, take: Callable[[Job], None], by_warp: bool
     ) -> None:
         """One thread or warp posts each job, and calls `take` with it before it draws the next."""
-
-        def draw() -> nv.Integer:
-            if not by_warp:
-                return nv.atomic_add(tickets, 0, 1)
-            return nv.shuffle(nv.atomic_add(tickets, 0, 1) if nv.lane_id() == 0 else 0, 0)
 
         def post(job: Job) -> None:
             if not by_warp or nv.elect("warp"):
                 jobs.post(job)
 
-        number = draw()
-        while number < self._count:
-            job = self._job(number)
+        for number in numbers:
+            job = self._job(as_i32(number))
             post(job)
             take(job)
-            number = draw()
         post(Job(0, 0, 0, 0, -1, 0, 0, Sequence(0, 0, 0, 0, 0)))
 
     def first_step(self, job: Job) -> tuple[nv.Integer, nv.Integer]:
@@ -149,7 +145,3 @@ class BackwardSchedule:
         for _ in nv.range(job.steps, unroll=1):
             visit(head, tile)
             head, tile = self.next_step(job, head, tile)
-
-    def head_of(self, array: nv.Array, job: Job) -> nv.Integer:
-        """The head of the keys, or of the values, that a job holds."""
-        return unsigned_divmod(job.unit, unsigned_divmod(self._units, array.shape[1])[0])[0]
