@@ -84,10 +84,12 @@ def scan(
     return _fold("scan", x, combine, axis)
 
 
-def arange(count: int) -> Tensor:
-    """The i32 numbers below `count`, as a fragment of one axis."""
+def arange(*bounds: int) -> Tensor:
+    """The i32 numbers of `range(*bounds)`, as a fragment of one axis."""
     current_program("tile.arange")
-    return iota(fragment_shape(static_int(count, "the length of tile.arange")), 0)
+    numbers = range(*(static_int(bound, "a bound of tile.arange") for bound in bounds))
+    counted = iota(fragment_shape(len(numbers)), 0)
+    return counted if numbers == range(len(numbers)) else counted * numbers.step + numbers.start
 
 
 def broadcast_to(x: FragmentLike, shape: Shape) -> Tensor:
@@ -117,6 +119,16 @@ def concatenate(parts: Sequence[FragmentLike], axis: int = 0) -> Tensor:
     raws = [(x if x.dtype is dtype else x.astype(dtype)).raw for x in tensors]
     op = create("concatenate", *raws, results=[TensorType(shape, dtype).mlir], axis=axis)
     return Tensor(op.result)
+
+
+def stack(parts: Sequence[FragmentLike], axis: int = 0) -> Tensor:
+    """Join fragments of one shape along a new axis."""
+    current_program("tile.stack")
+    tensors = [as_tensor(part, "a part") for part in parts]
+    if len({x.shape for x in tensors}) != 1 or not -tensors[0].ndim - 1 <= axis <= tensors[0].ndim:
+        raise TraceError(f"{tensors} cannot be stacked along axis {axis}")
+    shape, axis = tensors[0].shape, axis % (tensors[0].ndim + 1)
+    return concatenate([x.reshape(*shape[:axis], 1, *shape[axis:]) for x in tensors], axis)
 
 
 def _resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:

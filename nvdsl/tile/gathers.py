@@ -91,6 +91,9 @@ class Gather(Operators[Operand, "Tensor"]):
         axes = tuple(None if side is None else region.axes[side] for side in order)
         return region.gathering(indices, axes, tuple(shape))
 
+    def assign_to(self, destination: Array) -> None:
+        self.astype(destination.dtype).assign_to(destination)
+
     def apply_elementwise(
         self, function: Callable[..., object], operands: Sequence[object]
     ) -> Tensor:

@@ -155,6 +155,15 @@ def blocked(shape: Extents, threads: int, axis: int, width: int) -> Digits:
     return fitted(tuple(digits), shape)
 
 
+def in_runs(digits: Digits, shape: Extents, axis: int) -> Digits:
+    """The same threads along `axis`, each with one run of neighbours."""
+    own = _along(digits, axis)
+    stride, strides = -(-shape[axis] // math.prod(digit.extent for digit in own)), {}
+    for digit in own:
+        strides[digit], stride = stride, stride * digit.extent
+    return fitted(tuple(d._replace(stride=strides.get(d, d.stride)) for d in digits), shape)
+
+
 def contiguous_run(layout: Layout, axis: int) -> int:
     """How many neighbours along `axis` one access of a warp can touch."""
     run, below = run_along(layout, axis), 1

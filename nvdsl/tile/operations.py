@@ -27,7 +27,7 @@ from nvdsl.lang.values.number import (
     static_int,
     typed,
 )
-from nvdsl.tile.algorithms import padded, trimmed
+from nvdsl.tile.algorithms import padded, stack, trimmed
 from nvdsl.tile.buffers import SharedTile, Storage
 from nvdsl.tile.dialect import TensorType, create, put
 from nvdsl.tile.gathers import Gather
@@ -95,15 +95,15 @@ def _destination(item: object, remedy: str) -> Place:
 
 
 def copy(
-    source: Memory | FragmentLike,
+    source: Memory | FragmentLike | Numeric,
     destination: Memory,
     *,
     reduce: Literal["add", "max", "min"] | None = None,
 ) -> None:
     """Copy a slice, a shared tile or a fragment to a slice or a shared tile, converting its type.
 
-    Past an array's edges it reads zeros and writes nothing. With `reduce`, it combines each
-    element atomically with what the array holds.
+    A fragment or a number broadcasts. Past an array's edges it reads zeros and writes nothing.
+    With `reduce`, it combines each element atomically with what the array holds.
     """
     current_program("tile.copy")
     target = _destination(destination, "tile.load(source)")
@@ -113,6 +113,8 @@ def copy(
         raise TraceError(
             f"reduce= needs an array of {', '.join(map(str, _REDUCIBLE))}, not {destination!r}"
         )
+    if is_number(source):
+        source = splat(_filler(source, target.dtype), known_shape(target))
     if isinstance(source, FragmentLike):
         stored(as_tensor(source, "the source"), target, reduce=reduce)
         return
@@ -173,10 +175,13 @@ def gemm(
 ) -> Tensor:
     """Return `accumulator + a @ b` in f32, or in i32 for 8-bit integers, from the tensor cores.
 
-    It starts the multiply, and nvdsl waits where the result is first used.
+    It starts the multiply, and nvdsl waits where the result is first used. Fragments of three
+    axes are batches of matrices.
     """
     current_program("tile.gemm")
     left, right = _matrix(a, "a"), _matrix(b, "b")
+    if len(left.shape) == 3 or len(right.shape) == 3:
+        return _batched_gemm(left, right, accumulator)
     if len(left.shape) != 2 or len(right.shape) != 2 or left.shape[1] != right.shape[0]:
         raise TraceError(f"{a!r} @ {b!r} is no product of two matrices")
     dtype, kinds = (
@@ -203,6 +208,19 @@ def gemm(
         results=[TensorType((rows, wide), dtype).mlir],
     )
     return trimmed(Tensor(op.result), (rows, columns))
+
+
+def _batched_gemm(*operands: SharedTile | FragmentLike | None) -> Tensor:
+    """A multiply for each index of the first axis. A matrix serves them all."""
+    stacks = {i: x for i, x in enumerate(operands) if isinstance(x, Tensor) and x.ndim == 3}
+    if len(counts := {len(x) for x in stacks.values()}) > 1:
+        raise TraceError(f"{[*stacks.values()]} do not hold equally many matrices")
+    products = []
+    for index in range(counts.pop()):
+        a, b, addend = (stacks[i][index] if i in stacks else x for i, x in enumerate(operands))
+        assert a is not None and b is not None and not isinstance(addend, SharedTile)
+        products.append(gemm(a, b, addend))
+    return stack(products)
 
 
 class pipelined:

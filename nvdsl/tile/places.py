@@ -73,3 +73,18 @@ def shape_in(place: Place, shape: Extents) -> Extents:
     while len(shape) > len(sizes) and shape[0] == 1:
         shape = shape[1:]
     return (1,) * (len(sizes) - len(shape)) + shape
+
+
+def stretched_to(place: Place, shape: Extents) -> Extents:
+    """The shape to which a fragment broadcasts when it is stored. `shape_in` gave it its axes."""
+    sizes = place.shape if isinstance(place, SharedTile) else place.sizes
+    is_column = isinstance(place, Region) and place.is_vector and shape[0] > 1
+    if len(sizes) != len(shape) or is_column:
+        return shape
+    pairs = list(zip(shape, sizes, strict=True))
+    if (1, None) in pairs and isinstance(place, Region) and place.is_cut:
+        raise TraceError(
+            f"a fragment of {shape} cannot broadcast to a slice of {place} whose size is known "
+            "only at run time; use tile.broadcast_to, or index that axis"
+        )
+    return tuple(size if extent == 1 and size else extent for extent, size in pairs)

@@ -19,6 +19,7 @@ from nvdsl.lang.flow.merge import Promotable
 from nvdsl.lang.fragment import Fragment, FragmentLike, FragmentSink
 from nvdsl.lang.reductions import COMMUTATIVE, Combine
 from nvdsl.lang.trace import current
+from nvdsl.lang.values import memory
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum, summand
 from nvdsl.lang.values.indexing import Index, Key, full_key, window
@@ -40,9 +41,19 @@ from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create
 from nvdsl.tile.functions import trace_body
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.places import Place, fragment_shape, known_shape, operand_for, place_of, shape_in
+from nvdsl.tile.places import (
+    Place,
+    fragment_shape,
+    known_shape,
+    operand_for,
+    place_of,
+    shape_in,
+    stretched_to,
+)
 from nvdsl.tile.program import current_program, is_building, require_building, type_of
+from nvdsl.tile.regions import Region
 
+Axes: TypeAlias = int | Sequence[int] | None
 Numbers: TypeAlias = Sequence[Number]
 _UNSIGNED = {dtype.bits: dtype for dtype in (dtypes.u8, dtypes.u16, dtypes.u32, dtypes.u64)}
 
@@ -118,10 +129,22 @@ class Tensor(_Base):
     def __setitem__(self, key: Key, item: object) -> NoReturn:
         raise TraceError(f"{self!r} is immutable; use nv.where or tile.concatenate")
 
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TraceError("write tile.gemm(a, b) for a @ b; it multiplies f32 as tf32")
+
+    __rmatmul__ = __matmul__
+
     def _axis(self, axis: int) -> int:
         if not isinstance(axis, int) or not -self.ndim <= axis < self.ndim:
             raise TraceError(f"{self!r} has no axis {axis}")
         return axis % self.ndim
+
+    def _axes(self, axes: Axes) -> list[int]:
+        given = range(self.ndim) if axes is None else axes if isinstance(axes, Sequence) else [axes]
+        found = sorted(map(self._axis, given))
+        if len(set(found)) < len(found):
+            raise TraceError(f"{axes} names an axis of {self!r} twice")
+        return found
 
     def _moved(self, name: str, shape: Extents, **settings: Setting) -> Tensor:
         kind = TensorType(shape, self.dtype).mlir
@@ -163,6 +186,34 @@ class Tensor(_Base):
             raise TraceError(f"{self!r} cannot take the shape {unpacked(shape)}")
         return reshaped(self, fragment_shape(extents))
 
+    def ravel(self) -> Tensor:
+        return self.reshape(-1)
+
+    flatten = ravel
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        """Without the given axes of extent 1, or without all such. One axis always stays."""
+        if axis is not None and any(self.shape[each] > 1 for each in self._axes(axis)):
+            raise TraceError(f"{self!r} has more than one element along axis {axis}")
+        dropped = [each for each in self._axes(axis) if self.shape[each] == 1]
+        kept = tuple(extent for i, extent in enumerate(self.shape) if i not in dropped)
+        return reshaped(self, kept or (1,))
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        a, b = self._axis(first), self._axis(second)
+        return self.transpose([{a: b, b: a}.get(i, i) for i in range(self.ndim)])
+
+    def repeat(self, count: int, axis: int) -> Tensor:
+        """Each element `count` times along `axis`."""
+        axis, count = self._axis(axis), static_int(count, "the count of a repeat")
+        before, (extent, *after) = self.shape[:axis], self.shape[axis:]
+        shape = fragment_shape((*before, extent * count, *after))
+        spaced = reshaped(self, (*before, extent, 1, *after))
+        return reshaped(broadcast(spaced, (*before, extent, count, *after)), shape)
+
+    def clip(self, low: Operand, high: Operand) -> Tensor:
+        return minimum(maximum(self, low), high)
+
     def view(self, dtype: DTypeLike) -> Tensor:
         """The same bits as another type. As in NumPy, another width changes the last extent."""
         old, new = self.dtype, dtypes.as_dtype(dtype)
@@ -189,15 +240,15 @@ class Tensor(_Base):
     @overload
     def __getitem__(self, key: Key) -> Tensor: ...
     def __getitem__(self, key: Key) -> Tensor | Number:
-        """Indices, slices with constant bounds and any step, and None."""
+        """As in NumPy. Fragments as indices, and run-time slices, go through shared memory."""
+        if any(map(_needs_memory, key if isinstance(key, tuple) else (key,))):
+            return self._through_shared(key)
         keys, taken, shape = full_key(key, self.ndim), self, []
         starts, steps, sizes = list[int](), list[int](), list[int]()
         for index in keys:
             if index is None:
                 shape.append(1)
                 continue
-            if isinstance(index, Tensor):
-                raise TraceError(f"a fragment can index an array, but not {self!r}; use nv.where")
             axis = len(starts)
             chosen = window(index, self.shape[axis], axis)
             start, size = known_value(chosen.start), known_value(chosen.size)
@@ -215,6 +266,17 @@ class Tensor(_Base):
                 shape.append(size)
         taken = extracted(taken, starts, steps, tuple(sizes))
         return reshaped(taken, fragment_shape(shape)) if shape else taken.only_element()
+
+    def _through_shared(self, key: Key) -> Tensor:
+        if current_program().teams > 1:
+            raise TraceError(
+                f'with ping_pong="tiles", {self!r} takes only integers and constant slices'
+            )
+        copy = memory.shared(self.shape, self.dtype, name="an indexed fragment")
+        stored(self, Region(copy))
+        part = place_of(copy[key], "the part")
+        taken = loaded(part, None, 0)
+        return taken[0] if isinstance(part, Region) and part.is_vector else taken
 
     def _at(self, index: Integer, axis: int) -> Tensor:
         """The part at a run-time index."""
@@ -239,45 +301,58 @@ class Tensor(_Base):
             raise TraceError(f"{self!r} has more than one element; index it")
         return self.only_element()
 
-    def reduce(self, combine: Combine, axis: int | None = -1) -> Tensor:
-        """Fold `axis`, or with None all axes, in order, with an associative function."""
-        if axis is None:
-            total = self
-            for each in reversed(range(self.ndim)):
-                total = total.reduce(combine, each)
-            return total
-        return fold("reduce", self, combine, axis)
+    def reduce(self, combine: Combine, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        """Fold one axis, several, or with None all, in order, with an associative function."""
+        total = self
+        for each in reversed(self._axes(axis)):
+            total = fold("reduce", total, combine, each)
+        return total if keepdims else total.squeeze(self._axes(axis))
 
-    def sum(self, axis: int | None = -1) -> Tensor:
+    def sum(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
         """The sums along `axis`. They have at least 32 bits."""
-        return self.reduce(operator.add, axis)
+        return self.reduce(operator.add, axis, keepdims=keepdims)
 
-    def mean(self, axis: int | None = -1) -> Tensor:
-        return self.sum(axis) / (self.size if axis is None else self.shape[self._axis(axis)])
+    def prod(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        """The products along `axis`. They have at least 32 bits."""
+        return summand(self).reduce(operator.mul, axis, keepdims=keepdims)
 
-    def max(self, axis: int | None = -1) -> Tensor:
-        return self.reduce(maximum, axis)
+    def mean(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        count = math.prod(self.shape[each] for each in self._axes(axis))
+        return self.sum(axis, keepdims=keepdims) / count
 
-    def min(self, axis: int | None = -1) -> Tensor:
-        return self.reduce(minimum, axis)
+    def var(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        deviations = self - self.mean(axis)
+        return (deviations * deviations).mean(axis, keepdims=keepdims)
 
-    def any(self, axis: int | None = -1) -> Tensor:
-        return self.astype(dtypes.bool_).reduce(operator.or_, axis)
+    def max(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        return self.reduce(maximum, axis, keepdims=keepdims)
 
-    def all(self, axis: int | None = -1) -> Tensor:
-        return self.astype(dtypes.bool_).reduce(operator.and_, axis)
+    def min(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        return self.reduce(minimum, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        return self.astype(dtypes.bool_).reduce(operator.or_, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = -1, *, keepdims: bool = True) -> Tensor:
+        return self.astype(dtypes.bool_).reduce(operator.and_, axis, keepdims=keepdims)
 
     def cumsum(self, axis: int = -1) -> Tensor:
         """The running sums along `axis`. They have at least 32 bits."""
         return fold("scan", self, operator.add, axis)
 
-    def argmax(self, axis: int = -1) -> Tensor:
-        """The index of the first maximum, or of the first NaN, as an i32."""
-        return self._first_best(operator.gt, axis)
+    def cumprod(self, axis: int = -1) -> Tensor:
+        """The running products along `axis`. They have at least 32 bits."""
+        return fold("scan", summand(self), operator.mul, axis)
 
-    def argmin(self, axis: int = -1) -> Tensor:
+    def argmax(self, axis: int = -1, *, keepdims: bool = True) -> Tensor:
+        """The index of the first maximum, or of the first NaN, as an i32."""
+        found = self._first_best(operator.gt, axis)
+        return found if keepdims else found.squeeze(axis)
+
+    def argmin(self, axis: int = -1, *, keepdims: bool = True) -> Tensor:
         """The index of the first minimum, or of the first NaN, as an i32."""
-        return self._first_best(operator.lt, axis)
+        found = self._first_best(operator.lt, axis)
+        return found if keepdims else found.squeeze(axis)
 
     def _first_best(self, beats: Combine, axis: int) -> Tensor:
         def better(a: Numbers, b: Numbers) -> Numbers:
@@ -433,6 +508,13 @@ def fold(name: str, x: Tensor, combine: Combine, axis: int) -> Tensor:
     return folded(name, [x], of_tuples, x._axis(axis), combine in COMMUTATIVE)[0]
 
 
+def _needs_memory(index: object) -> bool:
+    bounds = (index.start, index.stop) if isinstance(index, slice) else ()
+    return isinstance(index, Tensor) or any(
+        isinstance(bound, Number) and known_value(bound) is None for bound in bounds
+    )
+
+
 def _is_logical(x: object) -> bool:
     if isinstance(x, Array):
         return not x.is_local
@@ -481,4 +563,5 @@ def loaded(
 
 def stored(x: Tensor, target: Place, *, reduce: str | None = None, implicit: bool = False) -> None:
     x = reshaped(x, shape_in(target, x.shape))
+    x = broadcast(x, stretched_to(target, x.shape))
     create("copy", x.raw, operand_for(target, x.shape), reduce=reduce, implicit=implicit)

@@ -236,11 +236,11 @@ class Program:
     def gather(self):
         (i, x, _), columns = self.operand(2), self.pick(*EXTENTS)
         at, staged = self.array((5, columns)), self.pick(False, True)
-        rows = x[:, 0] + 2  # some lie outside
-        expected = np.where(((rows >= 0) & (rows < 5))[:, None], self.arrays[at][rows % 5], 0)
+        rows = x[:, 0] * 3  # some count from the end, and some lie outside
+        expected = np.where(((rows >= -5) & (rows < 5))[:, None], self.arrays[at][rows % 5], 0)
 
         def step(v, arrays, zero):
-            source = arrays[at][v[i][:, :1] + 2, :]
+            source = arrays[at][v[i][:, :1] * 3, :]
             if staged:
                 staging = tile.shared(expected.shape, arrays[at].dtype)
                 tile.copy(source, staging)

@@ -39,6 +39,10 @@ SQUARE = integers((64, 64), np.float32)
         lambda x: x[5][None] * x[:, 7, None],
         lambda x: x.reshape(4, 16, 64).transpose(1, 0, 2)[3],
         lambda x: np.where(x > 0, np.exp2(x), x[::-1] ** 2),
+        lambda x: x[:6, :20].reshape(2, 3, 20).max(axis=(0, 2), keepdims=False),
+        lambda x: x[:8, :4].var(1, keepdims=True) * x[:8, :4].prod(axis=1, keepdims=True),
+        lambda x: x[:3, :10].clip(-1, 1).cumprod(1).swapaxes(0, 1).repeat(3, 1).ravel(),
+        lambda x: x[:5].argmin(0, keepdims=False) + x[:1].squeeze(),
     ],
 )
 def test_numpy_spelling(device, function):
@@ -48,6 +52,54 @@ def test_numpy_spelling(device, function):
 
     expected = np.asarray(function(SQUARE.view(Keeping)))
     np.testing.assert_array_equal(computed(function, SQUARE, like=expected), expected)
+
+
+def test_a_fragment_takes_fragments_and_run_time_slices_as_indices(device):
+    def picked(x, at, arange):
+        first = at[0, 0]
+        along = x[arange(6)[:, None], at]
+        return along + x[:, arange(19, 4, -5)] + x[:, first : first + 3] + x[2, first : first + 3]
+
+    x, at = integers((6, 20), np.float32), np.int32([[7 - i, -1 - i, 3 - i] for i in range(6)])
+    expected = picked(x, at, np.arange)
+    found = computed(lambda x, at: picked(x, at, tile.arange), x, at, like=expected)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
+def test_a_scan_down_the_rows_does_not_spill(device):
+    def body(x, out):
+        tile.copy(tile.load(x).cumsum(0), out)
+
+    x, out = integers((93, 96), np.float32), np.zeros((93, 96), np.float32)
+    one_block(body)(x, out)
+    np.testing.assert_array_equal(out, x.cumsum(0))
+    assert one_block(body).compile(x, out).spill_bytes == 0
+
+
+def test_stacks_of_matrices_multiply(device):
+    def function(a, b, c):
+        return tile.gemm(a, b, tile.gemm(tile.stack([c, -c]), c))
+
+    a, b, c = integers((2, 16, 32)), integers((2, 32, 16), seed=1), integers((16, 16), seed=2)
+    expected = product(a, b) + product(np.stack([c, -c]), c)
+    np.testing.assert_array_equal(computed(function, a, b, c, like=expected), expected)
+
+
+def test_what_is_stored_broadcasts(device):
+    def body(x, codes, rows, columns, counts):
+        rows[1:] = tile.load(x).sum(0)
+        tile.copy(tile.load(x).sum(1), columns)
+        tile.copy(1, counts[tile.load(codes)], reduce="add")
+
+    x, codes = integers((6, 10), np.float32), np.uint8([3, 0, 3, 1, 3])
+    (rows, columns), counts = np.zeros((2, 6, 10), np.float32), np.zeros(4, np.int32)
+    one_block(body)(x, codes, rows, columns, counts)
+    np.testing.assert_array_equal(rows, [np.zeros(10), *[x.sum(0)] * 5])
+    np.testing.assert_array_equal(columns.T, [x.sum(1)] * 10)
+    np.testing.assert_array_equal(counts, np.bincount(codes))
+    with pytest.raises(nv.TraceError, match="cannot broadcast"):
+        one_block(lambda x, out: tile.copy(tile.load(x[0]), out[: nv.block_id.x + 2]))(x, rows)
 
 
 def test_a_nan_is_the_greatest(device):
@@ -222,13 +274,16 @@ def test_a_spill_names_its_fragments():
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x[:, nv.block_id.x :], "needs constant bounds"),
+        (lambda x: x[:, nv.block_id.x :], "known only at run time"),
         (lambda x: x[70:], "takes nothing"),
         (lambda x: x.reshape(2, 2, 2, -1), "takes 1 to 3 axes"),
         (lambda x: x.reshape(5, -1), "cannot take the shape"),
         (lambda x: x + x[:3], "do not broadcast"),
         (lambda x: x[:, :3].view(nv.f64), "not whole numbers"),
-        (lambda x: x[x.argmax()], "can index an array"),
+        (lambda x: x[x > 0], "must hold integers"),
+        (lambda x: x @ x, "write tile.gemm"),
+        (lambda x: x.squeeze(0), "more than one element"),
+        (lambda x: x.sum((1, -1)), "twice"),
         (lambda x: x.sum(2), "has no axis 2"),
         (lambda x: tile.concatenate([x, x[:, :8]]), "cannot be joined"),
         (lambda x: tile.reduce(x, lambda a, b: a + x), "cannot use fragments"),

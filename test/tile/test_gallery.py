@@ -59,6 +59,15 @@ def test_attention(device, keys):
     assert_close(out, exact_attention(q, k, v))
 
 
+def test_attention_rescales_only_some_warps_sums(device):
+    q, k, v = normal(3, 1, 1, 128, 32)
+    k[0, 0, [40, 70, 127]] = 4 * q[0, 0, [3, 77, 100]]
+    out = np.zeros_like(q)
+    attention(q, k, v, out, step=32)
+    assert_close(out, exact_attention(q, k, v))
+    assert "(unless by 1)" in attention.compile(q, k, v, out, step=32).tree()
+
+
 def test_attention_backward(device):
     inputs = normal(4, 1, 168, 64)
     q, k, v, d_out = wide(*inputs)

@@ -11,6 +11,7 @@ from nvdsl import tile
 from .kernels import integers, one_block
 from .seeded import SEEDED
 
+pytestmark = pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
 SIDE = 128
 # Two shared tiles, two arrays, a fragment, and a tile that the loop fills ahead.
 TARGETS = ("s0", "s1", "g0", "g1", "registers")
@@ -93,7 +94,6 @@ def test_programs(device, problem):
     check(problem)
 
 
-@pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
 def test_stages_that_nothing_reads_keep_their_memory(device):
     check(([("fill", "s1", 1)], 3, 3, {"block": 128, "specialise": True}))
 

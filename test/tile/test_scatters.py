@@ -30,6 +30,15 @@ def test_a_negative_index_counts_from_the_end(device, kind, part):
     np.testing.assert_array_equal(put, written)
 
 
+def test_a_slice_takes_a_gather(device):
+    def body(x, rows, out):
+        out[:] = x[tile.load(rows), :]
+
+    x, out = integers((5, 16), np.float32), np.zeros((3, 16), np.float32)
+    one_block(body)(x, np.int32([4, 0, 4]), out)
+    np.testing.assert_array_equal(out, x[[4, 0, 4]])
+
+
 def test_a_negative_run_time_index_of_a_fragment_counts_from_the_end(device):
     x, out = integers((8, 16), np.float32), np.zeros(16, np.float32)
     one_block(lambda x, at, out: tile.copy(tile.load(x)[at[0]], out))(x, np.int32([-2]), out)

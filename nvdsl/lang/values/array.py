@@ -145,6 +145,8 @@ class Array(Memref[Fragment]):
                 )
             require_fit(item, self.dtype, f"an element of {self!r}")
             item = Fragment(private_layout(self.shape), typed(item, self.dtype, self.size))
+        elif isinstance(item, Operators) and not isinstance(item, FragmentLike):  # a gather
+            item = item.astype(self.dtype)
         if not isinstance(item, FragmentLike):
             raise TraceError(f"a slice takes a fragment, an array or a number, not {item!r}")
         (item if isinstance(item, Fragment) else item.as_fragment()).store(self)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -13,6 +15,7 @@ from nvdsl.core import dtypes
 from nvdsl.core.errors import PerformanceWarning
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import constant, defining_op, elements, only_if, pick, value, vector_of
+from nvdsl.hw.collectives import warp_any
 from nvdsl.hw.threads import NamedBarrier, fence_proxy, sync_warp
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.entry import inline
@@ -126,6 +129,8 @@ def _label(op: ir.Operation) -> str | None:
             return "wait for shared memory"
         case "all_gather":
             return f"gather {type_of(op.operands[0])} from the cluster"
+        case "map" if get(op, "factor") is not None:
+            return f"scale {type_of(op.result)} (unless by 1)"
         case "ticket":
             return "next job"
         case "reduce" | "scan":
@@ -156,7 +161,7 @@ class _Expander:
             "tile.ticket": self._ticket,
             "tile.splat": self._splat,
             "tile.iota": self._iota,
-            "tile.map": self._map,
+            "tile.map": lambda op: self._map(op) if get(op, "factor") is None else self._scale(op),
             "tile.reduce": lambda op: self._fold(op).reduce([*map(self._values, op.operands)]),
             "tile.scan": lambda op: self._fold(op).scan([*map(self._values, op.operands)]),
             "tile.gemm": self._gemm,
@@ -292,7 +297,7 @@ class _Expander:
         zeros = Fragment.full(type_of(op.result).layout, 0, dtypes.i32)
         return [zeros.indices(get(op, "axis")).values]
 
-    def _map(self, op: ir.Operation) -> Results:
+    def _map(self, op: ir.Operation) -> list[ir.Value]:
         layout = type_of(op.result).layout
         arguments = [
             pick(self._values(x), layouts.lanes_of(type_of(x).layout, layout))
@@ -301,6 +306,17 @@ class _Expander:
             for x in op.operands
         ]
         return apply_body(op, arguments, len(layout.positions))
+
+    def _scale(self, op: ir.Operation) -> Results:
+        """A warp whose factors are all 1 skips it, as a softmax's mostly are."""
+        at = get(op, "factor")
+        factors, total = self._fragment(op.operands[at]), self._values(op.operands[1 - at])
+        changes = functools.reduce(operator.or_, (factors != 1).registers())
+
+        def scaled() -> Number:
+            return Number(self._map(op)[0], total.dtype)
+
+        return [choose(warp_any(changes), scaled, lambda: total)]
 
     def _fold(self, op: ir.Operation) -> Fold:
         return Fold(op, lambda: self.resources.scratch(op))

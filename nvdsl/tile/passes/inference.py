@@ -39,6 +39,7 @@ from nvdsl.tile.regions import regions_of
 Transfer = Callable[[Digits], Digits | None]
 _SOURCES = ("tile.splat", "tile.iota", "ub.poison")
 _MOST_RELOADED = 1024  # elements
+_MOST_EXCHANGED = 32  # values of a thread; a scan holds several copies of what threads exchange
 _LEAST_CONVERTED = 2048  # bytes; below that, scattered accesses cost less than a barrier
 
 
@@ -84,7 +85,14 @@ class _Node:
     op: ir.Operation = None
     access: _Access | None = None
 
+    @property
+    def scan_axis(self) -> int | None:
+        return get(self.op, "axis") if self.op is not None and self.op.name == "tile.scan" else None
+
     def suits(self, digits: Digits) -> bool:
+        if (axis := self.scan_axis) is not None and any(digit.axis == axis for digit in digits):
+            layout = layouts.spread(digits, self.shape)
+            return layouts.run_along(layout, axis) > 1 or len(layout.positions) <= _MOST_EXCHANGED
         if self.access is None or self.access.least_run == 1:
             return True
         run = layouts.contiguous_run(layouts.spread(digits, self.shape), self.access.axis)
@@ -270,6 +278,11 @@ class _Inference:
                 return
             seed = max(undecided, key=rank)
             seed.digits = seed.blocked()
+            contiguous = seed.access.axis if seed.access else len(seed.shape) - 1
+            for node in undecided:
+                axis = node.scan_axis
+                if axis is not None and axis != contiguous and node.shape == seed.shape:
+                    seed.digits = layouts.in_runs(seed.digits, seed.shape, axis)
 
     def apply(self) -> None:
         for node in self.nodes:

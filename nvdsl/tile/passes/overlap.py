@@ -6,7 +6,8 @@ becomes a first iteration without the last multiply, a loop of
 
     S = Q K; O += (the previous P) (the previous V); P = softmax(S)
 
-and the last multiply once more. `sink-waits` then lets the softmax run beside it.
+and the last multiply once more. `sink-waits` then lets the softmax run beside it. If rows of
+O are scaled first, that waits with the multiply, and so runs during Q K.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ from nvdsl.tile.analysis.dependence import (
 )
 from nvdsl.tile.buffers import tile_written, tiles_of
 from nvdsl.tile.dialect import get, is_tensor, put
-from nvdsl.tile.program import STAGES, TileProgram, cloned
+from nvdsl.tile.program import STAGES, TileProgram, cloned, type_of
 
 
 def overlap(program: TileProgram) -> None:
@@ -51,6 +52,7 @@ class _Rotation:
         self.position = [*map(ir.Value, self.end.operands)].index(ir.Value(self.late.result))
         self.total = ir.Value(self.body.arguments[1 + self.position])
         self.early = self._last_of_the_first(products[:-1])
+        self.scaling = self._scaling()
         self.delayed = self._delayed()
         self._check_order()
         operands = (ir.Value(x) for op in self.delayed for x in op.operands)
@@ -69,10 +71,30 @@ class _Rotation:
         readers = [x for op in products for x in self._users(op.result) if x.name != "tile.gemm"]
         return [op for op in products if not any(precedes(x, op) for x in readers)][-1]
 
+    def _scaling(self) -> ir.Operation | None:
+        """The op that multiplies the sum by a column for the last multiply, marked for `expand`."""
+        op, *others = users_of(self.total) or [None]
+        if others or op is None or op.name != "tile.map" or op.block != self.body:
+            return None
+        factors = [x for x in map(ir.Value, op.operands) if x != self.total]
+        if len(factors) != 1 or not is_tensor(factors[0]) or type_of(factors[0]).shape[1] > 1:
+            return None
+        body = body_of(op)
+        product, *rest = statements(body)
+        is_product = product.name == "arith.mulf" and len(rest) == 1
+        if not is_product or {*map(ir.Value, product.operands)} != {*map(ir.Value, body.arguments)}:
+            return None
+        if users_of(op.result) != [self.late] or defining_op(self.late.operands[0]) == op:
+            return None
+        put(op, factor=[*map(ir.Value, op.operands)].index(factors[0]))
+        return op
+
     def _delayed(self) -> list[ir.Operation]:
         """The last multiply, and the waits, views and releases of the stages that it reads."""
         makers = filter(None, map(defining_op, self.late.operands))
         delayed = {self.late, *(op for op in makers if op.name == "tile.view")}
+        if self.scaling is not None:
+            delayed.add(self.scaling)
         for tile in tiles_of(self.late):
             wait = None if tile.stage is None else defining_op(tile.stage)
             if wait is None or wait.block != self.body:
