@@ -13,11 +13,11 @@ from nvdsl.sim.machine.mbarrier import MbarrierState
 from nvdsl.sim.machine.strand import Strand
 from nvdsl.sim.memory import atomics
 from nvdsl.sim.memory.actors import AccessSite, Kind
-from nvdsl.sim.memory.conflicts import Access, Agent
+from nvdsl.sim.memory.conflicts import Access, Agent, Poll
 from nvdsl.sim.memory.findings import Finding, OutOfRange, Unwritten
 from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, RANK_SHIFT, Memory
 from nvdsl.sim.reports import explain, lanes_collide
-from nvdsl.sim.values import NDArray, NumpyType, Value, as_bytes, spread
+from nvdsl.sim.values import NDArray, NumpyType, Value, as_bytes, spread, uniform
 
 
 class LanesInMemory(NamedTuple):
@@ -52,10 +52,11 @@ def note(
     addresses: NDArray,
     size: int,
     changes: Callable[[], NDArray] | None = None,
+    poll: Poll | None = None,
 ) -> None:
     """Tell the memory model of an access."""
     strand.block.last_accesses[strand.columns] = strand.grid.time.now
-    check(strand, strand.model.access(Access(agent, site, memory, addresses, size, changes)))
+    check(strand, strand.model.access(Access(agent, site, memory, addresses, size, changes, poll)))
 
 
 def read(
@@ -208,6 +209,18 @@ def store(strand: Strand, site: AccessSite, address: Value, value: Value, align:
     store_bytes(strand, strand.agent, site, lane_addresses(strand, address), data, align)
 
 
+def load_flag(
+    strand: Strand, site: AccessSite, address: Value, dtype: NumpyType, poll: Poll
+) -> Value:
+    """An atomic read whose value is only compared, or an update that changes nothing."""
+    size, addresses = dtype.itemsize, lane_addresses(strand, address)
+    seen = np.empty(strand.size, dtype)
+    for memory, agent, local, lanes in locate(strand, strand.agent, site, addresses, size):
+        note(strand, agent, site, memory, local, size, poll=poll)
+        seen[lanes] = memory.get(local, size).view(dtype)[:, 0]
+    return uniform(seen)
+
+
 def update(
     strand: Strand, site: AccessSite, address: Value, combine: atomics.Combine, *values: Value
 ) -> NDArray:
@@ -231,11 +244,15 @@ def compare_and_swap(
     seen = np.empty_like(new)
     for memory, agent, local, lanes in locate(strand, strand.agent, sites[0], addresses, size):
         check_range(strand, sites[0], memory, int(local.min()), int(local.max()) + size)
+        before = memory.get(local, size)
         seen[lanes] = atomics.apply(memory, local, atomics.swap, expected[lanes], new[lanes])
+        after = memory.get(local, size)
+        memory.put(local, before)  # the model sees each access before its bytes move
         swapped = seen[lanes] == expected[lanes]
         strand.grid.changes += bool((swapped & (seen[lanes] != new[lanes])).any())
         for site, chosen in zip(sites, map(np.flatnonzero, (swapped, ~swapped)), strict=True):
             if len(chosen):
                 part = strand.model.agent_of_lanes(agent, chosen)
                 note(strand, part, site, memory, local[chosen], size)
+                memory.put(local[chosen], after[chosen])
     return seen

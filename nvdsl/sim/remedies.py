@@ -21,7 +21,9 @@ def remedy(cluster: Cluster, race: Race) -> str:
         return _proxy_fence(race)
     if race.gap is Gap.UNLIKE_ATOMICS:
         return _unlike_atomics(race)
-    if race.hand_over and (race.scope is Scope.GPU or race.hand_over.signal_is_later):
+    if race.gap is Gap.NOT_VISIBLE:
+        advice = _too_weak(cluster, race)
+    elif race.hand_over and (race.scope is Scope.GPU or race.hand_over.signal_is_later):
         advice = _hand_over(cluster, race, race.hand_over)
         if race.scope is not Scope.GPU and race.earlier.actor.kind is Kind.THREAD:
             advice += f" Or put {_barrier(race)} between the two."
@@ -164,6 +166,12 @@ def _hand_over(cluster: Cluster, race: Race, chain: HandOver) -> str:
             f'Unless {fence} follows the atomic at {poll}, it needs order="acquire" to see what '
             "was published."
         )
+    if chain.passes_early and not chain.is_acquired:
+        steps.append(
+            f"The test of the atomic at {poll} also passes on an earlier value, before the one at "
+            f"{flag} has run. Wait for a value that only comes after it: count every writer, and "
+            "start the flag from a value that fails the test."
+        )
     if chain.is_acquired:
         steps.append(
             f"Only the threads that run the atomic at {poll} have waited. Put nv.sync_block() "
@@ -208,8 +216,6 @@ def _within_cluster(cluster: Cluster, race: Race) -> str:
     is_one_thread = race.scope is Scope.BLOCK and earlier.number == issuer.number
     is_one_warp = race.scope is Scope.BLOCK and earlier.number >> 5 == issuer.number >> 5
     barrier = "nv.sync_warp()" if is_one_warp and later.kind is not Kind.WGMMA else _barrier(race)
-    if race.gap is Gap.NOT_VISIBLE:
-        return _too_weak(cluster, race)
     if earlier.kind is later.kind is Kind.MBARRIER:
         return (
             "The second load may overtake the first, or its readers. Before it refills a buffer, "

@@ -25,6 +25,7 @@ from nvdsl.core.errors import KernelError, SourceLine
 from nvdsl.emit.context import fresh_context, nested_ops, source_line
 from nvdsl.emit.dataflow import loads_that_feed_shared
 from nvdsl.sim.machine import accumulators
+from nvdsl.sim.machine.comparisons import prepare_polls
 from nvdsl.sim.machine.grid import BULK_STORES
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import (
@@ -76,6 +77,7 @@ class Decoder:
         self.code = Code()
         self.index = np.dtype(f"int{index_bits}")
         self.reads: list[int] = []  # every register that an op has asked for, in order
+        self.polls = prepare_polls(function)
         self.maybe_pending = accumulators.maybe_pending(function)
         self._function = function
         self._registers: dict[ir.Value, int] = {}
@@ -225,7 +227,11 @@ class Op:
             self.name == "nvvm.cp.async.shared.global"
             or self.view.operation in self.decoder.feeding_shared
         )
-        site = AccessSite(self.line, verb, ordering, observes, feeds_shared)
+        is_flag = ordering is not None and any(
+            isinstance(value.type, ir.IntegerType) for value in self._values
+        )
+        polls = self.view.operation in self.decoder.polls
+        site = AccessSite(self.line, verb, ordering, observes, feeds_shared, is_flag, polls)
         return self.decoder.code.sites.add(site)
 
     def unsupported(self, what: str) -> KernelError:

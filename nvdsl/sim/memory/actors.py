@@ -7,7 +7,7 @@ Each access leaves a *stamp*, one int64 that packs its time, its site and its ac
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
@@ -52,6 +52,8 @@ class AccessSite:
     ordering: Ordering | None = None  # of an atomic
     observes: bool = False  # an atomic whose result is used; `red` learns nothing
     feeds_shared: bool = False  # a load whose value goes on to shared memory
+    is_flag: bool = False  # an atomic on an integer
+    polls: bool = False  # an atomic read whose value is only compared
     bits: int = 0  # its part of a stamp
 
     @property
@@ -81,9 +83,8 @@ class Sites:
         """Whether something `holds` of each stamp's site."""
         return np.array(list(map(holds, self._by_number))).take(site_bits(stamps) >> _SITE_SHIFT)
 
-    @property
-    def any_observes(self) -> bool:
-        return any(site.observes for site in self._by_number)
+    def __iter__(self) -> Iterator[AccessSite]:
+        return iter(self._by_number)
 
 
 class Kind(Enum):

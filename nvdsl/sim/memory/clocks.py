@@ -91,6 +91,7 @@ class Time:
     def __init__(self) -> None:
         self.now = 1
         self.slice_start = 1  # no other cluster has run from this time on
+        self.last_fence = 0
         self._starts: list[int] = [0]
         self._clusters: list[int] = [-1]
         self._arrays = np.zeros((2, 0), np.int64)
@@ -340,6 +341,10 @@ class Clocks:
 
     def follow(self, threads: NDArray, planes: int | NDArray, stamps: NDArray) -> NDArray:
         """Whether each thread is ordered after the stamp at the same place, of any cluster."""
+        return stamps >> TIME_SHIFT <= self.known(threads, planes, stamps)
+
+    def known(self, threads: NDArray, planes: int | NDArray, stamps: NDArray) -> NDArray:
+        """Up to when each thread follows the actor of the stamp at the same place."""
         actors, times, rows = stamps & ACTOR, stamps >> TIME_SHIFT, self.row_of[threads]
         own = self._own[planes, actors] * (self.actors.owners[actors] == threads)
         known = np.maximum(self.table[rows, planes, actors], own)
@@ -352,7 +357,7 @@ class Clocks:
                 cluster, row = divmod(rest, len(self.table))
                 vector = vector_of(self._remotes[row][plane], cluster)
                 known[places] = 0 if vector is None else vector[actors[places]]
-        return times <= known
+        return known
 
     def mask(self, *parts: tuple[int | slice, Kind | None]) -> NDArray:
         """All bits set in the entries of these planes and kinds. None stands for every kind."""

@@ -20,6 +20,8 @@ from nvdsl.sim.memory.spaces import Memory
 from nvdsl.sim.values import NDArray
 
 _PLAIN_READS = Use(writes=False)
+# The `[comparisons, values]` outcomes that a thread, by its number in the cluster, would get.
+Poll = Callable[[int, NDArray], NDArray]
 
 
 @dataclass(slots=True)
@@ -40,6 +42,7 @@ class Access:
     size: int
     # Of a plain write: which lanes alter what is there.
     changes: Callable[[], NDArray] | None = None
+    poll: Poll | None = None
 
     def changed(self, lanes: NDArray) -> NDArray:
         assert self.changes is not None

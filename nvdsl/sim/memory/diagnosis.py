@@ -23,6 +23,7 @@ class _LastRun:
     time: int
     buffer: tuple[str, int]
     known: NDArray | None  # of a write: what its threads follow, then what they have fenced
+    passes_early: bool  # of a poll: an older value would have done
 
 
 class AtomicsSeen:
@@ -31,13 +32,13 @@ class AtomicsSeen:
     def __init__(self) -> None:
         self.runs: dict[tuple[int, int], dict[AccessSite, _LastRun]] = defaultdict(dict)
 
-    def note(self, clocks: Clocks, access: Access) -> None:
+    def note(self, clocks: Clocks, access: Access, *, passes_early: bool) -> None:
         team, known = access.agent.team, None
         if access.site.writes:
             local = clocks.union(team).local
             known = np.vstack([local[Plane.VISIBLE], local[Plane.FENCED : Plane.OBSERVED]])
         buffer = access.memory.name_at(int(access.addresses[0]))
-        run = _LastRun(int(team.threads[0]), clocks.time.now, buffer, known)
+        run = _LastRun(int(team.threads[0]), clocks.time.now, buffer, known, passes_early)
         self.runs[clocks.cluster, team.rank][access.site] = run
 
 
@@ -138,5 +139,6 @@ class Diagnosis:
             signaller_follows=follows,
             is_released=signal_site.ordering.releases or bool(fenced and fenced[scope]),
             is_acquired=self._any_follows(np.array([wait.thread]), stamp),
+            passes_early=wait.passes_early,
             relaxed_relays=tuple(relaxed),
         )

@@ -38,6 +38,7 @@ class HandOver:
     signaller_follows: bool  # the first access
     is_released: bool
     is_acquired: bool  # by the thread that waits
+    passes_early: bool  # the wait would end on an older value too
     relaxed_relays: tuple[AccessSite, ...]  # other atomics, through which the chain may run
 
 

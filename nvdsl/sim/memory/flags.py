@@ -21,9 +21,17 @@ class Flags:
         self._snapshot: tuple[Team, int, ClockSnapshot] | None = None
 
     def communicate(
-        self, access: Access, ordering: Ordering, shadow: Shadow, cells: NDArray
+        self,
+        access: Access,
+        ordering: Ordering,
+        shadow: Shadow,
+        cells: NDArray,
+        older: dict[int, int],
     ) -> None:
-        """Pass on what an atomic write releases, and give an atomic read what its value carries."""
+        """Pass on what an atomic write releases, and give an atomic read what its value carries.
+
+        The lanes in `older` get only what an earlier value did.
+        """
         site, team = access.site, access.agent.team
         self._clocks.time.tick()
         publishes = site.writes and (ordering.releases or self._clocks.has_fenced)
@@ -46,6 +54,9 @@ class Flags:
             )
             shadow.signals[cells] = first + np.arange(team.size)
         if site.observes and (ordering.acquires or self._clocks.has_fence_planes):
+            if older:
+                nodes = nodes.copy()
+                nodes[list(older)] = list(older.values())
             for node, lanes in lanes_by_node(nodes):
                 self._receive(self._clocks.subteam(team, lanes), node, ordering)
 

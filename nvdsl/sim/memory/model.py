@@ -33,6 +33,7 @@ from nvdsl.sim.memory.findings import (
 from nvdsl.sim.memory.flags import Flags
 from nvdsl.sim.memory.lifetimes import Lifetimes
 from nvdsl.sim.memory.overlap import Overlap
+from nvdsl.sim.memory.polls import Polls
 from nvdsl.sim.memory.shadow import WIDEST_CELL, Shadow
 from nvdsl.sim.memory.signals import LaunchSignals
 from nvdsl.sim.memory.spaces import Allocation
@@ -62,7 +63,11 @@ class LaunchOrder:
 
     @cached_property
     def has_observers(self) -> bool:
-        return self.sites.any_observes
+        return any(site.observes for site in self.sites)
+
+    @cached_property
+    def has_polls(self) -> bool:
+        return any(site.polls for site in self.sites)
 
 
 @dataclass(slots=True)
@@ -82,6 +87,7 @@ class MemoryModel:
         self._detector = Detector(self._clocks, order.sites, has_tma=order.has_tma)
         self._diagnosis = Diagnosis(self._clocks, self._detector, order.sites, order.atomics_seen)
         self._flags = Flags(self._clocks, order.signals)
+        self._polls = Polls(self._clocks)
         self.lifetimes = Lifetimes(self._clocks, self._diagnosis, order.overlap)
         self.team, self.subteam = self._clocks.team, self._clocks.subteam
 
@@ -146,11 +152,14 @@ class MemoryModel:
     def _visit(self, access: Access, shadow: Shadow) -> Finding | None:
         cells, site = shadow.cells(access.addresses, access.size), access.site
         written = shadow.writes.take(cells)
+        older = self._polls.older_nodes(access, shadow, cells[0]) if access.poll else {}
         if conflicts := self._detector.visit(access, shadow, cells, written):
             return self._diagnosis.race(access, shadow, conflicts)
         if site.ordering and not access.agent.is_async and self._order.has_observers:
-            self._order.atomics_seen.note(self._clocks, access)
-            self._flags.communicate(access, site.ordering, shadow, cells[0])
+            if site.is_flag and site.writes and self._order.has_polls:
+                self._polls.note_write(access, shadow, cells[0])
+            self._order.atomics_seen.note(self._clocks, access, passes_early=bool(older))
+            self._flags.communicate(access, site.ordering, shadow, cells[0], older)
         if (
             access.memory.rank is None
             or access.changes
@@ -178,7 +187,7 @@ class MemoryModel:
     # Fences
 
     def fence(self, team: Team, ordering: Ordering) -> None:
-        scopes = range(ordering.scope + 1)
+        scopes, self.time.last_fence = range(ordering.scope + 1), self.time.tick()
         for scope in scopes if ordering.acquires else ():
             self._clocks.promote(team, Plane.OBSERVED + scope, Plane.VISIBLE)
             self._clocks.promote(team, Plane.OBSERVED + scope, Plane.EXECUTED)

@@ -28,6 +28,14 @@ class Use(NamedTuple):
 REPEATED_WRITES = Use(writes=True)
 
 
+class Replaced(NamedTuple):
+    """What a flag held until an atomic write at `time`."""
+
+    time: int
+    value: int
+    node: int  # the last release that the value carried
+
+
 class Shadow:
     """Cells are as wide as the narrowest access so far."""
 
@@ -41,6 +49,7 @@ class Shadow:
         self.latest: dict[Use, NDArray] = {}  # in shared memory: each actor's last logged time
         self.value_since: NDArray | None = None  # with repeated writes: the first one's time
         self.signals: NDArray | None = None  # the last release that each cell's value carries
+        self.replaced: dict[tuple[int, int], list[Replaced]] = {}  # by a flag's address and size
 
     def cells(self, addresses: NDArray, size: int) -> NDArray:
         """`[cells of one access, lanes]`. Each address is a multiple of `size`'s lowest bit."""

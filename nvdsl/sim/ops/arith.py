@@ -172,13 +172,16 @@ def _constant(op: Op) -> None:
 _ORDERS = [operator.lt, operator.le, operator.gt, operator.ge]
 
 
+def integer_comparison(predicate: int) -> Function:
+    compare: Function = [operator.eq, operator.ne, *_ORDERS, *_ORDERS][predicate]
+    return compare if predicate < 6 else lambda a, b: compare(unsigned(a), unsigned(b))
+
+
 @handles("arith.cmpi")
 def _compare_integers(op: Op) -> Step:
     predicate = op.attribute("predicate").value
-    compare = [operator.eq, operator.ne, *_ORDERS, *_ORDERS][predicate]
-    if predicate >= 6:
-        return op.computes(lambda a, b: compare(unsigned(a), unsigned(b)))
-    if op.dtype(op.operand_type(0)).kind == "b":
+    compare = integer_comparison(predicate)
+    if predicate < 6 and op.dtype(op.operand_type(0)).kind == "b":
         return op.computes(lambda a, b: compare(_signed(a), _signed(b)))
     return op.computes(compare)
 

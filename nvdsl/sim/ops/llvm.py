@@ -14,6 +14,7 @@ from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.ops.arith import BINARY, unsigned
 from nvdsl.sim.ops.orderings import llvm_ordering
+from nvdsl.sim.ops.polls import poll
 from nvdsl.sim.values import Registers, Value, element, uniform
 
 _DYNAMIC_INDEX = -(2**31)
@@ -105,7 +106,7 @@ def _load(op: Op) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         r[out] = access.load(strand, site, r[pointer], dtype, length, alignment)
 
-    return step
+    return poll(op, site) if site.polls else step
 
 
 @handles("llvm.store")
@@ -162,6 +163,8 @@ def _atomic(op: Op) -> Step:
             ]
         )
 
+    if site.polls:
+        return poll(op, site)
     return each_element if op.length() else step
 
 
