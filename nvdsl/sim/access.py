@@ -53,10 +53,12 @@ def note(
     size: int,
     changes: Callable[[], NDArray] | None = None,
     poll: Poll | None = None,
+    found: NDArray | None = None,
 ) -> None:
     """Tell the memory model of an access."""
     strand.block.last_accesses[strand.columns] = strand.grid.time.now
-    check(strand, strand.model.access(Access(agent, site, memory, addresses, size, changes, poll)))
+    access = Access(agent, site, memory, addresses, size, changes, poll, found)
+    check(strand, strand.model.access(access))
 
 
 def read(
@@ -147,7 +149,6 @@ def load_bytes(
     strand: Strand, agent: Agent, site: AccessSite, addresses: NDArray, size: int, alignment: int
 ) -> NDArray:
     """`[lanes, size]` bytes."""
-    _count_banks(strand, agent, site, addresses, size)
     places, unit = locate(strand, agent, site, addresses, alignment), _unit(size, alignment)
     if len(places) == 1 and unit == size:
         return read(strand, agent, site, places[0].memory, places[0].addresses, size)
@@ -167,7 +168,6 @@ def store_bytes(
     alignment: int,
 ) -> None:
     size = data.shape[1]
-    _count_banks(strand, agent, site, addresses, size)
     unit = _unit(size, alignment)
     for memory, part, local, lanes in locate(strand, agent, site, addresses, alignment):
         for at in range(0, size, unit):
@@ -175,11 +175,11 @@ def store_bytes(
             write(strand, part, site, memory, local + at, columns)
 
 
-def _count_banks(
+def count_banks(
     strand: Strand, agent: Agent, site: AccessSite, addresses: NDArray, size: int
 ) -> None:
     banks = strand.grid.banks
-    if banks is not None and not agent.is_async and addresses[0] >> RANK_SHIFT == 0:
+    if banks is not None and addresses[0] >> RANK_SHIFT == 0:
         threads = agent.team.threads - strand.block.first_actor(Kind.THREAD)
         banks.count(site.line, threads, addresses, size)
 
@@ -198,6 +198,7 @@ def load(
 ) -> Value:
     """A scalar, or a vector of `length`, from each lane's `address`."""
     size, addresses = dtype.itemsize * (length or 1), lane_addresses(strand, address)
+    count_banks(strand, strand.agent, site, addresses, size)
     data = load_bytes(strand, strand.agent, site, addresses, size, align).view(dtype)
     if type(address) is not np.ndarray:
         return data[:1].T if length else data[0, 0]
@@ -205,8 +206,9 @@ def load(
 
 
 def store(strand: Strand, site: AccessSite, address: Value, value: Value, align: int) -> None:
-    data = as_bytes(value, strand.size)
-    store_bytes(strand, strand.agent, site, lane_addresses(strand, address), data, align)
+    data, addresses = as_bytes(value, strand.size), lane_addresses(strand, address)
+    count_banks(strand, strand.agent, site, addresses, data.shape[1])
+    store_bytes(strand, strand.agent, site, addresses, data, align)
 
 
 def load_flag(
@@ -229,8 +231,10 @@ def update(
     size, addresses = operands[0].itemsize, lane_addresses(strand, address)
     seen = np.empty_like(operands[0])
     for memory, agent, local, lanes in locate(strand, strand.agent, site, addresses, size):
-        before = read(strand, agent, site, memory, local, size)
+        check_range(strand, site, memory, int(local.min()), int(local.max()) + size)
+        before = memory.get(local, size)
         seen[lanes] = atomics.apply(memory, local, combine, *(x[lanes] for x in operands))
+        note(strand, agent, site, memory, local, size, found=seen[lanes])
         strand.grid.changes += bool((memory.get(local, size) != before).any())
     return seen
 
@@ -244,15 +248,11 @@ def compare_and_swap(
     seen = np.empty_like(new)
     for memory, agent, local, lanes in locate(strand, strand.agent, sites[0], addresses, size):
         check_range(strand, sites[0], memory, int(local.min()), int(local.max()) + size)
-        before = memory.get(local, size)
         seen[lanes] = atomics.apply(memory, local, atomics.swap, expected[lanes], new[lanes])
-        after = memory.get(local, size)
-        memory.put(local, before)  # the model sees each access before its bytes move
         swapped = seen[lanes] == expected[lanes]
         strand.grid.changes += bool((swapped & (seen[lanes] != new[lanes])).any())
         for site, chosen in zip(sites, map(np.flatnonzero, (swapped, ~swapped)), strict=True):
             if len(chosen):
                 part = strand.model.agent_of_lanes(agent, chosen)
-                note(strand, part, site, memory, local[chosen], size)
-                memory.put(local[chosen], after[chosen])
+                note(strand, part, site, memory, local[chosen], size, found=seen[lanes][chosen])
     return seen

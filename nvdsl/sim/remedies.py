@@ -31,7 +31,17 @@ def remedy(cluster: Cluster, race: Race) -> str:
         advice = _across_clusters(cluster, race)
     else:
         advice = _within_cluster(cluster, race)
-    return advice + _proxy_fence_too(race)
+    return _hasty_poll(race) + advice + _proxy_fence_too(race)
+
+
+def _hasty_poll(race: Race) -> str:
+    if race.earlier_poll is None:
+        return ""
+    return (
+        f"If the read is meant to see this write, its wait at {_line(race.earlier_poll, race)} "
+        "ends too soon: it must count every writer, in every round. If the write is meant to "
+        "follow the read, order them so. "
+    )
 
 
 def early_access_remedy(kernel: Kernel, finding: EarlyAccess) -> str:
@@ -116,7 +126,7 @@ def _completion(cluster: Cluster, race: Race) -> str | None:
         return (
             "The wgmma may still be running. Its warpgroup must wait for it, with nv.wait_wgmma() "
             "(wgmma.wait_group), and only then release the buffer, and the writer must wait for "
-            "that release."
+            "that release, at an mbarrier or at nv.sync_block()."
         )
     if kind is Kind.CP_ASYNC:
         return (
@@ -155,8 +165,9 @@ def _hand_over(cluster: Cluster, race: Race, chain: HandOver) -> str:
             f"{text}, or nv.sync_warp() if only its warp takes part." if is_one_warp else f"{text}."
         )
     if not chain.is_released:
+        weakness = "only acquires" if signal.ordering.acquires else "is relaxed"
         steps.append(
-            f'The atomic at {flag} is relaxed, and publishes nothing. Give it order="release", '
+            f'The atomic at {flag} {weakness}, and publishes nothing. Give it order="release", '
             f"or put {fence} just before it."
         )
     if min(signal.ordering.scope, wait.ordering.scope) < race.scope:
@@ -170,7 +181,9 @@ def _hand_over(cluster: Cluster, race: Race, chain: HandOver) -> str:
         steps.append(
             f"The test of the atomic at {poll} also passes on an earlier value, before the one at "
             f"{flag} has run. Wait for a value that only comes after it: count every writer, and "
-            "start the flag from a value that fails the test."
+            "start the flag from a value that fails the test. If the earlier value is the one "
+            "meant, the first thread must wait for an answer before it goes on. A lock is taken "
+            'with nv.atomic_compare_exchange(..., order="acquire").'
         )
     if chain.is_acquired:
         steps.append(
@@ -203,6 +216,8 @@ def _across_clusters(cluster: Cluster, race: Race) -> str:
         "calls nv.sync_block() and then nv.atomic_store(flag, i, 1); the second polls "
         "nv.atomic_load(flag, i) and then calls nv.sync_block()."
     )
+    if cluster.grid.uses("nvvm.read.ptx.sreg.envreg"):
+        text += " Every thread must come to nv.sync_grid(), so none may return before it."
     if race.earlier.site.ordering or race.later.site.ordering:
         plain = race.later.site if race.earlier.site.ordering else race.earlier.site
         call = "nv.atomic_store()" if plain.writes else "nv.atomic_load()"
@@ -244,7 +259,7 @@ def _within_cluster(cluster: Cluster, race: Race) -> str:
     kind = "a block barrier" if race.scope is Scope.BLOCK else "a cluster barrier"
     text = (
         f"Nothing orders the two. Put {kind}, {_barrier(race)}, or an mbarrier's arrive() and "
-        "try_wait() between them."
+        "try_wait() between them. Both threads must come to it, and the second must wait."
     )
     if cluster.grid.uses("nvvm.mbarrier.arrive"):
         text += (

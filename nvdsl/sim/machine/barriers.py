@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from nvdsl.core.errors import KernelError, SourceLine
+from nvdsl.core.errors import KernelError, RaceError, SourceLine
 from nvdsl.core.hopper import WARP_SIZE, Dim3
 from nvdsl.sim.machine.waiting import PAUSE, RETRY, Waiter, wake_all
 from nvdsl.sim.memory.actors import Ordering, Scope
+from nvdsl.sim.memory.clocks import Team
 from nvdsl.sim.memory.model import Arrivals, MemoryModel
 from nvdsl.sim.values import NDArray
-from nvdsl.sim.wording import lines_text, threads_text
+from nvdsl.sim.wording import entry, lines_text, report, threads_text
 
 _IN_BLOCK = Ordering(Scope.BLOCK, acquires=True, releases=True)
 _IN_CLUSTER = Ordering(Scope.CLUSTER, acquires=True, releases=True)
+
+
+class _Arrival(NamedTuple):
+    thread: int  # one of those that came together, in the cluster
+    time: int
+    line: SourceLine | None
 
 
 class Barrier:
@@ -29,10 +37,13 @@ class Barrier:
         self._warp_starts = np.arange(0, len(running), WARP_SIZE)
         self._count: int | None = None
         self._waiting: list[Waiter] = []
+        self._came: list[_Arrival] = []
+        self._waited: set[Team] = set()  # at the last use
         self._reset()
 
     def _reset(self) -> None:
         self.arrived = 0
+        self._came_before, self._came = self._came, []
         self._lines: list[SourceLine | None] = []
         self._arrivals = self._model.arrivals(self._rank)
 
@@ -48,6 +59,8 @@ class Barrier:
                 line,
             )
         self._count = count
+        if count is not None:
+            self._came.append(_Arrival(int(waiter.team.threads[0]), self._model.time.now, line))
         self.arrived += len(waiter.team.warps) * WARP_SIZE
         self._lines.append(line)
         self._model.release(waiter.team, self._arrivals, _IN_BLOCK)
@@ -55,6 +68,25 @@ class Barrier:
             waiter.wait(self._waiting, lambda: self._explain(line))
         self.complete_if_full()
         return PAUSE if wait else None
+
+    def early_arrival(self, waiter: Waiter, line: SourceLine | None) -> RaceError | None:
+        """Warps that do not follow the barrier's last use may take the place of others in it."""
+        team = waiter.team
+        for other in () if team in self._waited else self._came_before:
+            follow = self._model.comes_after(team, other.thread, other.time)
+            if len(np.unique(waiter.threads[follow] >> 5)) < len(team.warps):
+                entries = [
+                    entry("other warps have filled it", other.line),
+                    entry(f"{waiter.who()} came after them, but may come first", line),
+                ]
+                remedy = (
+                    "It may then open without a warp that it is meant to wait for. Give "
+                    "nv.NamedBarrier() the number of all threads that come to it, use a barrier "
+                    "for each group, or put nv.sync_block() between the two uses."
+                )
+                title = f"race on named barrier {self._number}"
+                return report(RaceError, title, entries, remedy, line)
+        return None
 
     @property
     def _expected(self) -> int:
@@ -66,7 +98,9 @@ class Barrier:
     def complete_if_full(self) -> None:
         if not self.arrived or self.arrived < self._expected:
             return
-        if teams := [waiter.team for waiter in self._waiting]:
+        teams = [waiter.team for waiter in self._waiting]
+        self._waited = set(teams)
+        if teams:
             team = teams[0]
             if len(teams) > 1:
                 team = self._model.team(np.sort(np.concatenate([each.threads for each in teams])))

@@ -27,7 +27,7 @@ def prepare_polls(function: ir.Operation) -> dict[ir.Operation, list[Bounded]]:
     polls = {}
     for op in filter(_only_reads, nested_ops(function, "llvm.load", "llvm.atomicrmw")):
         found = _comparisons(op, op.results[0], is_unsigned=False)
-        if found and all(_make_ready(bound, op) for _, bound in found):
+        if found is not None and all(_make_ready(bound, op) for _, bound in found):
             polls[op] = found
     return polls
 

@@ -222,7 +222,8 @@ class Op:
 
     def site(self, verb: str, ordering: Ordering | None = None) -> AccessSite:
         """Names this op in reports, as in "thread 3 <verb> tile". An atomic has an `ordering`."""
-        observes = ordering is not None and self.is_used
+        # An update whose result is unused becomes a `red`, but a load stays a load.
+        observes = ordering is not None and (self.is_used or self.name == "llvm.load")
         feeds_shared = verb == "reads" and (
             self.name == "nvvm.cp.async.shared.global"
             or self.view.operation in self.decoder.feeding_shared

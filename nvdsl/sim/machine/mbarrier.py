@@ -118,12 +118,29 @@ class MbarrierState:
                 )
             part = self._model.subteam(team, slice(done, done + room))
             done += part.size
+            if self._past and not self._come_after(part, self._past[-1]).all():
+                self._grid.suspicion = self._grid.suspicion or self._early_arrival(site)
             phase.arrivals += count * part.size
             phase.expected_bytes += size * part.size
             phase.arrival_lines.append(site.line)
             phase.arrivers.append((int(part.threads[0]), self._grid.time.now))
             self._model.release(part, phase.released, ordering)
             self._complete_if_full()
+
+    def _early_arrival(self, site: AccessSite) -> RaceError:
+        number, others = self.number - 1, self._past[-1].arrival_lines
+        entries = [
+            entry(f"phase {number} ended after {count_text(self.count, 'arrival')}", others[-1]),
+            entry(
+                f"one more came in phase {self.number}, but may come in phase {number}", site.line
+            ),
+        ]
+        remedy = (
+            "A wait may then pass without one of the arrivals that it is meant to see. Give "
+            f"{self.name}.init() the number of all that arrive in a phase, or let this thread "
+            f"follow a {self.name}.try_wait(phase) for the phase before."
+        )
+        return report(RaceError, f"race on {self.name}", entries, remedy, site.line)
 
     def deliver(self, size: int, site: AccessSite) -> None:
         """A copy has written `size` bytes, with stamps of this barrier's actor."""

@@ -7,7 +7,7 @@ exact rule for the stamps that are left.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class Access:
     # Of a plain write: which lanes alter what is there.
     changes: Callable[[], NDArray] | None = None
     poll: Poll | None = None
+    found: NDArray | None = None  # by each lane of an atomic update, after the lanes before it
 
     def changed(self, lanes: NDArray) -> NDArray:
         assert self.changes is not None
@@ -50,7 +51,8 @@ class Access:
 
     def of_lanes(self, agent: Agent, lanes: NDArray, addresses: NDArray, size: int) -> Access:
         changes = self.changes and (lambda: self.changed(lanes))
-        return replace(self, agent=agent, addresses=addresses, size=size, changes=changes)
+        found = None if self.found is None else self.found[lanes]
+        return Access(agent, self.site, self.memory, addresses, size, changes, self.poll, found)
 
 
 class Conflicts(NamedTuple):

@@ -79,7 +79,15 @@ class Diagnosis:
             ),
             self._any_follows(warp + issuer.rank * self._actors.threads, stamp),
             self._hand_over(stamp, earlier, agent.team.rank),
+            self._poll_before(stamp, earlier),
         )
+
+    def _poll_before(self, stamp: int, earlier: Event) -> AccessSite | None:
+        runs = self._seen.runs[earlier.cluster, earlier.actor.rank]
+        polls = [
+            site for site, run in runs.items() if site.polls and run.time <= stamp >> TIME_SHIFT
+        ]
+        return None if earlier.site.writes else max(polls, key=lambda x: runs[x].time, default=None)
 
     def _farthest(self, access: Access, found: Conflicts) -> int:
         """The conflict between the most distant threads, as what orders it orders the others."""

@@ -54,6 +54,7 @@ class Race:
     gap: Gap
     is_known_in_warp: bool  # another lane of the issuer's warp follows the earlier access
     hand_over: HandOver | None
+    earlier_poll: AccessSite | None  # the last in the earlier block, before a read of its
 
     @property
     def scope(self) -> Scope:

@@ -27,38 +27,44 @@ class Flags:
         shadow: Shadow,
         cells: NDArray,
         older: dict[int, int],
-    ) -> None:
+    ) -> NDArray:
         """Pass on what an atomic write releases, and give an atomic read what its value carries.
 
-        The lanes in `older` get only what an earlier value did.
+        The lanes in `older` get only what an earlier value did. Return the node that each found.
         """
         site, team = access.site, access.agent.team
         self._clocks.time.tick()
         publishes = site.writes and (ordering.releases or self._clocks.has_fenced)
         if shadow.signals is None:
             if not publishes:
-                return
+                return np.zeros_like(cells)
             shadow.signals = np.zeros(len(shadow.writes), np.int64)
-        signals, nodes = self._signals, shadow.signals.take(cells)
+        signals, heads = self._signals, shadow.signals.take(cells)
+        found = chained(cells, heads, signals.next_node) if publishes else heads
+        previous = found
         if not site.reads:
-            for lane in nodes.nonzero()[0].tolist():
-                if not signals.is_only_by(nodes[lane], self._clocks.cluster, team.threads[lane]):
-                    nodes[lane] = 0
-            shadow.signals[cells] = nodes
+            previous = shadow.signals[cells] = self._own_chains(team, heads)
         if publishes:
             first, cluster = signals.next_node, self._clocks.cluster
-            nodes = chained(cells, nodes, first) if site.reads else nodes
             snapshot = self._snapshot_of(team, is_timeless=not ordering.releases)
             signals.add(
-                Signal(first, nodes, cluster, team.rank, team.threads, site, ordering, snapshot)
+                Signal(first, previous, cluster, team.rank, team.threads, site, ordering, snapshot)
             )
             shadow.signals[cells] = first + np.arange(team.size)
         if site.observes and (ordering.acquires or self._clocks.has_fence_planes):
-            if older:
-                nodes = nodes.copy()
-                nodes[list(older)] = list(older.values())
+            nodes = found.copy()
+            nodes[list(older)] = list(older.values())
             for node, lanes in lanes_by_node(nodes):
                 self._receive(self._clocks.subteam(team, lanes), node, ordering)
+        return found
+
+    def _own_chains(self, team: Team, heads: NDArray) -> NDArray:
+        """A store continues only its own thread's releases."""
+        kept = heads.copy()
+        for lane in heads.nonzero()[0].tolist():
+            if not self._signals.is_only_by(heads[lane], self._clocks.cluster, team.threads[lane]):
+                kept[lane] = 0
+        return kept
 
     def _snapshot_of(self, team: Team, *, is_timeless: bool) -> ClockSnapshot:
         """A relaxed write publishes only what is fenced, so a run of them can share a snapshot."""

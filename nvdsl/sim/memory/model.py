@@ -100,7 +100,7 @@ class MemoryModel:
     # Accesses
 
     def access(self, access: Access) -> Finding | None:
-        """Check and record an access, before its bytes move."""
+        """Check and record an access. Only an atomic update has moved its bytes already."""
         memory, addresses, size = access.memory, access.addresses, access.size
         low, high = int(addresses.min()), int(addresses.max()) + size
         if low < memory.first or high > memory.end:
@@ -156,10 +156,11 @@ class MemoryModel:
         if conflicts := self._detector.visit(access, shadow, cells, written):
             return self._diagnosis.race(access, shadow, conflicts)
         if site.ordering and not access.agent.is_async and self._order.has_observers:
-            if site.is_flag and site.writes and self._order.has_polls:
-                self._polls.note_write(access, shadow, cells[0])
             self._order.atomics_seen.note(self._clocks, access, passes_early=bool(older))
-            self._flags.communicate(access, site.ordering, shadow, cells[0], older)
+            time = self.time.now
+            replaced = self._flags.communicate(access, site.ordering, shadow, cells[0], older)
+            if site.is_flag and site.writes and self._order.has_polls:
+                self._polls.note_write(access, shadow, time, replaced)
         if (
             access.memory.rank is None
             or access.changes

@@ -14,7 +14,7 @@ import numpy as np
 from nvdsl.sim.memory.actors import TIME_SHIFT
 from nvdsl.sim.memory.clocks import Clocks, Plane
 from nvdsl.sim.memory.conflicts import Access
-from nvdsl.sim.memory.shadow import Replaced, Shadow
+from nvdsl.sim.memory.shadow import FlagHistory, Replaced, Shadow
 from nvdsl.sim.values import NDArray
 
 _VALUES_KEPT = 256  # at least, for each flag
@@ -27,53 +27,49 @@ def _values(access: Access) -> NDArray:
 class Polls:
     def __init__(self, clocks: Clocks) -> None:
         self._clocks = clocks
-        self._last: dict[tuple[Shadow, int, int], int] = {}  # when a thread polled an address
 
-    def note_write(self, access: Access, shadow: Shadow, cells: NDArray) -> None:
-        """Keep the state that an atomic write is about to replace."""
-        nodes = np.zeros_like(cells) if shadow.signals is None else shadow.signals.take(cells)
-        states = zip(_values(access).tolist(), nodes.tolist(), strict=True)
-        for address, state in dict(zip(access.addresses.tolist(), states, strict=True)).items():
-            older = shadow.replaced.setdefault((address, access.size), [])
-            older.append(Replaced(self._clocks.time.now, *state))
+    def note_write(self, access: Access, shadow: Shadow, time: int, nodes: NDArray) -> None:
+        """Keep the states that an atomic write replaces. Each lane's carried one of `nodes`."""
+        values = _values(access) if access.found is None else access.found
+        columns = access.addresses.tolist(), values.tolist(), nodes.tolist()
+        for address, value, node in zip(*columns, strict=True):
+            older = shadow.flags.setdefault((address, access.size), FlagHistory([], {})).replaced
+            older.append(Replaced(time, value, node))
             if len(older) > 2 * _VALUES_KEPT:
                 del older[:-_VALUES_KEPT]
 
     def older_nodes(self, access: Access, shadow: Shadow, cells: NDArray) -> dict[int, int]:
         """By lane: the release that it surely sees, if it need not read the newest value."""
-        time, threads = self._clocks.time, access.agent.team.threads.tolist()
-        alike: dict[int, Sequence[Replaced]] = {}
+        time, nodes = self._clocks.time, {}
         for lane, address in enumerate(access.addresses.tolist()):
-            key = shadow, address, threads[lane]
+            flag = shadow.flags.get((address, access.size))
             # Any fence may be a `fence.sc`, and those are ordered among themselves.
-            since, self._last[key] = max(self._last.get(key, 0), time.last_fence), time.now
-            older = shadow.replaced.get((address, access.size), [])
-            if older and older[-1].time > since:
-                if found := _alike(access, lane, [each for each in older if each.time > since]):
-                    alike[lane] = found
-        if not alike:
-            return {}
-        lanes = np.array(list(alike))
-        horizons = self._horizons(shadow, cells[lanes], access.agent.team.threads[lanes])
-        return {
-            lane: next(each.node for each in older if each.time > horizon)
-            for (lane, older), horizon in zip(alike.items(), horizons.tolist(), strict=True)
-            if older[-1].time > horizon
-        }
+            if flag and (alike := _alike(access, lane, flag.replaced, time.last_fence)):
+                thread = int(access.agent.team.threads[lane])
+                horizon = self._horizon(shadow, flag, cells[lane : lane + 1], thread)
+                if oldest := next((each for each in alike if each.time > horizon), None):
+                    nodes[lane] = oldest.node
+                    flag.backdated[time.now << TIME_SHIFT | access.site.bits | thread] = (
+                        oldest.time - 1
+                    )
+        return nodes
 
-    def _horizons(self, shadow: Shadow, cells: NDArray, threads: NDArray) -> NDArray:
+    def _horizon(self, shadow: Shadow, flag: FlagHistory, cell: NDArray, thread: int) -> int:
         """No thread reads a value older than one that it follows a write or a read of."""
-        horizons = shadow.writes.take(cells) >> TIME_SHIFT
+        horizon = int(shadow.writes[cell[0]]) >> TIME_SHIFT
         for history in shadow.histories.values():
             # A history has each actor's last access, which stands for any before it.
-            places, stamps = history.stamps_of(cells)
-            known = self._clocks.known(threads[places], Plane.VISIBLE, stamps)
-            np.maximum.at(horizons, places, np.minimum(known, stamps >> TIME_SHIFT))
-        return horizons
+            if len(stamps := history.stamps_of(cell)[1]):
+                known = self._clocks.known(np.full(len(stamps), thread), Plane.VISIBLE, stamps)
+                times = [flag.backdated.get(x, x >> TIME_SHIFT) for x in stamps.tolist()]
+                horizon = max(horizon, int(np.minimum(known, times).max()))
+        return horizon
 
 
-def _alike(access: Access, lane: int, older: Sequence[Replaced]) -> list[Replaced]:
+def _alike(access: Access, lane: int, replaced: Sequence[Replaced], since: int) -> list[Replaced]:
     assert access.poll is not None
+    if not (older := [each for each in replaced if each.time > since]):
+        return []
     newest = _values(access)[lane]
     values = np.array([*(each.value for each in older), newest], newest.dtype)
     outcomes = access.poll(int(access.agent.team.threads[lane]), values)

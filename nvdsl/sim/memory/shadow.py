@@ -36,6 +36,11 @@ class Replaced(NamedTuple):
     node: int  # the last release that the value carried
 
 
+class FlagHistory(NamedTuple):
+    replaced: list[Replaced]
+    backdated: dict[int, int]  # by a poll's stamp: a time at which the flag had what it acquired
+
+
 class Shadow:
     """Cells are as wide as the narrowest access so far."""
 
@@ -49,7 +54,7 @@ class Shadow:
         self.latest: dict[Use, NDArray] = {}  # in shared memory: each actor's last logged time
         self.value_since: NDArray | None = None  # with repeated writes: the first one's time
         self.signals: NDArray | None = None  # the last release that each cell's value carries
-        self.replaced: dict[tuple[int, int], list[Replaced]] = {}  # by a flag's address and size
+        self.flags: dict[tuple[int, int], FlagHistory] = {}  # by address and size
 
     def cells(self, addresses: NDArray, size: int) -> NDArray:
         """`[cells of one access, lanes]`. Each address is a multiple of `size`'s lowest bit."""

@@ -61,8 +61,10 @@ def _barrier(op: Op) -> Step:
             arriving = len(strand.team.warps) * hopper.WARP_SIZE
             if barrier.arrived + arriving > threads and not is_one_warp:
                 return strand.split_by(pc, strand.warps)
-        signal = _converged(strand, pc, "a barrier", line)
-        return signal or barrier.arrive(strand, threads and int(threads), line, wait=wait)
+        if signal := _converged(strand, pc, "a barrier", line):
+            return signal
+        strand.grid.suspicion = strand.grid.suspicion or barrier.early_arrival(strand, line)
+        return barrier.arrive(strand, threads and int(threads), line, wait=wait)
 
     return step
 

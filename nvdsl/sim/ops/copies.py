@@ -40,9 +40,9 @@ def _copy(op: Op) -> Step:
             lanes = (counts == count).nonzero()[0]
             part = strand.model.agent_of_lanes(agent, lanes)
             data[lanes, :count] = access.load_bytes(strand, part, read, sources[lanes], count, size)
-        access.store_bytes(
-            strand, agent, write, access.lane_addresses(strand, r[target]), data, size
-        )
+        targets = access.lane_addresses(strand, r[target])
+        access.count_banks(strand, agent, write, targets, size)
+        access.store_bytes(strand, agent, write, targets, data, size)
 
     return step
 

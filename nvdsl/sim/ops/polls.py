@@ -26,9 +26,8 @@ def poll(op: Op, site: AccessSite) -> Step:
     def step(strand: Strand, r: Registers) -> None:
         def outcomes(thread: int, values: NDArray) -> NDArray:
             lane = strand.team.threads.searchsorted(thread)
-            return np.array(
-                [_compare(test, values, spread(r[x], strand.size)[lane]) for test, x in tests]
-            )
+            rows = [_compare(test, values, spread(r[x], strand.size)[lane]) for test, x in tests]
+            return np.reshape(rows, (len(tests), len(values)))
 
         r[out] = access.load_flag(strand, site, r[pointer], dtype, outcomes)
 

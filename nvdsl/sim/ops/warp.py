@@ -7,11 +7,12 @@ from functools import reduce
 
 import numpy as np
 
-from nvdsl.core.errors import KernelError, SourceLine
+from nvdsl.core.errors import KernelError
 from nvdsl.sim import access
 from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import Cause, make_undefined, marks_of, set_marks, using
+from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
 from nvdsl.sim.memory.spaces import JUNK
 from nvdsl.sim.ops.arith import BINARY
@@ -216,16 +217,23 @@ def _redux(op: Op) -> Step:
 
 
 def _matrix_rows(
-    strand: Strand, pointer: Value, count: int, line: SourceLine | None
+    strand: Strand, pointer: Value, count: int, site: AccessSite
 ) -> tuple[Agent, NDArray]:
-    """The lanes that give the address of a row of `count` 8x8 matrices, and the addresses."""
+    """Who touches each row of `count` 8x8 matrices, and the addresses as `[warps, rows, count]`.
+
+    Lane `8 matrix + row` gives a row's address, but its elements are other lanes'. Of those,
+    `4 row + matrix` stands for all, so that the lane with the address gains no order by it.
+    """
     if strand.size % 32:
-        raise KernelError("ldmatrix and stmatrix need all 32 lanes of a warp", line)
-    addresses = access.lane_addresses(strand, pointer)
-    if count == 4:
-        return strand.agent, addresses
-    lanes = (strand.threads & 31 < 8 * count).nonzero()[0]
-    return strand.model.agent_of_lanes(strand.agent, lanes), addresses[lanes]
+        raise KernelError("ldmatrix and stmatrix need all 32 lanes of a warp", site.line)
+    addresses, agent = access.lane_addresses(strand, pointer), strand.agent
+    giving = agent
+    if count < 4:
+        lanes = (strand.threads & 31 < 8 * count).nonzero()[0]
+        giving, addresses = strand.model.agent_of_lanes(agent, lanes), addresses[lanes]
+        agent = strand.model.agent_of_lanes(agent, (strand.threads & 3 < count).nonzero()[0])
+    access.count_banks(strand, giving, site, addresses, 16)
+    return agent, addresses.reshape(-1, count, 8).transpose(0, 2, 1).ravel()
 
 
 @handles("nvvm.ldmatrix")
@@ -234,10 +242,10 @@ def _load_matrix(op: Op) -> Step:
     site, transposed = op.site("reads"), op.word("layout") == "col"
 
     def action(strand: Strand, r: Registers) -> None:
-        agent, addresses = _matrix_rows(strand, r[pointer], count, site.line)
+        agent, addresses = _matrix_rows(strand, r[pointer], count, site)
         data = access.load_bytes(strand, agent, site, addresses, 16, 16)
-        matrices = data.view(np.uint16).reshape(-1, count, 8, 8)
-        matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        matrices = data.view(np.uint16).reshape(-1, 8, count, 8)
+        matrices = matrices.transpose((2, 0, 3, 1) if transposed else (2, 0, 1, 3))
         registers = np.ascontiguousarray(matrices).view(np.int32).reshape(count, -1)
         r[out] = tuple(registers) if count > 1 else registers[0]
 
@@ -250,10 +258,10 @@ def _store_matrix(op: Op) -> Step:
     site, transposed, count = op.site("writes"), op.word("layout") == "col", len(sources)
 
     def action(strand: Strand, r: Registers) -> None:
-        agent, addresses = _matrix_rows(strand, r[pointer], count, site.line)
+        agent, addresses = _matrix_rows(strand, r[pointer], count, site)
         registers = spread(stack([r[source] for source in sources]), strand.size)
         matrices = registers.view(np.uint16).reshape(count, -1, 8, 8)
-        matrices = matrices.transpose((1, 0, 3, 2) if transposed else (1, 0, 2, 3))
+        matrices = matrices.transpose((1, 3, 0, 2) if transposed else (1, 2, 0, 3))
         data = np.ascontiguousarray(matrices).view(np.uint8).reshape(-1, 16)
         access.store_bytes(strand, agent, site, addresses, data, 16)
 
