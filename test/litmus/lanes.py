@@ -101,6 +101,35 @@ def _start_copy(me, threads):
     return rows
 
 
+def _matrix():
+    """A matrix for four 8x8 loads, and the first element of the row that this lane addresses."""
+    layout = nv.MMA("m16n8k16", nv.f16).layout("a")
+    return nv.shared((16, 16), nv.f16), layout, nv.lane_id() % 16, 8 * (nv.lane_id() // 16)
+
+
+@litmus(advice=r"nv\.sync_warp\(")
+@one_kernel(threads=32)
+def ldmatrix_as_barrier(me, broken):
+    """Each lane writes the row that it gives to `ldmatrix`, with no warp barrier"""
+    matrix, layout, row, column = _matrix()
+    me.dawdle(me.id)
+    matrix[row, column : column + 8] = me.tick
+    if not broken:
+        nv.sync_warp()
+    me.expect(nv.load_matrix(layout, matrix).registers()[7] == me.tick.astype(nv.f16))
+
+
+@litmus(advice=r"nv\.sync_warp\(")
+@one_kernel(threads=32)
+def stmatrix_as_barrier(me, broken):
+    """Each lane reads the row that it gave to `stmatrix`, with no warp barrier"""
+    matrix, layout, row, column = _matrix()
+    nv.store_matrix(nv.Fragment.full(layout, me.tick, nv.f16), matrix)
+    if not broken:
+        nv.sync_warp()
+    me.expect(matrix[row, column + 7] == me.tick.astype(nv.f16))
+
+
 @litmus(advice=WARP)
 @one_kernel(threads=32)
 def copy_of_another_lane(me, broken):

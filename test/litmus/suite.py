@@ -2,12 +2,12 @@
 
 import nvdsl as nv
 
-from . import idioms, lanes, launches, proxies, reads, scopes, values
+from . import counts, idioms, lanes, launches, proxies, reads, scopes, values
 from .harness import SUITE
 
 TOPICS = {
     module.__name__.rpartition(".")[2]: module.__doc__
-    for module in (scopes, proxies, lanes, reads, values, launches, idioms)
+    for module in (scopes, counts, proxies, lanes, reads, values, launches, idioms)
 }
 ALL = sorted(SUITE.values(), key=lambda test: list(TOPICS).index(test.topic))
 

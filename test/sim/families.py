@@ -9,7 +9,11 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 import nvdsl as nv
 from nvdsl import kernels, tile
 from nvdsl.kernels.gallery import attention as gallery_attention
+from nvdsl.kernels.gallery import attention_backward as gallery_backward
+from nvdsl.kernels.gallery import decode as gallery_decode
 from nvdsl.kernels.gallery import gemm as gallery_gemm
+from nvdsl.kernels.matmul import api as matmul
+from nvdsl.kernels.matmul.config import Config
 
 FAMILIES = {}
 
@@ -35,6 +39,21 @@ def gemm():
 @family
 def gemm_of_few_rows():
     return kernels.gemm(small(8, 2048), small(64, 2048).T)
+
+
+def _gemm_with(config, m, n, k):
+    matmul.run(small(m, k), small(k, n), out := np.zeros((m, n), bfloat16), (), None, config)
+    return out
+
+
+@family
+def gemm_by_stream_k():
+    return _gemm_with(Config(128, 64, stream_k=True), 384, 64, 1280)
+
+
+@family
+def gemm_by_ping_pong():
+    return _gemm_with(Config(64, 128, ping_pong=True), 640, 128, 320)
 
 
 @family
@@ -67,6 +86,17 @@ def int4_gemm():
 
 
 @family
+def grouped_gemm_weight_gradient():
+    ends = np.array([70, 70, 500], np.int32)
+    return kernels.grouped_gemm_weight_gradient(small(512, 128), small(512, 128), ends)
+
+
+@family
+def to_fp8():
+    return kernels.to_fp8(small(128, 256), (128, 128))
+
+
+@family
 def rms_norm_backward():
     return kernels.rms_norm_backward(small(30, 4096), small(30, 4096), ones(4096))[1]
 
@@ -85,6 +115,12 @@ def attention_backward():
 
 
 @family
+def attention_of_one_query():
+    k = small(1, 1, 2048, 64)
+    return kernels.attention(small(1, 4, 1, 64), k, k)
+
+
+@family
 def varlen_attention():
     q, starts = small(300, 1, 64), np.array([0, 20, 300], np.int32)
     return kernels.varlen_attention(q, q, q, starts, starts, causal=True)
@@ -99,6 +135,16 @@ def paged_attention():
 @family
 def conv2d():
     return kernels.conv2d(small(2, 20, 20, 64), small(64, 3, 3, 64), padding=1)
+
+
+@family
+def conv2d_of_few_channels():
+    return kernels.conv2d(small(1, 32, 32, 3), small(64, 7, 7, 3), stride=2, padding=3)
+
+
+@family
+def cross_entropy():
+    return kernels.cross_entropy(small(3, 9000), np.array([0, 17, 8999]))
 
 
 @family
@@ -131,6 +177,21 @@ def tile_gemm_with_roles():
 def tile_attention():
     q, k = small(1, 1, 192, 64), small(1, 1, 384, 64)
     gallery_attention.attention(q, k, k, out := np.zeros_like(q))
+    return out
+
+
+@family
+def tile_attention_backward():
+    q, gradients = small(1, 384, 64), np.zeros((3, 1, 384, 64), bfloat16)
+    gallery_backward.attention_backward(q, q, q, q, 40 * ones(1, 384), q, gradients)
+    return gradients
+
+
+@family
+def tile_decode():
+    pages, table = small(40, 16, 1, 64), np.arange(40, dtype=np.int32)[None]
+    out = np.zeros((1, 1, 4, 64), bfloat16)
+    gallery_decode.decode(small(1, 1, 4, 64), pages, pages, table, np.int32([630]), out)
     return out
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from mlir import ir
@@ -9,7 +10,7 @@ from mlir import ir
 from nvdsl.emit.context import nested_ops
 from nvdsl.emit.ops import constant_value
 
-_PURE = ("arith.", "gpu.grid_dim", "gpu.block_", "gpu.thread_id", "gpu.cluster_", "nvvm.read.ptx")
+_PURE = re.compile(r"arith\.|gpu\.\w+_(id|dim)$|nvvm\.read\.ptx\.sreg\.")
 _ADD, _OR = 1, 5  # of LLVM's atomic operations
 
 
@@ -67,7 +68,7 @@ def _make_ready(value: ir.Value, read: ir.Operation) -> bool:
     op = value.owner.operation
     if op.block != read.block or op.is_before_in_block(read):
         return True
-    if not (op.name.startswith(_PURE) and all(_make_ready(x, read) for x in op.operands)):
+    if not (_PURE.match(op.name) and all(_make_ready(x, read) for x in op.operands)):
         return False
     op.move_before(read)
     return True

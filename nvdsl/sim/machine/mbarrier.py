@@ -27,6 +27,7 @@ class Phase:
     arrival_lines: list[SourceLine | None] = field(default_factory=list)
     copy_lines: list[SourceLine | None] = field(default_factory=list)
     arrivers: list[tuple[int, int]] = field(default_factory=list)  # a thread and a time for each
+    announced: dict[int, int] = field(default_factory=dict)  # by arriver: its last access's time
     completed_at: int = 0
     # The last wait that passed in this phase, by each warpgroup's leading strand: time and line.
     passed: dict[int, tuple[int, Waiter, SourceLine | None]] = field(default_factory=dict)
@@ -101,7 +102,13 @@ class MbarrierState:
         self.phase.expected_bytes += size
 
     def arrive(
-        self, team: Team, site: AccessSite, ordering: Ordering, count: int = 1, size: int = 0
+        self,
+        team: Team,
+        site: AccessSite,
+        ordering: Ordering,
+        last_access: int,
+        count: int = 1,
+        size: int = 0,
     ) -> None:
         """Each lane expects `size` bytes, then arrives `count` times."""
         hopper.check_arrival_count(count, site.line)
@@ -118,14 +125,26 @@ class MbarrierState:
                 )
             part = self._model.subteam(team, slice(done, done + room))
             done += part.size
-            if self._past and not self._come_after(part, self._past[-1]).all():
+            if self._past and self._may_spoil(part, self._past[-1]):
                 self._grid.suspicion = self._grid.suspicion or self._early_arrival(site)
             phase.arrivals += count * part.size
             phase.expected_bytes += size * part.size
             phase.arrival_lines.append(site.line)
             phase.arrivers.append((int(part.threads[0]), self._grid.time.now))
+            phase.announced[int(part.threads[0])] = last_access
             self._model.release(part, phase.released, ordering)
             self._complete_if_full()
+
+    def _may_spoil(self, team: Team, phase: Phase) -> bool:
+        """Whether its arrival may count in `phase`, in place of one that stands for more.
+
+        A warpgroup that releases a stage to several blocks has finished once any of them knows.
+        """
+        if self._come_after(team, phase).all():
+            return False
+        return bool(phase.sent_bytes) or not all(
+            self._model.follows_warpgroup(team, *each) for each in phase.announced.items()
+        )
 
     def _early_arrival(self, site: AccessSite) -> RaceError:
         number, others = self.number - 1, self._past[-1].arrival_lines

@@ -14,6 +14,7 @@ from functools import cached_property
 
 import numpy as np
 
+from nvdsl.core.hopper import WARPGROUP_SIZE
 from nvdsl.sim.memory.actors import (
     AccessSite,
     Actors,
@@ -296,6 +297,14 @@ class MemoryModel:
     def comes_after(self, team: Team, actor: int, time: int) -> NDArray:
         """As `sees`, though the effects need not be visible."""
         return self._clocks.entries(team, Plane.EXECUTED, actor) >= time
+
+    def follows_warpgroup(self, team: Team, thread: int, time: int) -> bool:
+        """Whether the team comes after what any thread of this one's warpgroup did at `time`."""
+        first = thread - thread % self.actors.threads % WARPGROUP_SIZE
+        stop = min(
+            first + WARPGROUP_SIZE, (thread // self.actors.threads + 1) * self.actors.threads
+        )
+        return bool(self._clocks.common(team)[Plane.EXECUTED, first:stop].max() >= time)
 
     def any_precedes(self, arrivals: Arrivals, actors: slice, time: int) -> bool:
         """Whether the arrivals come after what one of the `actors` did at `time`."""

@@ -85,7 +85,7 @@ def _arrive(op: Op) -> Step:
             copies, now = strand.actors(Kind.CP_ASYNC), strand.grid.time.tick()
             strand.model.complete(mbarrier.phase.released, copies, now)
         if counts:  # this arrive covers the copies, and nothing else that the thread has written
-            mbarrier.arrive(strand.team, site, Ordering(Scope.BLOCK))
+            mbarrier.arrive(strand.team, site, Ordering(Scope.BLOCK), strand.grid.time.now)
         return None
 
     return step

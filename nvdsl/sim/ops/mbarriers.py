@@ -87,7 +87,8 @@ def _arrive(op: Op) -> Step:
                     strand.model.lifetimes.must_outlive(rank, team.threads, site, mbarrier.address),
                 )
             if arrives:
-                mbarrier.arrive(team, site, ordering, arrivals, expected)
+                accesses = strand.block.last_accesses[team.threads % strand.block.size]
+                mbarrier.arrive(team, site, ordering, int(accesses.max()), arrivals, expected)
             else:
                 mbarrier.expect(expected * team.size, site)
         return RETRY if uses is None else None
