@@ -49,7 +49,7 @@ def flag_of_last_round(me, broken):
             me.data[LINE * turn] = me.tick
             nv.atomic_store(me.flags, 0, turn + 1)
         else:
-            me.until(lambda: nv.atomic_load(me.flags, 0) > (0 if broken else turn))  # noqa: B023
+            me.until(lambda: nv.atomic_load(me.flags, 0) > (0 if broken else turn))
             me.expect(me.data[LINE * turn] == me.tick)
 
 

@@ -3,11 +3,14 @@
 On a device of two multiprocessors, each goes round its pipeline and gives a block several tiles.
 """
 
+from unittest import mock
+
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nvdsl as nv
 from nvdsl import kernels, tile
+from nvdsl.kernels.flash import decode
 from nvdsl.kernels.gallery import attention as gallery_attention
 from nvdsl.kernels.gallery import attention_backward as gallery_backward
 from nvdsl.kernels.gallery import decode as gallery_decode
@@ -130,6 +133,13 @@ def varlen_attention():
 def paged_attention():
     pages, table = small(20, 16, 1, 128), np.arange(20, dtype=np.int32)[None]
     return kernels.paged_attention(small(1, 1, 2, 128), pages, pages, table, np.array([300]))
+
+
+@family
+def paged_attention_by_teams():
+    pages, table = small(24, 64, 1, 64), np.arange(24, dtype=np.int32).reshape(2, 12)
+    with mock.patch.object(decode, "_RAGGED_BYTES", 0):  # which only long sequences pass
+        return kernels.paged_attention(small(2, 1, 2, 64), pages, pages, table, np.int32([760, 70]))
 
 
 @family

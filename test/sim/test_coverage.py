@@ -32,5 +32,6 @@ def test_every_op_that_the_source_names_has_a_handler():
     }
     assert len(named) > 60
     # A pass may match a family of ops by the start of their names.
-    families = {name for name in named if any(op.startswith(f"{name}.") for op in HANDLERS)}
+    starts = {name: name if name.endswith("_") else f"{name}." for name in named}
+    families = {name for name in named if any(op.startswith(starts[name]) for op in HANDLERS)}
     assert named - HOST - STRUCTURE - families - HANDLERS.keys() == set()
