@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from mlir import ir
 
@@ -13,6 +14,8 @@ from nvdsl.emit.nvvm import inline_asm
 from nvdsl.emit.ops import (
     combine,
     constant,
+    constant_value,
+    defining_op,
     elements,
     emit,
     from_elements,
@@ -23,11 +26,31 @@ from nvdsl.emit.ops import (
 
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
 _UNSWIZZLED_PANEL = 16
+_CHUNK = 16  # the bytes in which a descriptor counts
 
 
 def panel_bytes(swizzle: int) -> int:
     """The width of the column panels in which a tile is stored."""
     return swizzle or _UNSWIZZLED_PANEL
+
+
+def _in_chunks(address: ir.Value) -> tuple[list[ir.Value], list[ir.Value]]:
+    """The terms of a sum: those seen to be whole chunks, counted in chunks; and the others.
+
+    The others are mostly the same in each step of a loop. A stage's descriptor is then one
+    multiply-add away from its index, where shifting and masking the whole address takes five steps.
+    """
+    op = defining_op(address)
+    if (known := constant_value(address)) is not None and known % _CHUNK == 0:
+        return [constant(known // _CHUNK)], []
+    if op is not None and op.name == "arith.addi":
+        left, right = (_in_chunks(term) for term in op.operands)
+        return left[0] + right[0], left[1] + right[1]
+    if op is not None and op.name == "arith.muli":
+        index, stride = op.operands[0], constant_value(op.operands[1])
+        if stride is not None and stride % _CHUNK == 0:
+            return [combine("arith.muli", index, stride // _CHUNK)], []
+    return [], [address]
 
 
 @dataclass(frozen=True)
@@ -54,8 +77,11 @@ class SharedOperand:
         else:
             leading, stride = eight_rows, self.panel_stride
         # Stepping in the low word alone spares a 64-bit addition for each instruction.
-        start = combine("arith.shrui", combine("arith.andi", self.address, 0x3FFFF), 4)
-        low = combine("arith.ori", start, leading >> 4 << 16)
+        add = partial(combine, "arith.addi")
+        steps, bases = _in_chunks(self.address)
+        base = reduce(add, bases) if bases else constant(0)
+        start = combine("arith.shrui", combine("arith.andi", base, 0x3FFFF), 4)
+        low = reduce(add, steps, combine("arith.ori", start, leading >> 4 << 16))
         if tile_k > 8 * WGMMA_K_BYTES // self.dtype.itemsize:
             # Hoisted out of a loop, so many descriptors would fill the uniform registers.
             low = pin_scalar(low)
