@@ -13,6 +13,7 @@ from nvdsl.kernels.rule import Rule
 
 LONGEST_RUN = 8  # of steps, which are unrolled and whose scales arrive together
 SCALE_STAGES = 2
+_MOST_STAGES = 8  # with more in flight, the first arrives later
 ALIGNED_ROWS = 4  # TMA reads scales from a multiple of this
 
 
@@ -54,21 +55,13 @@ class BlockTiling:
         return self.columns // self.stripe
 
     @property
-    def subtile(self) -> int:
-        """The columns that TMA stores at a time."""
-        return math.gcd(self.part // self.split, 64)
-
-    @property
-    def slots(self) -> int:
-        """All of a tile, since nothing multiplies while a consumer waits for TMA."""
-        return self.columns // self.split // self.subtile
-
-    @property
     def stages(self) -> int:
         scales = SCALE_STAGES * LONGEST_RUN * (self.rows + ALIGNED_ROWS + self.stripes) * 4
         share = self.rows * self.columns // self.split
         leaving = share * 2 + (self.split - 1) * share * 4
-        return nv.stages_that_fit((self.rows + self.columns) * BLOCK, scales + leaving + 1024)
+        return nv.stages_that_fit(
+            (self.rows + self.columns) * BLOCK, scales + leaving + 1024, _MOST_STAGES
+        )
 
     def run(self, steps: int) -> int:
         """The steps of a run. It divides a block's steps, unless it would then be short."""

@@ -67,14 +67,21 @@ class _BlockScales:
                 else:
                     staged[step, row] = read(scale)
 
-    def of_part(self, at: tuple[nv.Integer, nv.Integer], top: nv.Integer, left: int) -> nv.Fragment:
-        """The product of the two scales for each element of a part, `at` a stage and a step."""
-        layout, stripe = nv.Layout.accumulator(ROWS, self.tiling.part), self.tiling.stripe
-        rows = self.of_rows[(*at, slice(top, top + ROWS), None)]
-        upper, lower = nv.Fragment.load(layout.reduced(1), rows).registers()
-        stripes = self.of_stripes[at].load()
-        by_row = {0: (stripes * upper).registers(), 8: (stripes * lower).registers()}
-        return nv.Fragment(layout, [by_row[i][(left + j) // stripe] for i, j in layout.positions])
+    def of_step(self, stage: nv.Integer, step: nv.Integer, top: nv.Integer) -> nv.Fragment:
+        """The products of the two scales, by this thread's row and by stripe."""
+        layout = nv.Layout.accumulator(ROWS, self.tiling.part).reduced(1)
+        rows = nv.Fragment.load(layout, self.of_rows[stage, step, top : top + ROWS, None])
+        stripes = self.of_stripes[stage, step].load()
+        return (nv.vector(rows.registers()).reshape(2, 1) * stripes).pinned()
+
+    def of_part(self, of_step: nv.Fragment, left: int) -> nv.Fragment:
+        """One of those for each element of the part that starts at column `left`."""
+        layout, tiling = nv.Layout.accumulator(ROWS, self.tiling.part), self.tiling
+        places = [
+            i // 8 * tiling.stripes + (left + j) // tiling.stripe for i, j in layout.positions
+        ]
+        factors = of_step.registers()
+        return nv.Fragment(layout, [factors[place] for place in places])
 
 
 class _Product:
@@ -91,36 +98,60 @@ class _Product:
         zeros = nv.Fragment.full(self.products[0].layout, 0, nv.f32)
         self.totals = [zeros] * (self.tiling.columns // self.tiling.part)
 
-    def multiply(self, steps: nv.Integer) -> list[nv.Fragment]:
+    def multiply(self, steps: nv.Integer) -> nv.Fragment:
         runs, rest = divmod(steps, self.scales.run)
         for _ in nv.range(runs, unroll=1):
-            self._add_steps(self.scales.pipeline.wait(), 0, self.scales.run)
-            self.scales.pipeline.release()
+            self._add_run()
         if rest:
             stage = self.scales.pipeline.wait()
             for step in nv.range(rest, unroll=1):
-                self._add_steps(stage, step, 1)
+                factors = self.scales.of_step(stage, step, self.first_scale)
+                tiles = self.pipeline.wait_for_tiles()
+                for part in range(len(self.totals)):
+                    self._start(self.products[0], tiles, part)
+                    self._add(self.products[0].wait(), factors, part)
             self.scales.pipeline.release()
-        return self.totals
+        layout = nv.Layout.accumulator(ROWS, self.tiling.columns)
+        return nv.Fragment(layout, [x for total in self.totals for x in total.registers()])
 
-    def _add_steps(self, stage: nv.Integer, first: nv.Integer, count: int) -> None:
-        """They are unrolled, because ptxas cannot overlap products across a loop's iterations."""
-        parts, width, lag = len(self.totals), self.tiling.part, len(self.products) - 1
-        for number in range(count * parts + lag):
-            starts = number < count * parts
-            if starts:
-                if number % parts == 0:
-                    a, b = self.pipeline.wait_for_tiles()
-                left, product = number % parts * width, self.products[number % (lag + 1)]
-                # A run-time flag ties the product to its registers, or ptxas would take more.
-                product.mma(a[self.rows], b[:, left : left + width], accumulate=nv.const(False))
+    def _start(self, product: nv.Accumulator, tiles: tuple[nv.Tile, ...], part: int) -> None:
+        (a, b), width = tiles, self.tiling.part
+        # A run-time flag ties the product to its registers, or ptxas would take more.
+        product.mma(
+            a[self.rows], b[:, part * width : (part + 1) * width], accumulate=nv.const(False)
+        )
+
+    def _add(self, product: nv.Fragment, factors: nv.Fragment, part: int) -> None:
+        if part == len(self.totals) - 1:
+            self.pipeline.release()
+        scale = self.scales.of_part(factors, part * self.tiling.part)
+        self.totals[part] = nv.fma(product, scale, self.totals[part]).pinned()
+
+    def _add_run(self) -> None:
+        """It is unrolled, because ptxas cannot overlap products across a loop's iterations.
+
+        Nothing slow may come between a product's end and the next one's start. So the stage of
+        scales is taken and given back while a product runs, and a step's scales are read ahead of
+        its tiles' barrier, where they arrive during the additions.
+        """
+        run, parts, lag = self.scales.run, len(self.totals), len(self.products) - 1
+        tiles = self.pipeline.wait_for_tiles()
+        self._start(self.products[0], tiles, 0)
+        stage = self.scales.pipeline.wait()
+        factors = [self.scales.of_step(stage, 0, self.first_scale)]
+        for number in range(run * parts + lag):
+            step, part = divmod(number, parts)
+            if 0 < step < run and part == 0:
+                factors.append(self.scales.of_step(stage, step, self.first_scale))
+                tiles = self.pipeline.wait_for_tiles()
+            if 0 < number < run * parts:
+                self._start(self.products[number % (lag + 1)], tiles, part)
+            if number == run * parts - 1:
+                self.scales.pipeline.release()
             if number >= lag:
+                ended = self.products[(number - lag) % (lag + 1)].wait(lag if step < run else 0)
                 step, part = divmod(number - lag, parts)
-                scale = self.scales.of_part((stage, first + step), self.first_scale, part * width)
-                ended = self.products[(number - lag) % (lag + 1)].wait(lag if starts else 0)
-                if part == parts - 1:
-                    self.pipeline.release()
-                self.totals[part] = nv.fma(ended, scale, self.totals[part]).pinned()
+                self._add(ended, factors[step], part)
 
 
 def _pass_over(pipeline: nv.TilePipeline, scales: _BlockScales, steps: nv.Integer) -> None:
@@ -149,9 +180,9 @@ def launch(
     by_column = scale_b if is_array(scale_b) and scale_b.shape[2] == b.shape[2] > 1 else None
     clusters = max(min(blocks, nv.multiprocessors(cluster=split)) // split, 1)
     tiles = Schedule(out.shape, offsets, tiling, clusters)
-    a_tma = nv.TMA.tiled(a, (tiling.rows, BLOCK), multicast=tiles.same_rows)
-    b_tma = nv.TMA.tiled(b, (BLOCK, tiling.columns), multicast=tiles.same_columns)
-    out_tma = nv.TMA.tiled(out, (ROWS, tiling.subtile))
+    a_tma = nv.TMA.tiled(a, (tiling.rows, BLOCK), multicast=tiles.same_rows, l2promo=256)
+    b_tma = nv.TMA.tiled(b, (BLOCK, tiling.columns), multicast=tiles.same_columns, l2promo=256)
+    out_tma = nv.TMA.tiled(out, (ROWS, tiling.columns // split))
     of_rows: Scale | nv.TMA = scale_a
     if scales_by_tma and is_array(scale_a):
         of_rows = nv.TMA((LONGEST_RUN, tiling.rows + ALIGNED_ROWS), scale_a.T)
@@ -182,10 +213,15 @@ def launch(
         exchange = nv.ClusterExchange(nv.Peers(split), slots=1)
         first, last = ((exchange.peers.index + i) * steps // split for i in range(2))
         count = last - first if steps % split else steps // split
-        nv.wait_for_previous_kernel()
-        nv.allow_next_kernel()
+        if offsets is not None:
+            nv.wait_for_previous_kernel()  # the schedule reads them
+
+        def load_scales(tile: GroupTile) -> None:
+            nv.wait_for_previous_kernel()
+            staged.load(tile, first, last)
 
         def load(tile: GroupTile) -> None:
+            nv.wait_for_previous_kernel()  # in the loop, so that the first tile is found meanwhile
             for k in nv.range(first * BLOCK, last * BLOCK, BLOCK, unroll=1):
                 pipeline.load((tile.m, k), (tile.group, k, tile.n))
 
@@ -195,14 +231,18 @@ def launch(
                 if tiling.cluster != (1, 1):
                     pipeline.drain()
             if nv.warp_id() == 1:
-                tiles.for_each(lambda tile: staged.load(tile, first, last))
+                tiles.for_each(load_scales)
                 staged.pipeline.drain()  # its copies must not outlive it
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as role:
             top = role.index * ROWS
-            writer = nv.TileWriter(out_tma, slots=tiling.slots)
+            writer = nv.TileWriter(
+                out_tma, slots=1
+            )  # all of a tile, so that it never waits for TMA
             # By 0. A compiler that knew each step's stage would hoist all descriptors, and spill.
             pipeline.skip(nv.block_id.z)
+            nv.wait_for_previous_kernel()
+            nv.allow_next_kernel()
 
             def write(
                 total: nv.Fragment, row: nv.Integer, column: nv.Integer, tile: GroupTile
@@ -222,10 +262,8 @@ def launch(
                 if offsets is not None and tile.m + top >= tile.end:
                     _pass_over(pipeline, staged, count)
                 else:
-                    for part, total in enumerate(
-                        _Product(pipeline, staged, top, tile).multiply(count)
-                    ):
-                        write(total, tile.m + top, tile.n + part * tiling.part, tile)
+                    total = _Product(pipeline, staged, top, tile).multiply(count)
+                    write(total, tile.m + top, tile.n, tile)
 
             end = tiles.for_each(compute)
             if offsets is not None and nv.block_id.y == 0:
