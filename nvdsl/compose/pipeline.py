@@ -31,6 +31,10 @@ class PipelineState:
         if isinstance(steps, int) and steps == 1:
             wraps = index == self._slots - 1
             self._index[()], self._phase[()] = where(wraps, 0, index + 1), phase ^ wraps
+        elif isinstance(steps, int) and 0 < steps < self._slots:
+            wraps = index >= self._slots - steps
+            self._index[()] = index + where(wraps, steps - self._slots, steps)
+            self._phase[()] = phase ^ wraps
         else:
             phases, self._index[()] = divmod(index + steps, self._slots)
             self._phase[()] = (phase + phases) % 2

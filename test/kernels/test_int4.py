@@ -98,14 +98,22 @@ def test_tilings_on_a_ragged_shape(device, monkeypatch, tiling):
     check_tiling(monkeypatch, tiling, 128)
 
 
+@pytest.mark.parametrize("group", [pytest.param(32, marks=slow), 128])
+def test_consumers_take_stages_in_turn_across_tiles(device, monkeypatch, group):
+    tiling = Int4Tiling(8, 1, 4)
+    monkeypatch.setattr(api, "choose_tiling", lambda *_: tiling)
+    monkeypatch.setattr(nv, "multiprocessors", lambda *_, **__: 1)
+    check(3, 3 * tiling.columns, 3 * tiling.stage_k, group)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tiling", tilings(), ids=str)
 def test_every_tiling(monkeypatch, tiling):
     check_tiling(monkeypatch, tiling, 32 if tiling.split % 2 else 128)
 
 
-def test_every_tiling_has_two_stages():
-    assert min(tiling.stages(Scaling(32, nv.f32, 3)) for tiling in tilings()) >= 2
+def test_every_consumer_has_two_stages():
+    assert min(t.stages(Scaling(32, nv.f32, 3)) // t.deep for t in tilings()) >= 2
 
 
 @each_tiling

@@ -46,7 +46,7 @@ def _by_rows(a: A, packed: PackedInt4, out: A | None) -> A:
     product = int4_gemm(a.reshape(math.prod(outer), depth), packed).reshape(*outer, columns)
     if out is None:
         return cast(A, product)
-    out[...] = product
+    out[...] = product  # type: ignore[assignment]  # the caller's library does it
     return out
 
 

@@ -27,9 +27,7 @@ class _Stages:
         self.tokens = tokens.shared_tiles(count, name="tokens")
         self.words = nv.shared((count, *words.tma_box_shape), nv.i32, name="words")
         self.scales = nv.shared((count, *scales.tma_box_shape), nv.i32, name="scales")
-        self.pipeline = nv.Pipeline(
-            count, consumers=tiling.consumers, release_by="warp", name="ring"
-        )
+        self.pipeline = nv.Pipeline(count, consumers=tiling.across, release_by="warp", name="ring")
         # Where ptxas can see this constant, it loads it again for almost every use.
         self.nibbles = nv.shuffle((_NIBBLES + nv.lane_id()).astype(nv.u32), 0)
 
@@ -40,19 +38,23 @@ class _Stages:
         tokens.load(self.tokens[stage.index], stage, at=(k, m))
         self.pipeline.commit(stage)
 
+    def release(self) -> None:
+        """Give back a stage, and pass over those of the other consumers that share out K."""
+        self.pipeline.release()
+        if self.tiling.deep > 1:
+            self.pipeline.skip(self.tiling.deep - 1)
+
 
 class _Share:
-    """What one thread multiplies of a stage: two columns of some strips, for some rows of K."""
+    """What one thread multiplies of a stage: two columns of some strips."""
 
-    def __init__(self, stages: _Stages, strip: nv.Integer, k: nv.Integer) -> None:
+    def __init__(self, stages: _Stages, strip: nv.Integer) -> None:
         scaling, tiling, index = stages.scaling, stages.tiling, stages.pipeline.wait()
-        depth, thread = tiling.consumer_k, nv.thread_rank() % _THREADS
-        steps, group = slice(k // STEP, k // STEP + depth // STEP), scaling.group_at(k)
-        self.tokens = stages.tokens[index, k : k + depth]
+        thread, self.tokens = nv.thread_rank() % _THREADS, stages.tokens[index]
         self._words, self._terms = [], []
         for i in range(tiling.strips):
-            words = stages.words[index, strip + i, steps].reshape(-1, _THREADS, 4)
-            terms = stages.scales[index, strip + i, group : group + scaling.groups_in(depth)]
+            words = stages.words[index, strip + i].reshape(-1, _THREADS, 4)
+            terms = stages.scales[index, strip + i]
             pairs = terms.reshape(len(terms), scaling.terms, STRIP // 2, -1)
             self._words.append(words[:, thread].load().view(nv.u32).reshape(-1))
             self._terms.append(pairs[:, :, thread // 4])
@@ -89,41 +91,43 @@ class _Share:
         return nv.Fragment(layout.reduced(1), [x for pair in pairs for x in pair.registers()])
 
 
-def _scale_weights(
-    stages: _Stages, strip: nv.Integer, k: nv.Integer, count: nv.Integer
-) -> nv.Fragment:
+def _scale_weights(stages: _Stages, strip: nv.Integer, count: nv.Integer) -> nv.Fragment:
     """A consumer's sums over `count` stages. It widens each piece while the last is multiplied."""
     tiling = stages.tiling
     total, piece = nv.accumulator((tiling.strips * STRIP, tiling.tokens)), STEP // tiling.strips
+    # With few tokens the multiplies are short, and it pays more to free a stage at once.
+    overlaps_stages = tiling.stores_by_tma
     for step in nv.range(count, unroll=1):
-        share = _Share(stages, strip, k)
-        for at in range(0, tiling.consumer_k, piece):
+        share = _Share(stages, strip)
+        for at in range(0, tiling.stage_k, piece):
             total += share.weights(at, piece, scaled=True) @ share.tokens[at : at + piece]
             # Any earlier in the stage, this branch makes ptxas serialise the multiplies.
-            if 2 * (at + piece) == tiling.consumer_k and step > 0:
-                stages.pipeline.release()
+            if overlaps_stages and 2 * (at + piece) == tiling.stage_k and step > 0:
+                stages.release()
+        if not overlaps_stages:
+            nv.wait_wgmma(0)
+            stages.release()
     sums = total.wait()
-    stages.pipeline.release()
+    if overlaps_stages:
+        stages.release()
     return sums
 
 
-def _scale_sums(
-    stages: _Stages, strip: nv.Integer, k: nv.Integer, count: nv.Integer
-) -> nv.Fragment:
+def _scale_sums(stages: _Stages, strip: nv.Integer, count: nv.Integer) -> nv.Fragment:
     """The same, where a thread has far fewer sums than a group has weights."""
     tiling = stages.tiling
     product = nv.accumulator((tiling.strips * STRIP, tiling.tokens))
     total = nv.Fragment.full(product.layout, 0, nv.f32)
     for _ in nv.range(count, unroll=1):
-        share = _Share(stages, strip, k)
-        for at in range(0, tiling.consumer_k, STEP):
+        share = _Share(stages, strip)
+        for at in range(0, tiling.stage_k, STEP):
             weights, adds = share.weights(at, STEP, scaled=False), at % GROUPS[-1] > 0
             if at and not adds:
                 total = nv.fma(product.wait(), share.scales(at - 1, total.layout), total).pinned()
             product.mma(weights, share.tokens[at : at + STEP], accumulate=adds)
             nv.wait_wgmma(1)
-        total = nv.fma(product.wait(), share.scales(tiling.consumer_k - 1, total.layout), total)
-        stages.pipeline.release()
+        total = nv.fma(product.wait(), share.scales(tiling.stage_k - 1, total.layout), total)
+        stages.release()
     return total
 
 
@@ -169,18 +173,18 @@ def launch(
     tiling: Int4Tiling,
 ) -> None:
     """In a host function, for inputs that suit TMA, and an `out` that does if the tiling asks."""
-    strips, tile_k, split = tiling.columns // STRIP, tiling.tile_k, tiling.split
+    strips, stage_k, split = tiling.columns // STRIP, tiling.stage_k, tiling.split
     clusters = nv.multiprocessors(cluster=split) // split
     tiles = nv.TileScheduler(out.shape, (tiling.tokens, tiling.columns), clusters)
     maps = (
-        nv.TMA((strips, tile_k // STEP, *STEP_WORDS), words, l2promo=256),
-        nv.TMA((strips, scaling.groups_in(tile_k), scaling.words), scales),
-        nv.TMA.tiled(a.T, (tile_k, tiling.tokens)),
+        nv.TMA((strips, stage_k // STEP, *STEP_WORDS), words, l2promo=256),
+        nv.TMA((strips, scaling.groups_in(stage_k), scaling.words), scales),
+        nv.TMA.tiled(a.T, (stage_k, tiling.tokens)),
     )
     out_tma = nv.TMA.tiled(out.T, (STRIP, tiling.subtile)) if tiling.stores_by_tma else None
     scales_sums = tiling.tokens <= 16 and scaling.has_long_groups and scaling.terms < 3
     multiply = _scale_sums if scales_sums else _scale_weights
-    steps = nv.cdiv(a.shape[1], tile_k)
+    steps = nv.cdiv(a.shape[1], stage_k)
     is_heavy = tiling.strips > 1 or tiling.consumers > (4 if scales_sums else 3)
     producer_registers, consumer_registers = (
         nv.split_registers(tiling.consumers) if is_heavy else (None, None)
@@ -201,22 +205,28 @@ def launch(
         if nv.thread_rank() == 32 and not tiling.stores_by_tma:
             # Memory would idle while the kernel before ends.
             _, n = tiles.work(nv.block_id.x)
-            maps[0].prefetch_tile((n // STRIP, first * tile_k // STEP, 0, 0))
+            for i in range(tiling.deep):
+                maps[0].prefetch_tile((n // STRIP, (first + i) * stage_k // STEP, 0, 0))
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
 
         with nv.Warpgroup(0, producer_registers, name="producer"):
             if nv.elect():
                 for m, n in tiles:
-                    for k in nv.range(first * tile_k, last * tile_k, tile_k, unroll=1):
+                    for k in nv.range(first * stage_k, last * stage_k, stage_k, unroll=1):
                         stages.load(m, n, k)
 
         with nv.Warpgroup(128, consumer_registers, count=tiling.consumers) as consumer:
             place, part = divmod(consumer.index, tiling.deep)
             strip = place * tiling.strips
             writer = None if out_tma is None else nv.TileWriter(out_tma, slots=WRITER_SLOTS)
+            ahead = part  # of a tile's stages, those before this consumer's first
+            if tiling.deep > 1:
+                stages.pipeline.skip(part)
             for m, n in tiles:
-                total = multiply(stages, strip, part * tiling.consumer_k, last - first)
+                count = nv.cdiv(last - first - ahead, tiling.deep)
+                ahead += count * tiling.deep - (last - first)
+                total = multiply(stages, strip, count)
                 if tiling.deep > 1:
                     total = _add_within_block(total, place, part, tiling)
                 if writer is not None:  # and no consumers share out K

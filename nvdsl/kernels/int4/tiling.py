@@ -12,14 +12,14 @@ from nvdsl.kernels.rule import Rule
 WRITER_SLOTS = 2
 _TOKENS = (8, 16, 32, 64, 128)
 _MANY_TOKENS = 64  # from which multiplying takes as long as widening
-_STAGED_ELEMENTS = 16384  # of `a`, in one stage
+_STAGED_ELEMENTS = 16384  # of `a`, in one stage for each consumer
 
 
 @dataclass(frozen=True)
 class Int4Tiling:
-    """A block has `across` by `deep` consumers, each with `strips` strips and a part of each stage.
+    """A block has `across` by `deep` consumers, each with `strips` strips.
 
-    The `split` blocks of a cluster share out the stages.
+    The `split` blocks of a cluster share out K, and `deep` consumers take a block's stages in turn.
     """
 
     tokens: int
@@ -49,12 +49,13 @@ class Int4Tiling:
 
     @property
     def tile_k(self) -> int:
-        """The rows of K in a stage. With few tokens they are many, since each wait costs much."""
-        return max(min(256 * self.deep, _STAGED_ELEMENTS // (self.tokens * self.strips)), 128)
+        """For the rule: the rows of K that give each consumer a stage."""
+        return self.stage_k * self.deep
 
     @property
-    def consumer_k(self) -> int:
-        return self.tile_k // self.deep
+    def stage_k(self) -> int:
+        """The rows of K in a stage. With few tokens they are many, since each wait costs much."""
+        return max(min(256, _STAGED_ELEMENTS // (self.tokens * self.strips * self.deep)), 128)
 
     @property
     def subtile(self) -> int:
@@ -62,14 +63,15 @@ class Int4Tiling:
         return min(self.tokens // self.split, 64)
 
     def stages(self, scaling: Scaling) -> int:
-        scales = scaling.groups_in(self.tile_k) * scaling.terms * scaling.dtype.itemsize
-        stage = self.tokens * self.tile_k * 2 + self.columns * (self.tile_k // 2 + scales)
+        scales = scaling.groups_in(self.stage_k) * scaling.terms * scaling.dtype.itemsize
+        stage = self.tokens * self.stage_k * 2 + self.columns * (self.stage_k // 2 + scales)
         sums = self.strips * self.tokens // 2  # of a thread
         received = self.consumers * (self.split - 1) * nv.cdiv(sums, self.split)
         other = (received + self.across * (self.deep - 1) * sums) * nv.WARP_GROUP_SIZE * 4
         if self.stores_by_tma:
             other += self.consumers * WRITER_SLOTS * STRIP * self.subtile * 2
-        return nv.stages_that_fit(stage, other + 1024)
+        count = nv.stages_that_fit(stage, other + 1024)
+        return count - count % self.deep  # a stage keeps its consumer, who then sees every phase
 
 
 def tilings(tokens: int | None = None) -> list[Int4Tiling]:
