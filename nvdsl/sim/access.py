@@ -94,8 +94,12 @@ def write(
 def shared_target(strand: Strand, pointer: int, site: AccessSite) -> tuple[BlockState, int]:
     """The block that a shared or shared::cluster pointer means, and the address within it."""
     window, address = divmod(pointer, 1 << RANK_SHIFT)
-    if not 0 <= window <= len(strand.cluster.blocks):
-        raise MemoryAccessError(f"{pointer:#x} is no address in shared memory", site.line)
+    if not 0 <= window <= (blocks := len(strand.cluster.blocks)):
+        raise MemoryAccessError(
+            f"{pointer:#x} is no address in the cluster's shared memory; "
+            f"a peer's rank must be 0 to {blocks - 1}",
+            site.line,
+        )
     return (strand.cluster.blocks[window - 1] if window else strand.block), address
 
 

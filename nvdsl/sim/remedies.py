@@ -31,7 +31,16 @@ def remedy(cluster: Cluster, race: Race) -> str:
         advice = _across_clusters(cluster, race)
     else:
         advice = _within_cluster(cluster, race)
-    return _hasty_poll(race) + advice + _proxy_fence_too(race)
+    return _hasty_poll(race) + advice + _proxy_fence_too(race) + _plain_update(race)
+
+
+def _plain_update(race: Race) -> str:
+    """No barrier fits within `x[i] += 1`."""
+    first, second = race.earlier.site, race.later.site
+    are_threads = race.earlier.actor.kind is race.later.actor.kind is Kind.THREAD
+    if are_threads and first.line == second.line and not (first.ordering or second.ordering):
+        return " If several threads update one element, use an atomic such as nv.atomic_add()."
+    return ""
 
 
 def _hasty_poll(race: Race) -> str:

@@ -108,3 +108,16 @@ def barrier_count_too_low(me, broken):
     else:
         barrier.sync()
         me.expect(box[0, me.id + 32] == me.tick)
+
+
+@litmus(advice=r"nv\.sync_block\(", on_card=OnCard.NEVER)
+@one_kernel(threads=64)
+def mbarrier_set_again(me, broken):
+    """One thread initialises an mbarrier again, while another warp may still wait on it"""
+    barrier = me.mbarrier()
+    barrier.arrive(predicate=me.id == 0)
+    me.dawdle()
+    barrier.try_wait(0)
+    if not broken:
+        nv.sync_block()
+    barrier.init(1, predicate=me.id == 0)

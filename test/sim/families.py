@@ -3,14 +3,11 @@
 On a device of two multiprocessors, each goes round its pipeline and gives a block several tiles.
 """
 
-from unittest import mock
-
 import numpy as np
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 import nvdsl as nv
 from nvdsl import kernels, tile
-from nvdsl.kernels.flash import decode
 from nvdsl.kernels.gallery import attention as gallery_attention
 from nvdsl.kernels.gallery import attention_backward as gallery_backward
 from nvdsl.kernels.gallery import decode as gallery_decode
@@ -137,9 +134,9 @@ def paged_attention():
 
 @family
 def paged_attention_by_teams():
-    pages, table = small(24, 64, 1, 64), np.arange(24, dtype=np.int32).reshape(2, 12)
-    with mock.patch.object(decode, "_RAGGED_BYTES", 0):  # which only long sequences pass
-        return kernels.paged_attention(small(2, 1, 2, 64), pages, pages, table, np.int32([760, 70]))
+    pages, table = small(24, 64, 1, 64), np.zeros((2, 1024), np.int32)  # room for long sequences
+    table[:, :12] = np.arange(24).reshape(2, 12)
+    return kernels.paged_attention(small(2, 1, 2, 64), pages, pages, table, np.int32([760, 70]))
 
 
 @family

@@ -12,25 +12,29 @@ from nvdsl.emit.ops import constant_value
 
 _PURE = re.compile(r"arith\.|gpu\.\w+_(id|dim)$|nvvm\.read\.ptx\.sreg\.")
 _ADD, _OR = 1, 5  # of LLVM's atomic operations
+_COMBINING = re.compile(r"arith\.(cmpi|addi|subi|andi|ori|xori|shli|shr[su]i|ext[su]i)$")
 
 
-class Comparison(NamedTuple):
-    predicate: int
-    bound_is_first: bool
-    is_unsigned: bool  # the value is widened with zeros first
+class Link(NamedTuple):
+    """An op on the way from a value to a comparison, which is the last of them."""
+
+    op: ir.Operation
+    place: int  # of the operand that comes from the value
 
 
-Bounded = tuple[Comparison, ir.Value]  # with what the value is compared to
-
-
-def prepare_polls(function: ir.Operation) -> dict[ir.Operation, list[Bounded]]:
-    """Each such read with its comparisons, whose bounds are moved in front of it."""
+def prepare_polls(function: ir.Operation) -> dict[ir.Operation, list[list[Link]]]:
+    """Each such read with its ways to a comparison, whose other operands are moved before it."""
     polls = {}
-    for op in filter(_only_reads, nested_ops(function, "llvm.load", "llvm.atomicrmw")):
-        found = _comparisons(op, op.results[0], is_unsigned=False)
-        if found is not None and all(_make_ready(bound, op) for _, bound in found):
-            polls[op] = found
+    for read in filter(_only_reads, nested_ops(function, "llvm.load", "llvm.atomicrmw")):
+        if (ways := _ways(read, read.results[0])) is not None:
+            others = [x for way in ways for link in way for x in other_operands(link)]
+            if all(_make_ready(value, read) for value in others):
+                polls[read] = ways
     return polls
+
+
+def other_operands(link: Link) -> list[ir.Value]:
+    return [value for place, value in enumerate(link.op.operands) if place != link.place]
 
 
 def _only_reads(op: ir.Operation) -> bool:
@@ -41,24 +45,19 @@ def _only_reads(op: ir.Operation) -> bool:
     return op.attributes["bin_op"].value in (_ADD, _OR) and constant_value(op.operands[1]) == 0
 
 
-def _comparisons(read: ir.Operation, value: ir.Value, *, is_unsigned: bool) -> list[Bounded] | None:
+def _ways(read: ir.Operation, value: ir.Value) -> list[list[Link]] | None:
     """None if the value has any other use."""
-    found = []
+    ways = []
     for use in value.uses:
-        user, place = use.owner.operation, use.operand_number
-        if user.block != read.block:
+        link = Link(use.owner.operation, use.operand_number)
+        if link.op.block != read.block or not _COMBINING.match(link.op.name):
             return None
-        if user.name == "arith.cmpi":
-            test = Comparison(user.attributes["predicate"].value, place == 1, is_unsigned)
-            found.append((test, user.operands[1 - place]))
-        elif user.name in ("arith.extsi", "arith.extui") and value == read.results[0]:
-            wide = _comparisons(read, user.results[0], is_unsigned=user.name == "arith.extui")
-            if wide is None:
-                return None
-            found += wide
-        else:
+        if (
+            onward := [[]] if link.op.name == "arith.cmpi" else _ways(read, link.op.result)
+        ) is None:
             return None
-    return found
+        ways += [[link, *way] for way in onward]
+    return ways
 
 
 def _make_ready(value: ir.Value, read: ir.Operation) -> bool:

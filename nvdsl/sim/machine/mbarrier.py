@@ -54,17 +54,33 @@ class MbarrierState:
         self.number = 0  # of the current phase
         self.phase = Phase(model.arrivals(rank))
         self._past: list[Phase] = []  # the last three
+        self._last_uses: dict[Team, tuple[int, AccessSite]] = {}  # with their times
         # For reports: each warp's last wait, as its line, its parity and the phase it proves.
         self.last_waits: dict[int, tuple[SourceLine | None, int, int]] = {}
 
     def initialise(self, waiter: Waiter, lane: int, count: int, site: AccessSite) -> None:
         hopper.check_arrival_count(count, site.line)
+        self._require_unused(waiter, lane, site)
         self.count, self.number, self._past = count, 0, []
         self.phase = Phase(self._model.arrivals(self.rank))
         thread, time = int(waiter.team.threads[lane]), self._grid.time.tick()
         self._init = Initialisation(waiter.who(lane), site.line, thread, time)
         self.init_is_fenced = False
         wake_all(self.waiting)
+
+    def _require_unused(self, waiter: Waiter, lane: int, site: AccessSite) -> None:
+        """To initialise it again, a thread must follow every warp that has used it."""
+        thread = self._model.subteam(waiter.team, slice(lane, lane + 1))
+        for team, (time, use) in self._last_uses.items():
+            if not all(self._model.comes_after(thread, int(x[0]), time)[0] for x in team.warps):
+                entries = [
+                    entry(f"another thread {use.verb} it", use.line),
+                    entry(f"{waiter.who(lane)} initialises it again", site.line),
+                ]
+                barrier = "nv.sync_block()" if team.rank == self.rank else "nv.sync_cluster()"
+                remedy = f"It may still be in use. Put {barrier} between the two."
+                raise report(RaceError, f"race on {self.name}", entries, remedy, site.line)
+        self._last_uses.clear()
 
     def sees_initialisation(self, team: Team) -> NDArray:
         """Through ordinary order, or through `fence.mbarrier_init` and a relaxed barrier."""
@@ -86,6 +102,7 @@ class MbarrierState:
                 lane = int(waiter.team.threads.searchsorted(thread))
                 raise self._unseen_initialisation(waiter.who(lane), site)
             team.follows.add((self, self._init.time))
+        self._last_uses[team] = self._grid.time.now, site
         return True
 
     def _unseen_initialisation(self, user: str, site: AccessSite) -> RaceError:

@@ -2,32 +2,51 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from nvdsl.sim import access
-from nvdsl.sim.machine.comparisons import Comparison
+from nvdsl.sim.machine.comparisons import Link, other_operands
 from nvdsl.sim.machine.decode import Op
 from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.memory.actors import AccessSite
-from nvdsl.sim.ops.arith import integer_comparison, unsigned
+from nvdsl.sim.ops.arith import BINARY, integer_comparison, unsigned
 from nvdsl.sim.values import NDArray, Registers, Value, spread
 
+# Applies a link to several values of a flag, given what one lane has in each register.
+_Applied = Callable[[NDArray, Callable[[int], Value]], NDArray]
 
-def _compare(test: Comparison, values: NDArray, bound: Value) -> Value:
-    values = (unsigned(values) if test.is_unsigned else values).astype(bound.dtype)
-    operands = (bound, values) if test.bound_is_first else (values, bound)
-    return integer_comparison(test.predicate)(*operands)
+
+def _applied(op: Op, link: Link) -> _Applied:
+    name = link.op.name.removeprefix("arith.")
+    if name.startswith("ext"):
+        wide = op.dtype(link.op.result.type)
+        return lambda values, _: (unsigned(values) if name == "extui" else values).astype(wide)
+    is_comparison = name == "cmpi"
+    combine = (
+        integer_comparison(link.op.attributes["predicate"].value) if is_comparison else BINARY[name]
+    )
+    (other,) = map(op.decoder.register, other_operands(link))
+    if link.place:
+        return lambda values, held: combine(held(other), values)
+    return lambda values, held: combine(values, held(other))
 
 
 def poll(op: Op, site: AccessSite) -> Step:
-    decoder, pointer, out, dtype = op.decoder, op.operands[0], op.result, op.dtype()
-    tests = [(test, decoder.register(bound)) for test, bound in decoder.polls[op.view.operation]]
+    pointer, out, dtype = op.operands[0], op.result, op.dtype()
+    ways = [[_applied(op, link) for link in way] for way in op.decoder.polls[op.view.operation]]
 
     def step(strand: Strand, r: Registers) -> None:
         def outcomes(thread: int, values: NDArray) -> NDArray:
             lane = strand.team.threads.searchsorted(thread)
-            rows = [_compare(test, values, spread(r[x], strand.size)[lane]) for test, x in tests]
-            return np.reshape(rows, (len(tests), len(values)))
+            table = np.empty((len(ways), len(values)), bool)
+            for row, way in zip(table, ways, strict=True):
+                results = values
+                for apply in way:
+                    results = apply(results, lambda x: spread(r[x], strand.size)[lane])
+                row[:] = results
+            return table
 
         r[out] = access.load_flag(strand, site, r[pointer], dtype, outcomes)
 
