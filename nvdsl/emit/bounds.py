@@ -39,6 +39,11 @@ def in_view(address: ir.Value, view: ir.Value, *, whole: bool = False) -> ir.Val
     return value(CAST, address.type, address, view, **dict.fromkeys(marks, True))
 
 
+def in_prefix(address: ir.Value, view: ir.Value, size: ir.Value) -> ir.Value:
+    """An `address` of a row, whose first `size` bytes must lie in the array it views."""
+    return value(CAST, address.type, address, view, size, **{IN_VIEW: True, WHOLE_VIEW: True})
+
+
 def in_tensor(coordinate: ir.Value) -> ir.Value:
     """A TMA coordinate that picks a matrix, so that no edge is padded or clipped along its axis."""
     return value(CAST, coordinate.type, coordinate, coordinate, **{IN_TENSOR: True})

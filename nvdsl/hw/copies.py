@@ -11,7 +11,7 @@ from mlir import ir
 from nvdsl.core import dtypes, hopper
 from nvdsl.core.errors import TraceError
 from nvdsl.emit import nvvm, warp
-from nvdsl.emit.bounds import in_view
+from nvdsl.emit.bounds import in_prefix, in_view
 from nvdsl.hw.matrices import is_column_major, pointers_from, row_alignment, shared_shape
 from nvdsl.hw.tiles import Tile
 from nvdsl.lang.flow.control import choose, nothing
@@ -98,7 +98,8 @@ def copy_async(
     elif valid is not None:
         read = _bytes_inside(integer(valid, dtypes.i64, "valid"), count, source.dtype.itemsize)
     target = _piece_pointer(dest, to, count)
-    start = in_view(warp.global_pointer(source), source)
+    start = warp.global_pointer(source)
+    start = in_view(start, source, whole=True) if read is None else in_prefix(start, source, read)
     warp.copy_async(target, start, size, read, keep_in_l1=keep_in_l1)
 
 

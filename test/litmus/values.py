@@ -106,3 +106,16 @@ def page_out_of_range(trial, broken):
     trial.launch(fill, threads=BOX // 4)
     kernel.__name__ = trial.label
     tile.kernel(grid=teams)(kernel)()
+
+
+@litmus(nv.MemoryAccessError)
+@one_kernel(threads=32)
+def copy_past_edge(me, broken):
+    """The valid part of a `cp.async` runs past the end of its row"""
+    pieces, rows = nv.shared((32, 4), nv.i32), me.data.reshape(64, 64)
+    rows[me.id, 62] = me.tick
+    start = 60 + 4 * rows[me.id, 0]
+    nv.copy_async(pieces[me.id], rows[:, :62][me.id, start : start + 4], valid=3 if broken else 2)
+    nv.commit_copies()
+    nv.wait_copies()
+    me.expect(pieces[me.id, 2] == 0)

@@ -34,7 +34,6 @@ class Phase:
 
 
 class Initialisation(NamedTuple):
-    who: str
     line: SourceLine | None
     thread: int  # in the cluster
     time: int
@@ -48,7 +47,7 @@ class MbarrierState:
         self.rank, self.address, self.name = rank, address, name
         self.actor = grid.actors.first(Kind.MBARRIER, rank) + number
         self.count = 0  # until it is initialised
-        self._init = Initialisation("", None, 0, 0)
+        self._init = Initialisation(None, 0, 0)
         self.init_is_fenced = False
         self.waiting: list[Waiter] = []
         self.number = 0  # of the current phase
@@ -64,7 +63,7 @@ class MbarrierState:
         self.count, self.number, self._past = count, 0, []
         self.phase = Phase(self._model.arrivals(self.rank))
         thread, time = int(waiter.team.threads[lane]), self._grid.time.tick()
-        self._init = Initialisation(waiter.who(lane), site.line, thread, time)
+        self._init = Initialisation(site.line, thread, time)
         self.init_is_fenced = False
         wake_all(self.waiting)
 
@@ -106,8 +105,11 @@ class MbarrierState:
         return True
 
     def _unseen_initialisation(self, user: str, site: AccessSite) -> RaceError:
+        grid = self._grid
+        rank, thread = divmod(self._init.thread, grid.threads)
+        who = grid.who(grid.block_id(self._model.cluster, rank), np.array([thread]))
         entries = [
-            entry(f"{self._init.who} initialises it", self._init.line),
+            entry(f"{who} initialises it", self._init.line),
             entry(f"{user} {site.verb} it", site.line),
         ]
         barrier = "nv.sync_block()" if self._grid.cluster_size == 1 else "nv.sync_cluster()"

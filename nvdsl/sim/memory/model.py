@@ -83,6 +83,7 @@ class Arrivals:
 class MemoryModel:
     def __init__(self, order: LaunchOrder, cluster: int) -> None:
         self.actors, self.time, self._order = order.actors, order.time, order
+        self.cluster = cluster
         planes = Plane.COUNT if order.has_fences else Plane.FENCED
         self._clocks = Clocks(order.actors, planes, order.time, cluster)
         self._detector = Detector(self._clocks, order.sites, has_tma=order.has_tma)

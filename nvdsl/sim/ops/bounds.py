@@ -67,6 +67,15 @@ def bound(op: Op) -> Step:
     limited = op.operands[1]
     if op.has(IN_TENSOR):  # the copy checks it
         return op.computes(lambda x, _: x)
+    if len(op.operands) == 3:
+        size, item_bytes = op.operands[2], op.dtype(op.operand_type(1)).itemsize
+
+        def prefix(r: Registers) -> Ref:
+            row: Ref = r[limited]
+            return row._replace(shape=(r[size] // item_bytes,))
+
+        what = "the valid part of a copy passes the edge of its array"
+        return _checked(op, what, lambda x: x, lambda r: _sticks_out(prefix(r)))
     if op.has(WHOLE_VIEW):
         what = "a view passes the edge of its array"
         return _checked(op, what, lambda x: x, lambda r: _sticks_out(r[limited]))
