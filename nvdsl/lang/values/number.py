@@ -249,11 +249,14 @@ class Number(Value["Numeric", "Number"]):
         return cast(self, self.dtype if self.dtype is dtypes.bool_ else python_dtype(self.dtype))
 
     def bit_length(self) -> Number:
-        """`clz`: the number of bits in the absolute value, as for Python's integers."""
+        """The number of bits in the absolute value, as for Python's integers."""
         if self.dtype.is_float:
             raise TraceError(f"bit_length() takes an integer, not {self!r}")
         x = abs(cast(self, dtypes.i64 if self.dtype is dtypes.index else python_dtype(self.dtype)))
-        return x.dtype.bits - cast(Number(value("math.ctlz", x.type, x), x.dtype), dtypes.i32)
+        x = x.view(dtypes.u64 if x.dtype.bits == 64 else dtypes.u32)
+        for step in range(x.dtype.bits.bit_length() - 1):  # MLIR cannot lower `math.ctlz` here
+            x |= x >> (1 << step)
+        return x.bit_count()
 
     def __index__(self) -> int:
         self._refuse("a Python index or size", "index an array such as nv.local, or pass a keyword")
