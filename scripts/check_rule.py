@@ -4,7 +4,6 @@ python scripts/check_rule.py M N K
 """
 
 import argparse
-import math
 from functools import partial
 
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 import nvdsl as nv
 from nvdsl import kernels, timing
 from nvdsl.kernels.matmul import api, choice
-from nvdsl.kernels.rule import ProductShape
+from nvdsl.kernels.rule import ProductShape, extra_requests
 
 LIKELIEST = 12
 WAYS = ("whole", "cut level", "cut evenly")
@@ -27,8 +26,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("extents", type=int, nargs=3, help="M, N and K; the last a multiple of 8")
     m, n, k = parser.parse_args().extents
-    rule, straddling = choice.rule_for(True, True, False), 1 - math.gcd(k, 64) / 64
-    problem = ProductShape(n, k, 1, nv.multiprocessors(), (straddling, straddling))
+    rule, extra = choice.rule_for(True, True, False), extra_requests(2 * k)
+    problem = ProductShape(n, k, 1, nv.multiprocessors(), (extra, extra))
     estimates = rule.times(np.array([float(m)]), problem)[..., 0]
     contenders = {"cuBLAS": lambda a, b, out: torch.mm(a, b, out=out), "gemm": kernels.gemm}
     for place in estimates.argsort(axis=None)[:LIKELIEST]:

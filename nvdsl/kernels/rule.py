@@ -7,6 +7,7 @@ the last tile's epilogue, and the cost of joining the parts of K if it was cut.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
@@ -16,26 +17,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nvdsl import StreamK
+from nvdsl.kernels.operands import ALIGNMENT, LINE_BYTES
 
-# In nanoseconds, as measured on an H200.
-LAUNCH = 3100.0  # from the kernel before to the first multiply, and from the last store on
-MULTIPLY = 1 / 3200  # a 16-bit multiply-add, in one multiprocessor
-ARRIVAL = 1 / 130  # a byte that reaches one multiprocessor
-FILL = 1 / 100  # more for one past the edge of its matrix, which TMA fills with zeros
-REQUEST = 1 / 60_000  # a byte asked of L2, which serves neighbours that ask alike as one
-STRADDLING = 1 / 9800  # more for one in a row that lies across two of L2's lines
-MEMORY = 1 / 4900  # a byte to or from memory
-TILE, WRITE = 300.0, 0.033  # an epilogue, and each of its elements
-CLUSTER = 170.0  # the start of one that multicasts
-PEER, EXCHANGE = 135.0, 0.095  # each further block that shares a tile's K, and each element
-SECOND_KERNEL, PARTIAL_SUM = 1550.0, 0.002  # stream-K's, and each element that it adds
+# In nanoseconds, as measured on an H200. A request asks L2 for up to one of its lines.
+LAUNCH, BLOCK = 2600.0, 2.6  # from the kernel before to the first multiply, and for each block
+MULTIPLY = 1 / 3500  # a 16-bit multiply-add, in one multiprocessor
+ARRIVAL = 1 / 146  # a byte that reaches one multiprocessor
+REQUEST, FILL = 0.53, 5.0  # for one TMA unit; and a line past the matrix's edge, which it zeroes
+SERVICE = 0.0025  # a request, in all of L2, which serves neighbours that ask alike as one
+UNSHARED = 0.0057  # more for one that it cannot: a misaligned row's further ones, and a split's
+POWER = (
+    0.13  # a line that a block loads in a full wave, since at the power limit it slows the clock
+)
+MEMORY = 1 / 5200  # a byte to or from memory
+TILE, WRITE = 200.0, 0.05  # an epilogue, and each of its elements
+CLUSTER = 100.0  # the start of one that multicasts
+PEERS, EXCHANGE = 21.0, 0.036  # a split's further blocks, squared, and each element of its tile
+STREAM_K = 300.0  # the longer start of a kernel that can cut
+SECOND_KERNEL, PARTIAL_SUM = 2170.0, 0.0019  # once it does, and each element that is added
 # Factors on those.
-_NARROW_SUBTILES = 1.45  # an epilogue whose subtiles are less than 64 wide
-_PING_PONG_MULTIPLY, _PING_PONG_EPILOGUE = 0.96, 0.5
+_MULTICAST_ARRIVAL = 1.27  # since a stage is free only once the whole cluster has read it
+_NARROW_ROWS = 1.3  # an epilogue that writes less than a line of each row at a time
+_PING_PONG_EPILOGUE = 0.6
 
 MOST_KERNELS = 10  # that one matrix of weights needs, over all numbers of rows
 _WELL_FILLED = 0.85  # the part of the blocks that level parts must keep busy
-_WORTH_A_KERNEL = 0.001  # the part of the mean time that one more must save
+_WORTH_A_KERNEL = 0.003  # the part of the mean loss that one more must save
 
 Times = NDArray[np.float64]
 
@@ -68,17 +75,27 @@ class Choice(NamedTuple, Generic[T]):
     tiling: T
     cuts: bool  # these two are `nv.StreamK`'s
     evenly: bool
-    ever_cuts: bool  # for any number of rows
 
 
 class ProductShape(NamedTuple):
-    """All of a product but its rows. `straddling` is the part of a's and of b's rows that do."""
+    """All of a product but its rows. `extra` has the `extra_requests` of a and of b."""
 
     columns: int
     depth: int
     batch: int
     multiprocessors: int
-    straddling: tuple[float, float] = (0.0, 0.0)
+    extra: tuple[float, float] = (0.0, 0.0)
+
+
+def extra_requests(pitch: int) -> float:
+    """The mean for a line's worth of a row, beyond the first, if rows are `pitch` bytes apart.
+
+    A row that starts inside a line takes a second, and one that starts inside a 32-byte sector
+    costs two more.
+    """
+    alignment = math.gcd(pitch, LINE_BYTES)
+    inside_a_sector = 0.5 if alignment <= ALIGNMENT else 0.0
+    return 1 - alignment / LINE_BYTES + 2 * inside_a_sector
 
 
 def _granule(extent: int, parts: int) -> int:
@@ -99,6 +116,25 @@ _LIKELIHOOD = np.diff(np.log2([1, *_ROWS])) + [
     (n >= 256) * 4.0 ** (1 - n.bit_count()) for n in _ROWS
 ]
 _LIKELIHOOD[np.array(_ROWS) > 16384] /= 16
+_SQUARE_LIKELIHOOD = 4.0  # of as many rows as columns
+
+
+def _best_few(losses: Times, likelihood: Times) -> list[int]:
+    """The few tilings whose least loss, for each number of rows, has the lowest mean."""
+
+    def totals(others: list[int]) -> Times:
+        """With each tiling beside `others`."""
+        return np.minimum(losses, losses[others].min(axis=0, initial=np.inf)) @ likelihood
+
+    kept = [int(totals([]).argmin())]
+    while len(kept) < MOST_KERNELS:
+        with_each = totals(kept)
+        if with_each.min() > (1 - _WORTH_A_KERNEL) * with_each[kept[0]]:
+            break
+        kept.append(int(with_each.argmin()))
+    for _ in range(2 * len(kept)):  # the first were picked to serve all rows, and may give way
+        kept = [*kept[1:], int(totals(kept[1:]).argmin())]
+    return kept
 
 
 class Rule(Generic[T]):
@@ -131,13 +167,13 @@ class Rule(Generic[T]):
         depth: int,
         batch: int,
         multiprocessors: int,
-        straddling: tuple[float, float] = (0.0, 0.0),
+        extra: tuple[float, float] = (0.0, 0.0),
     ) -> Choice[T]:
         """Nearby sizes share a plan, so that a new size mostly costs a look-up."""
         columns += -columns % _granule(columns, 64)
         batch += -batch % _granule(batch, 32)
         depth -= depth % _granule(depth, 16)  # down, since each block of a split needs a step
-        ends, choices = self._plan(ProductShape(columns, depth, batch, multiprocessors, straddling))
+        ends, choices = self._plan(ProductShape(columns, depth, batch, multiprocessors, extra))
         return choices[bisect_left(ends, rows)]
 
     def plan(self, problem: ProductShape) -> tuple[list[int], list[Choice[T]]]:
@@ -147,24 +183,17 @@ class Rule(Generic[T]):
         """
         all_times = self.times(np.array(_ROWS, float), problem)
         times = all_times.min(axis=0)
-        losses = np.minimum(times / times.min(axis=0), 100) ** 2  # so that large ones weigh more
-        kept: list[int] = []
-        least = np.full(len(_ROWS), np.inf)
-        while len(kept) < MOST_KERNELS:
-            totals = np.minimum(losses, least) @ _LIKELIHOOD
-            if totals.min() > (1 - _WORTH_A_KERNEL) * (least @ _LIKELIHOOD):
-                break
-            kept.append(int(totals.argmin()))
-            least = np.minimum(least, losses[kept[-1]])
+        likelihood = _LIKELIHOOD.copy()
+        likelihood[bisect_left(_ROWS, problem.columns, hi=len(_ROWS) - 1)] += _SQUARE_LIKELIHOOD
+        losses = np.minimum(times / times.min(axis=0), 100) ** 4  # so that large ones weigh more
+        kept = _best_few(losses, likelihood)
         winners = np.array(kept)[times[kept].argmin(axis=0)]
         ways = all_times[:, winners, range(len(_ROWS))].argmin(axis=0)
         pairs = list(zip(winners.tolist(), ways.tolist(), strict=True))
-        cutters = {i for i, way in pairs if way}
-        choices = {
-            (i, w): Choice(self.tilings[i], w > 0, w > 1, i in cutters) for i, w in set(pairs)
-        }
         lasts = [i for i in range(len(pairs) - 1) if pairs[i] != pairs[i + 1]]
-        return [_ROWS[i] for i in lasts], [choices[pairs[i]] for i in (*lasts, -1)]
+        ranges = [pairs[i] for i in (*lasts, -1)]
+        choices = [Choice(self.tilings[index], way > 0, way > 1) for index, way in ranges]
+        return [_ROWS[i] for i in lasts], choices
 
     def times(self, rows: Times, problem: ProductShape) -> Times:
         """By way, tiling and rows. The last wave's tiles stay whole, or are cut level or evenly."""
@@ -183,23 +212,34 @@ class Rule(Generic[T]):
         waves = np.ceil(jobs / at_once)
         last = jobs - (waves - 1) * at_once
 
-        multiply = MULTIPLY / self._speed * tall * wide
-        a_zeros, b_zeros = np.maximum(tall - m, 0) / across, np.maximum(wide - n, 0) / down
-        arrival = a_bytes * (ARRIVAL * tall + FILL * a_zeros)
-        arrival += b_bytes * (ARRIVAL * wide + FILL * b_zeros)
-        step = tile_k * np.maximum(multiply * np.where(ping_pong, _PING_PONG_MULTIPLY, 1), arrival)
-        write = self._write * np.where(wide % 64, _NARROW_SUBTILES, 1)
-        epilogue = TILE + write * tall * wide / split
-        wave = steps * step + epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
+        # For each element of K: the lines that a block asks for, and the most that one fills.
+        a_rows, b_rows = np.minimum(tall, m), np.minimum(wide, n)
+        a_lines = a_bytes / LINE_BYTES * a_rows / across
+        b_lines = b_bytes / LINE_BYTES * b_rows / down
+        lines = a_lines + b_lines
+        zeros = a_bytes / LINE_BYTES * np.minimum(tall - a_rows, tall / across)
+        zeros += b_bytes / LINE_BYTES * np.minimum(wide - b_rows, wide / down)
+        a_extra, b_extra = as_computed(*problem.extra)
+        extra = a_lines * a_extra + b_lines * b_extra
 
-        a_straddles, b_straddles = as_computed(*problem.straddling)
-        a_requests = a_bytes * np.minimum(tall, m) * down * (REQUEST + STRADDLING * a_straddles)
-        b_requests = b_bytes * np.minimum(wide, n) * across * (REQUEST + STRADDLING * b_straddles)
-        cache = jobs * k * (a_requests + b_requests)
+        multicasts = down * across > 1
+        multiply = MULTIPLY / self._speed * tall * wide
+        arrival = ARRIVAL * (a_bytes * tall + b_bytes * wide)
+        arrival *= np.where(multicasts, _MULTICAST_ARRIVAL, 1)
+        asking = REQUEST * (lines + extra) + FILL * zeros
+        step = tile_k * np.maximum(np.maximum(multiply, arrival), asking)
+        write = self._write * np.where((wide % 64 > 0) & (swap == 0), _NARROW_ROWS, 1)
+        epilogue = TILE + write * tall * wide / split
+        wave = steps * (step + POWER * tile_k * lines)
+        wave += epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
+
+        unshared = extra + lines * (split > 1)
+        cache = jobs * down * across * k * (SERVICE * lines + UNSHARED * unshared)
         memory = MEMORY * problem.batch * (k * (m * a_bytes + n * b_bytes) + 2 * m * n)
 
-        ends = LAUNCH + CLUSTER * (down * across > 1) + epilogue
-        ends += np.where(split > 1, PEER * (split - 1) + EXCHANGE * tall * wide, 0)
+        ends = LAUNCH + BLOCK * np.minimum(jobs, at_once) * size + epilogue
+        ends += CLUSTER * multicasts + STREAM_K * stream_k
+        ends += np.where(split > 1, PEERS * (split - 1) ** 2 + EXCHANGE * tall * wide, 0)
         earlier_waves, others = (waves - 1) * wave, cache**2 + memory**2
 
         def time(share: Times) -> Times:

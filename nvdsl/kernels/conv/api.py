@@ -14,7 +14,8 @@ from nvdsl.kernels.conv import launch
 from nvdsl.kernels.conv.fold import folded_channels
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.tiling import ConvTiling, choose
-from nvdsl.kernels.matmul.choice import rule_for, without_stream_k
+from nvdsl.kernels.matmul.choice import rule_for
+from nvdsl.kernels.rule import extra_requests
 
 A = TypeVar("A", bound=nv.Array)
 Pair = int | Sequence[int]
@@ -190,9 +191,9 @@ def _conv2d(
         return out
     places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
     if tiling is None and not any(copies) and _is_gemm(problem, describe(out)):
+        extra = (extra_requests(channels * dtype.itemsize),) * 2
         rule = rule_for(True, True, False)
-        config, cuts, evenly, ever_cuts = rule.choose(places, filters, channels, 1, blocks)
-        config = config if ever_cuts else without_stream_k(config)
+        config, cuts, evenly = rule.choose(places, filters, channels, 1, blocks, extra)
         launch.pointwise(x, w, out, cuts, evenly, config=config)
         return out
     if folded := folded_channels(channels, dtype.itemsize, width, across):

@@ -14,6 +14,7 @@ from nvdsl.kernels import dispatch, operands
 from nvdsl.kernels.matmul import choice, f32
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.launch import Form, OperandAccess, launch
+from nvdsl.kernels.rule import extra_requests
 
 A = TypeVar("A", bound=nv.Array)
 Extra = nv.Array | float
@@ -149,12 +150,8 @@ def _access(x: Array, usable: Callable[[Array, int], bool]) -> OperandAccess:
     return OperandAccess(-2 if x.strides[-2] == 1 != x.strides[-1] else -1, False)
 
 
-def _straddling(x: Array, access: OperandAccess) -> float:
-    """The part of the stored rows that start within a line of L2."""
-    if not access.in_place:
-        return 0.0
-    pitch = x.strides[-3 - access.axis] * x.dtype.itemsize
-    return 1 - math.gcd(pitch, operands.LINE_BYTES) / operands.LINE_BYTES
+def _extra_requests(x: Array, access: OperandAccess) -> float:
+    return extra_requests(x.strides[-3 - access.axis] * x.dtype.itemsize) if access.in_place else 0
 
 
 @nv.replay
@@ -216,9 +213,7 @@ def run(
         config = config or f32.choose(*sizes, out_access.axis, blocks)
     elif config is None:
         rule = choice.rule_for(a_access.axis == -1, b_access.axis == -2, epilogue is not None)
-        straddling = _straddling(left, a_access), _straddling(right, b_access)
-        config, cuts, evenly, ever_cuts = rule.choose(*sizes, blocks, straddling)
-        if not ever_cuts:
-            config = choice.without_stream_k(config)
+        extra = _extra_requests(left, a_access), _extra_requests(right, b_access)
+        config, cuts, evenly = rule.choose(*sizes, blocks, extra)
     form = Form(a_access, b_access, out_access, folds, empty, staged, varies)
     launch(a, b, out, extras, cuts, evenly, config=config, form=form, epilogue=epilogue)

@@ -9,34 +9,56 @@ from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.rule import Rule
 
 _DOWN, _ACROSS, _SQUARE = (2, 1), (1, 2), (2, 2)
+_FOUR_DOWN, _FOUR_ACROSS = (4, 1), (1, 4)
 _USUAL_FUNCTION = 3  # the work of an epilogue such as a bias and GELU, over that of none
 _PANEL = 64  # columns of an operand that is not contiguous along K, which TMA loads at once
 
 
 def _config(rows: int, columns: int, cluster: tuple[int, int] = (1, 1), split: int = 1) -> Config:
-    """A consumer for each 64 rows, and a long step where there is room for enough stages."""
+    """A long step where there is room for enough stages."""
     tile_k = 128 if rows + columns <= 160 else 64
-    return Config(rows, columns, tile_k, rows // 64, False, cluster, split, stream_k=split == 1)
+    consumers = rows // 64 if rows <= 192 else 2
+    return Config(rows, columns, tile_k, consumers, cluster=cluster, split=split)
 
 
+def _widths(rows: int, *columns: int, cluster: tuple[int, int] = (1, 1)) -> list[Config]:
+    return [_config(rows, each, cluster) for each in columns]
+
+
+# These also come with stream-K.
+_CUTTABLE = (
+    *_widths(64, 8, 128),
+    *_widths(128, 8, 32, 112),
+    _config(64, 64, _FOUR_DOWN),
+    _config(64, 96, _DOWN),
+    _config(64, 128, _SQUARE),
+    _config(128, 96, _SQUARE),
+    *_widths(128, 48, 160, 192, 224, 256, cluster=_DOWN),
+    _config(192, 144, _ACROSS),
+    _config(256, 160, _ACROSS),
+)
 _UNSWAPPED = (
+    *_CUTTABLE,
+    *(replace(config, stream_k=True) for config in _CUTTABLE),
     # Few rows, or a small result.
-    *(_config(64, columns) for columns in (8, 16, 32, 48, 64, 80, 96, 128, 160)),
+    *_widths(64, 24, 48, 64, 80, 96),
+    _config(256, 16),
     *(_config(64, 16, split=split) for split in (2, 4, 8)),
     *(_config(64, columns, split=4) for columns in (32, 64, 128)),
-    _config(128, 32),
-    # About one wave of tiles, so widths lie close together.
-    *(_config(128, columns) for columns in (64, 96, 112, 128, 160)),
-    *(_config(128, columns, _DOWN) for columns in (96, 192, 224, 256)),
-    _config(64, 128, _DOWN),
+    # The same with misaligned rows, for which only multicast makes up.
+    *_widths(64, 32, 96, cluster=_FOUR_DOWN),
+    *_widths(64, 32, 48, 80, cluster=_FOUR_ACROSS),
+    *_widths(128, 32, 160, cluster=_FOUR_DOWN),
+    _config(64, 64, (2, 4)),
+    _config(192, 64, _DOWN),
+    # A few waves of tiles, so their areas lie close together.
+    *_widths(128, 64, 96, 128),
     _config(192, 96),
-    _config(192, 96, _ACROSS),
-    _config(192, 144, _DOWN),
-    # Rows that straddle lines of L2, for which only multicast makes up.
-    *(_config(rows, columns, _SQUARE) for rows, columns in ((64, 128), (128, 96), (128, 128))),
-    _config(64, 128, (4, 2)),
-    _config(128, 160, (4, 1)),
-    # Many waves.
+    _config(128, 80, _ACROSS),
+    *_widths(128, 176, 208, cluster=_DOWN),
+    *_widths(192, 80, 112, 160, cluster=_ACROSS),
+    *_widths(256, 112, 176, 192, cluster=_ACROSS),
+    # Many waves and a short K.
     Config(128, 128, ping_pong=True, cluster=_ACROSS),
     Config(128, 192, ping_pong=True, cluster=_DOWN),
 )
@@ -54,9 +76,3 @@ def rule_for(a_along_k: bool, b_along_k: bool, has_epilogue: bool) -> Rule[Confi
 
     suitable = [config for config in CONFIGS if suits(config)]
     return Rule(suitable, finishing=_USUAL_FUNCTION if has_epilogue else 1)
-
-
-@cache
-def without_stream_k(config: Config) -> Config:
-    """It then needs neither scratch memory nor a second kernel."""
-    return replace(config, stream_k=False)

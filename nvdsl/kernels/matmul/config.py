@@ -56,15 +56,20 @@ class Config:
         """Those that one block writes."""
         return self.columns // self.split if self.scatters else self.columns
 
-    def subtiles(self, result_bytes: int) -> tuple[int, int]:
-        """The width of the subtiles in which a tile leaves, and how many a consumer can hold."""
+    def subtile_columns(self, result_bytes: int) -> int:
+        """The width of the subtiles in which a tile leaves."""
         if self.own_columns % 32 and result_bytes == ITEM_BYTES:
-            return self.own_columns, 1
-        return math.gcd(self.own_columns, _SUBTILE_BYTES // result_bytes), 2
+            return self.own_columns
+        return math.gcd(self.own_columns, _SUBTILE_BYTES // result_bytes)
 
-    def stages(self, result_bytes: int = ITEM_BYTES) -> int:
-        """As many as fit beside the buffers through which the result leaves."""
-        other = self.consumers * 64 * math.prod(self.subtiles(result_bytes)) * result_bytes
+    def buffers(self, result_bytes: int) -> tuple[int, int]:
+        """The stages that fit, and each consumer's slots for subtiles in the room that is left."""
+        stage = (self.rows + self.columns) * self.tile_k * ITEM_BYTES
+        width = self.subtile_columns(result_bytes)
+        slot = self.consumers * 64 * width * result_bytes
+        subtiles = self.consumer_rows // 64 * self.own_columns // width
+        inbox = 0
         if self.split > 1:
-            other += (self.split - self.scatters) * self.rows * self.own_columns * nv.f32.itemsize
-        return nv.stages_that_fit((self.rows + self.columns) * self.tile_k * ITEM_BYTES, other)
+            inbox = (self.split - self.scatters) * self.rows * self.own_columns * nv.f32.itemsize
+        stages = nv.stages_that_fit(stage, inbox + slot * (1 if width == self.own_columns else 2))
+        return stages, nv.stages_that_fit(slot, inbox + stage * stages, most=subtiles + 1)

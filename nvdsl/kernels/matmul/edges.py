@@ -75,9 +75,16 @@ class ResultTMA(nv.TMA):
 
     shorter: dict[tuple[bool, bool], nv.TMA]
 
-    def prefetch(self) -> None:  # type: ignore[override]
-        for tma in (*self.shorter.values(), self):
-            nv.TMA.prefetch(tma)
+    def _maps(self, place: TilePlace) -> list[tuple[nv.TMA, nv.Boolean]]:
+        """Each with whether it is the one for this tile."""
+        return [
+            (tma, place.exists & (place.is_last[0] == down) & (place.is_last[1] == across))
+            for (down, across), tma in {**self.shorter, (True, True): self}.items()
+        ]
+
+    def prefetch_for(self, place: TilePlace) -> None:
+        for tma, applies in self._maps(place):
+            tma.prefetch(applies)
 
     def store(  # type: ignore[override]
         self,
@@ -87,6 +94,5 @@ class ResultTMA(nv.TMA):
         place: TilePlace,
         cache: tuple[str, nv.Boolean],
     ) -> None:
-        for (down, across), tma in {**self.shorter, (True, True): self}.items():
-            applies = place.exists & (place.is_last[0] == down) & (place.is_last[1] == across)
+        for tma, applies in self._maps(place):
             nv.TMA.store(tma, source, at=at, predicate=applies, cache=cache)

@@ -68,7 +68,8 @@ def multiply(
     b_tma = nv.TMA.tiled(b, (tile_k, config.columns), multicast=tiles.same_columns)
     a_cache, b_cache, out_cache = _cache_hints(out, config)
     edges = Edges(a, b, out, config)
-    subtile_columns, slots = config.subtiles(out.dtype.itemsize)
+    subtile_columns = config.subtile_columns(out.dtype.itemsize)
+    stages, slots = config.buffers(out.dtype.itemsize)
     out_tma = edges.tma(out, (64, subtile_columns)) if by_tma else None
 
     def stretch(work: Corner | nv.Stretch) -> nv.Stretch:
@@ -109,17 +110,16 @@ def multiply(
         left = config.own_columns * nv.block_id.y if split > 1 and config.scatters else 0
         writer = nv.TileWriter(out_tma, slots=slots) if out_tma else None
         loop = nv.MainLoop(pipeline, slice(top, top + config.consumer_rows), all_steps, ping_pong)
-        if nv.elect() & (me == 0):
-            if config.swap and config.columns <= _FEW_ROWS:
-                prefetch_weights()
-            if out_tma:
-                out_tma.prefetch()
+        if config.swap and config.columns <= _FEW_ROWS and nv.elect() & (me == 0):
+            prefetch_weights()
         nv.wait_for_previous_kernel()
         nv.allow_next_kernel()
         for work in stream or (tiles[me::2] if config.ping_pong else tiles):
             corner, _, steps, slot = stretch(work)
             place = edges.place(corner)
             at = (*place.batch, place.m + top, place.n + left)
+            if out_tma and nv.elect():  # here, it also keeps the tile's arithmetic off the end
+                out_tma.prefetch_for(place)
             product = loop.start(None if config.ping_pong else steps)
             early = epilogue.start(product.layout.sliced(1, config.own_columns), at)
             sums = loop.finish(product)
@@ -150,9 +150,7 @@ def multiply(
             a_tma.prefetch()
             b_tma.prefetch()
         maps = {"a_tiles": a_tma, "b_tiles": b_tma}
-        pipeline = nv.TilePipeline(
-            config.stages(out.dtype.itemsize), maps, consumers=config.sharers
-        )
+        pipeline = nv.TilePipeline(stages, maps, consumers=config.sharers)
         exchange = nv.ClusterExchange(nv.Peers(split), slots=1)
         few, many = config.registers
         with nv.Warpgroup(0, few, name="producer"):
