@@ -18,7 +18,7 @@ BIG = 2**24 + 1  # the first integer that f32 rounds
 class Inputs(tuple):
     """One of each kind of argument, by name. `rows` has a dynamic extent."""
 
-    NAMES = ("i32", "u8", "i8", "u32", "i64", "f16", "f32", "rows", "five", "big", "part")
+    NAMES = ("i32", "u8", "i8", "u32", "i64", "f16", "f32", "rows", "five", "big")
 
     def __getattr__(self, name):
         if name not in self.NAMES:
@@ -38,13 +38,12 @@ def inputs():
         np.int32([4, -1, 9]),
         5,
         BIG,
-        0.29,
     )
 
 
 @nv.jit(dynamic="rows")
-def evaluate(i32, u8, i8, u32, i64, f16, f32, rows, five, big, part, out, *, function, on_host):
-    given = Inputs((i32, u8, i8, u32, i64, f16, f32, rows, five, big, part))
+def evaluate(i32, u8, i8, u32, i64, f16, f32, rows, five, big, out, *, function, on_host):
+    given = Inputs((i32, u8, i8, u32, i64, f16, f32, rows, five, big))
     early = function(given) if on_host else None
 
     @nv.kernel(grid=1, block=1)
@@ -69,7 +68,7 @@ def assert_as_python(function, on_host=False, rtol=0):
 def counts_in_floats(x):
     return (
         math.ceil(x.big / 256),
-        int(x.part * 100),
+        int((x.five + 95) * 0.29),
         round(x.big * 0.5 + 0.25),
         math.ceil(math.log2(x.big)),
         int(x.big / 1) - x.big,
@@ -84,15 +83,16 @@ def test_python_floats_that_decide_an_integer_have_all_their_bits(device):
     assert_as_python(lambda x: (math.ceil(x.big / 256), x.big / 1 > BIG - 1), on_host=True)
 
 
-def test_floats_of_ids_and_elements_stay_f32():
-    def body(x, out):
+def test_floats_of_ids_elements_and_float_arguments_stay_f32():
+    def body(x, out, scale):
+        out[1] = int(scale * x.shape[0])
         out[0] = int(nv.thread_id.x * 0.7) + int(x[0] * 0.7) + int(x[1] / x.shape[0])
 
     @nv.jit(dynamic=True)
-    def launch(x, out):
-        nv.kernel(grid=1, block=1)(lambda: body(x, out))()
+    def launch(x, out, scale):
+        nv.kernel(grid=1, block=1)(lambda: body(x, out, scale))()
 
-    assert "f64" not in launch.compile(np.ones(2, np.float32), np.ones(1, np.int32)).mlir
+    assert "f64" not in launch.compile(np.ones(2, np.float32), np.ones(2, np.int32), 0.5).mlir
 
 
 def choices(x):
