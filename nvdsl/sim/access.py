@@ -15,7 +15,7 @@ from nvdsl.sim.memory import atomics
 from nvdsl.sim.memory.actors import AccessSite, Kind
 from nvdsl.sim.memory.conflicts import Access, Agent, Poll
 from nvdsl.sim.memory.findings import Finding, OutOfRange, Unwritten
-from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, RANK_SHIFT, Memory
+from nvdsl.sim.memory.spaces import ALLOCATION_SHIFT, CHUNK, RANK_SHIFT, Chunks, Memory
 from nvdsl.sim.reports import explain, lanes_collide
 from nvdsl.sim.values import NDArray, NumpyType, Value, as_bytes, spread, uniform
 
@@ -56,8 +56,11 @@ def note(
     found: NDArray | None = None,
 ) -> None:
     """Tell the memory model of an access."""
+    _tell(strand, Access(agent, site, memory, addresses, size, changes, poll, found))
+
+
+def _tell(strand: Strand, access: Access) -> None:
     strand.block.last_accesses[strand.columns] = strand.grid.time.now
-    access = Access(agent, site, memory, addresses, size, changes, poll, found)
     check(strand, strand.model.access(access))
 
 
@@ -66,6 +69,13 @@ def read(
 ) -> NDArray:
     note(strand, agent, site, memory, addresses, size)
     return memory.get(addresses, size)
+
+
+def read_chunks(strand: Strand, agent: Agent, site: AccessSite, chunks: Chunks) -> NDArray:
+    """As `read`, of the block's own shared memory."""
+    shared = strand.block.shared
+    _tell(strand, Access(agent, site, shared, chunks.addresses, CHUNK, span=chunks.span))
+    return shared.get_chunks(chunks)
 
 
 def write(

@@ -84,7 +84,9 @@ class MbarrierState:
     def sees_initialisation(self, team: Team) -> NDArray:
         """Through ordinary order, or through `fence.mbarrier_init` and a relaxed barrier."""
         sees, init = self._model.sees, self._init
-        return sees(team, init.thread, init.time) | sees(team, self.actor, init.time)
+        if (lanes := sees(team, init.thread, init.time)) is team.all_lanes:
+            return lanes
+        return lanes | sees(team, self.actor, init.time)
 
     def publish_initialisation(self, arrivals: Arrivals) -> None:
         self._model.complete(arrivals, self.actor, self._init.time)

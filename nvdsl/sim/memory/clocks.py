@@ -141,8 +141,14 @@ class Team:
         self.common: tuple[int, NDArray] | None = None
 
     @cached_property
+    def all_lanes(self) -> NDArray:
+        return np.ones(self.size, bool)
+
+    @cached_property
     def warps(self) -> list[NDArray]:
         warps = (self.threads - self._first) >> 5
+        if warps[0] == warps[-1]:
+            return [self.threads]
         return np.split(self.threads, np.diff(warps).nonzero()[0] + 1)
 
 
@@ -331,13 +337,14 @@ class Clocks:
         """What every thread of the cluster is ordered after."""
         return self.table[self._members > 0].min(axis=0)
 
-    def entries(self, team: Team, plane: int, actor: int) -> NDArray:
-        """Each lane's entry for one actor."""
+    def reach(self, team: Team, plane: int, actor: int, time: int) -> NDArray:
+        """Which lanes' entries for one actor are at `time` or later."""
+        if all(self.table.item(row, plane, actor) >= time for row in self.rows(team)):
+            return team.all_lanes
         known = self.table[self.row_of[team.columns], plane, actor]
-        owner = self.actors.owners[actor]
-        if owner < 0:
-            return known
-        return np.maximum(known, self._own[plane, actor] * (team.threads == owner))
+        if (owner := self.actors.owners[actor]) >= 0:
+            known = np.maximum(known, self._own[plane, actor] * (team.threads == owner))
+        return known >= time
 
     def follow(self, threads: NDArray, planes: int | NDArray, stamps: NDArray) -> NDArray:
         """Whether each thread is ordered after the stamp at the same place, of any cluster."""

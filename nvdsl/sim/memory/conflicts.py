@@ -44,6 +44,7 @@ class Access:
     changes: Callable[[], NDArray] | None = None
     poll: Poll | None = None
     found: NDArray | None = None  # by each lane of an atomic update, after the lanes before it
+    span: tuple[int, int] | None = None  # of all its bytes, if that is known already
 
     def changed(self, lanes: NDArray) -> NDArray:
         assert self.changes is not None
@@ -286,6 +287,8 @@ class Detector:
 
     def _unordered(self, access: Access, stamps: NDArray, cells: NDArray) -> Conflicts | None:
         clocks, agent = self._clocks, access.agent
+        if agent.is_async and self._follows_one_copy(access, stamps):
+            return None
         team, actors, times = agent.team, stamps & ACTOR, stamps >> TIME_SHIFT
         if agent.is_async:
             clock = clocks.common(team)
@@ -307,6 +310,14 @@ class Detector:
             return None
         found = _at(stamps, cells, late)
         return found.where(~self._follows(access, found))
+
+    def _follows_one_copy(self, access: Access, stamps: NDArray) -> bool:
+        """The commonest case of all: a tile that one copy or multiply has touched, or none."""
+        stamp = stamps.item(0)
+        if access.memory.rank is None or (stamp and stamp & ACTOR < self._actors.generic):
+            return False
+        known = self._clocks.common(access.agent.team).item(Plane.VISIBLE, stamp & ACTOR)
+        return stamp >> TIME_SHIFT <= known and not np.count_nonzero(stamps != stamp)
 
     def _proxy_planes(self, memory: Memory, actors: NDArray) -> int | NDArray:
         if memory.rank is None:

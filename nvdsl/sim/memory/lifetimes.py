@@ -79,7 +79,7 @@ class Lifetimes:
 
     def _have_waited(self, team: Team) -> NDArray:
         previous = self._actors.first(Kind.PREVIOUS_KERNEL)
-        return self._clocks.entries(team, Plane.EXECUTED, previous) > 0
+        return self._clocks.reach(team, Plane.EXECUTED, previous, 1)
 
     def may_be_early(
         self, team: Team, site: AccessSite, memory: Allocation, low: int, high: int

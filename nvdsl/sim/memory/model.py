@@ -104,7 +104,7 @@ class MemoryModel:
     def access(self, access: Access) -> Finding | None:
         """Check and record an access. Only an atomic update has moved its bytes already."""
         memory, addresses, size = access.memory, access.addresses, access.size
-        low, high = int(addresses.min()), int(addresses.max()) + size
+        low, high = access.span or (int(addresses.min()), int(addresses.max()) + size)
         if low < memory.first or high > memory.end:
             return OutOfRange(memory, low if low < memory.first else high - 1, access.site)
         finding: Finding | None = None
@@ -293,11 +293,11 @@ class MemoryModel:
 
     def sees(self, team: Team, actor: int, time: int) -> NDArray:
         """Which lanes are ordered after what an actor did up to `time`."""
-        return self._clocks.entries(team, Plane.VISIBLE, actor) >= time
+        return self._clocks.reach(team, Plane.VISIBLE, actor, time)
 
     def comes_after(self, team: Team, actor: int, time: int) -> NDArray:
         """As `sees`, though the effects need not be visible."""
-        return self._clocks.entries(team, Plane.EXECUTED, actor) >= time
+        return self._clocks.reach(team, Plane.EXECUTED, actor, time)
 
     def follows_warpgroup(self, team: Team, thread: int, time: int) -> bool:
         """Whether the team comes after what any thread of this one's warpgroup did at `time`."""

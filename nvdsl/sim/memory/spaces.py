@@ -25,6 +25,14 @@ _UNITS = {**RAW, CHUNK: np.dtype(f"V{CHUNK}")}
 _PAGE_SHIFT = 22  # a large array has a shadow for each page that is touched
 
 
+class Chunks:
+    """The addresses of a tile's chunks in shared memory, and what each access needs of them."""
+
+    def __init__(self, addresses: NDArray) -> None:
+        self.addresses, self.numbers = addresses, addresses // CHUNK
+        self.span = int(addresses.min()), int(addresses.max()) + CHUNK
+
+
 class Bytes:
     """Bytes from address `start` on."""
 
@@ -175,6 +183,10 @@ class SharedMemory(Memory):
             Shadow(start, max(end - start, 0))
             for start, end in zip(self._starts, [*self._starts[1:], self.end], strict=True)
         ]
+
+    def get_chunks(self, chunks: Chunks) -> NDArray:
+        """As `get`."""
+        return self.bytes.reshape(-1, CHUNK).take(chunks.numbers, axis=0)
 
     def shadow_number(self, address: int) -> int:
         return bisect_right(self._starts, address) - 1

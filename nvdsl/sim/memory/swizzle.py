@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from nvdsl.sim.memory.spaces import CHUNK
+from nvdsl.sim.memory.spaces import CHUNK, Chunks
 from nvdsl.sim.values import NDArray
 
 
@@ -22,7 +22,7 @@ def box_chunks(address: int, size: int, width: int) -> NDArray:
 
 
 @lru_cache(maxsize=1024)
-def operand_chunks(descriptor: int, extent: int, *, mn_major: bool) -> NDArray:
+def operand_chunks(descriptor: int, extent: int, *, mn_major: bool) -> Chunks:
     """The chunks of a wgmma operand with `extent` rows of M or N.
 
     They come in the row-major order of `[extent, K]`, or of `[K, extent]` if `mn_major`.
@@ -41,4 +41,4 @@ def operand_chunks(descriptor: int, extent: int, *, mn_major: bool) -> NDArray:
     else:
         k, chunk = np.ogrid[:16, : extent // 8]
         offsets = k % 8 * CHUNK + k // 8 * leading + chunk * stride
-    return swizzled(start + offsets.ravel(), width)
+    return Chunks(swizzled(start + offsets.ravel(), width))

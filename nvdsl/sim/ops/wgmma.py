@@ -22,7 +22,6 @@ from nvdsl.sim.machine.strand import Step, Strand
 from nvdsl.sim.machine.undefined import using
 from nvdsl.sim.memory.actors import AccessSite
 from nvdsl.sim.memory.conflicts import Agent
-from nvdsl.sim.memory.spaces import CHUNK
 from nvdsl.sim.memory.swizzle import operand_chunks
 from nvdsl.sim.ops.asm import asm_text, handles_asm
 from nvdsl.sim.ops.warpgroup import whole_warpgroup
@@ -108,7 +107,7 @@ class Multiply:
             )
         chunks = operand_chunks(int(descriptor), extent, mn_major=mn_major)
         agent = Agent(strand.team, strand.warpgroup.actor, is_async=True)
-        data = access.read(strand, agent, self.site, strand.block.shared, chunks, CHUNK)
+        data = access.read_chunks(strand, agent, self.site, chunks)
         values = as_floats(data, name)
         return values.reshape(-1, extent).T if mn_major else values.reshape(extent, -1)
 
