@@ -55,6 +55,7 @@ from nvdsl.tile.regions import Region
 
 Axes: TypeAlias = int | Sequence[int] | None
 Numbers: TypeAlias = Sequence[Number]
+_MOST_SCANNED = 32  # values of each thread at a time
 _UNSIGNED = {dtype.bits: dtype for dtype in (dtypes.u8, dtypes.u16, dtypes.u32, dtypes.u64)}
 
 
@@ -473,6 +474,9 @@ def folded(
     tensors, count = [broadcast(x, shape) for x in tensors], len(tensors)
     if shape[axis] == 1:
         return list(tensors)
+    piece = _MOST_SCANNED * current_program().threads
+    if name == "scan" and shape[axis] > piece and 2 * count <= MOST_OPERANDS:
+        return _scan_in_two(tensors, combine, axis, (shape[axis] - 1) // piece * piece)
     if name == "reduce":
         shape = tuple(1 if i == axis else extent for i, extent in enumerate(shape))
     while True:
@@ -496,6 +500,28 @@ def folded(
             return list(map(Tensor, op.results))
         current().abandoned.append(op)
         tensors = [x.astype(kind) for x, kind in zip(tensors, wider, strict=True)]
+
+
+def _scan_in_two(
+    tensors: Sequence[Tensor],
+    combine: Callable[[Numbers, Numbers], Sequence[object]],
+    axis: int,
+    cut: int,
+) -> list[Tensor]:
+    """One part after the other, so that they do not need their spare registers at once."""
+
+    def part(xs: Sequence[Tensor], start: int, stop: int | None) -> list[Tensor]:
+        return [x[(*[slice(None)] * axis, slice(start, stop))] for x in xs]
+
+    heads = folded("scan", part(tensors, 0, cut), combine, axis, False)
+    tails = folded("scan", part(tensors, cut, None), combine, axis, False)
+    operands, count, joined = [*part(heads, -1, None), *tails], len(tensors), []
+    for i, head in enumerate(heads):
+        tail = mapped(lambda *x: combine(x[:count], x[count:])[i], *operands).astype(head.dtype)
+        kind = TensorType(tensors[0].shape, head.dtype).mlir
+        op = create("concatenate", head.raw, tail.raw, results=[kind], axis=axis)
+        joined.append(Tensor(op.result))
+    return joined
 
 
 def fold(name: str, x: Tensor, combine: Combine, axis: int) -> Tensor:

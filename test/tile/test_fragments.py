@@ -77,6 +77,15 @@ def test_a_scan_down_the_rows_does_not_spill(device):
     assert one_block(body).compile(x, out).spill_bytes == 0
 
 
+def test_a_long_scan_carries_its_state_between_its_parts(device):
+    def recurrence(a, b):
+        return tile.scan((a, b), lambda p, q: (p[0] * q[0], p[1] * q[0] + q[1]))[1]
+
+    a, b = integers(4500, np.int32) % 2 * 2 - 1, integers(4500, np.int32, seed=1)
+    expected = a.cumprod() * (b * a.cumprod()).cumsum()
+    np.testing.assert_array_equal(computed(recurrence, a, b, like=b), expected)
+
+
 def test_stacks_of_matrices_multiply(device):
     def function(a, b, c):
         return tile.gemm(a, b, tile.gemm(tile.stack([c, -c]), c))

@@ -208,6 +208,12 @@ class Fold:
         return values
 
     def scan(self, values: Values) -> Values:
+        step, *rest = self.steps
+        if step.among == "values":  # their running results replace them, which halves the registers
+            running = list(itertools.accumulate(self._members(step, values), self._combine))
+            if rest:
+                running = self._after(self._exclusive(rest, running[-1]), step, running)
+            return self._interleaved(step, running)
         before = self._exclusive(self.steps, values)
         is_first = self._indices(self.kind.layout) == 0
         return _select(is_first, values, self._combine(before, values))
@@ -218,19 +224,27 @@ class Fold:
         running = list(itertools.accumulate(self._members(step, values), self._combine))
         choices = [running[0], *running[:-1]]
         if rest:
-            outer, has_outer = self._exclusive(rest, running[-1]), self._indices(step.after) > 0
-            joined = (_select(has_outer, self._combine(outer, x), x) for x in running[:-1])
-            choices = [outer, *joined]
+            outer = self._exclusive(rest, running[-1])
+            choices = [outer, *self._after(outer, step, running[:-1])]
         if step.among != "values":
             own = self._own_digit(step)
             numbered = enumerate(choices[1:], 1)
             return functools.reduce(
                 lambda x, n: _select(own == n[0], n[1], x), numbered, choices[0]
             )
+        return self._interleaved(step, choices)
+
+    def _after(self, outer: Values, step: _Step, members: list[Values]) -> list[Values]:
+        """Each of a digit's members, combined with what lies before the digit, if anything does."""
+        has_outer = self._indices(step.after) > 0
+        return [_select(has_outer, self._combine(outer, x), x) for x in members]
+
+    def _interleaved(self, step: _Step, members: list[Values]) -> Values:
+        """The inverse of `_members`, for a digit of a thread's own values."""
         order = np.argsort(self._lanes(step).ravel()).tolist()
 
         def interleaved(parts: Sequence[Number]) -> Number:
             scalars = [x for part in parts for x in elements(part)]
             return Number(from_elements([scalars[i] for i in order]), parts[0].dtype)
 
-        return [interleaved(parts) for parts in zip(*choices, strict=True)]
+        return [interleaved(parts) for parts in zip(*members, strict=True)]
