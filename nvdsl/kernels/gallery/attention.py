@@ -16,7 +16,7 @@ def attention(
     jobs = batch * heads * tiles
     grid = min(jobs, nv.multiprocessors())
 
-    @tile.kernel(grid, block=2 * rows, specialise=True, ping_pong="multiplies", early_launch=True)
+    @tile.kernel(grid, block=2 * rows, specialise=True, early_launch=True)
     def kernel() -> None:
         q_tile = tile.shared((rows, d), q.dtype)
         k_tile, v_tile = tile.shared((step, d), k.dtype), tile.shared((step, d), v.dtype)
@@ -32,7 +32,9 @@ def attention(
                 scores = tile.gemm(query, k_tile.T)
                 if keys % step and n + step > keys:
                     scores = nv.where(scores.indices(1) < keys - n, scores, -math.inf)
-                new_max = nv.maximum(row_max, scores.max() * scale)
+                # Any maximum gives the same quotient, and one that stays spares the rescaling.
+                top = scores.max() * scale
+                new_max = nv.where(top > row_max + 8, top, row_max)
                 weights = nv.exp2(nv.fma(scores, scale, -new_max), fast=True)
                 rescale, row_max = nv.exp2(row_max - new_max, fast=True), new_max
                 # Eight sums for each row need no shuffle.
