@@ -1,4 +1,4 @@
-"""The first call of the tuned GEMM in a new process: cold, from the disk cache, and Triton's.
+"""A GEMM's first call in a new process: the library's, the gallery's and Triton's.
 
     python scripts/first_call.py
 
@@ -19,6 +19,7 @@ import torch
 
 import nvdsl as nv
 from nvdsl import kernels, timing
+from nvdsl.kernels.gallery.gemm import gemm as tile_gemm
 from nvdsl.kernels.matmul.choice import rule_for
 
 SIZE, ROUNDS = 4096, int(os.environ.get("ROUNDS", 3))
@@ -27,6 +28,11 @@ SIZE, ROUNDS = 4096, int(os.environ.get("ROUNDS", 3))
 def start_nvdsl():
     nv.jit(lambda: nv.kernel(grid=1, block=32)(lambda: None)())()
     return kernels.gemm
+
+
+def start_tile():
+    start_nvdsl()
+    return tile_gemm
 
 
 def start_triton():
@@ -41,7 +47,7 @@ def start_triton():
 
 def first_call(tool):
     a, b, out = torch.zeros(3, SIZE, SIZE, device="cuda", dtype=torch.bfloat16)
-    gemm = {"nvdsl": start_nvdsl, "Triton": start_triton}[tool]()
+    gemm = {"nvdsl": start_nvdsl, "tile": start_tile, "Triton": start_triton}[tool]()
     start = time.perf_counter()
     gemm(a, b.T, out)
     torch.cuda.synchronize()
@@ -55,7 +61,7 @@ def one_round():
             float(
                 subprocess.check_output([sys.executable, __file__, tool], env=os.environ | caches)
             )
-            for tool in ("nvdsl", "nvdsl", "Triton")
+            for tool in ("nvdsl", "nvdsl", "tile", "Triton")
         ]
 
 
@@ -66,7 +72,8 @@ if __name__ == "__main__":
         print(first_call(sys.argv[1]))
     else:
         rounds = [one_round() for _ in range(ROUNDS)]
-        cold, warm, triton = map(statistics.median, zip(*rounds, strict=True))
+        cold, warm, tiled, triton = map(statistics.median, zip(*rounds, strict=True))
         print(f"Triton, cold {triton:.3f} s")
         print(f"nvdsl, cold  {cold:.3f} s, {cold / triton:.2f}x Triton")
         print(f"nvdsl, warm  {warm:.3f} s, {warm / cold:.2f}x cold")
+        print(f"tile, cold   {tiled:.3f} s, {tiled / triton:.2f}x Triton")
