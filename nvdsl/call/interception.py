@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from nvdsl.runtime.libraries.adapters import ArrayInfo
 
-# Takes the `jit` function, its arguments and its keywords. The call runs only if this repeats it.
+
+class Call(NamedTuple):
+    function: Any
+    args: Sequence[object]
+    keywords: Mapping[str, object]
+
+
+# Takes the parts of a `Call` to a `jit` function, which runs only if this repeats it.
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]
 
 _HANDLER: ContextVar[Handler | None] = ContextVar("handler", default=None)

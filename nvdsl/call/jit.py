@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, NamedTuple, ParamSpec, overload
 
 from nvdsl.call import guards
-from nvdsl.call.bindings import Bindings, BindingWriter, can_bind
-from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
+from nvdsl.call.bindings import Bindings, BindingWriter, Launched
+from nvdsl.call.calls import run_on_gpu
 from nvdsl.call.interception import current_handler
 from nvdsl.call.keys import constant_key, keyword_outline
-from nvdsl.call.replay import Recorded, recording
 from nvdsl.call.stored_traces import Traced, load_or_trace
 from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
@@ -30,6 +30,7 @@ from nvdsl.runtime.build import Build, PlannedCall
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.host.signature import Argument, Dynamic, Signature, regroup
 from nvdsl.runtime.host.statements import NeedsWideIndex
+from nvdsl.runtime.libraries import autograd, touches
 from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.memo import Memo
 
@@ -52,7 +53,6 @@ class _Request(NamedTuple):
 
 
 _traced_for: ContextVar[_Request | None] = ContextVar("traced_for", default=None)
-_recorded_calls = recording.get
 _tracing_lock = threading.RLock()
 
 
@@ -73,11 +73,13 @@ class Jit(Generic[P]):
         return f"<nvdsl.jit of {self._function!r}>"
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> None:
+        if "torch._dynamo" in sys.modules and autograd.is_compiling():
+            return autograd.uncompiled(self.__call__)(*args, **keywords)
         if active_trace() is not None:
             return entry.inline(self._function, *args, **keywords)
         if (handler := current_handler()) is not None:
             return handler(self, args, keywords)
-        if _recorded_calls() is not None or not self._bindings.latest(args, keywords):
+        if not self._bindings.latest(args, keywords):
             self._call(args, keywords)
         return None
 
@@ -105,21 +107,22 @@ class Jit(Generic[P]):
 
     def _call(self, args: tuple[object, ...], keywords: dict[str, object]) -> None:
         """Use another binding, or else plan the call, run it, and bind it for the next."""
-        if (recorded := _recorded_calls()) is not None:
-            recorded.append(self._run(args, keywords, None))
-            return
         try:
             outline = self._signature.outline(args), *map(keyword_outline, keywords.values())
             hash(outline)
         except (RuntimeError, TypeError):  # a tensor with no plain shape, which planning explains
             outline = ()
-        if not self._bindings.find(outline, args, keywords):
-            self._run(args, keywords, outline)
+        if self._bindings.find(outline, args, keywords):
+            return
+        if (launched := self._run(args, keywords)) and launched.can_vary:
+            writer = BindingWriter(args, keywords)
+            kinds = zip(writer.leaves, (x.type for x in launched.call.arguments), strict=True)
+            writer.read({x: None not in t.shape for x, t in kinds if isinstance(t, ArrayType)})
+            writer.launch(launched, [*writer.leaves])
+            self._bindings.add(outline, writer.finish())
 
-    def _run(
-        self, args: tuple[object, ...], keywords: dict[str, object], outline: Hashable | None
-    ) -> Recorded | None:
-        """With no outline, the call is recorded for `replay` instead of bound."""
+    def _run(self, args: tuple[object, ...], keywords: dict[str, object]) -> Launched | None:
+        """Plan a call and run it. None if that launched nothing on a GPU."""
         prints = settings.print_ir()
         request = self._request(args, keywords, to_run=not prints)
         if prints:
@@ -131,17 +134,8 @@ class Jit(Generic[P]):
         if request.device is None:
             call.simulate()
             return None
-        if outline is None and is_in_place(call.arrays):
-            arrays, written = ([x.value for x in each] for each in (call.arrays, call.written))
-            return Recorded(guard, run_to_repeat(request.device, call), arrays, written)
         run_on_gpu(request.device, call)
-        if not can_bind(call, guard):
-            return None
-        writer = BindingWriter(args, keywords)
-        kinds = zip(writer.leaves, (each.type for each in call.arguments), strict=True)
-        writer.read({x: None not in kind.shape for x, kind in kinds if isinstance(kind, ArrayType)})
-        self._bindings.add(outline, writer.finish(request.device, call, [*writer.leaves], [guard]))
-        return None
+        return Launched(request.device, call, guard)
 
     def _request(
         self, args: tuple[object, ...], keywords: dict[str, object], to_run: bool
@@ -263,6 +257,7 @@ def synchronize() -> None:
     """Wait until all kernels on the current device have ended. It goes between calls."""
     if active_trace() is not None:
         raise TraceError("nv.synchronize waits for earlier calls, so it cannot be inside one")
+    touches.report("nv.synchronize")
     devices.synchronize()
 
 
@@ -275,13 +270,6 @@ def multiprocessors(array: object = None, *, cluster: int = 1) -> int:
     """
     if (request := _traced_for.get()) is not None:
         return devices.multiprocessors(request.device, cluster)
-    if array is not None:
-        ordinal = (array if isinstance(array, ArrayInfo) else describe(array)).device
-        if ordinal is not None:
-            return _multiprocessors_of(ordinal, cluster, settings.ENVIRONMENT.get(b"NVDSL_DEVICE"))
-    return devices.multiprocessors(devices.choose(None, to_run=False), cluster)
-
-
-@functools.cache
-def _multiprocessors_of(ordinal: int, cluster: int, setting: bytes | None) -> int:
-    return devices.multiprocessors(devices.choose(ordinal, to_run=False), cluster)
+    found = array if isinstance(array, ArrayInfo | None) else describe(array)
+    device = devices.choose(None if found is None else found.device, to_run=False)
+    return devices.multiprocessors(device, cluster)

@@ -1,4 +1,4 @@
-"""Dictionary keys for compile-time values, and for the calls that `replay` remembers."""
+"""Dictionary keys for compile-time values."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import re
 import struct
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 
 from nvdsl.call import objects
-from nvdsl.core import settings
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
-from nvdsl.runtime.libraries.adapters import library_of, library_of_class
+from nvdsl.runtime.libraries.adapters import library_of
 
 EXACT = frozenset({int, bool, str, bytes, type(None), DType})
 _OTHER_ATOMS = (float, complex, range, Decimal, re.Pattern, type(...), type(NotImplemented))
@@ -173,83 +172,3 @@ def _captured(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # not yet bound
         return ...
-
-
-# The source of the key of the array `{0}`. The rest of a tensor's layout is tested apart.
-_ARRAY_SOURCE = {
-    "torch": ("{0}.data_ptr()", "{0}.nbytes"),
-    "cupy": (
-        "(m{0} := {0}.data).ptr",
-        "m{0}.device_id, {0}.dtype, (s := {0}.shape), "
-        "{0}._c_contiguous and 1 not in s or {0}.strides",  # the flag is quicker to read
-    ),
-}
-
-
-def _key_source(kind: Any, name: str) -> list[str]:
-    if (library := library_of_class(kind)) is not None:
-        return [part.format(name) for part in _ARRAY_SOURCE.get(library, ["_no_key()"])]
-    if issubclass(kind, (tuple, list)):
-        attributes = [f"constant_key({name}.__dict__)"] if kind.__dictoffset__ else []
-        return [f"_items_key({name})", *attributes]
-    if kind is float:  # `hex` is quick, but spells every NaN alike
-        return [f"({name}.hex() if {name} == {name} else constant_key({name}))"]
-    return [name if kind in EXACT else f"_no_key() if library_of({name}) else constant_key({name})"]
-
-
-def _no_key() -> Hashable:
-    raise LookupError
-
-
-def _items_key(items: Sequence[Any]) -> Hashable:
-    return call_key(items, {}) or _no_key()
-
-
-KeyMaker = Callable[[Sequence[Any], Mapping[str, Any]], Any]
-OTHER_CLASSES = object()
-_KEY_MAKER = """
-def make_key(args, keywords):
-    if len(args) == {count} and {same_keywords}:
-        [{positional}] = args
-        if {same_classes}:
-            try:
-                return {parts}
-            except (LookupError, RuntimeError):  # the full path explains a tensor with no storage
-                return None
-    return OTHER_CLASSES
-"""
-
-
-def key_maker(args: Sequence[Any], keywords: Mapping[str, Any]) -> KeyMaker:
-    """A `call_key` for arguments of these classes alone. For others it gives `OTHER_CLASSES`.
-
-    Keys are most of what a repeated call costs beyond its launch, so it has no loop.
-    """
-    return _key_maker((*keywords,), *map(type, args), *map(type, keywords.values()))
-
-
-@lru_cache(maxsize=1024)
-def _key_maker(keywords: tuple[str, ...], *kinds: type) -> KeyMaker:
-    names = [f"x{position}" for position in range(len(kinds))]
-    count = len(kinds) - len(keywords)
-    values = names[:count] + [f"(x{i} := keywords[{k!r}])" for i, k in enumerate(keywords, count)]
-    checks = [f"type({value}) is class{position}" for position, value in enumerate(values)]
-    environment = [f"get({name!r})" for name in settings.CALL_SETTINGS]
-    parts = [part for each in map(_key_source, kinds, names) for part in each]
-    source = _KEY_MAKER.format(
-        count=count,
-        positional=", ".join(names[:count]),
-        same_keywords=f"(*keywords,) == {keywords!r}" if keywords else "not keywords",
-        same_classes=" and ".join(checks) or True,
-        parts=", ".join([*parts, "make_key", *environment]),
-    )
-    scope: dict[str, Any] = {f"class{position}": kind for position, kind in enumerate(kinds)}
-    scope |= {each.__name__: each for each in (_no_key, _items_key, constant_key, library_of)}
-    scope |= {"get": settings.ENVIRONMENT.get, "OTHER_CLASSES": OTHER_CLASSES}
-    exec(source, scope)
-    return scope["make_key"]
-
-
-def call_key(args: Sequence[Any], keywords: Mapping[str, Any]) -> Hashable:
-    """What tells calls apart, but for tensors' layouts; None if there is no cheap key."""
-    return key_maker(args, keywords)(args, keywords)

@@ -1,52 +1,42 @@
-"""`replay`: a wrapper's `jit` calls, done again without its Python."""
+"""`replay`: a wrapper's `jit` calls, done again by a binding, without the wrapper's Python.
+
+A library function is bound for all calls that would take the same path through it. Any other is
+bound to the very arrays and numbers that it was seen to have.
+"""
 
 from __future__ import annotations
 
 import functools
+import logging
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
-from operator import itemgetter
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from nvdsl.arrays import overlap
 from nvdsl.call import guards
-from nvdsl.call.interception import current_handler
-from nvdsl.call.keys import OTHER_CLASSES, constant_key, is_atom, key_maker
-from nvdsl.call.specialising import Specialiser
+from nvdsl.call.bindings import Binding, Bindings, BindingWriter, Launched
+from nvdsl.call.interception import Call, current_handler, intercepted
+from nvdsl.call.keys import constant_key, is_atom, keyword_outline
+from nvdsl.call.specialising import Common, specialise
+from nvdsl.core import settings
+from nvdsl.core.errors import ArgumentError
 from nvdsl.lang.trace import active_trace
-from nvdsl.runtime.libraries import autograd, torch_layouts, touches
-from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, library_of
+from nvdsl.runtime.host.strides import agreed
+from nvdsl.runtime.libraries import autograd, touches
+from nvdsl.runtime.libraries.adapters import describe, library_of, library_of_class
 from nvdsl.runtime.libraries.autograd import leaves
+from nvdsl.runtime.libraries.streams import STREAMED
 from nvdsl.runtime.memo import Memo
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-CALLS_KEPT = 4096
-# Recording costs several calls. So once this many calls have differed, one is recorded only
-# when it has come often enough to be likely to come again.
-_RECORDED_AT_ONCE, _SIGHTINGS = 16, 3
-
-
-class Recorded(NamedTuple):
-    """A finished call on device arrays, which `repeat` does again while `guard` holds."""
-
-    guard: guards.Guard
-    repeat: Callable[[], object]
-    arrays: Sequence[ArrayInfo]
-    written: Sequence[ArrayInfo]
-
-
-# A guard, a step for torch, the repeat, the position or keyword of the result, and the whole call.
-_Remembered = tuple[
-    guards.Guard | None,
-    Callable[..., bool] | None,
-    Callable[[], object],
-    int | str | None,
-    Recorded,
-]
-# The calls that a `replay` function has made so far. None stands for one that cannot be repeated.
-recording: ContextVar[list[Recorded | None] | None] = ContextVar("recording", default=None)
+# Binding costs about twenty calls. So once this many calls have differed, one is bound alone only
+# when it has come often enough to be likely to come again. Attempts to bind many are rationed too.
+_BOUND_AT_ONCE, _SIGHTINGS = 16, 3
+_FREE_ATTEMPTS, _CALLS_PER_ATTEMPT = 128, 128
+_Made = Sequence[tuple[Call, Launched]]
+_log = logging.getLogger("nvdsl")
 
 
 def replay(function: Callable[P, R]) -> Callable[P, R]:
@@ -57,158 +47,194 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
     array, makes no `jit` call, or returns anything but None or one of its arguments is run in full
     each time.
     """
-    calls: Memo[_Remembered] = Memo(CALLS_KEPT)
-    sightings: Memo[int] = Memo(CALLS_KEPT)
-    find_call, latest_maker, outer_calls = calls.get, key_maker((), {}), recording.get
-    own_guards: Memo[guards.Guard] = Memo(CALLS_KEPT // 4)
-    # nvdsl's own wrappers touch no element, and the library's need only their arrays' descriptions.
-    module = str(getattr(function, "__module__", ""))
-    is_own, is_library = module.startswith("nvdsl."), module.startswith("nvdsl.kernels")
-
-    def guard_of(given: Mapping[int | str, object]) -> guards.Guard:
-        parts = {str(name): _may_change(value) for name, value in given.items()}
-        objects = {name: part for name, part in parts.items() if part is not None}
-        key = constant_key(objects)
-        guard = own_guards.get(key)
-        if guard is None or not (guard is guards.never or guard()):
-            guard = own_guards.keep(key, guards.record({**objects, guards.FUNCTION: function}))
-        return guard
-
-    specialiser = Specialiser(function, guard_of)
-
-    def is_worth_recording(key: Hashable) -> bool:
-        if key is None:
-            return False
-        count = sightings.keep(seen := hash(key), sightings.get(seen, 0) % _SIGHTINGS + 1)
-        return count == _SIGHTINGS or (not is_library and len(sightings) <= _RECORDED_AT_ONCE)
-
-    def record(key: Hashable, /, *args: P.args, **keywords: P.kwargs) -> R:
-        given: dict[int | str, object] = {**dict(enumerate(args)), **keywords}  # type: ignore[dict-item]
-        # Taken first, so that a run which changes what it reads is not repeated.
-        guard = guards.never if key is None else guard_of(given)
-        made: list[Recorded | None] = []
-        outer, token = recording.get(), recording.set(made)
-        try:
-            if key is None or is_own:
-                result = function(*args, **keywords)
-            else:
-                result = touches.call(function, args, keywords, lambda _: made.append(None))  # type: ignore[assignment]
-        finally:
-            recording.reset(token)
-        if outer is not None:
-            outer += made or [None]
-        returned = [None] if result is None else [n for n, v in given.items() if v is result]
-        repeatable = [call for call in made if call is not None]
-        if returned and made and len(repeatable) == len(made) and guard():
-            if _stays_within(repeatable, given.values()):
-                joined = _joined(guard, repeatable)
-                check = None if joined.guard is guards.always else joined.guard
-                tell = _torch_step([*given.values()], joined)
-                calls.keep(key, (check, tell, joined.repeat, returned[0], joined))
-        return result
+    bindings = _WrapperBindings(function)
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **keywords: P.kwargs) -> R:
-        nonlocal latest_maker
+        if "torch._dynamo" in sys.modules and autograd.is_compiling():
+            return autograd.uncompiled(wrapper)(*args, **keywords)
         if current_handler() is not None or active_trace() is not None:
             return function(*args, **keywords)
-        key = latest_maker(args, keywords)
-        if key is OTHER_CLASSES:
-            latest_maker = make_key = key_maker(args, keywords)
-            key = make_key(args, keywords)
-        if (found := find_call(key)) is not None:
-            guard, tell, repeat, returned, call = found
-            if (guard is None or guard()) and (tell is None or tell(args, keywords)):
-                repeat()
-                if (outer := outer_calls()) is not None:
-                    outer.append(call)
-                if returned is None:
-                    return None  # type: ignore[return-value]
-                return keywords[returned] if type(returned) is str else args[returned]  # type: ignore[return-value, index]
-        if outer_calls() is not None or is_worth_recording(key):
-            return record(key, *args, **keywords)
-        if key is None or not is_library:
-            return function(*args, **keywords)
-        bound = specialiser.latest(args, keywords)
-        return bound[0] if bound else specialiser.call(args, keywords)
+        found = bindings.latest(args, keywords) or bindings.search(args, keywords)
+        return found[0] if found else bindings.run(args, keywords)
 
-    def try_repeat(*args: object) -> bool:
-        """Do the call only if it is remembered, which shows that torch need not see it."""
-        if (found := find_call(latest_maker(args, no_keywords))) is None:
-            return False
-        guard, tell, repeat, _, _ = found
-        if current_handler() is not None or active_trace() is not None or outer_calls() is not None:
-            return False
-        if (guard is None or guard()) and (tell is None or tell(args, no_keywords)):
-            repeat()
-            return True
-        return False
+    def if_bound(args: Sequence[object], keywords: Mapping[str, object]) -> object:
+        """Do the call only if a binding takes it, which shows that torch need not see it."""
+        if "torch._dynamo" in sys.modules and autograd.is_compiling():
+            return None
+        if current_handler() is not None or active_trace() is not None:
+            return None
+        return bindings.latest(args, keywords) or bindings.search(args, keywords)
 
-    no_keywords: dict[str, object] = {}
-    wrapper.try_repeat = try_repeat  # type: ignore[attr-defined]
+    wrapper.if_bound = if_bound  # type: ignore[attr-defined]
     return wrapper
 
 
+class _WrapperBindings(Bindings):
+    def __init__(self, function: Callable[..., object]) -> None:
+        super().__init__()
+        self._function, module = function, str(getattr(function, "__module__", ""))
+        # nvdsl's own wrappers touch no element, and the library's need only descriptions of arrays.
+        self._is_own = module.startswith("nvdsl.")
+        self._is_library = module.startswith("nvdsl.kernels")
+        self._guards: Memo[guards.Guard] = Memo(self.kept.capacity // 4)
+        self._sightings: Memo[int] = Memo(self.kept.capacity)
+        self._common: Memo[Common] = Memo(self.kept.capacity)
+        self._credit = _FREE_ATTEMPTS * _CALLS_PER_ATTEMPT
+
+    def search(self, args: Sequence[object], keywords: Mapping[str, object]) -> tuple[Any] | None:
+        """For a call that the latest binding declined."""
+        if self._is_library and (found := self.find(_outline(args[:2], _width_of), args, keywords)):
+            return found
+        return self.find(_outline((*args, *keywords.values()), _place_of), args, keywords)
+
+    def run(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
+        """Run the function's Python, and bind the call if that is worth it."""
+        exact = _outline(given := (*args, *keywords.values()), _place_of)
+        self._credit += 1
+        binds_many = self._is_library and self._credit >= _CALLS_PER_ATTEMPT
+        count = self._sightings.keep(exact, self._sightings.get(exact, 0) + 1)
+        is_among_first = count == 1 and len(self._sightings) <= _BOUND_AT_ONCE
+        binds_one = count % _SIGHTINGS == 0 or (is_among_first and not self._is_library)
+        if not ((binds_many or binds_one) and _are_queued([*leaves(given)])):
+            return self._function(*args, **keywords)
+        # Taken first, so that a run which changes what it reads is not repeated.
+        if (guard := self._guard_of(args, keywords)) is guards.never:
+            return self._function(*args, **keywords)
+        result, made = self._watch(args, keywords)
+        self._credit -= _CALLS_PER_ATTEMPT * binds_many
+        if made and guard():
+            if binds_many and (binding := self._specialised(args, keywords, guard, made)):
+                self.add(_outline(args[:2], _width_of), binding)
+            elif binds_one and (binding := _pinned(_writer(args, keywords, guard), made, result)):
+                self.add(exact, binding)
+        return result
+
+    def _watch(self, args: tuple[object, ...], keywords: dict[str, object]) -> tuple[object, _Made]:
+        """Run the function. Give its result and its calls, or none if they alone would not do."""
+        made, obstacles = [], list[str]()
+
+        def run(function: Any, args: tuple[object, ...], keywords: dict[str, object]) -> None:
+            if (launched := function._run(args, keywords)) and launched.can_repeat:
+                made.append((Call(function, args, keywords), launched))
+            else:
+                obstacles.append("a call that must be planned")
+
+        with intercepted(run):
+            if self._is_own:
+                result = self._function(*args, **keywords)
+            else:
+                result = touches.call(self._function, args, keywords, obstacles.append)
+        if obstacles:
+            _log.info("%s runs in full, because of %s", self._function, obstacles[0])
+        return result, [] if obstacles else made
+
+    def _guard_of(self, args: Sequence[object], keywords: Mapping[str, object]) -> guards.Guard:
+        parts = {str(name): _may_change(x) for name, x in (*enumerate(args), *keywords.items())}
+        objects = {name: part for name, part in parts.items() if part is not None}
+        guard = self._guards.get(key := constant_key(objects))
+        if guard is None or not (guard is guards.never or guard()):
+            roots = {**objects, guards.FUNCTION: self._function}
+            guard = self._guards.keep(key, guards.record(roots))
+        return guard
+
+    def _specialised(
+        self,
+        args: Sequence[object],
+        keywords: Mapping[str, object],
+        guard: guards.Guard,
+        made: _Made,
+    ) -> Binding | None:
+        """A binding for all calls that differ from this one only in what has been seen to vary."""
+        writer = _writer(args, keywords, guard)
+        arrays = [describe(each) for each in writer.leaves.values() if library_of(each)]
+        now = [(*each.shape, *each.strides) for each in arrays]
+        key = _outline(args[:2], _width_of), _outline(writer.leaves.values(), _type_of)
+        try:
+            common = self._common.keep(key, [*map(agreed, self._common.get(key, now), now)])
+            if len(made) > 1 or not made[0][1].can_vary:
+                raise LookupError("it makes several jit calls, or one that must be planned")
+            return specialise(writer, Call(self._function, args, keywords), common, *made[0])
+        except Exception as reason:
+            _log.info("%s runs in full for each new call, because %r", self._function, reason)
+            return None
+
+
+def _writer(
+    args: Sequence[object], keywords: Mapping[str, object], guard: guards.Guard
+) -> BindingWriter:
+    """One that requires all but the arrays to stay as they are."""
+    writer = BindingWriter(args, keywords, spread=True)
+    constants = {x: value for x, value in writer.leaves.items() if not library_of(value)}
+    writer.require(writer.first, *map(writer.same, constants, constants.values()))
+    writer.require_guard(guard)
+    return writer
+
+
+def _width_of(array: Any, library: str) -> Hashable:
+    """For the first two operands, whose last extents tell a model's layers apart."""
+    shape = array.shape
+    return len(shape) > 1 and shape[-1]
+
+
+def _type_of(array: Any, library: str) -> Hashable:
+    return array.dtype, array.ndim
+
+
+def _place_of(array: Any, library: str) -> Hashable:
+    return array.data_ptr() if library == "torch" else array.data.ptr, array.shape
+
+
+def _outline(values: Iterable[object], of_array: Callable[[Any, str], Hashable]) -> int:
+    """As `Signature.outline`, for a wrapper."""
+    parts = []
+    try:
+        for value in values:
+            if (library := library_of_class(type(value))) in STREAMED:
+                parts.append(of_array(value, library))
+            elif isinstance(value, (tuple, list)):
+                parts.append(_outline(value, of_array))
+            else:
+                parts.append(keyword_outline(value))
+        return hash((*parts,))
+    except (RuntimeError, TypeError):  # a tensor with no plain shape, which planning explains
+        return 0
+
+
+def _are_queued(values: Sequence[object]) -> bool:
+    """Whether the arrays among them need only a launch."""
+    try:
+        arrays = [describe(each) for each in values if library_of(each)]
+    except ArgumentError:  # which the function may word better
+        return False
+    on_gpu = all(each.library in STREAMED and each.device is not None for each in arrays)
+    return bool(arrays) and on_gpu and settings.device() != "sim" and autograd.plain_test(values)()
+
+
+def _pinned(writer: BindingWriter, made: _Made, result: object) -> Binding | None:
+    """A binding for this very call, unless it used a temporary array or returned something new."""
+    given = {x: describe(value) for x, value in writer.leaves.items() if library_of(value)}
+    calls, spans = [launched for _, launched in made], [each.span for each in given.values()]
+    used = [array.value.span for each in calls for array in each.call.arrays]
+    returned = [x for x, value in {"None": None, **writer.values}.items() if value is result]
+    if not (returned and all(any(a <= low and high <= b for a, b in spans) for low, high in used)):
+        return None
+    writer.read(dict.fromkeys(given, True))
+    written = [array.value for each in calls for array in each.call.written]
+    for x, array in given.items():
+        writer.require(writer.body, f"{writer.arrays[x].address} == {writer.name(array.address)}")
+        if any(overlap(array, each) for each in written):
+            writer.written.add(x)
+    for each in calls:
+        writer.start(each, writer.name(each.call.numbers()))
+    return writer.finish(returned[0])
+
+
 def _may_change(value: object) -> object:
-    """What of an argument the call's key does not settle, or None."""
+    """What of an argument a binding's own tests do not settle, or None."""
     if not isinstance(value, (tuple, list)):
         return None if library_of(value) or is_atom(value) else value
     parts = [part for part in map(_may_change, value) if part is not None]
     if type(value) in (tuple, list):
         return parts or None
     return [type(value), getattr(value, "__dict__", None), parts]
-
-
-def _stays_within(calls: Sequence[Recorded], given: Iterable[object]) -> bool:
-    """Whether the calls touch only the memory of the given arrays."""
-    spans = [describe(value).span for value in leaves(given) if library_of(value)]
-    used = [array.span for call in calls for array in call.arrays]
-    return all(any(low <= start and end <= high for low, high in spans) for start, end in used)
-
-
-def _joined(own_guard: guards.Guard, calls: Sequence[Recorded]) -> Recorded:
-    checks = list({own_guard, *(call.guard for call in calls)} - {guards.always})
-
-    def guard() -> bool:
-        return all(check() for check in checks)
-
-    def repeat() -> None:
-        for call in calls:
-            call.repeat()
-
-    return Recorded(
-        guard if len(checks) > 1 else checks[0] if checks else guards.always,
-        repeat if len(calls) > 1 else calls[0].repeat,
-        [array for call in calls for array in call.arrays],
-        [array for call in calls for array in call.written],
-    )
-
-
-def _torch_step(given: Sequence[object], call: Recorded) -> Callable[..., bool] | None:
-    """Tests that the tensors lie as these do, which a key leaves open, and bumps their versions."""
-    flat = [*leaves(given)]
-    tensors = {i: x for i, x in enumerate(flat) if library_of(x) == "torch"}
-    if not tensors:
-        return None
-    places = [i for i, x in tensors.items() if any(overlap(x, each) for each in call.written)]
-    matches = torch_layouts.matcher([*tensors.values()], [True] * len(tensors))
-    is_plain, bump = autograd.plain_test(flat), autograd.version_bumper()
-    pick, pick_written = _picker([*tensors]), _picker(places)
-    is_flat = not any(isinstance(each, (tuple, list)) for each in given)
-
-    def tell(values: Sequence[object], keywords: Mapping[str, object]) -> bool:
-        if keywords or not is_flat:
-            values = [*leaves((*values, *keywords.values()))]
-        if not (matches(*pick(values)) and is_plain()):
-            return False
-        bump(pick_written(values))
-        return True
-
-    return tell
-
-
-def _picker(places: Sequence[int]) -> Callable[[Sequence[object]], Sequence[object]]:
-    """`itemgetter` gives no sequence for one place."""
-    if len(places) > 1:
-        return itemgetter(*places)
-    return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))

@@ -12,7 +12,7 @@ from typing import Any
 
 from nvdsl.call.interception import intercepted
 from nvdsl.core import errors, settings
-from nvdsl.runtime.queues import SimulatorQueue
+from nvdsl.runtime.build import PlannedCall
 from nvdsl.tools.profiling import count_bank_conflicts
 
 STAGES = {
@@ -86,7 +86,7 @@ def show(options: argparse.Namespace) -> int:
 def check(options: argparse.Namespace) -> int:
     settings.override("NVDSL_DEVICE", "sim")
     settings.override("MLIR_NVDSL_PRINT_IR", "0")
-    first, before = settings.sim_seed(), SimulatorQueue.launches
+    first, before = settings.sim_seed(), PlannedCall.simulated_launches
     with ExitStack() as stack:
         conflicts = stack.enter_context(count_bank_conflicts()) if options.banks else None
         for seed in range(first, first + options.seeds):
@@ -95,7 +95,7 @@ def check(options: argparse.Namespace) -> int:
                 _report(failure, options.script)
                 _say(f"{options.script} failed with NVDSL_SIM_SEED={seed}")
                 return 1 if isinstance(failure, (*_FINDINGS, AssertionError)) else 2
-    if not (launches := SimulatorQueue.launches - before):
+    if not (launches := PlannedCall.simulated_launches - before):
         _say(f"{options.script} launched no kernel, so nothing was checked")
         return 2
     if conflicts is not None:

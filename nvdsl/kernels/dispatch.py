@@ -20,7 +20,7 @@ def needs_operator(first: object, *others: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(first, torch.Tensor):
         return False
-    if torch.compiler.is_compiling():
+    if "torch._dynamo" in sys.modules and torch.compiler.is_compiling():
         return True
     if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
         return _are_tensors(others)
@@ -31,16 +31,6 @@ def needs_operator(first: object, *others: object) -> bool:
             if getattr(each, "requires_grad", False):
                 return _are_tensors(others)
     return False
-
-
-def is_real_tensor(array: object) -> bool:
-    """Whether it is torch's own class, outside `torch.compile`, and so has an address."""
-    torch = sys.modules.get("torch")
-    return (
-        torch is not None
-        and type(array) is torch.Tensor
-        and not torch.compiler.is_dynamo_compiling()
-    )
 
 
 def is_recorded(*tensors: Tensor | None) -> bool:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 
 from nvdsl.compiler import cache
-from nvdsl.compiler.binary import Compiled, CompiledKernel, warn_if_slow
+from nvdsl.compiler.binary import Compiled, CompiledKernel, count_registers, warn_if_slow
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import ArgumentError
@@ -14,17 +15,16 @@ from nvdsl.core.program import Program
 from nvdsl.runtime import earlier_calls
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
-from nvdsl.runtime.executor import execute
+from nvdsl.runtime.executor import Loans, Memory, store
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host import steps as host
 from nvdsl.runtime.host.lowering import Known, Lowering
-from nvdsl.runtime.host.routine import Numbers, Routine
+from nvdsl.runtime.host.routine import Numbers, Routine, as_launch
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.launcher import Launcher
-from nvdsl.runtime.libraries import autograd
+from nvdsl.runtime.libraries import autograd, mirrors
 from nvdsl.runtime.libraries.adapters import ArrayInfo
 from nvdsl.runtime.memo import Memo
-from nvdsl.runtime.queues import SimulatorQueue
 
 
 class Build:
@@ -90,6 +90,8 @@ def _bits_of(mask: int, count: int) -> set[int]:
 class PlannedCall:
     """A call that has been traced and checked against every limit, but not run."""
 
+    simulated_launches = 0  # in this process, so that `nvdsl check` can tell if it checked anything
+
     def __init__(self, arguments: Sequence[Argument], build: Build, reads_alignment: bool = False):
         self.build, routine = build, build.routine
         self.reads_alignment = reads_alignment  # whether the trace may depend on alignments
@@ -135,11 +137,42 @@ class PlannedCall:
         used = [self.arrays[number].given for number in sorted(self.used_buffers)]
         autograd.announce(name, used, [each.given for each in self.written])
 
+    def copies(self, *, on_gpu: bool) -> list[mirrors.Mirror]:
+        """Of the arrays that the device cannot reach."""
+        used = {number: self.arrays[number].value for number in self.used_buffers}
+        return mirrors.group({n: x for n, x in used.items() if not on_gpu or x.device is None})
+
+    @contextmanager
+    def mirrored(self, memory: Memory, copied: Sequence[mirrors.Mirror]) -> Iterator[Numbers]:
+        """Its numbers, with the `copied` arrays in the device's memory. Outputs come back."""
+        addresses, starts = [each.value.address for each in self.arrays], []
+        written = self.written_buffers
+        with Loans(memory) as borrow:
+            for mirror in copied:
+                name = " and ".join(self.arrays[number].name for number in sorted(mirror.arrays))
+                start = borrow(mirror.padding + mirror.high - mirror.low, name)
+                for number in mirror.arrays:
+                    addresses[number] = start + mirror.offset(number)
+                starts.append((mirror, start + mirror.padding))
+                memory.mirror(start + mirror.padding, mirror.load(), mirror.low)
+            yield self.numbers(addresses)
+            for mirror, start in starts:
+                if not written.isdisjoint(mirror.arrays):
+                    mirror.store(memory.read(start, mirror.high - mirror.low), written)
+
     def simulate(self) -> None:
-        starts_early = any(each.early_launch for each in self.build.lowered[0].kernels.values())
+        from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
+
+        routine, copies = self.build.routine, self.copies(on_gpu=False)
+        starts_early = any(site.kernel.early_launch for site in routine.lowered.sites)
         earlier = earlier_calls.resume(starts_early=starts_early)
-        queue = SimulatorQueue(earlier.stream)
-        execute(self, queue, lambda numbers: queue.run(self.build.routine, numbers))
-        earlier_calls.suspend(
-            earlier, [(x, self.arrays[min(x.arrays)].given) for x in queue.mirrors]
-        )
+        device = Simulator(count_registers, earlier.stream)
+        with Loans(device) as borrow, self.mirrored(device, copies) as numbers:
+            steps, _ = routine.evaluate(borrow, [*routine.lowered.sites, None], *numbers)
+            for site, values in steps:
+                if site is None:
+                    store(device, *values)
+                else:
+                    PlannedCall.simulated_launches += 1
+                    device.launch(as_launch(site, *values))
+        earlier_calls.suspend(earlier, [(x, self.arrays[min(x.arrays)].given) for x in copies])

@@ -95,6 +95,9 @@ class Simulator:
         written = self._holder(source, size).written_in(source, source + size)
         self.write(target, self.read(source, size), written)
 
+    def fill(self, address: int, element: bytes, count: int) -> None:
+        self.write(address, np.frombuffer(element * count, np.uint8))
+
     def _holder(self, address: int, size: int) -> Allocation:
         memory = self._allocations.get(address >> ALLOCATION_SHIFT)
         if memory is None or address + size > memory.end:

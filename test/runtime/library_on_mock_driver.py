@@ -11,11 +11,10 @@ import pytest
 
 import nvdsl as nv
 from nvdsl import arrays, kernels
+from nvdsl.call import replay
 from nvdsl.call.interception import intercepted
-from nvdsl.call.specialising import Specialiser
 from nvdsl.runtime.build import Build
-from nvdsl.runtime.cuda.frames import Frame
-from nvdsl.runtime.launcher import Launcher
+from nvdsl.runtime.cuda.sites import Site
 
 from . import mock_driver
 from .mock_driver import DeviceArray, Driver
@@ -23,25 +22,22 @@ from .test_jit import count_calls
 
 mock_driver.install(os.environ["MOCK_DRIVER"])
 MEMORY = np.zeros(1 << 24, "f2")
+launches = []
 
 
 @pytest.fixture
 def outcome(monkeypatch):
-    """Gives a call's launches, or its refusal. Nothing is compiled, and a repeat fills too."""
-    launches, fill = [], Frame.fill
+    """Gives a call's launches, or its refusal. Nothing is compiled."""
 
-    def noted(frame, values, stream):
-        launches.append((hash(frame.kernel.source), values))
-        fill(frame, values, stream)
+    def prepare(site, stream, *values):
+        return lambda: not launches.append((hash(site.kernel.source), values))
 
     monkeypatch.setenv("NVDSL_DEVICE", "cuda")
-    monkeypatch.setattr(Frame, "fill", noted)
-    monkeypatch.setattr(Launcher, "_numbers", property(lambda _: None, lambda *_: None), False)
-    monkeypatch.setattr(Launcher, "repeater", lambda *_: None)
+    monkeypatch.setattr(Site, "prepare", prepare)
     monkeypatch.setattr(Build, "functions", lambda *_: defaultdict(int))
-    monkeypatch.setattr("nvdsl.runtime.queues.StreamQueue.allocate", lambda *_: 1 << 40)
+    monkeypatch.setattr("nvdsl.runtime.cuda.queues.StreamQueue.allocate", lambda *_: 1 << 40)
     for name in ("free", "fill", "copy"):
-        monkeypatch.setattr(f"nvdsl.runtime.queues.StreamQueue.{name}", lambda *_: None)
+        monkeypatch.setattr(f"nvdsl.runtime.cuda.queues.StreamQueue.{name}", lambda *_: None)
     monkeypatch.setattr(Driver, "launches", [])
 
     def run(function, *args, **keywords):
@@ -165,8 +161,23 @@ def norm_call(n, start, odd):
 
 @pytest.mark.parametrize("make", [gemm_call, attention_call, attention_backward_call, norm_call])
 def test_a_new_length_skips_the_librarys_python(outcome, monkeypatch, make):
-    unbound = count_calls(monkeypatch, Specialiser, "_bind")
+    unbound = count_calls(monkeypatch, replay, "specialise")
     for step in range(40):
         function, args, keywords = make(3000 + step, 8 * step, odd=step % 16 == 15)
         assert outcome(function, *args, **keywords) == outcome(in_full(function), *args, **keywords)
     assert 0 < len(unbound) <= 8
+
+
+def test_a_function_of_two_calls_is_bound_to_the_calls_that_come_again(outcome):
+    runs = []
+
+    @as_library
+    def function(x, out):
+        runs.append(None)
+        mark(x, out, 1, choice=None)
+        mark(out, x, 2, choice=None)
+
+    calls = [(view(0, n, 8), view(512, n, 8)) for n in (3, 4)]
+    expected = [outcome(in_full(function), *args) for args in calls]
+    assert [outcome(function, *args) for args in calls * 10] == expected * 10
+    assert len(runs) == 2 + 2 * 3

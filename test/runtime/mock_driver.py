@@ -33,6 +33,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
 )
 OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS, UNKNOWN = 2, 201, 700, 999
 CONTEXT = 0xC0
+SLOT = 136  # bytes from one of a kernel's parameters to the next
 
 
 def words(address, count, kind=c_uint64):
@@ -124,6 +125,9 @@ class Driver(threading.local):
     def cuModuleGetFunction(self, out, module, name):
         put(out, 0xF0)
 
+    def cuFuncGetParamInfo(self, function, number, offset, size):
+        put(offset, SLOT * number)
+
     def cuFuncSetAttribute(self, function, which, value):
         self.attributes[low(which)] = low(value)
 
@@ -201,7 +205,9 @@ class Driver(threading.local):
         launch = SimpleNamespace(geometry=geometry, stream=stream, attributes=attributes)
         self.launches.append(launch)
         if self.on_launch:
-            self.on_launch(lambda i, size: ctypes.string_at(words(parameters, i + 1)[i], size))
+            first, buffer, second, _, end = words(extra, 5)
+            assert (parameters, first, second, end) == (0, 1, 2, 0)
+            self.on_launch(lambda i, size: ctypes.string_at(buffer + SLOT * i, size))
         return 0
 
 

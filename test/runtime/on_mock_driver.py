@@ -1,5 +1,7 @@
 """What the runtime asks of the driver. test_mock_driver.py starts these tests."""
 
+import ctypes
+import itertools
 import os
 import struct
 import threading
@@ -21,6 +23,7 @@ from nvdsl.core.program import Parameter, Role, SharedBuffer
 from nvdsl.runtime import devices
 from nvdsl.runtime.cuda import driver as real_driver
 from nvdsl.runtime.cuda import gpu
+from nvdsl.runtime.cuda.sites import Site
 from nvdsl.runtime.host import parameters
 from nvdsl.runtime.libraries.adapters import at_address
 
@@ -434,3 +437,51 @@ def test_replay_skips_only_calls_that_it_can_repeat(capsys):
             assert wrapper(out, mode=mode) in (out, [out])
     assert capsys.readouterr().out == "view temporary temporary idle idle fresh fresh "
     assert len(driver.launches) == 6
+
+
+def test_calls_that_take_turns_are_prepared_once(monkeypatch):
+    function, outs = jit(store), [DeviceArray(np.zeros(1, np.int32)) for _ in range(3)]
+    prepared, seen = count_calls(monkeypatch, Site, "prepare"), []
+    function(outs[0], 0)
+    fresh = jit(store)
+    for out in outs * 3:
+        seen.append(launched(monkeypatch, function, out, 7))
+    assert len(prepared) == 1 + 3
+    assert seen == [launched(monkeypatch, fresh, out, 7) for out in outs] * 3
+
+
+def test_replay_tells_its_arguments_apart():
+    function = jit(lambda out, n: nv.kernel(grid=n, block=1)(lambda: None)())
+    memory = np.zeros(8, np.int32)
+
+    @replay
+    def wrapper(number, *, into):
+        (out,) = into
+        found = nv.arrays.describe(out)
+        function(out, len(repr(number)) + 10 * found.shape[0] + 100 * (found.address % 16))
+        return out
+
+    for _ in range(3):
+        for number, view in itertools.product((0, 0.0, -0.0, False), (memory[1:], memory[:7])):
+            out = DeviceArray(view)
+            assert wrapper(number, into=[out]) is out
+            expected = len(repr(number)) + 70 + 100 * (out.data.ptr % 16)
+            assert driver.launches[-1].geometry[0] == expected
+
+
+@pytest.mark.parametrize(
+    "work",
+    [lambda x: ctypes.memset(nv.arrays.describe(x).address, 0, 4), lambda x: nv.synchronize()],
+)
+def test_replay_skips_neither_a_raw_pointer_nor_a_wait(capsys, work):
+    function, out = jit(store), DeviceArray(np.zeros(1, np.int32))
+
+    @replay
+    def wrapper(out):
+        print(end=".")
+        work(out)
+        function(out, 1)
+
+    for _ in range(5):
+        wrapper(out)
+    assert capsys.readouterr().out == "....."

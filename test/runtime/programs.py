@@ -1,6 +1,6 @@
 """Host functions written in MLIR, to test the runtime apart from the language."""
 
-from nvdsl.call.calls import is_in_place, run_on_gpu, run_to_repeat
+from nvdsl.call.calls import run_on_gpu
 from nvdsl.core import dtypes
 from nvdsl.core.program import Kernel, Program
 from nvdsl.runtime import devices
@@ -51,14 +51,15 @@ def plan_of(parameters, body, *values, kernel=None):
 def launches_of(call):
     routine = call.build.routine
     steps, _ = routine.evaluate(None, routine.lowered.sites, *call.numbers())
-    return [as_launch(*step) for step in steps]
+    return [as_launch(site, *values) for site, values in steps]
 
 
 def run(parameters, body, *values, kernel=None):
-    """Plan and run on the chosen device. With GPU arrays, the result runs it again."""
+    """Plan and run on the chosen device. On a GPU, the result runs it again."""
     call = plan_of(parameters, body, *values, kernel=kernel)
     call.check_arrays()
     device = devices.choose(devices.holder(call.arrays), to_run=True)
     if device is None:
         return call.simulate()
-    return (run_to_repeat if is_in_place(call.arrays) else run_on_gpu)(device, call)
+    run_on_gpu(device, call)
+    return lambda: run_on_gpu(device, call)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from nvdsl import arrays
-from nvdsl.call.keys import call_key
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError
 from nvdsl.core.program import ArrayType
@@ -102,7 +101,6 @@ def test_odd_tensors_match_nothing_and_a_matcher_keeps_no_tensor():
     tensor = torch.zeros(4, 4)
     matches = torch_layouts.matcher([tensor], [False])
     assert not matches(tensor._neg_view()) and not matches(tensor.to_sparse())
-    assert call_key((tensor.to_sparse(),), {}) is None
     alive = weakref.ref(tensor)
     del tensor
     assert alive() is None

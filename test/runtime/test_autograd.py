@@ -188,3 +188,13 @@ def test_a_tracer_that_would_miss_the_call_is_refused(ones, tracer, name):
         function(x)
     with pytest.raises(nv.ArgumentError, match="torch_op|no storage"):
         TRACERS[tracer](function, x)
+
+
+@pytest.mark.parametrize("name", ["axpy", "axpy, replayed"])
+def test_a_compiled_function_makes_a_plain_call_between_its_graphs(ones, name):
+    def function(x):
+        CALLS[name](x * 3, y := torch.zeros_like(x))
+        return y + 1
+
+    compiled = torch.compile(function, backend="eager")
+    assert [compiled(ones(4) * n).tolist() for n in (1, 2)] == [[4] * 4, [7] * 4]

@@ -19,7 +19,8 @@ import pytest
 import nvdsl as nv
 from nvdsl import kernels
 from nvdsl.call import guards
-from nvdsl.call.keys import call_key, constant_key
+from nvdsl.call.bindings import BindingWriter
+from nvdsl.call.keys import constant_key
 from nvdsl.core.errors import ArgumentError
 
 PRELUDE = {"np": np, "os": os, "functools": functools, "contextlib": contextlib, "types": types}
@@ -329,8 +330,6 @@ def test_constants_are_keyed_by_value_and_type():
     keys = [constant_key(value) for value in values()]
     assert len(set(keys)) == len(keys)
     assert keys == [constant_key(value) for value in values()]
-    calls = [call_key((value,), {}) for value in values()]
-    assert len(set(calls)) == len(calls)
 
 
 @dataclasses.dataclass
@@ -380,10 +379,14 @@ def test_what_equality_ignores_is_in_the_key():
         yield from (tagged(kind, value, tag) for kind, value in subclasses for tag in (1, 2))
         yield from (tagged(scaler, 1, tag) for tag in (1, 2))
 
-    for key in (constant_key, lambda value: call_key((), {"c": value})):
-        keys = [key(value) for value in values()]
-        assert len(set(keys)) == len(keys)
-        assert keys == [key(value) for value in values()]
+    keys = [constant_key(value) for value in values()]
+    assert len(set(keys)) == len(keys)
+    assert keys == [constant_key(value) for value in values()]
+    for position, value in enumerate(values()):
+        writer = BindingWriter((), {})
+        test = compile(writer.same("x", value), "test", "eval")
+        passing = [i for i, x in enumerate(values()) if eval(test, writer._scope, {"x": x})]
+        assert passing == [position]
 
 
 def test_an_array_is_no_constant():

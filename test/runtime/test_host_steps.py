@@ -106,7 +106,7 @@ def test_what_ranges_simplify_equals_the_plain_op(op, dtype):
             values = forms[first](a), forms[second](b)
             if values[1] or name not in scalars.DIVISIONS:
                 ((_, (_, passed)),), _ = routine.evaluate(None, [None], a, b)
-                assert passed == (scalars.held(scalars.evaluate(operation, values), target),), body
+                assert passed == [scalars.held(scalars.evaluate(operation, values), target)], body
 
 
 def test_a_loop_may_swap_views_and_writes_only_those_that_it_reaches():

@@ -255,10 +255,31 @@ def test_a_graph_captures_a_call_with_both_libraries(torch, cupy):
     assert y.tolist() == [2] * 64
 
 
+def add_one_raw(cupy):
+    return cupy.RawKernel('extern "C" __global__ void f(float* x) { x[threadIdx.x] += 1; }', "f")
+
+
+def test_replay_never_skips_a_use_of_an_arrays_raw_memory(cupy):
+    function = jit(axpy)
+
+    @replay
+    def wrapper(x, y):
+        y.data.memset(0, y.nbytes)
+        function(x, y, 1.0)
+
+    x, y = cupy.ones(64, "f4"), cupy.ones(64, "f4")
+    for _ in range(4):
+        wrapper(x, y)
+    assert y.tolist() == [1] * 64
+
+
 @pytest.mark.parametrize(
     "work",
     [
         lambda cupy, x: x.__iadd__(1),
+        lambda cupy, x: cupy.add(x, 1, out=x),
+        lambda cupy, x: add_one_raw(cupy)((1,), (64,), (x,)),
+        lambda cupy, x: add_one_raw(cupy)((1,), (64,), (x.data.ptr,)),
         lambda cupy, x: cupy.add(x, 1, x),
         lambda cupy, x: x[:].fill(float(x[0]) + 1),
         lambda cupy, x: cupy.copyto(x, cupy.asarray(cupy.asnumpy(x) + 1)),

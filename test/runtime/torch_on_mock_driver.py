@@ -9,7 +9,6 @@ import torch
 
 import nvdsl as nv
 from nvdsl import kernels
-from nvdsl.kernels import dispatch
 from nvdsl.runtime.libraries import adapters
 
 from . import mock_driver
@@ -20,6 +19,7 @@ from .test_autograd import (  # noqa: F401
     test_a_tangent_is_not_dropped,
     test_a_tracer_that_would_miss_the_call_is_refused,
 )
+from .test_jit import count_calls
 
 mock_driver.install(os.environ["MOCK_DRIVER"])
 torch_stream = SimpleNamespace(ptr=0)
@@ -51,13 +51,13 @@ def test_bindings_and_replays_tell_torch(ones, name):
     shared.test_backward_names_the_kernel(ones, name)
 
 
-def test_a_repeated_gemm_skips_the_dispatch_until_a_gradient_is_needed(ones, monkeypatch):
+def test_a_repeated_gemm_plans_nothing_until_a_gradient_is_needed(ones, monkeypatch):
     a, b, out = (ones(16, 16).half() for _ in range(3))
     for _ in range(6):
         kernels.gemm(a, b, out)
     launches, version = len(driver.launches), out._version
     with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "needs_operator", None)
+        patch.setattr(nv.Jit, "_run", None)
         assert kernels.gemm(a, b, out) is out
     assert (len(driver.launches), out._version) == (launches + 1, version + 1)
     b.requires_grad_()
@@ -77,6 +77,14 @@ def test_a_repeat_plans_nothing_until_a_gradient_is_needed(ones, monkeypatch):
     assert (y._version, moved._version) == (2, 1)
     function(x.requires_grad_(), y, 1.0)
     assert y.requires_grad
+
+
+def test_a_tensor_that_is_passed_twice_is_bound(ones, monkeypatch):
+    function, x, y = nv.jit(axpy), ones(4), ones(4)
+    runs = count_calls(monkeypatch, nv.Jit, "_run")
+    for args in [(x, x), (y, y), (x, y), (y, x), (x, x)]:
+        function(*args, 1.0)
+    assert (len(runs), x._version, y._version) == (2, 3, 2)
 
 
 def through_scratch(x, y, alpha):

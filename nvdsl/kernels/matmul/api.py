@@ -41,14 +41,12 @@ def gemm(
     With torch's tensors it follows autocast and can be compiled. Without an epilogue it is
     differentiable.
     """
-    # The first test of each pair spares a repeated call a fiftieth of its time.
-    listed = extras if type(extras) is tuple else _listed(extras)
-    is_torch = hasattr(a, "requires_grad")
-    if is_torch and out is not None and epilogue is None and not listed:
-        # A repeat tests for gradients and tracers anyway, and autocast leaves `out=` alone.
-        if dispatch.is_real_tensor(a) and plain_gemm.try_repeat(a, b, out):  # type: ignore[attr-defined]
+    listed = extras if type(extras) is tuple else _listed(extras)  # `type` spares a call
+    if out is not None and epilogue is None and not listed:
+        # A binding tests for gradients and tracers anyway, and autocast leaves `out=` alone.
+        if plain_gemm.if_bound((a, b, out), {}):  # type: ignore[attr-defined]
             return out
-    if is_torch and dispatch.needs_operator(a, b, out):
+    if dispatch.needs_operator(a, b, out):
         if out is None:
             a, b = dispatch.autocast(a), dispatch.autocast(b)
         if epilogue is None and not listed and dispatch.is_recorded(a, b, out):

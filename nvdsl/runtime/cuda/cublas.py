@@ -10,7 +10,8 @@ from typing import Any
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.runtime.cuda import driver
-from nvdsl.runtime.libraries.adapters import ArrayInfo, describe, stream_reader
+from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
+from nvdsl.runtime.libraries.streams import stream_reader
 
 WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _DATA_TYPES = {dtypes.f32: 0, dtypes.f16: 2, dtypes.bf16: 14}
@@ -66,7 +67,7 @@ def gemm(a: Any, b: Any, out: Any) -> None:
     (a_op, lda), (b_op, ldb), (out_op, ldc) = map(_layout, matrices, ("a", "b", "out"))
     if out_op:
         raise ArgumentError("the cuBLAS peer needs a row-major out")
-    stream = stream_reader(frozenset({a.library}), a.device)()
+    stream = stream_reader(a.library, a.device)()
     with driver.active(a.device):
         handle, workspace = _session(a.device)
         _call("cublasSetStream_v2", handle, c_void_p(stream))  # this resets the workspace

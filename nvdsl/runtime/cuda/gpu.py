@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Protocol
 
 from nvdsl.compiler import ptxas
 from nvdsl.core import dtypes, hopper
@@ -39,10 +38,6 @@ def mode_names(fixed: TensorMap) -> dict[str, str]:
         "FloatOOBfill": "FLOAT_OOB_FILL_" + ("NAN_REQUEST_ZERO_FMA" if fixed.fill_nan else "NONE"),
     }
     return {f"CUtensorMap{kind}": f"CU_TENSOR_MAP_{mode}" for kind, mode in modes.items()}
-
-
-class LaunchConfig(Protocol):
-    def getPtr(self) -> int: ...
 
 
 class Gpu:
@@ -153,26 +148,10 @@ class Gpu:
             which = getattr(cuda.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
             checked(cuda.cuFuncSetAttribute(function, which, value), doing)
 
-    def launch_config(self, kernel: Kernel) -> LaunchConfig:
-        """With no grid, block or stream yet."""
-        cuda, attributes = self.cuda, []
-        for name, field, wanted in (
-            (
-                "PROGRAMMATIC_STREAM_SERIALIZATION",
-                "programmaticStreamSerializationAllowed",
-                kernel.early_launch,
-            ),
-            ("COOPERATIVE", "cooperative", kernel.cooperative),
-        ):
-            if wanted:
-                attributes.append(attribute := cuda.CUlaunchAttribute())
-                attribute.id = getattr(cuda.CUlaunchAttributeID, f"CU_LAUNCH_ATTRIBUTE_{name}")
-                setattr(attribute.value, field, 1)
-        config = cuda.CUlaunchConfig()
-        config.sharedMemBytes = kernel.shared_bytes
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
-        return config
+    def offsets(self, function: object, count: int) -> list[int]:
+        """Of a kernel's parameters. Their alignment counts from a place that the driver knows."""
+        query, doing = self.cuda.cuFuncGetParamInfo, "querying a kernel's parameters"
+        return [checked(query(function, number), doing) for number in range(count)]
 
 
 @cache

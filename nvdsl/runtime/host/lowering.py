@@ -359,13 +359,13 @@ class Lowering(Views):
         size, most = parameters.total_bytes(kernel), hopper.PARAMETER_BYTES
         message = f"the kernel's parameters take {size:,} bytes; the limit is {most:,}"
         self.limit(size <= most, message, line)
-        site, numbers, maps = LaunchSite(kernel, []), [], []
+        site, numbers = LaunchSite(kernel, []), list[Int]()
         with self.block("if", every(differs(extent, 0) for extent in grid)):
             for parameter, value in zip(kernel.parameters, groups[_KERNEL_OPERANDS], strict=True):
                 if isinstance(value, HostMap):
                     layout = self.tma_layout(value.view, value.line, parameter.written)
                     self._use(op, value.view, written=parameter.written)
-                    maps.append(Term("tensor map", (value.fixed, *layout, value.window)))
+                    numbers.append(Term("tensor map", (value.fixed, *layout, value.window)))
                     site.arguments.append(value.fixed)
                 elif isinstance(value, HostView):
                     numbers += self._passed_array(op, parameter, value)
@@ -373,7 +373,7 @@ class Lowering(Views):
                 else:
                     numbers.append(self._passed_scalar(op, parameter.dtype, value))
                     site.arguments.append(None)
-            self.add("launch", site, len(self.sites), geometry, (*numbers,), (*maps,))
+            self.add("launch", site, len(self.sites), geometry, (*numbers,))
         self.sites.append(site)
 
     def _passed_array(self, op: HostOp, parameter: Parameter, view: HostView) -> list[Int]:

@@ -23,19 +23,9 @@ from nvdsl.runtime.host.steps import MemrefType
 
 # A call: each array's address, shape and strides, and each scalar as `scalars.passed` gives it.
 Numbers = tuple[object, ...]
-# What a step is given. A launch: the grid and block, the numbers, and each tensor map's numbers.
-Values = tuple[Any, ...]
+Allocate = Callable[[int, str], int]  # the address of so many bytes, for a name
 
 _VARIABLE = re.compile(r"\bv\d+\b")
-# The commonest of the ops that terms cannot express, for types of at least 32 bits.
-_QUICK = {
-    **dict.fromkeys(("addi", "addf"), "{0} + {1}"),
-    **dict.fromkeys(("subi", "subf"), "{0} - {1}"),
-    **dict.fromkeys(("muli", "mulf"), "{0} * {1}"),
-    **dict.fromkeys(("extf", "truncf", "sitofp"), "float({0})"),
-    "andi": "{0} & {1}",
-    "divf": "{0} / {1} if {1} else float({slow})",
-}
 
 
 class Effects(NamedTuple):
@@ -60,6 +50,11 @@ def _wrap(number: str, bits: str) -> str:
     return f"(({number} + {half} & {2 * half - 1}) - {half})"
 
 
+def _fits(operation: Operation, *operands: str) -> str:
+    half = 1 << operation.target.bits - 1
+    return f"({-half} <= {scalars.formula(operation, operands)} < {half})"
+
+
 _SPELLINGS: terms.Spellings = {
     **terms.PYTHON,
     "address": "address{0}",
@@ -67,6 +62,7 @@ _SPELLINGS: terms.Spellings = {
     "stride": "strides{0}[{1}]",
     "scalar": lambda i, dtype: _rounded(f"unpack(x{i})[0]", dtype) if dtype.is_float else f"x{i}",
     "wrap": _wrap,
+    "fits": _fits,
     "view": lambda at, size, shape, strides: _tuple([at, size, _tuple(shape), _tuple(strides)]),
     "overlap": "share_bytes({0}, {1})",
     "tensor map": lambda _, at, shape, strides, small, window: _tuple(
@@ -83,8 +79,8 @@ _SPELLINGS: terms.Spellings = {
     "allocate": "{0} = allocate({1}, {2!r})",
     "copy": "steps.append((sites[-1], ({0}, {1})))",
     "fill": "steps.append((sites[-1], ({0}, {1})))",
-    "launch": lambda _, number, geometry, numbers, maps: (
-        f"steps.append((sites[{number}], {_tuple([_tuple(geometry), _tuple(numbers), *maps])}))"
+    "launch": lambda _, number, geometry, arguments: (
+        f"steps.append((sites[{number}], ({_tuple(geometry)}, [{', '.join(arguments)}])))"
     ),
 }
 
@@ -92,22 +88,22 @@ _SPELLINGS: terms.Spellings = {
 class Routine:
     """`evaluate(allocate, sites, *numbers)` gives the steps, and the fields of their `Effects`.
 
-    A step is an item of `sites` and its `Values`. `sites` has an item for each of the lowering's,
-    and a last one for copies and fills.
+    A step is an item of `sites` and its values. `sites` has an item for each of the lowering's,
+    whose values are the grid and block, and the cubin's arguments, with a tuple for a tensor map.
+    A last item is for copies and fills.
     """
 
-    evaluate: Callable[..., tuple[list[tuple[Any, Values]], tuple[int, int, int, Error | None]]]
+    evaluate: Callable[..., tuple[list[Any], tuple[int, int, int, Error | None]]]
 
     def __init__(self, lowered: Lowering) -> None:
         self.lowered = lowered
-        helpers = ctypes.c_float, scalars.DOUBLE.unpack, share_bytes, scalars.held, scalars.evaluate
-        self._scope: dict[str, object] = {each.__name__: each for each in helpers}
+        helpers = ctypes.c_float, scalars.DOUBLE.unpack, share_bytes, scalars.held, scalars.bitcast
+        self._scope = scalars.FUNCTIONS | {each.__name__: each for each in helpers}
         table = {
             **_SPELLINGS,
             "real": lambda data, _: self._name(*scalars.DOUBLE.unpack(data)),
             "bits": lambda x, dtype: f"{self._name(scalars.to_bits)}({x}, {self._name(dtype)})",
             "operation": self._operation,
-            "fits": self._fits,
             "require": lambda holds, refusal: f"if not {holds}: raise {self._error(refusal)}",
             "require placed": lambda holds, refusal: (
                 f"if not {holds}: misplaced = misplaced or {self._error(refusal)}"
@@ -148,21 +144,13 @@ class Routine:
         message = " ".join(f'f"{{{text}}}"' if i % 2 else repr(text) for i, text in pieces)
         return f"{self._name(refusal.error)}({message}, {self._name(refusal.line)})"
 
-    def _exact(self, operation: Operation, operands: Sequence[str]) -> str:
-        slow = f"evaluate({self._name(operation)}, {_tuple(operands)})"
-        if operation.name not in _QUICK or min(operation.source.bits, operation.target.bits) < 32:
-            return slow
-        return f"({_QUICK[operation.name].format(*operands, slow=slow)})"
-
     def _operation(self, operation: Operation, *operands: str) -> str:
-        exact, target = self._exact(operation, operands), operation.target
+        exact, target = scalars.formula(operation, operands), operation.target
+        if exact is None:
+            return f"bitcast({operands[0]}, {self._name(operation.source)}, {self._name(target)})"
         if target.is_float and target.bits >= 32:
-            return _rounded(f"float({exact})", target)
+            return _rounded(f"float{exact}", target)
         return f"held({exact}, {self._name(target)})"
-
-    def _fits(self, operation: Operation, *operands: str) -> str:
-        half = 1 << operation.target.bits - 1
-        return f"({-half} <= {self._exact(operation, operands)} < {half})"
 
 
 def _without_unread(lines: Sequence[str]) -> list[str]:
@@ -178,15 +166,14 @@ def _without_unread(lines: Sequence[str]) -> list[str]:
     return [line for line, x in zip(lines, assigned, strict=True) if not x or x[1] in needed]
 
 
-def as_launch(site: LaunchSite, values: Values) -> Launch:
+def as_launch(site: LaunchSite, geometry: Sequence[int], passed: Sequence[Any]) -> Launch:
     """A step as the simulator takes it."""
-    (x, y, z, *block), numbers, *maps = values
-    rest, arguments = iter(numbers), []
+    (x, y, z, *block), rest, arguments = geometry, iter(passed), []
     for parameter, fixed in zip(site.kernel.parameters, site.arguments, strict=True):
         dtype, rank = parameter.dtype, parameter.rank
         argument: View | TensorMap | int | float
         if isinstance(fixed, TensorMap):
-            argument = _as_tensor_map(fixed, maps.pop(0))
+            argument = _as_tensor_map(fixed, next(rest))
         elif isinstance(fixed, View):
             _, base, offset, *layout = (next(rest) for _ in range(3 + 2 * rank))
             argument = View(

@@ -1,19 +1,19 @@
-"""The host function's `arith` and `math` ops, on Python numbers.
+"""The host function's `arith` and `math` ops, as formulas that are both Python and C.
 
-Integers are held as their signed value, except that an `i1` is 0 or 1.
+Integers are held as their signed value, except that an `i1` is 0 or 1. The functions that the
+formulas call are defined here for Python, and by the export's `support.c` and libm for C.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nvdsl.core.dtypes import DType, converted_integer
+from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import SourceLine
 
 # Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
@@ -68,12 +68,95 @@ def passed(number: float, dtype: DType) -> int | float | bytes:
     return DOUBLE.pack(number) if dtype.is_float else held(number, dtype)
 
 
-def _truncated_quotient(a: int, b: int) -> int:
-    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+# `a` and `b` are the operands as signed numbers, and `ua` and `ub` as unsigned ones. `wa` and `wb`
+# are for results that may wrap: signed in Python, where none does, and unsigned in C.
+_INTEGER = {
+    "addi": "{wa} + {wb}",
+    "subi": "{wa} - {wb}",
+    "muli": "{wa} * {wb}",
+    "andi": "{a} & {b}",
+    "ori": "{a} | {b}",
+    "xori": "{a} ^ {b}",
+    "divsi": "quotient({a}, {b})",
+    "remsi": "{wa} - {wb} * quotient({a}, {b})",
+    "floordivsi": "floor_quotient({a}, {b})",
+    "ceildivsi": "floor_quotient({a}, {b}) + ({wa} != {wb} * floor_quotient({a}, {b}))",
+    "divui": "{ua} {over} {ub}",
+    "remui": "{ua} % {ub}",
+    "ceildivui": "{ua} {over} {ub} + ({ua} % {ub} != 0)",
+    "minsi": "lesser({a}, {b})",
+    "maxsi": "greater({a}, {b})",
+    "minui": "lesser({ua}, {ub})",
+    "maxui": "greater({ua}, {ub})",
+    "absi": "{wa} * (1 - 2 * ({a} < 0))",
+    # C does not define one shift by 64 places.
+    "shli": "{wa} << lesser({ub}, 63) << ({ub} > 63)",
+    "shrui": "{ua} >> lesser({ub}, 63) >> ({ub} > 63)",
+    "shrsi": "{a} >> lesser({ub}, 63)",
+    "ipowi": "power({a}, {b})",
+    "ctpop": "ones({ua})",
+    "ctlz": "{bits} - bit_length({ua})",
+    "cttz": "lesser(ones(low_bits(~{ua} & ({ua} - 1), 64)), {bits})",
+    **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), "{a}"),
+    **dict.fromkeys(("extui", "index_castui", "uitofp"), "{ua}"),
+}
+_LIBM = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc round copysign sin cos tan "
+    "sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc fma"
+).split()
+_TESTS = ["isnan", "isinf", "isfinite"]
+_EXTREME = (  # it keeps a NaN, and orders the zeros
+    "pick(isunordered({all}), NAN, "
+    "copysign(which({all}), which(copysign(1, {a}), copysign(1, {b}))))"
+)
+_FLOAT = {
+    "addf": "{a} + {b}",
+    "subf": "{a} - {b}",
+    "mulf": "{a} * {b}",
+    "divf": "ratio({all})",
+    "remf": "fmod({all})",
+    "negf": "-{a}",
+    "absf": "fabs({a})",
+    "minimumf": _EXTREME.replace("which", "fmin"),
+    "maximumf": _EXTREME.replace("which", "fmax"),
+    "minnumf": "fmin({all})",
+    "maxnumf": "fmax({all})",
+    "roundeven": "rint({a})",
+    "rsqrt": "ratio(1, sqrt({a}))",
+    "fptosi": "to_signed({a}, {result_bits})",
+    "fptoui": "to_unsigned({a}, {result_bits})",
+    **dict.fromkeys(("powf", "fpowi"), "pow({all})"),
+    **dict.fromkeys(("extf", "truncf"), "{a}"),
+    **{name: name + "({a}) != 0" for name in _TESTS},
+    **{name: name + "({all})" for name in _LIBM},
+}
+_ORDERS = ("<", "<=", ">", ">=")
+_CMPI = (
+    *(f"{{a}} {sign} {{b}}" for sign in ("==", "!=", *_ORDERS)),
+    *(f"{{ua}} {sign} {{ub}}" for sign in _ORDERS),
+)
+_RELATIONS = [f"{{a}} {sign} {{b}}" for sign in ("==", ">", ">=", "<", "<=", "!=")]
+_CMPF = (
+    "0",
+    *(f"pick(isunordered({{all}}), 0, {test})" for test in (*_RELATIONS, "1")),
+    *(f"pick(isunordered({{all}}), 1, {test})" for test in (*_RELATIONS, "0")),
+    "1",
+)
 
 
-def _ceiling_quotient(a: int, b: int) -> int:
-    return -(-a // b)
+def formula(operation: Operation, operands: Sequence[str], *, in_c: bool = False) -> str | None:
+    """The result before it is wrapped to its type, or None for an unknown op or a bitcast."""
+    _, source, target, predicate, _ = operation
+    if predicate is None:
+        form = (_FLOAT if source.is_float else _INTEGER).get(operation.name)
+    else:
+        form = (_CMPF if source.is_float else _CMPI)[predicate]
+    names = {"all": ", ".join(operands), "over": "/" if in_c else "//"}
+    for letter, operand in zip("ab", operands, strict=False):
+        names[letter] = f"(-{operand})" if source.bits == 1 else operand
+        names[f"u{letter}"] = f"low_bits({operand}, {source.bits})"
+        names[f"w{letter}"] = f"(uint64_t){names[letter]}" if in_c else names[letter]
+    return form and f"({form.format(bits=source.bits, result_bits=target.bits, **names)})"
 
 
 def _power(base: int, exponent: int) -> int:
@@ -85,103 +168,44 @@ def _power(base: int, exponent: int) -> int:
     return pow(base, exponent, 1 << 64) + (1 << 64)
 
 
-def _same(value: Any) -> Any:
-    return value
+def _saturated(number: float, low: int, high: int) -> int:
+    return 0 if math.isnan(number) else int(max(low, min(number, high)))
 
 
-_SIGNED: dict[str, Callable[..., Any]] = {
-    "addi": operator.add,
-    "subi": operator.sub,
-    "muli": operator.mul,
-    "andi": operator.and_,
-    "ori": operator.or_,
-    "xori": operator.xor,
-    "divsi": _truncated_quotient,
-    "remsi": lambda a, b: a - b * _truncated_quotient(a, b),
-    "floordivsi": operator.floordiv,
-    "ceildivsi": _ceiling_quotient,
-    "minsi": min,
-    "maxsi": max,
-    "absi": abs,
-    "shli": lambda a, b: a << min(unsigned(b, 64), 64),
-    "shrsi": lambda a, b: a >> min(unsigned(b, 64), 64),
-    "ipowi": _power,
-    **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), _same),
-}
-_UNSIGNED: dict[str, Callable[..., Any]] = {
-    "divui": operator.floordiv,
-    "remui": operator.mod,
-    "ceildivui": _ceiling_quotient,
-    "minui": min,
-    "maxui": max,
-    "shrui": lambda a, b: a >> min(b, 64),
-    "ctpop": int.bit_count,
-    **dict.fromkeys(("extui", "index_castui", "uitofp"), _same),
-}
-_NUMPY_NAMES = (
-    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc copysign sin cos tan sinh "
-    "cosh tanh asin acos atan atan2 asinh acosh atanh isnan isinf isfinite"
-)
-_FLOAT: dict[str, Callable[..., Any]] = {
-    "addf": np.add,
-    "subf": np.subtract,
-    "mulf": np.multiply,
-    "divf": np.divide,
-    "remf": np.fmod,
-    "negf": np.negative,
-    "absf": np.abs,
-    "minimumf": np.minimum,
-    "maximumf": np.maximum,
-    "minnumf": np.fmin,
-    "maxnumf": np.fmax,
-    "powf": np.power,
-    "fpowi": np.power,
-    "roundeven": np.rint,
-    "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "fma": lambda a, b, c: a * b + c,
+def _quiet(function: Callable[..., Any]) -> Callable[..., float]:
+    """As in C, it gives an infinity or a NaN where Python's `math` would raise."""
+    return np.errstate(all="ignore")(lambda *numbers: float(function(*map(float, numbers))))
+
+
+_NUMPYS = [*_LIBM, *_TESTS, "fmod", "fabs", "fmin", "fmax", "rint"]
+FUNCTIONS: dict[str, object] = {
+    **{name: _quiet(getattr(np, name)) for name in _NUMPYS if hasattr(np, name)},
+    "round": _quiet(lambda x: np.trunc(x + np.copysign(0.5, x))),
+    "pow": _quiet(np.float_power),
     "erf": math.erf,
     "erfc": math.erfc,
-    "extf": _same,
-    "truncf": _same,
-    **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
+    "fma": lambda a, b, c: a * b + c,
+    "ratio": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
+    "isunordered": lambda a, b: a != a or b != b,
+    "NAN": math.nan,
+    "to_signed": lambda x, bits: _saturated(x, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1),
+    "to_unsigned": lambda x, bits: _saturated(x, 0, 2**bits - 1),
+    "pick": lambda condition, a, b: a if condition else b,
+    "lesser": min,
+    "greater": max,
+    "low_bits": unsigned,
+    "quotient": lambda a, b: a // b if (a < 0) == (b < 0) else -(-a // b),
+    "floor_quotient": lambda a, b: a // b,
+    "power": _power,
+    "ones": int.bit_count,
+    "bit_length": int.bit_length,
 }
-_ORDERS = (operator.lt, operator.le, operator.gt, operator.ge)
-_CMPI = (operator.eq, operator.ne, *_ORDERS, *_ORDERS)  # signed, then unsigned
-_CMPF = (operator.eq, operator.gt, operator.ge, operator.lt, operator.le, operator.ne)
 
 
-def _compare_floats(predicate: int, a: float, b: float) -> bool:
-    """Predicates go: false, six ordered, ord, six unordered, uno, true."""
-    if math.isnan(a) or math.isnan(b):
-        return predicate >= 8
-    if predicate in (0, 7, 14, 15):
-        return predicate in (7, 15)
-    return bool(_CMPF[predicate % 7 - 1](a, b))
+def bitcast(number: float, source: DType, target: DType) -> int | float:
+    return held(np.frombuffer(to_bytes(number, source), target.numpy)[0], target)
 
 
-def evaluate(operation: Operation, operands: Sequence[Any]) -> Any:
-    """The result before it is wrapped to its type, or None for an unknown op."""
-    name, (_, dtype, target, predicate, _) = operation.name, operation
-    if name == "bitcast":
-        return np.frombuffer(to_bytes(operands[0], dtype), target.numpy)[0]
-    if name == "cmpf" and predicate is not None:
-        return _compare_floats(predicate, *operands)
-    if name in ("fptosi", "fptoui"):
-        return converted_integer(name, target.mlir).saturate(operands[0])
-    if name in _FLOAT:
-        with np.errstate(all="ignore"):
-            return _FLOAT[name](*map(np.float64, operands))
-    if dtype.is_float:
-        return None
-    as_signed = [signed(operand, dtype.bits) for operand in operands]
-    if name in _SIGNED:
-        return _SIGNED[name](*as_signed)
-    as_unsigned = [unsigned(operand, dtype.bits) for operand in operands]
-    if name == "cmpi" and predicate is not None:
-        return _CMPI[predicate](*(as_signed if predicate < 6 else as_unsigned))
-    if name == "ctlz":
-        return dtype.bits - as_unsigned[0].bit_length()
-    if name == "cttz":
-        return (as_signed[0] & -as_signed[0]).bit_length() - 1 if operands[0] else dtype.bits
-    return _UNSIGNED[name](*as_unsigned) if name in _UNSIGNED else None
+def evaluate(operation: Operation, operands: Sequence[object]) -> Any:
+    """The value of `formula` for these integers."""
+    return eval(str(formula(operation, [f"({number})" for number in operands])), {**FUNCTIONS})

@@ -13,7 +13,7 @@ A statement is a `Term` too, so a back end is one table of spellings.
 | `watch` | whether a pair of arrays overlaps, the pair's number |
 | `allocate` | a variable for the address, the bytes, a name |
 | `copy`, `fill` | the target; the source, or an element's bits |
-| `launch` | a `LaunchSite`, its number, the grid and block, the numbers, the tensor maps |
+| `launch` | a `LaunchSite`, its number, the grid and block, the cubin's arguments |
 """
 
 from __future__ import annotations
@@ -109,7 +109,7 @@ class Statements:
     def scalar(self, op: HostOp, operands: Sequence[Int], source: DType, target: DType) -> Int:
         operation = Operation(op.name, source, target, op.attributes.get("predicate"), op.line)
         name = operation.name
-        if scalars.evaluate(operation, [1] * len(operands)) is None:
+        if name != "bitcast" and scalars.formula(operation, ["x", "y"]) is None:
             raise TraceError(f"{op.name} cannot run on the host; move it into a kernel", op.line)
         if name in scalars.DIVISIONS:
             message = "these arguments make a divisor zero"
@@ -122,7 +122,8 @@ class Statements:
             if checked and target is dtypes.i32 and self.narrow:
                 exact = self.narrow_index(self.let(exact), "a size", op.line)
             return self.let(exact if target.bits == 1 else wrapped(exact, target.bits))
-        if not (source.is_float or target.is_float or any(isinstance(x, Term) for x in operands)):
+        is_constant = not any(isinstance(x, Term) for x in operands)
+        if is_constant and not (source.is_float or target.is_float or name == "bitcast"):
             exact = scalars.evaluate(operation, operands)
             if not checked or scalars.held(exact, target) == exact:
                 return int(scalars.held(exact, target))

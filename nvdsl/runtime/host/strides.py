@@ -45,6 +45,11 @@ def needs_wide_index(shape: Ints, strides: Ints) -> bool:
     return max(high - low, math.prod(shape), *shape, *strides) > NARROW_INDEX_LIMIT
 
 
+def agreed(*rows: Sequence[int | None]) -> tuple[int | None, ...]:
+    """The numbers that all rows have, with None for those on which they differ."""
+    return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*rows, strict=True))
+
+
 def runs(shape: Ints, *layouts: Ints) -> Iterator[tuple[int, list[int]]]:
     """Pieces that are contiguous in every layout: the length of each, and its offset in each."""
     if 0 in shape:

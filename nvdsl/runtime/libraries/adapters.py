@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -17,7 +17,6 @@ from nvdsl.core.errors import ArgumentError, TraceError
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.host.strides import Ints, contiguous, reach
 from nvdsl.runtime.libraries import autograd, dlpack
-from nvdsl.runtime.libraries.streams import StreamPair
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -233,17 +232,3 @@ _ADAPTERS: dict[str, Callable[..., ArrayInfo]] = {
     "cuda": _from_interface,
     "described": lambda array, name: array.description,
 }
-
-
-@cache
-def stream_reader(libraries: frozenset[str], device: int) -> Callable[[], int]:
-    """A function that gives the caller's current stream for arrays of these libraries."""
-    readers: list[Callable[[], int]] = []
-    if "torch" in libraries:
-        readers.append(partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, device))
-    if "cupy" in libraries:
-        current = sys.modules["cupy"].cuda.get_current_stream
-        readers.append(lambda: current(device).ptr)
-    if len(readers) == 2:
-        return StreamPair(device, *readers)
-    return readers[0] if readers else lambda: 0

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING
 
+from nvdsl.core.errors import PACKAGE_DIR
 from nvdsl.runtime.libraries.adapters import describe, library_of
 from nvdsl.runtime.libraries.autograd import leaves
 
@@ -79,6 +80,11 @@ def call(
     if any(map(_is_watched, leaves([result]))):
         return replaced(result, lambda array: originals.get(id(array), _plain(array)))
     return result
+
+
+def report(operation: str) -> None:
+    """For what nvdsl itself does in a wrapper, and a repeat must not skip."""
+    _report.get()(operation)
 
 
 @contextmanager
@@ -154,8 +160,9 @@ def _watched_class(kind: type) -> type:
         if name.startswith("__cupy_override"):  # CuPy's kernels ask each operand for this
             _report.get()("a CuPy kernel")
         found = own(self, name)
-        by_cupy = name == "data" and sys._getframe(1).f_globals["__name__"].startswith("cupy")
-        if by_cupy or not (name in _LAYOUT or name in _VIEWS or name in members):
+        # Whoever holds the raw memory can use it unseen, as `x.data.memset(...)` does.
+        is_raw = name == "data" and not sys._getframe(1).f_code.co_filename.startswith(PACKAGE_DIR)
+        if is_raw or not (name in _LAYOUT or name in _VIEWS or name in members):
             _report.get()(name)
         return found
 

@@ -1,5 +1,5 @@
 """Exports a function as cubins with a C launcher.
 
-`computation` and `routine` turn a host function into C, with `arithmetic` and the helpers in
+`routine` spells a lowered host function in C, with `arithmetic` and the helpers in
 `support.c`. `choices` does the same for what a Python wrapper decided, and `files` writes it all.
 """

@@ -13,77 +13,6 @@ from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host.scalars import Operation
 from nvdsl.tools.export import spelling
 
-# `a` and `b` are the operands as signed numbers, and `ua` and `ub` as unsigned ones.
-_INTEGER = {
-    "addi": "{ua} + {ub}",
-    "subi": "{ua} - {ub}",
-    "muli": "{ua} * {ub}",
-    "andi": "{a} & {b}",
-    "ori": "{a} | {b}",
-    "xori": "{a} ^ {b}",
-    "divsi": "quotient({a}, {b})",
-    "remsi": "{ua} - {ub} * (uint64_t)quotient({a}, {b})",
-    "floordivsi": "floor_quotient({a}, {b})",
-    "ceildivsi": "ceiling_quotient({a}, {b})",
-    "divui": "{ua} / {ub}",
-    "remui": "{ua} % {ub}",
-    "ceildivui": "{ua} / {ub} + ({ua} % {ub} != 0)",
-    "minsi": "{a} < {b} ? {a} : {b}",
-    "maxsi": "{a} > {b} ? {a} : {b}",
-    "minui": "{ua} < {ub} ? {ua} : {ub}",
-    "maxui": "{ua} > {ub} ? {ua} : {ub}",
-    "absi": "{a} < 0 ? 0 - {ua} : {ua}",
-    "shli": "{ub} < 64 ? {ua} << {ub} : 0",
-    "shrui": "{ub} < 64 ? {ua} >> {ub} : 0",
-    "shrsi": "{a} >> ({ub} < 63 ? {ub} : 63)",
-    "ipowi": "power({a}, {b})",
-    "ctpop": "ones({ua})",
-    "ctlz": "{bits} - bit_length({ua})",
-    "cttz": "{ua} ? bit_length({ua} & (0 - {ua})) - 1 : {bits}",
-    **dict.fromkeys(("extsi", "trunci", "index_cast", "sitofp"), "{a}"),
-    **dict.fromkeys(("extui", "index_castui", "uitofp"), "{ua}"),
-}
-_LIBM = (
-    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p floor ceil trunc round copysign sin cos tan "
-    "sinh cosh tanh asin acos atan atan2 asinh acosh atanh erf erfc"
-)
-_FLOAT = {
-    "addf": "{a} + {b}",
-    "subf": "{a} - {b}",
-    "mulf": "{a} * {b}",
-    "divf": "{a} / {b}",
-    "remf": "fmod({all})",
-    "negf": "-{a}",
-    "absf": "fabs({a})",
-    "minimumf": "isunordered({all}) ? NAN : fmin({all})",
-    "maximumf": "isunordered({all}) ? NAN : fmax({all})",
-    "minnumf": "fmin({all})",
-    "maxnumf": "fmax({all})",
-    "powf": "pow({all})",
-    "fpowi": "pow({a}, (double){b})",
-    "roundeven": "nearbyint({a})",
-    "rsqrt": "1 / sqrt({a})",
-    "fma": "fma({all})",
-    "fptosi": "to_signed({a}, {result_bits})",
-    "fptoui": "to_unsigned({a}, {result_bits})",
-    **dict.fromkeys(("extf", "truncf"), "{a}"),
-    **{name: name + "({a}) != 0" for name in ("isnan", "isinf", "isfinite")},
-    **{name: name + "({all})" for name in _LIBM.split()},
-}
-_ORDERS = ("<", "<=", ">", ">=")
-_CMPI = (
-    *(f"{{a}} {sign} {{b}}" for sign in ("==", "!=", *_ORDERS)),
-    *(f"{{ua}} {sign} {{ub}}" for sign in _ORDERS),
-)
-_ORDERED = ("{a} == {b}", "{a} > {b}", "{a} >= {b}", "{a} < {b}", "{a} <= {b}", "{a} != {b}")
-_CMPF = (
-    "0",
-    *(f"!isunordered({{all}}) && {test}" for test in (*_ORDERED, "1")),
-    *(f"isunordered({{all}}) || {test}" for test in (*_ORDERED, "0")),
-    "1",
-)
-
-
 # Whether the exact result fits. Operands of 32 bits are held in 64, which has room for it.
 _FITS = {
     32: {
@@ -140,24 +69,15 @@ def held(expression: str, dtype: DType) -> str:
 
 
 def evaluate(operation: Operation, *operands: str) -> str:
-    name, (_, source, target, predicate, line) = operation.name, operation
-    if name == "bitcast":
+    _, source, target, _, line = operation
+    if (exact := scalars.formula(operation, operands, in_c=True)) is None:  # a bitcast
         if is_real(source) == is_real(target):
             return held(operands[0], target)
         direction = f"{source}_to_bits" if is_real(source) else f"bits_to_{target}"
         return f"{direction}({operands[0]})"
-    if predicate is None:
-        form = (_FLOAT if source.is_float else _INTEGER).get(name)
-    else:
-        form = (_CMPF if source.is_float else _CMPI)[predicate]
-    if form is None or any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
+    if any(dtype.is_float and not is_real(dtype) for dtype in (source, target)):
         types = " and ".join(map(str, dict.fromkeys((source, target))))
         raise CompileError(
             f"a C launcher cannot do {operation.op} on {types}; move it into a kernel", line
         )
-    names: dict[str, object] = {"all": ", ".join(operands), "bits": source.bits}
-    names["result_bits"] = target.bits
-    for letter, operand in zip("ab", operands, strict=False):
-        names[letter] = f"(-{operand})" if source.bits == 1 else operand
-        names[f"u{letter}"] = f"low_bits({operand}, {source.bits})"
-    return held(form.format(**names), target)
+    return f"({held(exact, target)})"

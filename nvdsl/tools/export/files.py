@@ -25,6 +25,7 @@ from nvdsl.lang.overlaps import Pairs
 from nvdsl.runtime.build import Build, PlannedCall
 from nvdsl.runtime.host.signature import Argument
 from nvdsl.runtime.host.steps import MemrefType
+from nvdsl.runtime.host.strides import agreed
 from nvdsl.runtime.libraries.adapters import describe, library_of
 from nvdsl.tools.export import arithmetic, spelling
 from nvdsl.tools.export.choices import Choices, Example, require_apart
@@ -169,14 +170,10 @@ def _recorded(
 
 def _as_varying(examples: Sequence[Example]) -> list[Argument]:
     """A wrapper's arrays, with None for each extent and stride that the examples disagree on."""
-
-    def common(rows: Sequence[Sequence[int]]) -> tuple[int | None, ...]:
-        return tuple(each[0] if len(set(each)) == 1 else None for each in zip(*rows, strict=True))
-
     found = []
     for versions in zip(*(example.arrays for example in examples), strict=True):
         arrays = [each.value for each in versions]
-        layout = common([a.shape for a in arrays]), common([a.strides for a in arrays])
+        layout = agreed(*(a.shape for a in arrays)), agreed(*(a.strides for a in arrays))
         found.append(versions[0]._replace(type=ArrayType(arrays[0].dtype, *layout)))
     return found
 

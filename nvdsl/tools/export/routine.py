@@ -103,25 +103,20 @@ _SPELLINGS: terms.Spellings = {
 }
 
 
-def _launch(
-    kernel: Kernel, number: int, geometry: list[str], numbers: list[str], maps: list[str]
-) -> str:
+def _launch(kernel: Kernel, number: int, geometry: list[str], arguments: list[str]) -> str:
     def driver(call: str, doing: str) -> str:
         message = f"{doing} {kernel.name} failed{spelling.place(kernel.line)}"
         return f"DRIVER({call}, {spelling.string(message)});"
 
-    rest, encoded = iter(numbers), (f"&maps[{i}]" for i in range(len(maps)))
-    pointers = [
-        f"&({_TYPES[each]}){{({_TYPES[each]}){next(rest)}}}" if each in _TYPES else next(encoded)
-        for each in parameters.formats(kernel)
-    ]
+    maps, pointers = list[str](), list[str]()
+    for kind, value in zip(map(_TYPES.get, parameters.formats(kernel)), arguments, strict=True):
+        pointers.append(f"&({kind}){{({kind}){value}}}" if kind else f"&maps[{len(maps)}]")
+        if not kind:
+            maps.append(driver(f"encode(p, {pointers[-1]}, {value})", "encoding a tensor map of"))
     queued = [
         f"CUtensorMap maps[{len(maps) or 1}];",
         f"void *parameters[] = {braces(pointers)};",
-        *(
-            driver(f"encode(p, &maps[{i}], {x})", "encoding a tensor map of")
-            for i, x in enumerate(maps)
-        ),
+        *maps,
         driver(f"start(p, facts, {number}, extents, parameters)", "launching"),
     ]
     checked = f"}} else TRY(require_resident(p, facts, {number}, extents));"

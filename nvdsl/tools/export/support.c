@@ -71,6 +71,11 @@ static inline nvdsl_status success(void) { return status(NVDSL_OK, "", CUDA_SUCC
 
 /* Scalars */
 
+#define pick(condition, a, b) ((condition) ? (a) : (b))
+#define lesser(a, b) pick((a) < (b), a, b)
+#define greater(a, b) pick((a) > (b), a, b)
+#define ratio(a, b) ((a) / (b))
+
 static inline uint64_t low_bits(int64_t x, int bits) {
     return (uint64_t)x & (UINT64_MAX >> (64 - bits));
 }
@@ -97,10 +102,6 @@ static inline int64_t quotient(int64_t a, int64_t b) {
 
 static inline int64_t floor_quotient(int64_t a, int64_t b) {
     return quotient(a, b) - (b != -1 && a % b != 0 && (a < 0) != (b < 0));
-}
-
-static inline int64_t ceiling_quotient(int64_t a, int64_t b) {
-    return quotient(a, b) + (b != -1 && a % b != 0 && (a < 0) == (b < 0));
 }
 
 static inline int64_t power(int64_t base, int64_t exponent) {

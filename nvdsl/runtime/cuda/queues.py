@@ -1,79 +1,20 @@
-"""The two devices, as the executor sees them."""
+"""A CUDA stream, as the executor's `Memory`."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from nvdsl.compiler.binary import count_registers
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.driver import checked
 from nvdsl.runtime.cuda.gpu import Gpu
-from nvdsl.runtime.executor import Queue, store
-from nvdsl.runtime.host.routine import Numbers, Routine, as_launch
-from nvdsl.runtime.libraries.adapters import ArrayInfo
-from nvdsl.runtime.libraries.mirrors import Mirror
-
-if TYPE_CHECKING:
-    from nvdsl.sim import Stream
 
 
-class SimulatorQueue(Queue):
-    """A new simulator, which lives for one call."""
-
-    launches = 0  # in this process, so that `nvdsl check` can tell if it checked anything
-
-    def __init__(self, stream: Stream) -> None:
-        from nvdsl.sim import Simulator  # a process that has a GPU need not pay for this import
-
-        self._simulator = Simulator(count_registers, stream)
-        self.mirrors: list[Mirror] = []
-
-    def reaches(self, array: ArrayInfo) -> bool:
-        return False
-
-    def allocate(self, size: int, name: str) -> int:
-        return self._simulator.allocate(size, name)
-
-    def free(self, address: int) -> None:
-        self._simulator.free(address)
-
-    def write(self, address: int, data: np.ndarray) -> None:
-        self._simulator.write(address, data)
-
-    def upload(self, address: int, mirror: Mirror) -> None:
-        self._simulator.mirror(address, mirror.load(), mirror.low)
-        self.mirrors.append(mirror)
-
-    def read(self, address: int, size: int) -> np.ndarray:
-        return self._simulator.read(address, size)
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        self._simulator.copy(target, source, size)
-
-    def fill(self, address: int, element: bytes, count: int) -> None:
-        self.write(address, np.frombuffer(element * count, np.uint8))
-
-    def run(self, routine: Routine, numbers: Numbers) -> None:
-        steps, _ = routine.evaluate(self.borrow, [*routine.lowered.sites, None], *numbers)
-        for site, values in steps:
-            if site is None:
-                store(self, values)
-            else:
-                SimulatorQueue.launches += 1
-                self._simulator.launch(as_launch(site, values))
-
-
-class StreamQueue(Queue):
-    """A CUDA stream. Only `read` and `wait` block the host."""
+class StreamQueue:
+    """Only `read` and `wait` block the host."""
 
     def __init__(self, device: Gpu, stream: int) -> None:
         self._device, self._cuda, self.stream = device, device.cuda, stream
         self._handle = device.cuda.CUstream(stream)
-
-    def reaches(self, array: ArrayInfo) -> bool:
-        return array.device is not None
 
     @property
     def is_capturing(self) -> bool:
@@ -89,7 +30,7 @@ class StreamQueue(Queue):
         # This fails only after a fault, whose own exception must not be hidden.
         self._cuda.cuMemFreeAsync(address, self._handle)
 
-    def write(self, address: int, data: np.ndarray) -> None:
+    def mirror(self, address: int, data: np.ndarray, origin: int) -> None:
         result = self._cuda.cuMemcpyHtoDAsync(address, data.ctypes.data, data.size, self._handle)
         checked(result, "copying an array to the GPU")
 
@@ -102,6 +43,17 @@ class StreamQueue(Queue):
 
     def wait(self) -> None:
         checked(self._cuda.cuStreamSynchronize(self._handle), "running the kernels")
+
+    def follow(self, producer: int) -> None:
+        """Hold later work until the stream `producer` has done what it now has queued."""
+        cuda, doing = self._cuda, "ordering two streams"
+        untimed = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        event = checked(cuda.cuEventCreate(untimed), doing)
+        try:
+            checked(cuda.cuEventRecord(event, cuda.CUstream(producer)), doing)
+            checked(cuda.cuStreamWaitEvent(self._handle, event, 0), doing)
+        finally:
+            cuda.cuEventDestroy(event)
 
     def copy(self, target: int, source: int, size: int) -> None:
         checked(self._cuda.cuMemcpyDtoDAsync(target, source, size, self._handle), "gpu.memcpy")
