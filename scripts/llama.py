@@ -27,7 +27,7 @@ from model import Config, Llama, rope_table
 
 LLAMA_1B = Config(128_256, 2048, 8192, 16, 32, 8, 64, longest=131_072, tied=True)
 LLAMA_8B = Config(128_256, 4096, 14_336, 32, 32, 8, 128, longest=8192)
-PAIRS, BURST_SECONDS = 5, 0.3  # the card's clock takes a tenth of a second to follow its load
+PAIRS, BURST_SECONDS = 5, 1.0  # at the power limit, the clock swings for most of a second
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from nvdsl import tile
 CHUNK = 2048  # elements of a row that a block of the elementwise kernels takes
 # With these, `token_product` takes a third of shared memory, so that the next ones fit beside it.
 LONGEST_SEGMENT, STAGES = 256, 2
+LEAST_GATE = 2.0**-40  # in magnitude, since the backward pass divides by it
 
 
 def span(start, count):
@@ -76,18 +77,72 @@ def gate(gate_up, out):
     apply_gate()
 
 
-@by_token("grad_out", "gate_up", "grad_gate_up")
-def gate_backward(grad_out, gate_up, grad_gate_up):
-    @tile.kernel((grad_out.shape[0], nv.cdiv(grad_out.shape[1], CHUNK)), early_launch=True)
-    def gate_gradients():
-        t, columns = nv.block_id.x, span(CHUNK * nv.block_id.y, CHUNK)
-        g, up = (tile.load(gate_up[t, i, columns]).astype(nv.f32) for i in range(2))
-        share = sigmoid(g)
-        grad = tile.load(grad_out[t, columns]) * share
-        tile.copy(grad * up * (1 + g * (1 - share)), grad_gate_up[t, 0, columns])
-        tile.copy(grad * g, grad_gate_up[t, 1, columns])
+@by_token("x", "gates", "out")
+def gated_product(x, weight, gates, out):
+    """`gate` of `x @ weight.T` for many tokens. `weight` is [2, width, depth].
 
-    gate_gradients()
+    The card is at its power limit here, so the largest tile is the fastest: it loads least.
+    `gates`, unless it is None, gets the first half of the product, for the backward pass.
+    """
+    blocks = nv.multiprocessors(cluster=2)
+    tiles = nv.TileScheduler(out.shape, (256, 96), blocks, cluster=(2, 1), band=4)
+
+    @tile.kernel(tiles.grid, block=256, cluster=2, specialise=True, early_launch=True)
+    def multiply_and_gate():
+        x_tile, w_tile = tile.shared((256, 64), x.dtype), tile.shared((192, 64), x.dtype)
+        for m, n in tiles:
+            rows, sums = span(m, 256), tile.fragment((256, 192))
+            for k in tile.pipelined(0, x.shape[1], 64, num_stages=3):
+                tile.copy(x[rows, span(k, 64)], x_tile)
+                for i in range(2):
+                    tile.copy(weight[i, span(n, 96), span(k, 64)], w_tile[span(96 * i, 96)])
+                sums = tile.gemm(x_tile, w_tile.T, sums)
+            for left in range(0, 96, 32):
+                g, up = sums[:, span(left, 32)], sums[:, span(96 + left, 32)]
+                if gates is not None:
+                    g = nv.where(abs(g) < LEAST_GATE, LEAST_GATE, g)
+                    tile.copy(g, gates[rows, span(n + left, 32)])
+                tile.copy(swiglu(g, up), out[rows, span(n + left, 32)])
+
+    multiply_and_gate()
+
+
+@by_token("grad", "gates", "gated", "out")
+def gate_gradients(grad, weight, gates, gated, out):
+    """The gradients of SwiGLU's inputs, [tokens, 2, width], if its result's is `grad @ weight`.
+
+    `gated` is that result. The second input is `gated / silu(gates)`, and so was not kept.
+    """
+    blocks = nv.multiprocessors(cluster=2)
+    tiles = nv.TileScheduler(gates.shape, (128, 128), blocks, cluster=(2, 1))
+
+    @tile.kernel(tiles.grid, cluster=2, specialise=True, ping_pong="tiles", early_launch=True)
+    def multiply_and_differentiate():
+        grad_tile, w_tile = tile.shared((128, 64), grad.dtype), tile.shared((64, 128), grad.dtype)
+        halves = [tile.shared((128, 64), grad.dtype) for _ in range(2)]
+        for m, n in tiles:
+            rows, sums = span(m, 128), tile.fragment((128, 128))
+            for k in tile.pipelined(0, grad.shape[1], 64, num_stages=5):
+                tile.copy(grad[rows, span(k, 64)], grad_tile)
+                tile.copy(weight[span(k, 64), span(n, 128)], w_tile)
+                sums = tile.gemm(grad_tile, w_tile, sums)
+            for left in range(0, 128, 64):
+                for half, saved in zip(halves, (gates, gated), strict=True):
+                    tile.copy(saved[rows, span(n + left, 64)], half)
+                for i in range(0, 64, 16):  # so few at a time that the registers suffice
+                    parts = [half[:, span(i, 16)] for half in halves]
+                    differentiate_in_place(sums[:, span(left + i, 16)], *parts)
+                for i, half in enumerate(halves):
+                    tile.copy(half, out[rows, i, span(n + left, 64)])
+
+    multiply_and_differentiate()
+
+
+def differentiate_in_place(grad, gates, gated):
+    g, result = tile.load(gates).astype(nv.f32), tile.load(gated)
+    share = sigmoid(g)
+    tile.copy(grad * result * (nv.divide(1, g, fast=True) + 1 - share), gates)
+    tile.copy(grad * g * share, gated)
 
 
 def segments_of(depth):

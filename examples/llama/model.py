@@ -12,6 +12,8 @@ from torch import nn
 import nvdsl as nv
 from nvdsl import kernels
 
+MANY_TOKENS = 2048  # fewer do not fill the card with the large tiles of `gated_product`
+
 
 @dataclass(frozen=True)
 class Config:
@@ -69,10 +71,19 @@ def rope(qkv, angles, kv_heads: int, q_out, k_out, v_out):
     fused.rope(_split_heads(qkv, kv_heads), angles, (q_out, k_out, v_out))
 
 
-gate = nv.torch_op(
-    returns={"out": lambda gate_up: gate_up.new_empty(gate_up.shape[::2])},
-    backward=fused.gate_backward,
-)(fused.gate)
+class ForkNorm(torch.autograd.Function):
+    """`x` for the residual connection, and its norm. One kernel then sums both gradients."""
+
+    @staticmethod
+    def forward(context, x, gain, eps):
+        context.save_for_backward(x, gain)
+        context.eps = eps
+        return x, kernels.rms_norm(x, gain, eps)
+
+    @staticmethod
+    def backward(context, of_residual, grad):
+        x, gain = context.saved_tensors
+        return *kernels.rms_norm_backward(grad, x, gain, context.eps, add=of_residual), None
 
 
 class AddLinear(torch.autograd.Function):
@@ -87,6 +98,25 @@ class AddLinear(torch.autograd.Function):
     def backward(context, grad):
         x, weight = context.saved_tensors
         return grad, kernels.gemm(grad, weight), kernels.gemm(grad.T, x)
+
+
+class AddMlp(torch.autograd.Function):
+    """`residual + mlp(x)`, with SwiGLU and its gradient in the epilogues of the products."""
+
+    @staticmethod
+    def forward(context, residual, x, gate_up, down, is_training):
+        gated = x.new_empty(len(x), down.shape[1])
+        gates = torch.empty_like(gated) if is_training else None
+        fused.gated_product(x, gate_up.unflatten(0, (2, -1)), gates, gated)
+        context.save_for_backward(x, gate_up, down, gates, gated)
+        return kernels.gemm(gated, down.T, epilogue=operator.add, extras=[residual])
+
+    @staticmethod
+    def backward(context, grad):
+        x, gate_up, down, gates, gated = context.saved_tensors
+        of_down, inner = kernels.gemm(grad.T, gated), x.new_empty(len(x), len(gate_up))
+        fused.gate_gradients(grad, down, gates, gated, inner.unflatten(1, (2, -1)))
+        return grad, kernels.gemm(inner, gate_up), kernels.gemm(inner.T, x), of_down, None
 
 
 def is_packed(weight):
@@ -125,7 +155,10 @@ def norm_linear(x, norm, weight):
     """`norm` is the gain and the epsilon."""
     if is_one_token(x, weight):
         return token_product(x, weight[None, None], _finish_sum, norm)
-    x = kernels.rms_norm(x, *norm)
+    return linear(kernels.rms_norm(x, *norm), weight)
+
+
+def linear(x, weight):
     return kernels.int4_gemm(x, weight) if is_packed(weight) else kernels.gemm(x, weight.T)
 
 
@@ -152,24 +185,32 @@ class Layer(nn.Module):
         self.down = _parameter(width, config.mlp_width)
 
     def forward(self, x, angles, attend):
-        x = add_linear(x, attend(*self.attention_inputs(x, angles)).flatten(1), self.out)
-        return add_linear(x, self.gated(x), self.down)
+        x, qkv = self.attention_inputs(x, angles)
+        return self.add_mlp(add_linear(x, attend(*qkv).flatten(1), self.out))
 
     def attention_inputs(self, x, angles):
+        """The residual, and q, k and v."""
         config, norm = self.config, (self.attention_norm, self.config.eps)
         heads = sum(config.qkv_heads)
         if is_one_token(x, self.qkv, parts=2):
             halves = self.qkv.view(heads, 2, -1, config.width)
             finish, extra = _finish_rope(heads - config.kv_heads), angles.expand(heads, -1, -1)
             qkv = token_product(x, halves, finish, norm, extra, results=2)
-            return _split_heads(qkv.view(1, heads, -1), config.kv_heads)
-        return rope(norm_linear(x, norm, self.qkv).view(len(x), heads, -1), angles, config.kv_heads)
+            return x, _split_heads(qkv.view(1, heads, -1), config.kv_heads)
+        x, normal = ForkNorm.apply(x, *norm)
+        return x, rope(linear(normal, self.qkv).view(len(x), heads, -1), angles, config.kv_heads)
 
-    def gated(self, x):
-        norm = self.mlp_norm, self.config.eps
+    def add_mlp(self, x):
+        norm, is_training = (self.mlp_norm, self.config.eps), torch.is_grad_enabled()
         if is_one_token(x, self.gate_up, parts=2):
-            return token_product(x, self.gate_up.view(1, 2, -1, x.shape[1]), _finish_swiglu, norm)
-        return gate(norm_linear(x, norm, self.gate_up).view(len(x), 2, -1))
+            halves = self.gate_up.view(1, 2, -1, x.shape[1])
+            return add_linear(x, token_product(x, halves, _finish_swiglu, norm), self.down)
+        x, normal = ForkNorm.apply(x, *norm)
+        if (is_training or len(x) >= MANY_TOKENS) and not is_packed(self.gate_up):
+            return AddMlp.apply(x, normal, self.gate_up, self.down, is_training)
+        gated = x.new_empty(len(x), self.config.mlp_width)
+        fused.gate(linear(normal, self.gate_up).view(len(x), 2, -1), gated)
+        return add_linear(x, gated, self.down)
 
 
 class Llama(nn.Module):

@@ -108,7 +108,8 @@ def check_greedy_steps(llama, model, theirs, prompts, steps, tolerance=0.03):
 
 
 @pytest.mark.parametrize("lengths", [(63, 1, 5), (7,)], ids=["ragged", "alone"])
-def test_logits_match_transformers(llama, folder, place, lengths):
+def test_logits_match_transformers(llama, folder, place, lengths, monkeypatch):
+    monkeypatch.setattr(llama.model, "MANY_TOKENS", 64)
     model = llama.checkpoint.load(folder, place)
     check_greedy_steps(llama, model, reference(folder), random_prompts(*lengths), steps=2)
 
@@ -241,6 +242,8 @@ def text(tmp_path):
 
 def test_gradients_match_transformers(llama, folder, place):
     model, theirs = llama.checkpoint.load(folder, place), reference(folder)
+    for gates in (model.layers[0].gate_up, theirs.model.layers[0].mlp.gate_proj.weight):
+        gates.data[:8] = 0  # the backward pass divides by a gate
     tokens = torch.tensor(random_prompts(9, 9))
     llama.train.loss_function(model, model.config, 2, 8, place)(tokens.to(place)).backward()
     theirs(tokens, labels=tokens).loss.backward()
