@@ -18,15 +18,19 @@ from nvdsl.wgmma import accumulator
 __rewritten__ = True
 
 Corner = Sequence[Integer] | Mapping[str, object]
+_MOST_REGISTERS = 240
 
 
-def split_registers(consumers: int, producer: int = 32) -> tuple[int | None, int | None]:
+def split_registers(
+    consumers: int, producer: int = 32, blocks_per_sm: int = 1
+) -> tuple[int, int] | tuple[None, None]:
     """The registers of a producer that needs at least `producer`, and of each of `consumers`."""
-    if consumers == 1:
-        return None, None  # both start with all that a thread can use
-    total = hopper.entry_registers(hopper.WARPGROUP_SIZE * (1 + consumers)) * (1 + consumers)
-    each = (total - producer) // consumers // 8 * 8
-    return total - consumers * each, each
+    entry = hopper.entry_registers(hopper.WARPGROUP_SIZE * (1 + consumers) * blocks_per_sm)
+    if not producer < entry < _MOST_REGISTERS:
+        return None, None  # the producer has none to spare, or a consumer no use for more
+    total = entry * (1 + consumers)
+    each = min((total - producer) // consumers // 8 * 8, _MOST_REGISTERS)
+    return min(total - consumers * each, entry), each
 
 
 def stages_that_fit(stage_bytes: int, other_bytes: int = 0, most: int = 16) -> int:

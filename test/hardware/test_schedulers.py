@@ -110,6 +110,7 @@ def test_an_epilogue_in_a_kernel_of_one_s_own(device):
 def test_budgets():
     splits = [nv.split_registers(2), nv.split_registers(2, producer=24), nv.split_registers(3)]
     assert splits == [(40, 232), (24, 240), (32, 160)]
+    assert [nv.split_registers(1, blocks_per_sm=n) for n in (1, 2)] == [(None, None), (32, 224)]
     assert nv.stages_that_fit(48 * 1024, other_bytes=32 * 1024) == 4
 
 

@@ -7,15 +7,13 @@ from typing import NamedTuple
 
 from mlir import ir
 
-from nvdsl.core import hopper
-from nvdsl.core.hopper import WARPGROUP_SIZE
+from nvdsl.compose.mainloop import split_registers
 from nvdsl.emit.context import defined_values, nested_ops, source_line
 from nvdsl.emit.ops import emit
 from nvdsl.tile.analysis.dependence import LOOPS, ancestors, is_inside, owner_of, users_of
 from nvdsl.tile.dialect import get, is_tensor, put
 from nvdsl.tile.program import TileProgram, type_of, written_before
 
-_MOST_REGISTERS = 240
 # What a producer needs: one thread in a tight spot, one thread at ease, and a whole warpgroup.
 _FEWEST, _FOR_TMA, _FOR_COPYING = 24, 32, 56
 _COPIES_WITH_FEWEST = 4  # with more, the producer would spill
@@ -77,29 +75,20 @@ def _describe(program: TileProgram, fullest: list[_Life]) -> None:
         program.launch.attributes["nvdsl.fullest_at"] = owner_of(fullest[0].value).location.attr
 
 
-def _split(consumers: int, blocks_per_sm: int, least: int) -> tuple[int, int] | None:
-    """The producer's registers, `least` or more, and each consumer's. None if none need move."""
-    entry = hopper.entry_registers((consumers + 1) * WARPGROUP_SIZE * blocks_per_sm)
-    if not least < entry < _MOST_REGISTERS:
-        return None
-    budget = entry * (consumers + 1)
-    each = min((budget - least) // consumers // 8 * 8, _MOST_REGISTERS)
-    return min(budget - each * consumers, entry) // 8 * 8, each
-
-
 def assign_registers(program: TileProgram) -> None:
     fullest = _fullest(program)
     _describe(program, fullest)
     if not program.specialise:
         return
     consumers, blocks = program.warpgroups * program.teams, program.scope.blocks_per_sm or 1
-    split = _split(consumers, blocks, _FOR_TMA if program.has_lone_producer else _FOR_COPYING)
-    if split is None:
+    least = _FOR_TMA if program.has_lone_producer else _FOR_COPYING
+    split = split_registers(consumers, least, blocks)
+    if split[1] is None:
         return
     needed = sum(life.registers for life in fullest) + _FOR_ADDRESSES
     copies = [op for op in program.ops("tile.copy") if get(op, "fill") is not None]
     if program.has_lone_producer and needed > split[1] and len(copies) <= _COPIES_WITH_FEWEST:
-        split = _split(consumers, blocks, _FEWEST) or split
+        split = split_registers(consumers, _FEWEST, blocks)
     places = (program.producer, program.start)
     for place, count, action in zip(places, split, ("decrease", "increase"), strict=True):
         with written_before(place):
