@@ -192,6 +192,12 @@ def test_math(device, dtype, fast):
         np.testing.assert_allclose(found, reference(x.astype(float)), tolerance)
 
 
+def test_fma_of_f16_is_rounded_once(device):
+    # The product lies half-way between two f16s, and an f32 sum would lose what breaks the tie.
+    a, b, c = (np.full(32, x, np.float16) for x in (3, 683, 2**-24))
+    assert (evaluate([nv.fma], [a, b, c], [np.float16])[0] == 2050).all()
+
+
 def test_fast_math_is_one_instruction():
     def body(x):
         x[0] = nv.exp2(x[0], fast=True)

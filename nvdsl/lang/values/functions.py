@@ -145,6 +145,8 @@ def fma(a: Operand, b: Operand, c: Operand) -> Operand:
     if not _any_traced(a, b, c):
         return add(mul(a, b), c)
     a, b, c = unify(a, b, c)
+    if a.dtype in (dtypes.f16, dtypes.bf16):  # math.fma would round to f32 first
+        return Number(value("llvm.intr.fma", a.type, a, b, c), a.dtype)
     return float_op("math.fma", a, b, c) if a.dtype.is_float else a * b + c
 
 
