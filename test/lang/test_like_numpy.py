@@ -165,6 +165,61 @@ def list_changes_under_zip(x):
     return (total,)
 
 
+def views_are_chosen(x):
+    front, back = x.i32[0:2], x.i32[2:4]
+    for _ in range(x.five):
+        front[0] += 1
+        front, back = back, front
+    rest = x.rows
+    while len(rest) > 1:
+        rest = rest[1:]
+    strided = x.i32[::2] if x.i32[1] < 0 else x.i32[:2]
+    return front[0], back[0], rest[0], strided[2], len(strided)
+
+
+class Countdown:
+    def __init__(self, value):
+        self.value, self.left = value, 2
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if not self.left:
+            raise StopIteration
+        self.left -= 1
+        return self.value if self.value > self.left else 0
+
+
+class Pair:
+    def __init__(self, value):
+        self.value = value
+
+    def __getitem__(self, position):
+        if position > 1:
+            raise IndexError(position)
+        return self.value if position < self.value else -1
+
+
+def own_iterators(x):
+    one = x.i32[2] + 1
+    first, second = Pair(one)
+    total = 0
+    for item in Countdown(one):
+        total += item
+    return first, second, total, *Countdown(one), sum(Pair(one)), list(Countdown(one))[1]
+
+
+def searches(x):
+    return (
+        next(j for j in range(x.five) if x.i32[j] == 0),
+        next((item for item in x.i32 if item > 3), -1),
+        next((j for j in range(x.five) if j > 9), -1),
+        next(item * 2 for item in (3, 4)),
+        math.prod(range(1, x.five)),
+    )
+
+
 def types(x):
     match x.i32.dtype:
         case np.int32:
@@ -189,7 +244,17 @@ def types(x):
 
 @pytest.mark.parametrize(
     "function",
-    [narrow_operands, ranges, dynamic_extents, iterators_run_out, list_changes_under_zip, types],
+    [
+        narrow_operands,
+        ranges,
+        dynamic_extents,
+        iterators_run_out,
+        list_changes_under_zip,
+        views_are_chosen,
+        own_iterators,
+        searches,
+        types,
+    ],
 )
 def test_means_what_python_means(device, function):
     assert_as_python(function)

@@ -13,7 +13,7 @@ from nvdsl.lang.flow.builtins import BUILTINS
 from nvdsl.lang.flow.calls import CONTAINER_METHODS, REPLACEMENTS, callee, special
 from nvdsl.lang.flow.comparisons import compare, count, get, index
 from nvdsl.lang.flow.exceptions import assert_, catching, check_caught, reraise, run_time_body
-from nvdsl.lang.flow.iteration import fold
+from nvdsl.lang.flow.iteration import fold, items_of
 from nvdsl.lang.flow.operators import binary, holder, unary
 from nvdsl.lang.flow.patterns import matches, pattern, store
 from nvdsl.lang.flow.presence import settable, whole
@@ -24,9 +24,9 @@ from nvdsl.lang.values.printing import shown
 # fmt: off
 __all__ = [
     "NOTHING", "and_", "any_of", "assert_", "binary", "branch", "callee", "catching",
-    "check_caught", "compare", "exception", "fold", "for_", "holder", "matches", "named", "not_",
-    "or_", "pattern", "reraise", "result", "settable", "shown", "store", "truth", "unary", "unless",
-    "while_", "whole", "with_",
+    "check_caught", "compare", "exception", "fold", "for_", "holder", "items_of", "matches",
+    "named", "not_", "or_", "pattern", "reraise", "result", "settable", "shown", "store", "truth",
+    "unary", "unless", "while_", "whole", "with_",
 ]
 # fmt: on
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import builtins
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
-from nvdsl.lang.flow import loops
+from nvdsl.lang.flow import loops, presence
 from nvdsl.lang.flow.branches import and_, branch, not_, truth
 from nvdsl.lang.flow.calls import Function, callee, special
 from nvdsl.lang.flow.comparisons import compare, may_vary
 from nvdsl.lang.flow.control import choose
-from nvdsl.lang.flow.exceptions import assert_
+from nvdsl.lang.flow.exceptions import assert_, catching, check_caught
 from nvdsl.lang.flow.iterators import for_each
 from nvdsl.lang.flow.lookups import size
 from nvdsl.lang.flow.loops import Body, Range, Stopped
@@ -49,9 +50,37 @@ def _trace_loop(iterable: Any, body: Body, stopped: Stopped) -> None:
 
 
 def _own(iterable: Any) -> Any:
-    """`iterable`, through its rewritten `__iter__` if the user wrote one."""
-    method = None if _on_device(iterable) else special(iterable, "__iter__")
-    return method() if method else legible(iterable)
+    """`iterable`, through the rewritten form of the methods that the user wrote for it."""
+    if _on_device(iterable):
+        return iterable
+    if method := special(iterable, "__iter__"):
+        iterable = method()
+        if advance := special(iterable, "__next__"):
+            return itertools.starmap(advance, itertools.repeat(()))
+    elif not isinstance(iterable, Iterable) and (get := special(iterable, "__getitem__")):
+        return _until_index_error(get)
+    return legible(iterable)
+
+
+def _until_index_error(get: Function) -> Iterator[object]:
+    for position in itertools.count():
+        try:
+            with catching(lambda: (None,)):
+                item = get(position)
+        except IndexError as error:
+            check_caught(error, IndexError)
+            return
+        yield item
+
+
+def items_of(iterable: object) -> object:
+    """What Python itself is about to go through, as when it unpacks."""
+    return _own(presence.whole(iterable))
+
+
+def collection(kind: type) -> Function:
+    """`list` or `tuple`."""
+    return lambda iterable=(), /: kind(_own(iterable))
 
 
 def for_(iterable: object, body: Body, stopped: Stopped = None) -> None:
@@ -258,6 +287,38 @@ def sum_(iterable: Any, /, start: object = 0) -> object:
     return _sum(iterable, _unfiltered, start)
 
 
+def _product(iterable: object, pairs: Pairs, *, start: object = 1) -> object:
+    return _reduce(iterable, pairs, functools.partial(binary, "mul"), start)[0]
+
+
+def product(iterable: object, /, *, start: object = 1) -> object:
+    return _product(iterable, _unfiltered, start=start)
+
+
+def _first(iterable: Any, pairs: Pairs, default: object = NOTHING) -> object:
+    """`next` of a generator expression, which nothing else can go on with."""
+    first: object = NOTHING
+    is_found: Any = False
+
+    def take(element: Callable[[], object]) -> None:
+        nonlocal first, is_found
+        first, is_found = element(), True
+
+    def search(items: Iterable[object]) -> None:
+        for_each(
+            pairs(items), lambda pair: branch(pair[0], lambda: take(pair[1])), lambda: is_found
+        )
+
+    if _on_device(iterable):
+        _trace_loop(iterable, lambda item: search((item,)), lambda: is_found)
+    else:
+        search(_own(iterable))
+    if default is NOTHING:
+        _require_items(is_found, "next", StopIteration)
+        return first
+    return branch(is_found, lambda: first, lambda: default)
+
+
 def _count(iterable: object, pairs: Pairs) -> object:
     return _reduce(iterable, pairs, lambda count, _: count + 1, 0)[0]
 
@@ -353,6 +414,7 @@ def all_(iterable: object, /) -> object:
 _FOLDS: dict[int, Function] = {
     id(builtins.sum): _sum,
     id(builtins.len): _count,
+    id(builtins.next): _first,
     id(builtins.min): functools.partial(_extreme, "Lt"),
     id(builtins.max): functools.partial(_extreme, "Gt"),
     id(builtins.any): functools.partial(_quantify, True),
@@ -364,8 +426,8 @@ def fold(function: Function, iterable: Any, pairs: Pairs, is_list: bool) -> Func
     """`function` with a comprehension as its first argument."""
 
     def apply(*args: object, **options: object) -> object:
-        is_fold = id(function) in _FOLDS and (not args or function is sum)
-        if not is_fold or (function is len and not is_list):
+        is_fold = id(function) in _FOLDS and (not args or function in (sum, next))
+        if not is_fold or function is (next if is_list else len):
             items = (element() for passes, element in pairs(_own(iterable)) if passes)
             return callee(function)(list(items) if is_list else items, *args, **options)
         if is_list and function in (any, all):  # a list is made whole, whatever its first item

@@ -5,13 +5,14 @@ from __future__ import annotations
 import builtins
 import math
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 from mlir import ir
 
 from nvdsl.core.dtypes import DType, promote
 from nvdsl.core.errors import TraceError
-from nvdsl.emit.ops import as_type, value, vector_of
+from nvdsl.emit.ops import DYNAMIC, as_type, value, vector_of
 from nvdsl.lang.flow.presence import SOME_PATHS, Undecided, leave_undecided
 from nvdsl.lang.flow.snapshot import Snapshot
 from nvdsl.lang.flow.state import (
@@ -95,6 +96,28 @@ class Promotable(ir.Value):
         raise NotImplementedError
 
 
+def _are_alike(*arrays: Memref[object]) -> bool:
+    return len({(x.dtype, x.ndim, x.is_shared) for x in arrays}) == 1
+
+
+def _common_view(first: ir.MemRefType, second: ir.MemRefType) -> ir.MemRefType:
+    """The type of both, in which the extents, strides and offset that differ are dynamic."""
+    if first == second:
+        return first
+
+    def common(ours: list[int], theirs: list[int]) -> list[int]:
+        return [a if a == b else DYNAMIC for a, b in zip(ours, theirs, strict=True)]
+
+    (strides, offset), (other_strides, other_offset) = (
+        kind.get_strides_and_offset() for kind in (first, second)
+    )
+    layout = ir.StridedLayoutAttr.get(
+        *common([offset], [other_offset]), common(strides, other_strides)
+    )
+    shape = common(first.shape, second.shape)
+    return ir.MemRefType.get(shape, first.element_type, layout, first.memory_space)
+
+
 @dataclass(frozen=True)
 class Carrier:
     """The type of a result of an `scf` op, with what MLIR's type does not say."""
@@ -122,21 +145,24 @@ class Carrier:
             common = leaves[0].common_type(leaves[0].type, leaves[-1].type)
             if common is not None:
                 return Carrier(common, promotes=type(leaves[0]))
+        if all(isinstance(x, Memref) for x in leaves) and _are_alike(*leaves):
+            kind = reduce(_common_view, (x.type for x in leaves))
+            alignment = math.gcd(*(x.alignment for x in leaves))
+            return Carrier(kind, leaves[0].dtype, None, alignment, type(leaves[0]))
         kinds = {(str(getattr(x, "type", "a number")), getattr(x, "dtype", None)) for x in leaves}
         if len(kinds) > 1:
             raise Unmergeable(f"it has the types {' and '.join(sorted(k for k, _ in kinds))}")
-        first = leaves[0]
-        if isinstance(first, Memref):
-            alignment = math.gcd(*(x.alignment for x in leaves))
-            return Carrier(first.type, first.dtype, None, alignment, type(first))
-        return Carrier(first.type)
+        return Carrier(leaves[0].type)
 
     def widened(self, other: Carrier) -> Carrier:
         """The carrier that can hold the values of both."""
         if self.promotes is not None:
             return replace(self, type=self.promotes.common_type(self.type, other.type))
-        if self.alignment or self.dtype is None or other.dtype is None:
-            return replace(self, alignment=math.gcd(self.alignment, other.alignment))
+        if self.alignment:
+            alignment = math.gcd(self.alignment, other.alignment)
+            return replace(self, type=_common_view(self.type, other.type), alignment=alignment)
+        if self.dtype is None or other.dtype is None:
+            return self
         return Carrier.of_numbers(promote(self.dtype, other.dtype), self.length or other.length)
 
     def operand(self, leaf: Any) -> Any:
@@ -144,6 +170,8 @@ class Carrier:
             return as_side(0 if leaf is NOTHING else leaf, self.dtype, self.length)
         if leaf is NOTHING:
             return value("ub.poison", self.type)
+        if self.alignment and leaf.type != self.type:
+            return value("memref.cast", self.type, leaf)
         return leaf if self.promotes is None else leaf.as_type(self.type)
 
     def wrap(self, raw: Any) -> Any:

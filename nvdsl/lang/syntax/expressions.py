@@ -25,7 +25,7 @@ OPERATORS: dict[type, str] = {
     ast.UAdd: "pos",
     ast.Invert: "invert",
 }
-_FOLDS = frozenset("sum any all min max len".split())
+_FOLDS = frozenset("sum any all min max len next".split())
 
 
 class Expressions(ast.NodeTransformer):
@@ -93,14 +93,17 @@ class Expressions(ast.NodeTransformer):
         """An expression whose value Python itself goes through."""
         return ast.copy_location(call("whole", self.visit(node)), node)
 
+    def items_of(self, node: ast.expr) -> ast.expr:
+        return ast.copy_location(call("items_of", self.visit(node)), node)
+
     def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
-        node.target, node.iter = self.visit(node.target), self.whole(node.iter)
+        node.target, node.iter = self.visit(node.target), self.items_of(node.iter)
         node.ifs = [call("truth", self.condition(test)) for test in node.ifs]
         return node
 
     def visit_Starred(self, node: ast.Starred) -> ast.AST:
         is_read = isinstance(node.ctx, ast.Load)
-        node.value = self.whole(node.value) if is_read else self.visit(node.value)
+        node.value = self.items_of(node.value) if is_read else self.visit(node.value)
         return node
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.AST:

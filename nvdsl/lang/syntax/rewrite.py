@@ -249,7 +249,9 @@ class _Statements:
         node.value = _named(node.targets[0], node.value)
         unpacks = any(isinstance(target, (ast.Tuple, ast.List)) for target in node.targets)
         if unpacks and not isinstance(node.value, ast.Tuple):
-            node.value = ast.copy_location(call("whole", node.value), node.value)
+            # Several targets all get the one value, so it cannot give way to an iterator.
+            wrapper = "items_of" if len(node.targets) == 1 else "whole"
+            node.value = ast.copy_location(call(wrapper, node.value), node.value)
         return [node]
 
     def _augassign(self, node: ast.AugAssign) -> list[ast.stmt]:
