@@ -19,6 +19,7 @@ from nvdsl.runtime.libraries.adapters import at_address
 # The library forwards what nvdsl calls directly, and the look-up through which the bindings find
 # the rest.
 _DIRECT = ("cuLaunchKernelEx", "cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col")
+_DIRECT += ("cuStreamIsCapturing",)
 _ARGUMENTS = ", ".join(f"a{i}" for i in range(15))
 _DECLARED = _ARGUMENTS.replace("a", "long a")
 SHIM = """
@@ -34,6 +35,7 @@ int cuGetProcAddress_v2(const char *name, void **found, int version, long flags,
 OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS, UNKNOWN = 2, 201, 700, 999
 CONTEXT = 0xC0
 SLOT = 136  # bytes from one of a kernel's parameters to the next
+FUNCTION, MEMSET_NODE = 0xF0, 0x5E7
 
 
 def words(address, count, kind=c_uint64):
@@ -53,6 +55,7 @@ class Driver(threading.local):
     """Entry points take each argument as a 64-bit word. Contexts are per thread."""
 
     version, capability, capturing = 13_000, (9, 0), False
+    last_nodes = ()  # of a capture. A kernel's node is its function's handle
     memory_limit, sync_status, on_launch = 1 << 30, 0, None
     launches, tensor_maps, live, attributes, waits = [], [], {}, {}, []
     events, joins = {}, []  # a join is who waits, for whom, and after how many launches
@@ -102,6 +105,19 @@ class Driver(threading.local):
     def cuStreamIsCapturing(self, stream, out):
         put(out, self.capturing, c_int)
 
+    def cuStreamGetCaptureInfo(self, stream, status, identity, graph, nodes, edges, count):
+        self.lists = (c_uint64 * 8)(*self.last_nodes), (c_uint64 * 8)()
+        put(status, self.capturing, c_int)
+        put(nodes, ctypes.addressof(self.lists[0]))
+        put(edges, ctypes.addressof(self.lists[1]))
+        put(count, len(self.last_nodes))
+
+    def cuGraphNodeGetType(self, node, out):
+        put(out, 2 if node == MEMSET_NODE else 0, c_int)
+
+    def cuGraphKernelNodeGetParams(self, node, out):
+        put(out, node)
+
     def cuEventCreate(self, out, flags):
         put(out, 0xE0)
 
@@ -123,7 +139,7 @@ class Driver(threading.local):
         put(out, 0xAB)
 
     def cuModuleGetFunction(self, out, module, name):
-        put(out, 0xF0)
+        put(out, FUNCTION)
 
     def cuFuncGetParamInfo(self, function, number, offset, size):
         put(offset, SLOT * number)

@@ -129,6 +129,28 @@ def test_a_repeat_follows_the_current_stream_and_never_waits(monkeypatch, early)
     assert not driver.waits
 
 
+def test_a_graph_starts_a_kernel_early_only_after_one_that_may_allow_it(monkeypatch):
+    @jit
+    def allows(out):
+        @nv.kernel(grid=1, block=1, early_launch=True)
+        def kernel():
+            nv.wait_for_previous_kernel()
+            nv.allow_next_kernel()
+            out[0] = 1
+
+        kernel()
+
+    monkeypatch.setattr(current_stream, "ptr", 0x5EED0)
+    out = DeviceArray(np.zeros(4, np.int32))
+    allows(out)
+    monkeypatch.setattr(driver, "capturing", True)
+    own, memset, plain = mock_driver.FUNCTION, mock_driver.MEMSET_NODE, 0xF0E
+    for nodes in ([plain], [own], [plain, own], [memset], [], [plain, plain]):
+        monkeypatch.setattr(driver, "last_nodes", nodes)
+        allows(out)
+        assert driver.launches[-1].attributes == ([] if set(nodes) == {plain} else [(6, 1)])
+
+
 def test_a_thread_without_a_context_can_repeat():
     thread = threading.Thread(target=launch_vector(DeviceArray(np.zeros(4, np.int32))))
     thread.start()
@@ -379,7 +401,7 @@ def test_a_cooperative_launch_must_be_resident():
         run(f"%a: {VECTOR}, %n: index", body, DeviceArray(a), 4225, kernel=kernel)
     assert not a.any()
     run(f"%a: {VECTOR}, %n: index", body, DeviceArray(a), 4224, kernel=kernel)
-    assert driver.launches[0].attributes == [(6, 1), (2, 1)]
+    assert driver.launches[0].attributes == [(2, 1), (6, 1)]
 
 
 def test_the_cuda_array_interface():

@@ -66,6 +66,7 @@ class Gpu:
             )
         # Modules are never unloaded, because a captured graph may still launch them.
         self._functions: dict[tuple[bytes, int], object] = {}
+        self.allow_next: set[int] = set()  # the functions that call `nv.allow_next_kernel`
         self._resident_clusters: dict[int, int] = {}
 
     @cached_property
@@ -136,6 +137,8 @@ class Gpu:
         cuda, doing = self.cuda, f"loading the kernel {kernel.name}"
         module = checked(cuda.cuModuleLoadData(cubin), doing)
         function = checked(cuda.cuModuleGetFunction(module, kernel.name.encode()), doing)
+        if "launch_dependents" in kernel.source:
+            self.allow_next.add(int(function))
         x, y, z = kernel.cluster
         self._allow(function, kernel.shared_bytes, x * y * z > hopper.PORTABLE_CLUSTER, doing)
         return function

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 
 from nvdsl.core import residency
 from nvdsl.core.program import TensorMap
-from nvdsl.runtime.cuda import driver
+from nvdsl.runtime.cuda import capture, driver
 from nvdsl.runtime.cuda.gpu import Gpu, mode_names
 from nvdsl.runtime.host import parameters
 from nvdsl.runtime.host.lowering import LaunchSite
@@ -105,10 +105,11 @@ class Site:
         self._pack = struct.Struct(layout).pack_into
         self._new_buffer = ctypes.c_char * (_PARAMETERS_AT + self._size)
 
-        wanted = {_EARLY_LAUNCH: kernel.early_launch, _COOPERATIVE: kernel.cooperative}
+        wanted = {_COOPERATIVE: kernel.cooperative, _EARLY_LAUNCH: kernel.early_launch}
         flags = [_FLAG.pack(flag, 1) for flag, is_set in wanted.items() if is_set]
         self._flags = ctypes.create_string_buffer(b"".join(flags))
         self._attributes = addressof(self._flags), len(flags)
+        self._without_early = addressof(self._flags), int(kernel.cooperative)
         self._handle = c_void_p.from_param(int(function))  # type: ignore[call-overload]
         self._launch = driver.entry_point("cuLaunchKernelEx")
         self._resident: dict[Sequence[int], int] = {}  # blocks, by their shape
@@ -126,6 +127,9 @@ class Site:
         config = _CONFIG.pack(*geometry, self.kernel.shared_bytes, stream, *self._attributes)
         listed = byref(buffer) if arguments else None
         launch = partial(self._launch, config, self._handle, None, listed)
+        if stream and self.kernel.early_launch:  # the default stream cannot be captured
+            plain = _CONFIG.pack(*geometry, self.kernel.shared_bytes, stream, *self._without_early)
+            launch = partial(self._launch_either, stream, config, plain, listed)
 
         def start() -> bool:
             if status := launch():
@@ -133,6 +137,10 @@ class Site:
             return True
 
         return start
+
+    def _launch_either(self, stream: int, early: bytes, plain: bytes, listed: object) -> int:
+        config = plain if capture.cannot_start_early(self._device, stream) else early
+        return self._launch(config, self._handle, None, listed)
 
     def require_resident(self, x: int, y: int, z: int, *block: int) -> None:
         """For a cooperative launch. The driver would refuse it only after the steps before it."""
