@@ -35,7 +35,8 @@ from nvdsl.runtime.libraries import autograd, torch_layouts
 from nvdsl.runtime.libraries.adapters import describe, library_of
 from nvdsl.runtime.memo import Memo
 
-Binding = Callable[[Sequence[object], Mapping[str, object]], tuple[Any] | None]
+Outcome = tuple[Any] | None
+Binding = Callable[[Sequence[object], Mapping[str, object]], Outcome]
 
 _OUTLINES_KEPT, _KEPT_FOR_EACH, _CALLS_KEPT = 4096, 64, 4096
 _SOURCE = """
@@ -67,7 +68,7 @@ class Bindings:
 
     def find(
         self, outline: Hashable, args: Sequence[object], keywords: Mapping[str, object]
-    ) -> tuple[Any] | None:
+    ) -> Outcome:
         for binding in self.kept.get(outline, ()):
             if binding is not self.latest and (result := binding(args, keywords)):
                 self.latest = binding

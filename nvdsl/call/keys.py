@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ def is_keyed_by_contents(value: object) -> bool:
     return not _is_atomic(kind) and _state_reader(kind) is not None
 
 
-def _atom_key(value: Any) -> Hashable:
+def _atom_key(value: object) -> Hashable:
     if isinstance(value, np.generic):
         return value.dtype.str, value.tobytes()
     if isinstance(value, (float, complex)):
@@ -167,7 +167,7 @@ def _state_reader(kind: type) -> Callable[[Any], list[object]] | None:
     return read
 
 
-def _captured(cell: Any) -> Any:
+def _captured(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:  # not yet bound

@@ -14,7 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from nvdsl.arrays import overlap
 from nvdsl.call import guards
-from nvdsl.call.bindings import Binding, Bindings, BindingWriter, Launched
+from nvdsl.call.bindings import Binding, Bindings, BindingWriter, Launched, Outcome
 from nvdsl.call.interception import Call, current_handler, intercepted
 from nvdsl.call.keys import constant_key, is_atom, keyword_outline
 from nvdsl.call.specialising import Common, specialise
@@ -55,16 +55,16 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
             return autograd.uncompiled(wrapper)(*args, **keywords)
         if current_handler() is not None or active_trace() is not None:
             return function(*args, **keywords)
-        found = bindings.latest(args, keywords) or bindings.search(args, keywords)
-        return found[0] if found else bindings.run(args, keywords)
+        found = bindings.latest(args, keywords) or bindings.find_general(args, keywords)
+        return found[0] if found else bindings.call(args, keywords)
 
-    def if_bound(args: Sequence[object], keywords: Mapping[str, object]) -> object:
+    def if_bound(args: Sequence[object], keywords: Mapping[str, object]) -> Outcome:
         """Do the call only if a binding takes it, which shows that torch need not see it."""
         if "torch._dynamo" in sys.modules and autograd.is_compiling():
             return None
         if current_handler() is not None or active_trace() is not None:
             return None
-        return bindings.latest(args, keywords) or bindings.search(args, keywords)
+        return bindings.latest(args, keywords) or bindings.find_general(args, keywords)
 
     wrapper.if_bound = if_bound  # type: ignore[attr-defined]
     return wrapper
@@ -82,28 +82,30 @@ class _WrapperBindings(Bindings):
         self._common: Memo[Common] = Memo(self.kept.capacity)
         self._credit = _FREE_ATTEMPTS * _CALLS_PER_ATTEMPT
 
-    def search(self, args: Sequence[object], keywords: Mapping[str, object]) -> tuple[Any] | None:
-        """For a call that the latest binding declined."""
-        if self._is_library and (found := self.find(_outline(args[:2], _width_of), args, keywords)):
-            return found
-        return self.find(_outline((*args, *keywords.values()), _place_of), args, keywords)
+    def find_general(self, args: Sequence[object], keywords: Mapping[str, object]) -> Outcome:
+        """Try those bindings that serve many calls."""
+        return (
+            self.find(_outline(args[:2], _width_of), args, keywords) if self._is_library else None
+        )
 
-    def run(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
-        """Run the function's Python, and bind the call if that is worth it."""
+    def call(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
+        """Use this very call's binding, or else run the Python, and bind it if that is worth it."""
         exact = _outline(given := (*args, *keywords.values()), _place_of)
+        if found := self.find(exact, args, keywords):
+            return found[0]
         self._credit += 1
         binds_many = self._is_library and self._credit >= _CALLS_PER_ATTEMPT
         count = self._sightings.keep(exact, self._sightings.get(exact, 0) + 1)
         is_among_first = count == 1 and len(self._sightings) <= _BOUND_AT_ONCE
         binds_one = count % _SIGHTINGS == 0 or (is_among_first and not self._is_library)
-        if not ((binds_many or binds_one) and _are_queued([*leaves(given)])):
+        if not ((binds_many or binds_one) and _are_queued(items := [*leaves(given)])):
             return self._function(*args, **keywords)
         # Taken first, so that a run which changes what it reads is not repeated.
         if (guard := self._guard_of(args, keywords)) is guards.never:
             return self._function(*args, **keywords)
         result, made = self._watch(args, keywords)
         self._credit -= _CALLS_PER_ATTEMPT * binds_many
-        if made and guard():
+        if made and guard() and [*map(id, leaves(given))] == [*map(id, items)]:
             if binds_many and (binding := self._specialised(args, keywords, guard, made)):
                 self.add(_outline(args[:2], _width_of), binding)
             elif binds_one and (binding := _pinned(_writer(args, keywords, guard), made, result)):

@@ -10,7 +10,7 @@ import functools
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from nvdsl.call.keys import constant_key
 from nvdsl.compiler import cache
@@ -29,7 +29,7 @@ class Traced(NamedTuple):
 
 
 def load_or_trace(
-    function: Any, inputs: Any, device: Gpu | None, trace: Callable[[], Traced]
+    function: object, inputs: object, device: Gpu | None, trace: Callable[[], Traced]
 ) -> Traced:
     """What `trace` returns. `inputs` are all that it can learn of the call."""
     if not _is_library(function) or not _is_plain(key := constant_key(inputs)):
@@ -45,7 +45,7 @@ def load_or_trace(
     return stored
 
 
-def _is_library(function: Any) -> bool:
+def _is_library(function: object) -> TypeGuard[FunctionType]:
     return (
         isinstance(function, FunctionType)
         and function.__code__.co_filename.startswith(KERNELS_DIR)
@@ -53,7 +53,7 @@ def _is_library(function: Any) -> bool:
     )
 
 
-def _is_plain(key: Any) -> bool:
+def _is_plain(key: object) -> bool:
     """Whether a `constant_key` means the same in every process."""
     if type(key) is tuple:
         return all(map(_is_plain, key))

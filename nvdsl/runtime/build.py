@@ -15,7 +15,7 @@ from nvdsl.core.program import Program
 from nvdsl.runtime import earlier_calls
 from nvdsl.runtime.cuda import driver
 from nvdsl.runtime.cuda.gpu import Gpu
-from nvdsl.runtime.executor import Loans, Memory, store
+from nvdsl.runtime.executor import DeviceMemory, Loans, store
 from nvdsl.runtime.host import scalars
 from nvdsl.runtime.host import steps as host
 from nvdsl.runtime.host.lowering import Known, Lowering
@@ -143,7 +143,7 @@ class PlannedCall:
         return mirrors.group({n: x for n, x in used.items() if not on_gpu or x.device is None})
 
     @contextmanager
-    def mirrored(self, memory: Memory, copied: Sequence[mirrors.Mirror]) -> Iterator[Numbers]:
+    def mirrored(self, memory: DeviceMemory, copied: Sequence[mirrors.Mirror]) -> Iterator[Numbers]:
         """Its numbers, with the `copied` arrays in the device's memory. Outputs come back."""
         addresses, starts = [each.value.address for each in self.arrays], []
         written = self.written_buffers

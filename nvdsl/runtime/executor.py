@@ -11,7 +11,7 @@ from nvdsl.runtime.host.overlaps import Elements
 from nvdsl.runtime.host.routine import Allocate
 
 
-class Memory(Protocol):
+class DeviceMemory(Protocol):
     """A stream's or the simulator's, used in order."""
 
     def allocate(self, size: int, name: str) -> int:
@@ -27,7 +27,7 @@ class Memory(Protocol):
 class Loans(list[int]):
     """A `with` block gets a way to borrow memory, which is freed when the block ends."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: DeviceMemory) -> None:
         self._memory = memory
 
     def __enter__(self) -> Allocate:
@@ -44,7 +44,7 @@ class Loans(list[int]):
         return address
 
 
-def store(memory: Memory, view: Elements, source: Elements | int) -> None:
+def store(memory: DeviceMemory, view: Elements, source: Elements | int) -> None:
     """A copy or a fill, one contiguous run at a time."""
     target, size, shape, layout = view
     if isinstance(source, int):

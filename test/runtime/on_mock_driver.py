@@ -472,6 +472,15 @@ def test_calls_that_take_turns_are_prepared_once(monkeypatch):
     assert seen == [launched(monkeypatch, fresh, out, 7) for out in outs] * 3
 
 
+def test_a_wrapper_that_changes_a_list_is_not_bound_to_what_it_left():
+    function = jit(lambda out, n: nv.kernel(grid=n, block=1)(lambda: None)())
+    wrapper, sizes = replay(lambda out, sizes: function(out, sizes.pop())), [1, 2, 3, 4]
+    out = DeviceArray(np.zeros(1, np.int32))
+    for _ in range(4):
+        wrapper(out, sizes)
+    assert [each.geometry[0] for each in driver.launches] == [4, 3, 2, 1]
+
+
 def test_replay_tells_its_arguments_apart():
     function = jit(lambda out, n: nv.kernel(grid=n, block=1)(lambda: None)())
     memory = np.zeros(8, np.int32)

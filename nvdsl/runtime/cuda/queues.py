@@ -1,4 +1,4 @@
-"""A CUDA stream, as the executor's `Memory`."""
+"""A CUDA stream, as the executor's `DeviceMemory`."""
 
 from __future__ import annotations
 

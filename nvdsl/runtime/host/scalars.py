@@ -53,10 +53,10 @@ def held(number: Any, dtype: DType) -> int | float:
     return int(number) & 1 if dtype.bits == 1 else signed(int(number), dtype.bits)
 
 
-def to_bytes(number: Any, dtype: DType) -> bytes:
+def to_bytes(number: float, dtype: DType) -> bytes:
     if dtype.is_float:
         return np.array(number, dtype.numpy).tobytes()
-    return unsigned(number, dtype.bits).to_bytes(dtype.itemsize, "little")
+    return unsigned(int(number), dtype.bits).to_bytes(dtype.itemsize, "little")
 
 
 def to_bits(number: float, dtype: DType) -> int:
@@ -172,7 +172,7 @@ def _saturated(number: float, low: int, high: int) -> int:
     return 0 if math.isnan(number) else int(max(low, min(number, high)))
 
 
-def _quiet(function: Callable[..., Any]) -> Callable[..., float]:
+def _quiet(function: Callable[..., float]) -> Callable[..., float]:
     """As in C, it gives an infinity or a NaN where Python's `math` would raise."""
     return np.errstate(all="ignore")(lambda *numbers: float(function(*map(float, numbers))))
 
@@ -206,6 +206,6 @@ def bitcast(number: float, source: DType, target: DType) -> int | float:
     return held(np.frombuffer(to_bytes(number, source), target.numpy)[0], target)
 
 
-def evaluate(operation: Operation, operands: Sequence[object]) -> Any:
+def evaluate(operation: Operation, operands: Sequence[object]) -> int:
     """The value of `formula` for these integers."""
     return eval(str(formula(operation, [f"({number})" for number in operands])), {**FUNCTIONS})

@@ -123,7 +123,7 @@ class Signature:
             parts.append(part)
         return tuple(parts)
 
-    def _add(self, flat: list[Argument], name: str, value: Any, axes: Axes) -> Any:
+    def _add(self, flat: list[Argument], name: str, value: object, axes: Axes) -> object:
         if isinstance(value, (tuple, list)):
             items = [self._add(flat, f"{name}[{i}]", item, axes) for i, item in enumerate(value)]
             return type(value), tuple(items)
@@ -138,7 +138,7 @@ class Signature:
             flat.append(Argument(name, *self._typed_scalar(name, value), value))
         return None
 
-    def _typed_scalar(self, name: str, value: Any) -> tuple[DType, int | float]:
+    def _typed_scalar(self, name: str, value: object) -> tuple[DType, int | float]:
         if isinstance(value, np.generic) and value.dtype in dtypes.BY_NUMPY:
             dtype = dtypes.BY_NUMPY[value.dtype]
             return dtype, float(value) if dtype.is_float else int(value)  # type: ignore[arg-type]

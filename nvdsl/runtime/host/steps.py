@@ -52,22 +52,22 @@ class HostFunction:
 
 
 def read_host(source: str) -> HostFunction:
-    numbers: dict[Any, int] = {}
+    numbers: dict[ir.Value, int] = {}
     types: list[MemrefType | str] = []
 
-    def define(value: Any) -> int:
+    def define(value: ir.Value) -> int:
         numbers[ir.Value(value)] = len(types)
         types.append(_type(value.type))
         return len(types) - 1
 
-    def read_region(region: Any) -> HostBlock:
+    def read_region(region: ir.Region) -> HostBlock:
         if len(region.blocks) == 0:
             return HostBlock((), ())
         block = region.blocks[0]
         arguments = tuple(map(define, block.arguments))
         return HostBlock(arguments, tuple(read_op(op.operation) for op in block.operations))
 
-    def read_op(op: Any) -> HostOp:
+    def read_op(op: ir.Operation) -> HostOp:
         named = [op.attributes[i] for i in range(len(op.attributes))]
         return HostOp(
             op.name,
@@ -84,7 +84,7 @@ def read_host(source: str) -> HostFunction:
     return HostFunction(body, tuple(types))
 
 
-def _type(type_: Any) -> MemrefType | str:
+def _type(type_: ir.Type) -> MemrefType | str:
     if not isinstance(type_, ir.MemRefType):
         return str(type_)
     strides, offset = type_.get_strides_and_offset()
@@ -100,7 +100,7 @@ def _static(number: int) -> int | None:
     return None if number == ir.ShapedType.get_dynamic_size() else number
 
 
-def _attribute(attribute: Any) -> Any:
+def _attribute(attribute: ir.Attribute) -> object:
     if isinstance(attribute, (ir.BoolAttr, ir.IntegerAttr, ir.FloatAttr, ir.StringAttr)):
         return attribute.value
     if isinstance(attribute, (ir.DenseI32ArrayAttr, ir.DenseI64ArrayAttr)):
