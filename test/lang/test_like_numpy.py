@@ -220,6 +220,10 @@ def searches(x):
     )
 
 
+def negated_indices(x):
+    return sum(j * x.i32[-1 - j] for j in range(x.five)), x.rows[-x.i32[0]], x.rows[-x.i32[2]]
+
+
 def types(x):
     match x.i32.dtype:
         case np.int32:
@@ -253,6 +257,7 @@ def types(x):
         views_are_chosen,
         own_iterators,
         searches,
+        negated_indices,
         types,
     ],
 )

@@ -27,12 +27,21 @@ class Window(NamedTuple):
     kept: bool = True
 
 
+def is_negated(index: object) -> bool:
+    """Whether a run-time index is written to count from the end, as `-i` and `-1 - i` are."""
+    if not isinstance(index, Number) or not index.dtype.is_integer or not index.form.terms:
+        return False
+    return index.form.constant <= 0 and all(factor < 0 for _, factor in index.form.terms)
+
+
 def window(key: Index, extent: Integer, axis: int) -> Window:
-    """Constants behave as in Python. Run-time indices do not wrap, and a slice whose size is
-    static keeps that size, so it must lie inside the array."""
+    """Constants behave as in Python. Other run-time indices than negated ones do not wrap, and a
+    slice whose size is static keeps that size, so it must lie inside the array."""
     if not isinstance(key, slice):
         if isinstance(key, bool) or not isinstance(key, Number):
             key = _constant_index(key, extent, axis)
+        elif is_negated(key):
+            key = where(key < 0, key + extent, key)
         return Window(key, 1, kept=False)
     step = 1 if key.step is None else known_value(key.step)
     if not step or not dtypes.i32.holds(step):

@@ -16,7 +16,7 @@ from nvdsl.emit import nvvm
 from nvdsl.emit.ops import DYNAMIC, MlirValue, defining_op, emit, value
 from nvdsl.lang.trace import active_trace, current, current_kernel
 from nvdsl.lang.values.affine import Affine
-from nvdsl.lang.values.indexing import Index, Key, Window, full_key, window
+from nvdsl.lang.values.indexing import Index, Key, Window, full_key, is_negated, window
 from nvdsl.lang.values.number import (
     Boolean,
     Integer,
@@ -195,7 +195,7 @@ class Memref(Value[Operand, Result]):
 
     def _windows(self, keys: Sequence[Index]) -> list[Window]:
         self._check_alive()
-        needs_extents = any(not isinstance(key, Number) for key in keys)
+        needs_extents = any(not isinstance(key, Number) or is_negated(key) for key in keys)
         extents: Sequence[Any] = self.shape if needs_extents else self.static_shape
         return [window(key, extents[axis], axis) for axis, key in enumerate(keys)]
 
