@@ -181,7 +181,8 @@ class Rule(Generic[T]):
 
         The first list has the most rows of each range but the last.
         """
-        all_times = self.times(np.array(_ROWS, float), problem)
+        thirds = np.array_split(np.array(_ROWS, float), 3)  # larger arrays would cost page faults
+        all_times = np.concatenate([self.times(rows, problem) for rows in thirds], axis=-1)
         times = all_times.min(axis=0)
         likelihood = _LIKELIHOOD.copy()
         likelihood[bisect_left(_ROWS, problem.columns, hi=len(_ROWS) - 1)] += _SQUARE_LIKELIHOOD

@@ -52,7 +52,7 @@ _UNSWAPPED = (
     _config(64, 64, (2, 4)),
     _config(192, 64, _DOWN),
     # A few waves of tiles, so their areas lie close together.
-    *_widths(128, 64, 96, 128),
+    *_widths(128, 64, 96, 128, 176, 208),
     _config(192, 96),
     _config(128, 80, _ACROSS),
     *_widths(128, 176, 208, cluster=_DOWN),
