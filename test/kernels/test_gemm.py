@@ -1,6 +1,7 @@
 """kernels.gemm equals NumPy's product, in every configuration and for any arrays."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from nvdsl import kernels
 from nvdsl.kernels.matmul import api, choice
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.launch import Form, OperandAccess
+from nvdsl.kernels.rule import extra_requests
 
 FAMILIES = {
     "cooperative": Config(128, 48, cluster=(2, 1)),
@@ -23,6 +25,7 @@ FAMILIES = {
     "stream-K": Config(128, 64, stream_k=True),
     "stream-K in pairs": Config(128, 32, cluster=(1, 2), stream_k=True, swap=True),
     "three consumers": Config(192, 32, consumers=3, cluster=(1, 2)),
+    "tall consumers": Config(256, 48, cluster=(1, 2), stream_k=True),
     "stream-K in eights": Config(64, 32, consumers=1, cluster=(4, 2), stream_k=True, swap=True),
 }
 
@@ -151,8 +154,13 @@ def name_of(config):
     return f"{config.rows}x{config.columns}"
 
 
+def distinct(configs):
+    """One with stream-K stands for its twin without."""
+    return [c for c in configs if c.stream_k or replace(c, stream_k=True) not in configs]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("config", choice.CONFIGS, ids=name_of)
+@pytest.mark.parametrize("config", distinct(choice.CONFIGS), ids=name_of)
 def test_every_configuration(device, config):
     rows, columns = config.rows + 8, config.columns + 8
     depth = max(2, config.split) * config.tile_k - 8
@@ -161,7 +169,9 @@ def test_every_configuration(device, config):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("config", choice.rule_for(False, False, True).tilings, ids=name_of)
+@pytest.mark.parametrize(
+    "config", distinct(choice.rule_for(False, False, True).tilings), ids=name_of
+)
 def test_k_as_the_slow_axis_with_an_epilogue_and_an_f32_result(device, config):
     m, n, k = config.rows + 8, config.columns + 8, config.split * config.tile_k + 8
     m, n = (n, m) if config.swap else (m, n)
@@ -320,6 +330,21 @@ def test_the_rule_has_few_answers_and_one_for_any_shape(blocks):
         assert all(nv.cdiv(max(k, 1), config.tile_k) >= config.split for config in configs)
 
 
+def test_the_rule_multicasts_rows_that_start_inside_a_sector():
+    assert [extra_requests(4096 + offset) for offset in (0, 64, 32, 16)] == [0, 0.5, 0.75, 1.875]
+    rule = choice.rule_for(True, True, False)
+    aligned, misaligned = (rule.choose(1024, 1024, 1024, 1, 132, (x, x)) for x in (0, 1.875))
+    assert aligned.tiling.cluster == (1, 1) != misaligned.tiling.cluster
+
+
+@pytest.mark.parametrize("result_bytes", [2, 4])
+def test_every_configuration_has_room_for_its_buffers(result_bytes):
+    for config in choice.CONFIGS:
+        stages, slots = config.buffers(result_bytes)
+        assert stages >= 3
+        assert slots >= min(2, config.own_columns // config.subtile_columns(result_bytes))
+
+
 def test_after_precompiling_no_call_compiles(monkeypatch, gemm_on_few_blocks):
     x, w, seen = integers((20, 24)), integers((24, 8), seed=1), []
     out = np.full((20, 8), np.nan, bfloat16)
@@ -345,7 +370,7 @@ def compiled(config):
     "config",
     [
         c if c.ping_pong and not c.swap else pytest.param(c, marks=pytest.mark.slow)
-        for c in choice.CONFIGS
+        for c in distinct(choice.CONFIGS)
     ],
     ids=name_of,
 )
