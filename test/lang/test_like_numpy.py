@@ -83,9 +83,17 @@ def test_python_floats_that_decide_an_integer_have_all_their_bits(device):
     assert_as_python(lambda x: (math.ceil(x.big / 256), x.big / 1 > BIG - 1), on_host=True)
 
 
+def test_a_fraction_of_an_integer_is_pythons(device):
+    def body(out, count, fraction):
+        out[0] = int(count * fraction)
+
+    run(body, out := np.zeros(1, np.int32), 100, 0.29)
+    assert out[0] == int(100 * 0.29) == 28
+
+
 def test_floats_of_ids_elements_and_float_arguments_stay_f32():
     def body(x, out, scale):
-        out[1] = int(scale * x.shape[0])
+        out[1] = int(scale * 3) + (scale * x.shape[0] > 2)
         out[0] = int(nv.thread_id.x * 0.7) + int(x[0] * 0.7) + int(x[1] / x.shape[0])
 
     @nv.jit(dynamic=True)

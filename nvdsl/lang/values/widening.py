@@ -177,14 +177,15 @@ class _Widening:
         self.inexact = _spread(choices, self.nodes.keys() - typed)
         chosen = _spread(choices, self.nodes.keys() & sides.keys())
         has_doubles = bool([use for use in uses if self._remake(use)])
-        of_pythons = _spread(self.nodes, pythons)
-        # An argument stays an f32, as in a C export's signature, unless it reaches an f64.
-        rounded = _spread(self.nodes, numpys | self.python_floats)
+        of_pythons, of_numpys = _spread(self.nodes, pythons), _spread(self.nodes, numpys)
+        of_arguments = _spread(self.nodes, self.python_floats)
         for decision in decisions:
             operands = self._operands(decision)
             # `math.ceil(n / 256)` and `i < n / 2` are exact in Python.
-            counts = self.notes[decision].kind == "whole" or not of_pythons.isdisjoint(operands)
-            is_exact = has_doubles or (counts and rounded.isdisjoint(operands))
+            reasons = self.notes[decision].kind == "whole", not of_pythons.isdisjoint(operands)
+            # An argument that widens changes a C export's signature, so it takes `int(n * x)`.
+            counts = any(reasons) if of_arguments.isdisjoint(operands) else all(reasons)
+            is_exact = has_doubles or (counts and of_numpys.isdisjoint(operands))
             if (is_exact and typed.isdisjoint(operands)) or not chosen.isdisjoint(operands):
                 self._remake(decision)
 
