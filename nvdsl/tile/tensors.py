@@ -52,6 +52,7 @@ from nvdsl.tile.places import (
 )
 from nvdsl.tile.program import current_program, is_building, require_building, type_of
 from nvdsl.tile.regions import Region
+from nvdsl.tile.wide_indices import has_twin, twin_of, with_twin
 
 Axes: TypeAlias = int | Sequence[int] | None
 Numbers: TypeAlias = Sequence[Number]
@@ -243,7 +244,10 @@ class Tensor(_Base):
     def __getitem__(self, key: Key) -> Tensor | Number:
         """As in NumPy. Fragments as indices, and run-time slices, go through shared memory."""
         if any(map(_needs_memory, key if isinstance(key, tuple) else (key,))):
-            return self._through_shared(key)
+            taken = self._through_shared(key)
+            if has_twin(self.dtype):
+                return mapped(with_twin, taken, mapped(twin_of, self)._through_shared(key))
+            return taken
         keys, taken, shape = full_key(key, self.ndim), self, []
         starts, steps, sizes = list[int](), list[int](), list[int]()
         for index in keys:

@@ -131,3 +131,25 @@ def test_a_loop_of_stores_needs_a_barrier_only_if_its_tiles_overlap_in_part(devi
         wanted[place * step :][:128] = a.astype("f") @ b.astype("f") + i
     np.testing.assert_array_equal(out, wanted)
     assert ("finish the stores, barrier" in run.compile(a, b, places, out).tree()) == meets
+
+
+def test_an_index_into_a_large_array_keeps_its_bits_between_threads():
+    page = 1 << 16
+
+    def body(pool, table, out):
+        pages = tile.load(table)
+        starts = [
+            (pages * page).T,
+            (pages * page)[0, 5],
+            (pages * (page // 64)).sum(),
+            tile.sort(pages * page)[:, :1],
+            (pages * page)[:, tile.arange(1)],
+            ((pages >> 9).astype(nv.i8) * 8).max() * (64 * page),
+        ]
+        for i, start in enumerate(starts):
+            out[i] = pool[start + tile.arange(64)[None]]
+
+    pool, out = np.zeros(2**31 + page, np.uint8), np.zeros((6, 64, 64), np.uint8)
+    pool[2**31 :] = 77
+    one_block(body)(pool, np.full(64, 2**31 // page, np.int32), out)
+    assert (out == 77).all()

@@ -23,6 +23,7 @@ from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.fragment import Fragment
 from nvdsl.lang.values.number import Number, cast, where
 from nvdsl.tile import dialect, layouts
+from nvdsl.tile.analysis.dependence import origins
 from nvdsl.tile.buffers import SharedTile, tiles_of
 from nvdsl.tile.dialect import TensorType, get, is_tensor, is_tile_op, put
 from nvdsl.tile.expand import accesses, copies
@@ -35,6 +36,7 @@ from nvdsl.tile.functions import apply_body
 from nvdsl.tile.operations import product_of
 from nvdsl.tile.program import TileProgram, type_of, written_before
 from nvdsl.tile.regions import Region, region_read, region_written
+from nvdsl.tile.wide_indices import carry_twins, has_twin
 from nvdsl.wgmma import wait_wgmma
 
 Results: TypeAlias = Sequence[ir.Value] | None
@@ -44,6 +46,7 @@ _MARKS = ("divergent", "overlap", "in_flight", "lone", "fetches", "counter")
 
 def expand(program: TileProgram) -> None:
     _warn(program)
+    _mark_indices(program)
     if program.specialise:
         program.scope.warpgroups = range(program.warpgroups * program.teams)
         _leave_out_of_block_size(program)
@@ -65,6 +68,15 @@ def _warn(program: TileProgram) -> None:
         if line is not None:
             message = f"this copy is slower than it could be: {why}"
             warnings.warn_explicit(message, PerformanceWarning, line.file, line.number)
+
+
+def _mark_indices(program: TileProgram) -> None:
+    """The moves and folds whose results may go on to index a large array."""
+    if has_twin(dtypes.i32):
+        uses = program.ops("tile.slice", "tile.scalar", "tile.unpack")
+        makers = set().union(*(origins(x) for op in uses for x in op.operands if is_tensor(x)))
+        for op in [op for op in makers if op.name in (*dialect.MOVES, *dialect.FOLDS)]:
+            put(op, indexes=True)
 
 
 # To the user's code, the consumers are the whole block.
@@ -323,7 +335,17 @@ class _Expander:
 
     def _move(self, op: ir.Operation) -> Results:
         operands = [self._values(x) for x in op.operands]
-        return [Move.of(op).emit(operands, lambda: self.resources.scratch(op))]
+        move, has_moved = Move.of(op), False
+
+        def transport(values: list[Number]) -> list[Number]:
+            nonlocal has_moved
+            if has_moved and move.scratch_bytes:
+                self.resources.scratch(op).sync()
+            has_moved = True
+            return [Number(move.emit(values, lambda: self.resources.scratch(op)), move.dtype)]
+
+        is_index = get(op, "indexes") and move.way != "registers"
+        return carry_twins(operands, transport) if is_index else transport(operands)
 
     def _gemm(self, op: ir.Operation) -> Results:
         a, b, *addend = (

@@ -27,6 +27,7 @@ from nvdsl.tile.expand.moves import Scratch, as_bits, from_bits
 from nvdsl.tile.functions import apply_body
 from nvdsl.tile.layouts import VECTOR_BYTES
 from nvdsl.tile.program import type_of
+from nvdsl.tile.wide_indices import carry_twins
 
 Values: TypeAlias = list[Number]  # a vector for each tensor of the tuple
 
@@ -140,7 +141,10 @@ class Fold:
         if step.among == "lanes":
             theirs, is_first = self._partner(step, values), self._own_digit(step) == 0
             return [_select(is_first, values, theirs), _select(is_first, theirs, values)]
-        return self._exchange(step, values)
+        if not get(self.op, "indexes"):
+            return self._exchange(step, values)
+        found = carry_twins(values, lambda own: [*itertools.chain(*self._exchange(step, own))])
+        return [found[at : at + len(values)] for at in range(0, len(found), len(values))]
 
     def _exchange(self, step: _Step, values: Values) -> list[Values]:
         scratch, layout, holders = self._scratch(), step.before, _holders(step.before)
