@@ -15,7 +15,8 @@ from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.fragment import FragmentLike
 from nvdsl.lang.reductions import Combine
 from nvdsl.lang.values.number import Number, Numeric, Shape, cast, static_int, where
-from nvdsl.tile.dialect import MOST_OPERANDS, TensorType, create
+from nvdsl.tile.builders import moved, resized
+from nvdsl.tile.dialect import MOST_OPERANDS, create
 from nvdsl.tile.places import fragment_shape
 from nvdsl.tile.program import current_program
 from nvdsl.tile.tensors import (
@@ -115,10 +116,9 @@ def concatenate(parts: Sequence[FragmentLike], axis: int = 0) -> Tensor:
             [concatenate(tensors[i : i + MOST_OPERANDS], axis) for i in starts], axis
         )
     dtype = functools.reduce(dtypes.promote, (x.dtype for x in tensors))
-    shape = _resized(tensors[0].shape, axis, sum(x.shape[axis] for x in tensors))
+    shape = resized(tensors[0].shape, axis, sum(x.shape[axis] for x in tensors))
     raws = [(x if x.dtype is dtype else x.astype(dtype)).raw for x in tensors]
-    op = create("concatenate", *raws, results=[TensorType(shape, dtype).mlir], axis=axis)
-    return Tensor(op.result)
+    return Tensor(moved("concatenate", shape, *raws, axis=axis))
 
 
 def stack(parts: Sequence[FragmentLike], axis: int = 0) -> Tensor:
@@ -131,14 +131,10 @@ def stack(parts: Sequence[FragmentLike], axis: int = 0) -> Tensor:
     return concatenate([x.reshape(*shape[:axis], 1, *shape[axis:]) for x in tensors], axis)
 
 
-def _resized(shape: tuple[int, ...], axis: int, extent: int) -> tuple[int, ...]:
-    return (*shape[:axis], extent, *shape[axis + 1 :])
-
-
 def padded(x: Tensor, axis: int, extent: int, fill: Numeric = 0) -> Tensor:
     if extent == x.shape[axis]:
         return x
-    rest = splat(cast(fill, x.dtype), _resized(x.shape, axis, extent - x.shape[axis]))
+    rest = splat(cast(fill, x.dtype), resized(x.shape, axis, extent - x.shape[axis]))
     return concatenate([x, rest], axis)
 
 

@@ -82,7 +82,8 @@ def stretched_to(place: Place, shape: Extents) -> Extents:
     if len(sizes) != len(shape) or is_column:
         return shape
     pairs = list(zip(shape, sizes, strict=True))
-    if (1, None) in pairs and isinstance(place, Region) and place.is_cut:
+    sides = [side for side, pair in enumerate(pairs) if pair == (1, None)]
+    if isinstance(place, Region) and any(map(place.is_cut_along, sides)):
         raise TraceError(
             f"a fragment of {shape} cannot broadcast to a slice of {place} whose size is known "
             "only at run time; use tile.broadcast_to, or index that axis"

@@ -343,7 +343,10 @@ class Region:
     @property
     def is_cut(self) -> bool:
         """Whether a slice's bound, and not only the array's edge, may lie inside the tile."""
-        return any(self.limits[axis] for axis in self.axes if axis is not None)
+        return any(map(self.is_cut_along, range(len(self.axes))))
+
+    def is_cut_along(self, side: int) -> bool:
+        return (axis := self.axes[side]) is not None and bool(self.limits[axis])
 
     def bounds(self, axis: int) -> tuple[Integer, Integer]:
         """Where along one of base's axes it may touch memory."""

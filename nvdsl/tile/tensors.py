@@ -18,7 +18,6 @@ from nvdsl.lang.flow.calls import callee
 from nvdsl.lang.flow.merge import Promotable
 from nvdsl.lang.fragment import Fragment, FragmentLike, FragmentSink
 from nvdsl.lang.reductions import COMMUTATIVE, Combine
-from nvdsl.lang.trace import current
 from nvdsl.lang.values import memory
 from nvdsl.lang.values.array import Array
 from nvdsl.lang.values.functions import maximum, minimum, summand
@@ -36,9 +35,9 @@ from nvdsl.lang.values.number import (
     static_int,
     where,
 )
-from nvdsl.tile import checks, packing
-from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create
-from nvdsl.tile.functions import trace_body
+from nvdsl.tile import builders, checks, packing
+from nvdsl.tile.builders import CombineAll, Numbers
+from nvdsl.tile.dialect import TensorType, create
 from nvdsl.tile.gathers import Gather
 from nvdsl.tile.layouts import Extents
 from nvdsl.tile.places import (
@@ -55,8 +54,6 @@ from nvdsl.tile.regions import Region
 from nvdsl.tile.wide_indices import has_twin, twin_of, with_twin
 
 Axes: TypeAlias = int | Sequence[int] | None
-Numbers: TypeAlias = Sequence[Number]
-_MOST_SCANNED = 32  # values of each thread at a time
 _UNSIGNED = {dtype.bits: dtype for dtype in (dtypes.u8, dtypes.u16, dtypes.u32, dtypes.u64)}
 
 
@@ -148,10 +145,6 @@ class Tensor(_Base):
             raise TraceError(f"{axes} names an axis of {self!r} twice")
         return found
 
-    def _moved(self, name: str, shape: Extents, **settings: Setting) -> Tensor:
-        kind = TensorType(shape, self.dtype).mlir
-        return Tensor(create(name, self.raw, results=[kind], **settings).result)
-
     def apply_elementwise(
         self, function: Callable[..., object], operands: Sequence[object]
     ) -> Tensor:
@@ -172,7 +165,8 @@ class Tensor(_Base):
             raise TraceError(f"{unpacked(axes)} is no order of the axes of {self!r}")
         if order == sorted(order):
             return self
-        return self._moved("transpose", tuple(self.shape[i] for i in order), order=order)
+        shape = tuple(self.shape[i] for i in order)
+        return Tensor(builders.moved("transpose", shape, self.raw, order=order))
 
     @property
     def T(self) -> Tensor:
@@ -415,46 +409,21 @@ def iota(shape: Extents, axis: int) -> Tensor:
 
 
 def reshaped(x: Tensor, shape: Extents) -> Tensor:
-    return x if x.shape == shape else x._moved("reshape", shape)
+    return x if x.shape == shape else Tensor(builders.reshaped(x.raw, shape))
 
 
 def extracted(x: Tensor, starts: Sequence[int], steps: Sequence[int], shape: Extents) -> Tensor:
     if shape == x.shape and all(step == 1 for step in steps):
         return x
-    return x._moved("extract", shape, starts=starts, steps=steps)
+    return Tensor(builders.moved("extract", shape, x.raw, starts=starts, steps=steps))
 
 
 def mapped(
     function: Callable[..., object], *operands: object, shape: Extents | None = None
 ) -> Tensor:
     """`function` of each element of the tensors among `operands`, which broadcast together."""
-    shapes = [x.shape for x in operands if isinstance(x, Tensor)]
-    try:
-        shape = np.broadcast_shapes(*shapes, shape or ())
-    except ValueError:
-        raise TraceError(f"fragments of the shapes {shapes} do not broadcast together") from None
-    given: dict[int, tuple[ir.Value, DType]] = {}
-    for i, x in enumerate(operands):
-        if isinstance(x, Tensor):
-            given[i] = reshaped(x, (1,) * (len(shape) - x.ndim) + x.shape).raw, x.dtype
-        elif isinstance(x, Number):
-            number = cast(x, current().integer if x.dtype is dtypes.index else x.dtype)
-            given[i] = number, number.dtype
-    if len(given) > MOST_OPERANDS:
-        raise TraceError(f"a function of fragments takes at most {MOST_OPERANDS} run-time operands")
-
-    def body(*elements: Number) -> list[object]:
-        arguments = list(operands)
-        for i, element in zip(given, elements, strict=True):
-            known = known_value(operands[i])
-            arguments[i] = element if known is None else cast(known, element.dtype)
-        return [function(*arguments)]
-
-    raws, kinds = zip(*given.values(), strict=True)
-    op = create("map", *raws, results=[TensorType(shape, dtypes.bool_).mlir])
-    (dtype,) = trace_body(op, kinds, body)
-    op.result.set_type(ir.Type.parse(TensorType(shape, dtype).mlir))
-    return Tensor(op.result)
+    raws = (x.raw if isinstance(x, Tensor) else x for x in operands)
+    return Tensor(builders.mapped(function, *raws, shape=shape))
 
 
 def broadcast(x: object, shape: Extents) -> Tensor:
@@ -467,65 +436,12 @@ def broadcast(x: object, shape: Extents) -> Tensor:
 
 
 def folded(
-    name: str,
-    tensors: Sequence[Tensor],
-    combine: Callable[[Numbers, Numbers], Sequence[object]],
-    axis: int,
-    commutes: bool,
+    name: str, tensors: Sequence[Tensor], combine: CombineAll, axis: int, commutes: bool
 ) -> list[Tensor]:
-    """A "reduce" or a "scan" of several tensors together. Types widen to what `combine` gives."""
+    """A "reduce" or a "scan" of several tensors, which broadcast together."""
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
-    tensors, count = [broadcast(x, shape) for x in tensors], len(tensors)
-    if shape[axis] == 1:
-        return list(tensors)
-    piece = _MOST_SCANNED * current_program().threads
-    if name == "scan" and shape[axis] > piece and 2 * count <= MOST_OPERANDS:
-        return _scan_in_two(tensors, combine, axis, (shape[axis] - 1) // piece * piece)
-    if name == "reduce":
-        shape = tuple(1 if i == axis else extent for i, extent in enumerate(shape))
-    while True:
-        kinds = [x.dtype for x in tensors]
-        wider: list[DType] = []
-
-        def body(*numbers: Number) -> Sequence[object]:
-            results = combine(numbers[:count], numbers[count:])
-            if not isinstance(results, Sequence) or len(results) != count:
-                raise TraceError(f"the function must return {count} numbers, not {results!r}")
-            given = [
-                x.dtype if isinstance(x, Number) else t for x, t in zip(results, kinds, strict=True)
-            ]
-            wider.extend(map(dtypes.promote, kinds, given))
-            return list(map(cast, results, kinds))
-
-        types = [TensorType(shape, kind).mlir for kind in kinds]
-        op = create(name, *(x.raw for x in tensors), results=types, axis=axis, commutes=commutes)
-        trace_body(op, kinds * 2, body)
-        if wider == kinds:
-            return list(map(Tensor, op.results))
-        current().abandoned.append(op)
-        tensors = [x.astype(kind) for x, kind in zip(tensors, wider, strict=True)]
-
-
-def _scan_in_two(
-    tensors: Sequence[Tensor],
-    combine: Callable[[Numbers, Numbers], Sequence[object]],
-    axis: int,
-    cut: int,
-) -> list[Tensor]:
-    """One part after the other, so that they do not need their spare registers at once."""
-
-    def part(xs: Sequence[Tensor], start: int, stop: int | None) -> list[Tensor]:
-        return [x[(*[slice(None)] * axis, slice(start, stop))] for x in xs]
-
-    heads = folded("scan", part(tensors, 0, cut), combine, axis, False)
-    tails = folded("scan", part(tensors, cut, None), combine, axis, False)
-    operands, count, joined = [*part(heads, -1, None), *tails], len(tensors), []
-    for i, head in enumerate(heads):
-        tail = mapped(lambda *x: combine(x[:count], x[count:])[i], *operands).astype(head.dtype)
-        kind = TensorType(tensors[0].shape, head.dtype).mlir
-        op = create("concatenate", head.raw, tail.raw, results=[kind], axis=axis)
-        joined.append(Tensor(op.result))
-    return joined
+    raws = [broadcast(x, shape).raw for x in tensors]
+    return list(map(Tensor, builders.folded(name, raws, combine, axis, commutes)))
 
 
 def fold(name: str, x: Tensor, combine: Combine, axis: int) -> Tensor:

@@ -69,6 +69,7 @@ def test_gemm(device, problem):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
 @settings(max_examples=200, **SEEDED)
 @given(problems())
 def test_gemm_widely(device, problem):
