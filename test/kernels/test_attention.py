@@ -117,10 +117,18 @@ def test_a_pair_of_warps_shares_a_wide_group(device, cluster, keys, monkeypatch)
     check(*problem(3, keys, 72, heads=(7, 1)), window=(None, keys - 2), with_lse=True)
 
 
+@pytest.mark.parametrize(
+    ("group", "d", "causal"),
+    [(8, 128, True), *(pytest.param(*x, marks=SLOW) for x in [(4, 64, False), (6, 256, True)])],
+)
+def test_a_tile_holds_several_heads(device, forward, group, d, causal):
+    check(*problem(37, 150, d, heads=(2 * group, 2)), causal, with_lse=True)
+
+
 @pytest.mark.parametrize("queries", [200, pytest.param(300, marks=SLOW)])
 def test_spare_consumers_start_above_the_first_query(device, queries, monkeypatch):
     monkeypatch.setattr(tilings, "_is_tall", lambda *_: True)
-    q, k, v = problem(queries, 260, 32, heads=(2, 1))
+    q, k, v = problem(queries, 260, 32, heads=(2, 2))
     out, frame = view("padded", np.zeros_like(q))
     check(q, k, v, True, out=out, with_lse=True)
     assert (frame != GUARD).sum() == out.size
@@ -245,7 +253,7 @@ def test_new_extents_compile_nothing(monkeypatch):
     check(*problem(140, 10))
     check(*problem(1, 1))
     monkeypatch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
-    check(*problem(130, 20, heads=(2, 1), batches=2), scale=0.3)
+    check(*problem(130, 20, heads=(3, 1), batches=2), scale=0.3)
     for keys in (2, 300):
         check(*problem(1, keys))
 

@@ -99,6 +99,12 @@ def test_errors_are_those_of_rounding(device, monkeypatch):
         assert np.linalg.norm(result.astype(np.float64) - exact) < 3e-3 * np.linalg.norm(exact)
 
 
+@pytest.mark.parametrize("window", [(200, 400), (0, 0)])
+def test_few_heads_add_to_dq_in_several_chains(device, window):
+    """Five tiles of keys make two chains."""
+    check(*inputs(200, 600, 8), window=window)
+
+
 def test_wide_heads_under_a_window_and_a_soft_cap(device):
     check(*inputs(110, 150, 192, dv=136, dtype=np.float16), window=(20, 9), softcap=2.0, scale=-0.2)
 

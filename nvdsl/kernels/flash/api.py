@@ -84,7 +84,7 @@ def plain_attention(
         tiling, mask_has_keys = tilings.for_decoding(extents, sms), True
     else:
         kind = None if given is None else given.dtype
-        tiling = tilings.for_dense(extents.d, count, length, (rule.left, rule.right), kind)
+        tiling = tilings.for_dense(extents, length, (rule.left, rule.right), kind)
         mask_has_keys = given is None or kind is nv.bool_ or given.shape[-1:] == (length,)
     launches.dense(
         *(q, k, v, out, lse, mask, rule, group),
@@ -166,10 +166,11 @@ def plain_varlen_attention(
         launches.without_keys(out, lse)
         return out
     typical = shape[0] // (starts[0].shape[0] - 1)
+    group = math.gcd(shape[1] // keys.shape[1], shape[1] // values.shape[1])
     launches.packed(
         *(q, k, v, out, lse, (cu_seqlens_q, cu_seqlens_k), rule),
         sign=sign,
-        tiling=tilings.for_ragged(max(keys.shape[2], shape[2]), typical),
+        tiling=tilings.for_ragged(max(keys.shape[2], shape[2]), group, typical),
         multiprocessors=nv.multiprocessors(result),
         repack=arguments.repacking(inputs, result, *starts),
     )

@@ -23,7 +23,7 @@ from nvdsl.kernels.flash.streams import padded
 from nvdsl.kernels.flash.tilings import DecodeTiling
 
 _BLOCKS_PER_SM = 2
-_MOST_PARTS = 64  # of a sequence: more take longer to merge than they save
+_PARTS, _PART_STEPS = 32, 10  # a sequence has twice as many parts only if these would be longer
 _MERGE_BYTES = 200_000  # what a block reads in the time that the merging kernel adds
 _RAGGED_BYTES = 2**21  # for a block, beyond which lengths that may be unequal are evened out
 
@@ -262,25 +262,37 @@ class _Launcher:
         decode_shares()
         workspace.merge()
 
+    def _saturating(self, multiprocessors: int) -> nv.Integer:
+        """How many blocks use all the bandwidth. Pages slow each, and so do more rows."""
+        blocks = multiprocessors // 2 + 1
+        if isinstance(self.problem.sequences, Paged):
+            blocks = multiprocessors * 5 // 9
+        if self.tiling.rows > 16:
+            blocks = multiprocessors * 4 // 5
+        return nv.minimum(blocks * nv.cdiv(self.units.rows, self.tiling.rows), multiprocessors)
+
     def teams(self, multiprocessors: int) -> nv.Integer:
         """How many teams share the batch out: none, unless that saves more than merging costs."""
         problem, count, cluster = self.problem, self.problem.sequences.count, self.tiling.cluster
         steps, width = self.shares.most_steps(), self.tiling.queues * self.tiling.keys
         step_bytes = width * (problem.k.shape[3] + problem.v.shape[3]) * problem.k.dtype.itemsize
-        each, enough = nv.cdiv(steps, cluster), self.tiling.saturating(multiprocessors)
+        each, enough = nv.cdiv(steps, cluster), self._saturating(multiprocessors)
 
         # The last wave of blocks may be too few for the bandwidth.
         # Two on a multiprocessor lose far less.
         wave, last = divmod(count * self.units.count * cluster - 1, multiprocessors)
-        idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 8)
+        idle = nv.maximum(enough - 1 - last, 0) // nv.where(wave % _BLOCKS_PER_SM == 0, 1, 3)
         shares = each * idle > _MERGE_BYTES // step_bytes * enough
         if isinstance(problem.sequences, Paged):
             shares |= each > _RAGGED_BYTES // step_bytes
 
         teams = nv.maximum(multiprocessors // self.units.count, 1)
         # With whole numbers of teams to a sequence, none has two. That may leave too few blocks.
-        parts = nv.minimum(nv.minimum(teams // count, steps), _MOST_PARTS)
-        is_whole = (parts < teams // count) | (parts * count * self.units.count >= enough)
+        # More parts take longer to merge than they save, unless they just fill the card.
+        most = nv.where(steps > _PARTS * _PART_STEPS, 2 * _PARTS, _PARTS)
+        parts = nv.minimum(nv.where(teams // count < most + most // 8, teams // count, most), steps)
+        fills = parts * count * self.units.count >= nv.minimum(enough, multiprocessors * 9 // 10)
+        is_whole = (parts < teams // count) | fills
         return nv.where(shares, nv.where(is_whole, parts * count, teams), 0)
 
 

@@ -9,7 +9,7 @@ from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
 from nvdsl.kernels.flash.schedule import ForwardSchedule, Work, WorkList
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
-from nvdsl.kernels.flash.streams import Source, Stream, padded
+from nvdsl.kernels.flash.streams import Corner, Source, Stream, padded
 from nvdsl.kernels.flash.tilings import ForwardTiling
 
 _RESULT_COLUMNS = 128  # that leave through shared memory at a time
@@ -40,9 +40,22 @@ class _ForwardBlock:
             corner = (work.batch, head, sequence.key_start + start)
             stream.load_rows(stream.acquire(), corner, sequence.keys - start)
 
+    def load_queries(self) -> None:
+        stream, tiling = self.queries, self.tiling
+        waits_for_last_step = tiling.query_stages == 1 and not tiling.queries_in_registers
+
+        def corner(work: Work) -> Corner:
+            return work.batch, work.head, work.sequence.query_start + work.top
+
+        work = self.board.read()
+        while work.steps > 0:
+            stream.load_rows(stream.acquire(), corner(work), work.sequence.queries - work.top)
+            work = self.board.read()
+            if waits_for_last_step and work.steps > 0 and stream.leads():
+                stream.source.prefetch(corner(work))
+
     def produce(self, schedule: ForwardSchedule, jobs: nv.Scheduler) -> None:
         """A warp for each array, so that none waits behind another's pipeline."""
-        waits_for_last_step = self.tiling.query_stages == 1 and not self.tiling.queries_in_registers
 
         def take(work: Work) -> None:
             self.board.post(work)
@@ -54,14 +67,7 @@ class _ForwardBlock:
                 self.board.close()
         elif nv.warp_id() == 1:
             if self.queries.clears or nv.elect("warp"):
-                work = self.board.read()
-                while work.steps > 0:
-                    corner = (work.batch, work.head, work.sequence.query_start + work.top)
-                    if waits_for_last_step and self.queries.leads():
-                        self.queries.source.prefetch(corner)
-                    rows = work.sequence.queries - work.top
-                    self.queries.load_rows(self.queries.acquire(), corner, rows)
-                    work = self.board.read()
+                self.load_queries()
         elif nv.warp_id() == 2:
             if self.values.clears or nv.elect("warp"):
                 self.values.load_zeros()  # for the first step, which has no weights yet
@@ -91,7 +97,7 @@ def launch(
     q, k, v, out = problem[:4]
     rows, width, consumers = tiling.rows, tiling.keys, tiling.consumers
     pages = problem.sequences if isinstance(problem.sequences, Paged) else None
-    sources = [Source(q, (rows, padded(q.shape[3])), q.shape[1])]
+    sources = [Source(q, (rows, padded(q.shape[3])), q.shape[1], together=tiling.heads)]
     sources += [Source(x, (width, padded(x.shape[3])), q.shape[1], pages) for x in (k, v)]
     columns = min(_RESULT_COLUMNS, padded(out.shape[3]))
     out_tma = nv.TMA.tiled(out, (WARP_ROWS, columns))

@@ -145,7 +145,7 @@ def _paged_attention(
     if page_size % TMA_ROWS or tilings.is_decoding(extents, sms):
         tiling = tilings.for_decoding(extents, sms)
     else:
-        tiling = tilings.for_ragged(extents.d, count)
+        tiling = tilings.for_ragged(extents.d, extents.group, count)
     launches.paged(
         *(q, (k_pages, v_pages), new, page_table, lengths, out, lse, rule, extents.group),
         sign=sign,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -14,7 +15,8 @@ from nvdsl.kernels.flash.softmax import NO_MAXIMUM, log_sum_exp, reciprocal
 
 RUN = 4  # columns that a thread merges
 EXTRA = 4  # a stored row has its maximum and its sum after the columns, and stays aligned
-_LANES, _LOADS = 4, 8  # lanes that share out a row's parts, and parts that each loads at once
+_LANES, _LOADS = 4, 9  # lanes that share out a row's many parts, and parts that each loads at once
+_FEW_PARTS = 4
 
 
 class Partial(NamedTuple):
@@ -103,37 +105,58 @@ class Workspace:
 
     def merge(self) -> None:
         """Launch the kernel that finishes the shared sequences, with a block for each row."""
-        problem, d, unit = self._problem, self._d, self._problem.scoring.unit
-        heads, queries = map(as_i32, problem.out.shape[1:3])
-        threads = nv.cdiv(d // RUN * _LANES, 32) * 32
+        heads, queries = map(as_i32, self._problem.out.shape[1:3])
+        threads = nv.cdiv(self._d // RUN * _LANES, 32) * 32
 
-        @nv.kernel(grid=self._batches * heads * queries, block=threads, early_launch=True)
+        @nv.kernel(
+            self._batches * heads * queries,
+            threads,
+            blocks_per_sm=640 // threads,
+            early_launch=True,
+        )
         def merge_splits() -> None:
             matrix, query = unsigned_divmod(nv.block_id.x, queries)
             batch, head = unsigned_divmod(matrix, heads)
-            run, lane = divmod(as_i32(nv.thread_id.x), _LANES)
-            column = nv.minimum(RUN * run, d - RUN)
             nv.wait_for_previous_kernel()
             nv.allow_next_kernel()
             first, last = self.teams_of[batch].load()
-
-            def part_of(team: nv.Integer) -> Partial:
-                row = self.row(nv.minimum(team, last), team == first, head, query)
-                part, exists = Partial.load(row, d, column), team <= last
-                total, columns = nv.where(exists, part.total, 0), nv.where(exists, part.columns, 0)
-                return Partial(part.maximum, total, columns)
-
-            if first < last:
-                zero = nv.const(0.0, nv.f32)
-                so_far = Partial(zero + NO_MAXIMUM, zero, nv.zeros(RUN, nv.f32))
-                for team in nv.range(first, last + 1, _LANES * _LOADS, unroll=1):
-                    parts = [part_of(team + lane + _LANES * i) for i in range(_LOADS)]
-                    so_far = merged([so_far, *parts], unit)
-                maximum = nv.warp_reduce(so_far.maximum, nv.maximum, lanes=_LANES)
-                own = so_far.relative_to(maximum, unit)
-                total = nv.warp_reduce(own.total, lanes=_LANES)
-                columns = nv.warp_reduce(own.columns, lanes=_LANES)
-                if lane == 0 and RUN * run < d:
-                    Partial(maximum, total, columns).finish(problem, batch, head, query, column)
+            # Rows of few parts are many, so each must take few instructions.
+            if last - first >= 2 * _FEW_PARTS:
+                self._merge_row((batch, head, query), first, last, _LANES, _LOADS)
+            elif last - first >= _FEW_PARTS:
+                self._merge_row((batch, head, query), first, last, 1, 2 * _FEW_PARTS)
+            elif last > first:
+                self._merge_row((batch, head, query), first, last, 1, _FEW_PARTS)
 
         merge_splits()
+
+    def _merge_row(
+        self, row: Sequence[nv.Integer], first: nv.Number, last: nv.Number, lanes: int, loads: int
+    ) -> None:
+        """Some `lanes` share a run, and load `loads` parts each at a time. A lone one loads all."""
+        d, unit = self._d, self._problem.scoring.unit
+        run, lane = divmod(as_i32(nv.thread_id.x), lanes)
+        column = RUN * nv.minimum(run, d // RUN - 1)  # so written, it is seen to be aligned
+
+        def part_of(team: nv.Integer) -> Partial:
+            part = Partial.load(
+                self.row(nv.minimum(team, last), team == first, *row[1:]), d, column
+            )
+            return Partial(nv.where(team <= last, part.maximum, -math.inf), *part[1:])
+
+        if lanes == 1:
+            if RUN * run < d:
+                result = merged([part_of(first + i) for i in range(loads)], unit)
+                result.finish(self._problem, *row, column)
+            return
+        zero = nv.const(0.0, nv.f32)
+        so_far = Partial(zero + NO_MAXIMUM, zero, nv.zeros(RUN, nv.f32))
+        for team in nv.range(first, last + 1, lanes * loads, unroll=1):
+            parts = [part_of(team + lane + lanes * i) for i in range(loads)]
+            so_far = merged([so_far, *parts], unit)
+        maximum = nv.warp_reduce(so_far.maximum, nv.maximum, lanes=lanes)
+        own = so_far.relative_to(maximum, unit)
+        total = nv.warp_reduce(own.total, lanes=lanes)
+        columns = nv.warp_reduce(own.columns, lanes=lanes)
+        if lane == 0 and RUN * run < d:
+            Partial(maximum, total, columns).finish(self._problem, *row, column)

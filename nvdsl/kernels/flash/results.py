@@ -15,7 +15,7 @@ WARP_ROWS = 16
 
 
 class Place(NamedTuple):
-    """A consumer's rows of the result, from `top` on. Only the first `rows` exist."""
+    """A warp's rows of the result, from `top` on. Only the first `rows` exist."""
 
     matrix: nv.Integer
     head: nv.Integer
@@ -52,19 +52,20 @@ class Writer:
             (piece * normaliser).store(staged)
             nv.fence_proxy("shared")
             nv.sync_warp()
-            if self._is_packed and place.rows < top + WARP_ROWS:
+            if self._is_packed and place.rows < WARP_ROWS:
                 self._copy_rows(staged, place, left)
             elif nv.elect("warp"):
-                at = (place.matrix, place.head, place.top + top, left)
+                at = (place.matrix, place.head, place.top, left)
                 self._tma.store(staged[top : top + WARP_ROWS], at=at)
                 nv.commit_stores()
 
     def _copy_rows(self, staged: nv.Tile, place: Place, left: int) -> None:
         layout, lane = nv.Layout.interleaved((8, PANEL), threads=(8, 4), run=8), nv.lane_id()
         for number in nv.range(2 * staged.shape[1] // PANEL, unroll=1):
-            top, start = nv.warp_id() % 4 * WARP_ROWS + number % 2 * 8, number // 2 * PANEL
+            band, start = number % 2 * 8, number // 2 * PANEL
+            top = nv.warp_id() % 4 * WARP_ROWS + band
             piece = nv.Fragment.load(layout, staged[top : top + 8, start : start + PANEL])
-            row = top + lane // 4
+            row = band + lane // 4
             for half in range(2):
                 column = left + start + 32 * half + lane % 4 * 8
                 if (row < place.rows) & (column < self._out.shape[3]):

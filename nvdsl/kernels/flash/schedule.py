@@ -22,7 +22,7 @@ _TAIL_WAVES = 2  # of tiles that go longest first
 
 
 class Work(NamedTuple):
-    """A tile of queries, from `top` on. It takes `steps` tiles of keys, from `start` downwards."""
+    """A tile of queries, from `head` and `top` on. It takes `steps` of keys, from `start` down."""
 
     batch: nv.Integer
     head: nv.Integer
@@ -62,8 +62,9 @@ class ForwardSchedule:
         self, problem: Problem, tiling: ForwardTiling, alignment: int, blocks: int
     ) -> None:
         self._sequences, self._scoring = problem.sequences, problem.scoring
-        self._rows, self._width, self._alignment = tiling.rows, tiling.keys, alignment
-        self._heads = as_i32(problem.out.shape[1])
+        self._rows, self._width, self._alignment = tiling.queries, tiling.keys, alignment
+        self._together = tiling.heads
+        self._heads = as_i32(problem.out.shape[1]) // tiling.heads
         rule, self._tail = problem.scoring.rule, _TAIL_WAVES * blocks
         dynamic = rule.left is not None or not isinstance(self._sequences, Dense)
         self._is_even = rule.left is None and rule.right is None
@@ -110,7 +111,8 @@ class ForwardSchedule:
         low, high = self._scoring.key_range(sequence, top, top + self._rows)
         low = low // self._alignment * self._alignment
         steps = nv.maximum(nv.cdiv(high - low, self._width), 1)
-        return Work(batch, head, top, low + (steps - 1) * self._width, steps, sequence)
+        start = low + (steps - 1) * self._width
+        return Work(batch, head * self._together, top, start, steps, sequence)
 
     def open(self) -> nv.Scheduler:
         """At the kernel's top level."""

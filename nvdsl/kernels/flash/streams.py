@@ -25,6 +25,7 @@ class Source:
     """How tiles of `shape` are cut from an array. Make it in the host function.
 
     A tile of `pages` takes a load for each, so it must start at a multiple of `box_rows`.
+    A tile of several heads `together` has `height` rows of each in turn.
     """
 
     def __init__(
@@ -34,10 +35,12 @@ class Source:
         heads: nv.Integer,
         pages: Paged | None = None,
         cache: Literal["evict_first"] | None = None,
+        together: int = 1,
     ) -> None:
         self.array, self.shape, self._pages, self._cache = array, shape, pages, cache
         self._served = nv.Divisor.of(heads // array.shape[1])
-        self.box_rows = shape[0] if pages is None else math.gcd(shape[0], pages.page_size)
+        self.together, self.height = together, shape[0] // together
+        self.box_rows = self.height if pages is None else math.gcd(shape[0], pages.page_size)
         self.tma = nv.TMA.tiled(array, (self.box_rows, shape[1]), pad_stack=pages is not None)
         self.peers = self.tma.peers
 
@@ -49,16 +52,18 @@ class Source:
         return nv.shared_tile((*stack, *self.shape), self.array.dtype, name=name)
 
     def prefetch(self, at: Corner) -> None:
-        """Start to bring a tile into L2, unless it is in pages."""
-        if self._pages is None:
-            self.tma.prefetch_tile((matrix_of(self.array, at[0]), *at[1:], 0))
+        """Start to bring a tile into L2. It must not be in pages."""
+        batch, head, top = at
+        for i in nv.range(self.together, unroll=1):
+            self.tma.prefetch_tile((matrix_of(self.array, batch), head + i, top, 0))
 
     def load(self, tile: nv.Tile, stage: nv.Stage, at: Corner) -> None:
         """One thread calls it. A page that does not exist reads as zeros."""
         (batch, head, top), barrier, pages = at, stage.receive(tile), self._pages
         if pages is None:
-            corner = (matrix_of(self.array, batch), head, top, 0)
-            self.tma.load(tile, barrier, at=corner, cache=self._cache)
+            for i in nv.range(self.together, unroll=1):
+                row, corner = i * self.height, (matrix_of(self.array, batch), head + i, top, 0)
+                self.tma.load(tile[row : row + self.height], barrier, at=corner, cache=self._cache)
             return
         for box in nv.range(self.shape[0] // self.box_rows, unroll=1):
             row = box * self.box_rows
@@ -108,7 +113,7 @@ class Stream(nv.TilePipeline):
     def load_rows(self, stage: nv.Stage, corner: Corner, rows: nv.Integer) -> None:
         """Fill a stage and commit it. Only the first `rows` rows belong to the sequence."""
         corners = [corner] * len(self.maps)
-        if self.clears and rows < self.source.shape[0]:
+        if self.clears and rows < self.source.height:
             if self.leads():
                 detour = nv.Stage(stage.index, self._landed)
                 self.fill(detour, *corners)
@@ -121,13 +126,14 @@ class Stream(nv.TilePipeline):
         self.commit(stage)
 
     def _clear(self, stage: nv.Stage, first: nv.Integer) -> None:
-        rows, columns = self.source.shape
+        (rows, columns), height = self.source.shape, self.source.height
         layout = nv.Layout.interleaved((8, columns), threads=(8, _WARP // 8), run=_CHUNK)
         zeros = nv.Fragment.full(layout, 0, self.source.array.dtype)
-        for band in nv.range(first // 8, rows // 8, unroll=1):
+        for band in nv.range(first // 8, height // 8, unroll=1):
             if 8 * band + zeros.indices(0).registers()[0] >= first:
                 for tiles in self.tiles:
-                    tiles[stage.index][8 * band : 8 * band + 8] = zeros
+                    for top in range(0, rows, height):
+                        tiles[stage.index][top + 8 * band : top + 8 * band + 8] = zeros
         nv.fence_proxy("shared")
 
     def load_zeros(self) -> None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
 import nvdsl as nv
 
 _MOST_DECODED = 128  # queries
-_FEW_ROWS = 128  # in a whole batch
+_FEW_ROWS = 192  # in a whole batch
 _CLUSTERS = (1, 2, 4, 8)
-_SHORT = 2000  # keys, below which the waste of a last, partial step matters
-_STEP_KEYS = 16  # what a step costs beyond its keys
+_SHORT = 32  # steps, below which the waste of a partial one matters
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class ForwardTiling:
     """A block multiplies 64 queries for each of its `consumers` by `keys` keys at a time.
 
     `is_triangular` says that query i sees keys 0 to i of a dense batch, and that there is no mask.
+    A tile's rows are the same queries of so many adjacent `heads`, which share keys and values.
+    Where the last keys fill only part of a step, that step takes `last_keys`.
     """
 
     keys: int
@@ -28,20 +30,26 @@ class ForwardTiling:
     query_stages: int = 1
     stages: int = 2  # of K, and of V
     is_triangular: bool = False
+    heads: int = 1
+    last_keys: int | None = None
 
     @property
     def rows(self) -> int:
         return 64 * self.consumers
 
     @property
+    def queries(self) -> int:
+        return self.rows // self.heads
+
+    @property
     def hides_once(self) -> bool:
         """Whether a tile's diagonal lies within one step."""
-        return self.is_triangular and self.keys == self.rows
+        return self.is_triangular and self.keys % self.queries == 0
 
     @property
     def is_lifted(self) -> bool:
         """Whether consumers without queries go in the first tile, which takes the fewest steps."""
-        return self.is_triangular and self.consumers > 2
+        return self.is_triangular and self.consumers > 2 and self.heads == 1
 
 
 @dataclass(frozen=True)
@@ -62,10 +70,6 @@ class DecodeTiling:
     @property
     def threads(self) -> int:
         return 32 * self.queues * self.readers
-
-    def saturating(self, multiprocessors: int) -> int:
-        """How many blocks use all the bandwidth. More rows make each slower."""
-        return multiprocessors * 5 // 9 if self.rows == 16 else multiprocessors * 4 // 5
 
 
 Tiling = ForwardTiling | DecodeTiling
@@ -114,9 +118,11 @@ def for_decoding(extents: Extents, multiprocessors: int) -> DecodeTiling:
     It does not depend on the number of keys, so a growing cache compiles nothing.
     """
     blocks, rows = extents.decoding_blocks, extents.decoding_rows
-    cluster = next((n for n in _CLUSTERS if 9 * blocks * n >= 4 * multiprocessors), _CLUSTERS[-1])
-    if rows > 16 and cluster == 1 and 2 * blocks <= multiprocessors:
-        cluster = 2
+    if rows == 16:
+        cluster = next((n for n in _CLUSTERS if 9 * blocks * n >= 4 * multiprocessors), 8)
+    else:  # the largest clusters that are sure to run at once, though each stays within a GPC
+        room = dict.fromkeys((8, 4, 3), multiprocessors * 8 // 9) | {2: multiprocessors}
+        cluster = next((n for n, most in room.items() if blocks * n <= most), 1)
     return _for_decoding(extents.d, rows, cluster)
 
 
@@ -127,21 +133,35 @@ def _for_decoding(d: int, rows: int, cluster: int) -> DecodeTiling:
 
 
 def for_dense(
-    d: int, queries: int, keys: int, window: tuple[int | None, int | None], mask: nv.DType | None
+    extents: Extents, keys: int, window: tuple[int | None, int | None], mask: nv.DType | None
 ) -> ForwardTiling:
-    left, right = window
+    (left, right), (_, _, group, queries, d) = window, extents
     is_even, is_plain = left is None and right is None, left is None and mask is None
-    width = 128
-    if is_plain and is_even and 96 < d <= 128 and keys < _SHORT:
-        width = min((128, 112, 96), key=lambda each: nv.cdiv(keys, each) * (each + _STEP_KEYS))
     is_biased = mask is not None and mask is not nv.bool_
     is_triangular = bool(is_plain and right is not None and right == 0)
-    return _for_many(d, _is_tall(d, queries, is_even), is_biased, is_triangular, width)
+    is_tall = _is_tall(d, queries, is_even)
+    tiling = _for_many(d, is_tall, 1, is_biased, is_triangular)
+    if mask is None:
+        # Several heads in a tile cost up to 3%, but waste less of tall tiles on a diagonal.
+        packed = _for_many(d, is_tall, _heads_together(group), is_biased, is_triangular)
+        own, other = (nv.cdiv(queries, each.queries) * each.queries for each in (packed, tiling))
+        if (is_tall and not is_even) or 32 * own < 31 * other:
+            tiling = packed
+    if is_plain and is_even and tiling.keys < keys < _SHORT * tiling.keys:
+        for part in (tiling.keys // 4, tiling.keys // 2):
+            if (keys - 1) % tiling.keys < part:
+                return _with_last_keys(tiling, part)
+    return tiling
 
 
-def for_ragged(d: int, queries: int) -> ForwardTiling:
+def for_ragged(d: int, group: int, queries: int) -> ForwardTiling:
     """Of packed or paged sequences that have about so many queries."""
-    return _for_many(d, _is_tall(d, queries, is_even=False))
+    return _for_many(d, _is_tall(d, queries, is_even=False), _heads_together(group))
+
+
+def _heads_together(group: int) -> int:
+    """More heads leave each fewer queries of a tile, and so less waste at a sequence's end."""
+    return math.gcd(8, group % 8)
 
 
 def _is_tall(d: int, queries: int, is_even: bool) -> bool:
@@ -158,14 +178,20 @@ def _is_tall(d: int, queries: int, is_even: bool) -> bool:
 
 @cache
 def _for_many(
-    d: int, is_tall: bool, is_biased: bool = False, is_triangular: bool = False, width: int = 128
+    d: int, is_tall: bool, heads: int, is_biased: bool = False, is_triangular: bool = False
 ) -> ForwardTiling:
     if d > 192 or (is_biased and d > 128):  # the sums take most of the registers
-        return ForwardTiling(keys=48 if is_biased else 64, queries_in_registers=False)
-    if d > 128 or is_biased:
-        return ForwardTiling(keys=64, stages=3)
-    if is_tall:
-        return ForwardTiling(
-            128, 3, queries_in_registers=False, query_stages=2, is_triangular=is_triangular
-        )
-    return ForwardTiling(keys=width, is_triangular=is_triangular)
+        tiling = ForwardTiling(keys=48 if is_biased else 64, queries_in_registers=False)
+    elif d > 128 or is_biased:
+        tiling = ForwardTiling(keys=64, stages=3)
+    elif is_tall:
+        tiling = ForwardTiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
+    else:
+        tiling = ForwardTiling(keys=128)
+    heads = math.gcd(heads, 4 * tiling.consumers)  # a warp's rows are of one head
+    return replace(tiling, is_triangular=is_triangular, heads=heads)
+
+
+@cache
+def _with_last_keys(tiling: ForwardTiling, keys: int) -> ForwardTiling:
+    return replace(tiling, last_keys=keys)

@@ -130,7 +130,9 @@ class _Checked:
         together = tiling.units_together(
             nv.cdiv(keys, tiles.keys), is_triangular and queries >= _LONG, blocks
         )
-        return Deal(heads // each, together), Plan(
+        units, sum_bytes = sequences * heads // each, 4 * math.prod(out.shape[:-1]) * tiles.columns
+        chains = tiling.chains(nv.cdiv(keys, tiles.keys), units, sum_bytes, blocks)
+        return Deal(heads // each, together, chains), Plan(
             *(tiles, blocks, sign),
             folds=must_fold or each < group,
             repack_inputs=tuple(not operands.is_aligned(x) for x in self.inputs),

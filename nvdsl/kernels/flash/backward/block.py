@@ -7,6 +7,7 @@ from nvdsl.kernels.flash.backward.batches import PackedBatch
 from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
 from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Job, Jobs
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, BackwardTiling
+from nvdsl.kernels.flash.sequences import unsigned_divmod
 from nvdsl.kernels.flash.streams import Source, Stream, padded
 
 _BOX_ALIGNMENT = 32  # f32 elements
@@ -97,15 +98,17 @@ class BackwardBlock:
                 stream.load_rows(stream.acquire(), corner, sequence.keys - key)
 
     def _add_shares(self, consumer: nv.Integer, job: Job) -> None:
-        """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""
+        """Add a consumer's shares of dQ to their sums, each after the one before in its chain."""
         semaphores, tma, share = (
             self._workspace.semaphores,
             self._maps["sums"],
             self.shares[consumer],
         )
+        chains = self._workspace.chains
+        own = unsigned_divmod(job.key_tile, chains)[1] * CONSUMERS + consumer
 
         def add(head: nv.Integer, tile: nv.Integer) -> None:
-            place = self._workspace.entry(job.matrix, head, job.first_slot + tile), consumer
+            place = self._workspace.entry(job.matrix, head, job.first_slot + tile), own
             follows = tile < job.shared
             if follows:
                 while nv.atomic_load(semaphores, place) != job.key_tile:
@@ -122,6 +125,6 @@ class BackwardBlock:
             self.sent[consumer].arrive()
             nv.wait_stores(written=True)
             nv.fence_proxy("global")
-            nv.atomic_store(semaphores, place, job.key_tile + 1)
+            nv.atomic_store(semaphores, place, job.key_tile + chains)
 
         self.schedule.walk(job, add)

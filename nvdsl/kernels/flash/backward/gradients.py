@@ -69,10 +69,11 @@ def finish_queries(
         nv.allow_next_kernel()
         for source in nv.range(matrix, matrices, own_matrices, unroll=1):
             entry = workspace.entry(source, head, slot)
-            if workspace.semaphores[entry, me] > 0:
-                share = workspace.sums[entry, me]
-                runs = [own_run(share, run).load() for run in range(tiling.share_runs)]
-                total += nv.Fragment(layout, [x for run in runs for x in run.registers()])
+            for own in nv.range(me, CONSUMERS * workspace.chains, CONSUMERS, unroll=1):
+                if workspace.semaphores[entry, own] > 0:
+                    share = workspace.sums[entry, own]
+                    runs = [own_run(share, run).load() for run in range(tiling.share_runs)]
+                    total += nv.Fragment(layout, [x for run in runs for x in run.registers()])
         (total * problem.scale).store(staged.T)
         nv.sync_warpgroup()
         sequence, tile, _, _ = problem.batch.locate(QUERIES, slot)

@@ -37,20 +37,24 @@ class BackwardProblem(NamedTuple):
 class BackwardWorkspace:
     """Scratch arrays, with an entry for each tile of queries of each head.
 
-    `sums` holds each consumer's share of dQ in the order of its registers. Its semaphore
-    is the number of the tile of keys that may add to it next, or 0 while nothing has been written.
+    `sums` holds each consumer's share of dQ in the order of its registers, for each of `chains`:
+    tile i of the keys adds to chain `i % chains`. A share's semaphore is the number of the tile
+    that may add to it next, or 0 while nothing has been written.
     `tickets` counts the jobs that have been drawn.
     """
 
-    def __init__(self, problem: BackwardProblem, tiling: BackwardTiling) -> None:
+    def __init__(
+        self, problem: BackwardProblem, tiling: BackwardTiling, chains: nv.Integer
+    ) -> None:
         matrices, self._heads = map(as_i32, problem.out.shape[:2])
         self._slots = problem.batch.slots[QUERIES]
         self.entries = matrices * self._heads * self._slots
         self.kinds = 3 if masks.is_additive(problem.mask) else 2
         self.statistics = nv.scratch((self.entries, self.kinds, tiling.queries), nv.f32)
         self.box = (tiling.share_runs * nv.WARP_GROUP_SIZE * RUN // BOX_COLUMNS, BOX_COLUMNS)
-        self.sums = nv.scratch((self.entries, CONSUMERS, *self.box), nv.f32)
-        self.semaphores = nv.scratch((self.entries, CONSUMERS), nv.i32)
+        self.chains = as_i32(chains)
+        self.sums = nv.scratch((self.entries, CONSUMERS * self.chains, *self.box), nv.f32)
+        self.semaphores = nv.scratch((self.entries, CONSUMERS * self.chains), nv.i32)
         self.tickets = nv.scratch(1, nv.i32)
 
     def entry(self, matrix: nv.Integer, head: nv.Integer, slot: nv.Integer) -> nv.Integer:

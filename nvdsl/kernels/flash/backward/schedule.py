@@ -13,17 +13,21 @@ from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
 
 
 class Deal(NamedTuple):
-    """A job serves one of a matrix's `units` equal runs of heads. So many alternate `together`."""
+    """A job serves one of a matrix's `units` equal runs of heads. So many alternate `together`.
+
+    A unit's jobs add to dQ in so many independent `chains`.
+    """
 
     units: nv.Integer
     together: nv.Integer
+    chains: nv.Integer
 
 
 class Job(NamedTuple):
     """A tile of keys, and the tiles of queries that see it: `steps` in all, from `last` downwards.
 
-    `unit` numbers the run of heads that it serves. The tile of keys before it has the tiles of
-    queries below `shared` too.
+    `unit` numbers the run of heads that it serves. The one before it in its chain has the tiles
+    of queries below `shared` too.
     """
 
     matrix: nv.Integer
@@ -76,7 +80,7 @@ class BackwardSchedule:
         counter: nv.Array,
     ) -> None:
         self._problem, self._tiling = problem, tiling
-        self._units, self._together = map(as_i32, deal)
+        self._units, self._together, self._chains = map(as_i32, deal)
         self.group = unsigned_divmod(problem.out.shape[1], self._units)[0]
         units = as_i32(problem.out.shape[0]) * self._units
         self.scheduler = nv.Scheduler(units * problem.batch.slots[KEYS], blocks, counter=counter)
@@ -110,7 +114,8 @@ class BackwardSchedule:
         end = self._end_tile(sequence, top + width)
         tiles = nv.maximum(end - self._first_tile(sequence, top), 0)
         steps = nv.where(is_padding | (top >= sequence.keys), 0, tiles * self.group)
-        shared = nv.where(tile == 0, 0, self._end_tile(sequence, top))
+        before = tile - self._chains
+        shared = nv.where(before < 0, 0, self._end_tile(sequence, (before + 1) * width))
         return Job(matrix, unit, tile, end - 1, steps, shared, first_slot, sequence)
 
     def deal(

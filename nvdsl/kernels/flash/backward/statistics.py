@@ -125,7 +125,7 @@ def prepare(problem: BackwardProblem, workspace: BackwardWorkspace, tiling: Back
                 for kind in found[0]:
                     both = nv.vector([each[kind] for each in found])
                     workspace.statistics[entry, kind, place : place + 2] = both
-        if thread < CONSUMERS:
+        if thread < CONSUMERS * workspace.chains:
             workspace.semaphores[entry, thread] = 0
         if entry == 0 and thread == 0:
             workspace.tickets[0] = 0

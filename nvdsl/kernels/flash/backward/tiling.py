@@ -12,6 +12,7 @@ ROWS = 64  # of a consumer's accumulators
 CHUNK = 8  # 16-bit elements that a thread moves at once
 RUN = 4  # and f32 ones
 _JOB_STEPS, _FOLDED_JOB_STEPS = 2, 6  # the time that a job takes beyond its steps
+_LINK_BYTES = 7_000_000  # that are read in well under the time that a job trails the one before
 
 
 @dataclass(frozen=True)
@@ -88,3 +89,16 @@ def units_together(key_tiles: int, is_triangular: bool, blocks: int) -> int:
     fill L2 with their queries. Those of a long, triangular problem are half as long, and need more.
     """
     return nv.cdiv((4 if is_triangular else 2) * blocks, key_tiles)
+
+
+def chains(key_tiles: int, units: int, sum_bytes: int, blocks: int) -> int:
+    """In how many chains a unit's jobs add to dQ, each to sums of `sum_bytes` in all.
+
+    The jobs that start together wait for each other in turn. With few units that is a long chain,
+    and cutting it saves more than it costs to read further sums.
+    """
+    links = min(key_tiles, blocks // units) - 1
+    for count in (4, 3, 2):
+        if 2 * count <= links and count * (count - 1) * sum_bytes < links * _LINK_BYTES:
+            return count
+    return 1
