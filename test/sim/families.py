@@ -146,7 +146,7 @@ def conv2d():
 
 @family
 def conv2d_of_few_channels():
-    return kernels.conv2d(small(1, 32, 32, 3), small(64, 7, 7, 3), stride=2, padding=3)
+    return kernels.conv2d(small(1, 80, 80, 3), small(64, 7, 7, 3), stride=2, padding=3)
 
 
 @family
