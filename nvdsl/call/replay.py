@@ -44,8 +44,8 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
 
     For a function that checks its arguments, picks a configuration and calls `jit` functions: only
     those calls are done again. A call that reads or writes elements itself, uses a temporary
-    array, makes no `jit` call, or returns anything but None or one of its arguments is run in full
-    each time.
+    array, calls `synchronize`, makes no `jit` call, or returns anything but None or one of its
+    arguments is run in full each time.
     """
     bindings = _WrapperBindings(function)
 

@@ -82,7 +82,7 @@ def lock_tested_then_set(me, broken):
         me.expect(me.data[0] == 3)
 
 
-@litmus(advice=r"\.init\(")
+@litmus(advice=r"\.init\(", on_card=OnCard.ALONE)  # synccheck ends its process
 @one_kernel(threads=128)
 def mbarrier_count_too_low(me, broken):
     """Three warps arrive on an mbarrier that counts two"""

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import nvdsl as nv
+from nvdsl.runtime import devices
 
 
 def zeros(*shape):
@@ -64,6 +65,23 @@ def test_synchronize_lies_between_two_calls(device):
 def test_synchronize_is_refused_inside_a_call():
     with pytest.raises(nv.TraceError, match="cannot be inside"):
         nv.jit(lambda x: nv.synchronize())(zeros(4))
+
+
+@pytest.mark.gpu
+def test_a_replay_does_not_skip_synchronize(monkeypatch):
+    cupy, waits = pytest.importorskip("cupy"), []
+    monkeypatch.setattr(devices, "synchronize", lambda: waits.append(None))
+
+    @nv.replay
+    def both(weights, out):
+        fill(weights)
+        nv.synchronize()
+        use(weights, out)
+
+    weights, out = cupy.zeros((2, 4), np.float32)
+    for _ in range(4):
+        both(weights, out)
+    assert len(waits) == 4
 
 
 def test_a_constant_may_lie_between_what_the_call_before_writes():

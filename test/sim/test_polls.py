@@ -29,7 +29,7 @@ def test_a_wait_for_too_few_writers_is_reported(name, reader):
         @nv.kernel(grid=4, block=1)
         def kernel():
             if nv.block_id.x == reader:
-                while not is_done(nv.atomic_load(flag, 0), awaited):
+                while not is_done(nv.atomic_load(flag, 0), awaited[0]):
                     pass
                 out[0] = sum(parts[i] for i in range(3))
             else:
@@ -39,10 +39,10 @@ def test_a_wait_for_too_few_writers_is_reported(name, reader):
 
         kernel()
 
-    gather(zeros(3), zeros(1), out := zeros(1), 3)
+    gather(zeros(3), zeros(1), out := zeros(1), np.int32([3]))
     assert out == 3
     with pytest.raises(nv.RaceError, match="earlier value"):
-        gather(zeros(3), zeros(1), zeros(1), 2)
+        gather(zeros(3), zeros(1), zeros(1), np.int32([2]))
 
 
 @pytest.mark.parametrize("seed", ["0", "1"])

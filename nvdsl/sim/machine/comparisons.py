@@ -52,9 +52,8 @@ def _ways(read: ir.Operation, value: ir.Value) -> list[list[Link]] | None:
         link = Link(use.owner.operation, use.operand_number)
         if link.op.block != read.block or not _COMBINING.match(link.op.name):
             return None
-        if (
-            onward := [[]] if link.op.name == "arith.cmpi" else _ways(read, link.op.result)
-        ) is None:
+        onward = [[]] if link.op.name == "arith.cmpi" else _ways(read, link.op.result)
+        if onward is None:
             return None
         ways += [[link, *way] for way in onward]
     return ways
@@ -67,7 +66,19 @@ def _make_ready(value: ir.Value, read: ir.Operation) -> bool:
     op = value.owner.operation
     if op.block != read.block or op.is_before_in_block(read):
         return True
-    if not (_PURE.match(op.name) and all(_make_ready(x, read) for x in op.operands)):
+    may_move = _PURE.match(op.name) or _loads_a_loops_bound(op, read)
+    if not (may_move and all(_make_ready(x, read) for x in op.operands)):
         return False
     op.move_before(read)
     return True
+
+
+def _loads_a_loops_bound(op: ir.Operation, read: ir.Operation) -> bool:
+    """A loop's test also runs when it fails, so the flag cannot be what publishes its bound."""
+    if op.name != "memref.load":
+        return False
+    ops = [each.operation for each in read.block.operations]
+    after = (each for each in ops[ops.index(read) + 1 :] if not _PURE.match(each.name))
+    end = next(each for each in after if each.name != "memref.load")
+    is_repeat = end.name == "scf.yield" and end.parent.name == "scf.while"
+    return op.is_before_in_block(end) and (is_repeat or end.name == "scf.while")
