@@ -339,6 +339,25 @@ def chains_undecided_keys(x):
     return (len(list(itertools.chain.from_iterable([table]))),)
 
 
+def updates_fragments_in_a_list(x):
+    sums = [nv.zeros(2, nv.f32), nv.zeros(2, nv.f32)]
+    for each in sums:
+        each += 1
+
+
+def updates_a_callers_fragment(x):
+    def add_to(total):
+        total += x.f32[0]
+
+    add_to(nv.zeros(2, nv.f32))
+
+
+def asks_for_its_variables(x):
+    if x.i32[0] > 0:
+        found = 3
+    return (locals().get("found", -1),)
+
+
 def adds_floats_to_integers(x):
     view = x.i32[:2]
     view += 0.5
@@ -356,6 +375,9 @@ def adds_floats_to_integers(x):
         (changes_what_a_loop_goes_through, "what a loop goes through"),
         (fills_a_cache_on_one_path, "caches a function whose state changes"),
         (chains_undecided_keys, "set on only some paths"),
+        (updates_fragments_in_a_list, "update would be lost"),
+        (updates_a_callers_fragment, "update would be lost"),
+        (asks_for_its_variables, "would miss variables"),
         (adds_floats_to_integers, "in place with floats"),
     ],
 )

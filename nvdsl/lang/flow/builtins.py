@@ -71,6 +71,14 @@ def _type(*args: Any, **options: Any) -> type:
     return type(*args, **options)
 
 
+def _locals() -> dict[str, object]:
+    frame = sys._getframe(1)
+    variables = {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
+    if frame.f_code.co_name.startswith("_nv_do") or not variables.isdisjoint(current().unbound):
+        raise TraceError("locals() would miss variables here, in or after a branch; name them")
+    return {name: item for name, item in frame.f_locals.items() if not name.startswith("_nv")}
+
+
 def _accumulate(iterable: Any, func: Function | None = None, **options: Any) -> object:
     return itertools.accumulate(iterable, callee(func or operator.add), **options)
 
@@ -122,6 +130,7 @@ BUILTINS: dict[Any, Function] = {
     setattr: lambda item, /, *rest: setattr(operators.holder(item), *rest),
     isinstance: comparisons.is_instance,
     type: _type,
+    locals: _locals,
     print: printing.print_,
     len: iteration.length,
     reversed: iteration.reversed_,

@@ -14,7 +14,7 @@ from nvdsl.lang.flow.calls import CONTAINER_METHODS, REPLACEMENTS, callee, speci
 from nvdsl.lang.flow.comparisons import compare, count, get, index
 from nvdsl.lang.flow.exceptions import assert_, catching, check_caught, reraise, run_time_body
 from nvdsl.lang.flow.iteration import fold, items_of
-from nvdsl.lang.flow.operators import binary, holder, unary
+from nvdsl.lang.flow.operators import binary, holder, mutable, unary
 from nvdsl.lang.flow.patterns import matches, pattern, store
 from nvdsl.lang.flow.presence import settable, whole
 from nvdsl.lang.flow.state import NOTHING
@@ -25,8 +25,8 @@ from nvdsl.lang.values.printing import shown
 __all__ = [
     "NOTHING", "and_", "any_of", "assert_", "binary", "branch", "callee", "catching",
     "check_caught", "compare", "exception", "fold", "for_", "holder", "items_of", "matches",
-    "named", "not_", "or_", "pattern", "reraise", "result", "settable", "shown", "store", "truth",
-    "unary", "unless", "while_", "whole", "with_",
+    "mutable", "named", "not_", "or_", "pattern", "reraise", "result", "settable", "shown", "store",
+    "truth", "unary", "unless", "while_", "whole", "with_",
 ]
 # fmt: on
 

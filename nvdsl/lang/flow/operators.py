@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
+from nvdsl.core.errors import TraceError
 from nvdsl.lang.flow import handled
 from nvdsl.lang.flow.calls import callee, is_users_function, member, special
 from nvdsl.lang.flow.presence import decided, whole
@@ -73,6 +74,16 @@ def binary(name: str, left: object, right: object) -> Any:
                 if (result := bound(operand)) is not NotImplemented:
                     return result
     return _PYTHONS[name](left, right)
+
+
+def mutable(item: object) -> object:
+    """The target of a `+=` whose result nothing reads. NumPy would change an array in place."""
+    if isinstance(item, Operators) and not hasattr(type(item), "__iadd__"):
+        raise TraceError(
+            f"{item!r} is immutable, so this update would be lost; "
+            "return the new fragment, or store it where the old one came from"
+        )
+    return item
 
 
 def _is_users_descriptor(item: object) -> bool:

@@ -52,6 +52,14 @@ def _bound_names(own: Iterable[ast.AST]) -> set[str]:
     return {name for name in names if not name.startswith("_nv_do")}
 
 
+def _only_updated(function: ast.FunctionDef, own: Iterable[ast.AST]) -> set[str]:
+    """Parameters and loop variables that are never read, so `+=` must mean a change in place."""
+    given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    given |= _bound_names(own_nodes([node.target for node in own if isinstance(node, ast.For)]))
+    names = (node for node in ast.walk(function) if isinstance(node, ast.Name))
+    return given - {node.id for node in names if isinstance(node.ctx, ast.Load)}
+
+
 def _jumps(nodes: Sequence[ast.AST]) -> set[type]:
     """The kinds of jump that can leave `nodes`."""
     found: set[type] = set()
@@ -136,6 +144,9 @@ class _Statements:
         self.globals = {n for node in own if isinstance(node, ast.Global) for n in node.names}
         self.nonlocals = {n for node in own if isinstance(node, ast.Nonlocal) for n in node.names}
         self.locals = _bound_names(own) - self.globals - self.nonlocals
+        updates = any(isinstance(node, ast.AugAssign) for node in own)
+        self.only_updated = _only_updated(function, own) if updates else set()
+        self.only_updated -= self.globals | self.nonlocals
         self.flags: dict[type, str] = {ast.Return: _RETURNED}
         self.numbers = itertools.count()
         self.is_generator = any(isinstance(node, YIELDS) for node in own)
@@ -263,6 +274,8 @@ class _Statements:
                 setattr(target, field, load(f"_nv_do_{field}"))
         before = copy.copy(target)
         before.ctx = ast.Load()
+        if isinstance(target, ast.Name) and target.id in self.only_updated:
+            before = call("mutable", before)
         name = ast.Constant("i" + OPERATORS[type(node.op)])
         after = call("binary", name, before, self.expressions.visit(node.value))
         statements = [*map(_assign, parts, parts.values()), ast.Assign([target], after)]
