@@ -38,9 +38,9 @@ def _on_card(test, record):
     if test.on_card is OnCard.NEVER:
         return "may hang", ""
     label = test.label(True)
+    outcome = record["stress"].get(label, "not run")
     if not _was_run(label, record):
-        return "not run", ""
-    outcome = record["stress"][label]
+        return outcome.replace("/", " of "), "not run"
     named = ", ".join(tool for tool in TOOLS if record[tool][label])
     return outcome.replace("/", " of "), "" if outcome == REFUSED else named or "silent"
 
