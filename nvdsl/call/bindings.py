@@ -59,11 +59,16 @@ _compiled = lru_cache(maxsize=256)(compile)
 _prepared: Callable[..., Start] = lru_cache(maxsize=_CALLS_KEPT)(operator.call)
 
 
+def _takes_none(args: Sequence[object], keywords: Mapping[str, object]) -> None:
+    return None
+
+
 class Bindings:
     """A function's bindings. Callers try the `latest` first, and then `find` by an outline."""
 
     def __init__(self) -> None:
-        self.latest: Binding = lambda args, keywords: None
+        self.latest: Binding = _takes_none
+        self._found: Binding = _takes_none
         self.kept: Memo[list[Binding]] = Memo(_OUTLINES_KEPT)
 
     def find(
@@ -71,7 +76,9 @@ class Bindings:
     ) -> Outcome:
         for binding in self.kept.get(outline, ()):
             if binding is not self.latest and (result := binding(args, keywords)):
-                self.latest = binding
+                # While calls take turns, trying the latest first would only add to each.
+                self.latest = binding if binding is self._found else _takes_none
+                self._found = binding
                 return result
         return None
 

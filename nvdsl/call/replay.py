@@ -84,9 +84,7 @@ class _WrapperBindings(Bindings):
 
     def find_general(self, args: Sequence[object], keywords: Mapping[str, object]) -> Outcome:
         """Try those bindings that serve many calls."""
-        return (
-            self.find(_outline(args[:2], _width_of), args, keywords) if self._is_library else None
-        )
+        return self.find(_widths(args), args, keywords) if self._is_library else None
 
     def call(self, args: tuple[object, ...], keywords: dict[str, object]) -> Any:
         """Use this very call's binding, or else run the Python, and bind it if that is worth it."""
@@ -107,7 +105,7 @@ class _WrapperBindings(Bindings):
         self._credit -= _CALLS_PER_ATTEMPT * binds_many
         if made and guard() and [*map(id, leaves(given))] == [*map(id, items)]:
             if binds_many and (binding := self._specialised(args, keywords, guard, made)):
-                self.add(_outline(args[:2], _width_of), binding)
+                self.add(_widths(args), binding)
             elif binds_one and (binding := _pinned(_writer(args, keywords, guard), made, result)):
                 self.add(exact, binding)
         return result
@@ -151,7 +149,7 @@ class _WrapperBindings(Bindings):
         writer = _writer(args, keywords, guard)
         arrays = [describe(each) for each in writer.leaves.values() if library_of(each)]
         now = [(*each.shape, *each.strides) for each in arrays]
-        key = _outline(args[:2], _width_of), _outline(writer.leaves.values(), _type_of)
+        key = _widths(args), _outline(writer.leaves.values(), _type_of)
         try:
             common = self._common.keep(key, [*map(agreed, self._common.get(key, now), now)])
             if len(made) > 1 or not made[0][1].can_vary:
@@ -173,10 +171,13 @@ def _writer(
     return writer
 
 
-def _width_of(array: Any, library: str) -> Hashable:
-    """For the first two operands, whose last extents tell a model's layers apart."""
-    shape = array.shape
-    return len(shape) > 1 and shape[-1]
+def _widths(args: Sequence[object]) -> int:
+    """A digest of the first two operands' last extents, which tell a model's layers apart."""
+    try:
+        first, second = getattr(args[0], "shape", ()), getattr(args[1], "shape", ())
+        return hash((len(first) > 1 and first[-1], len(second) > 1 and second[-1]))
+    except (IndexError, RuntimeError, TypeError):  # as in `_outline`
+        return 0
 
 
 def _type_of(array: Any, library: str) -> Hashable:

@@ -51,7 +51,7 @@ def is_traced() -> bool:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` traces the caller. Only one that has imported dynamo need ask."""
-    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    return sys.modules["torch"].compiler.is_dynamo_compiling()
 
 
 def uncompiled(function: F) -> F:
