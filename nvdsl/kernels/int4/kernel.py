@@ -13,9 +13,14 @@ from nvdsl.kernels.int4.tiling import WRITER_SLOTS, Int4Tiling
 _THREADS = nv.WARP_GROUP_SIZE
 _WORD_ROWS = 16  # of K, for which a thread has one word
 _NIBBLES = 0x000F000F
-# A power of two whose last place is worth 1, so that a nibble in its low bits is added to it.
-_BASE = {nv.f16: 1024, nv.bf16: 128}
-_BASE_BITS = {nv.f16: 0x64006400, nv.bf16: 0x43004300}
+_F16_BASE, _F16_BASE_BITS = 1024, 0x64006400  # its last place is worth 1, so a nibble adds to it
+# A bf16's lowest eight bits count steps of 2^-133, and no bf16 factor makes those more than 1/64.
+_BF16_FACTOR, _BF16_SHRINKING = 2.0**127, 64
+
+
+def _shrinking(dtype: nv.DType) -> int:
+    """By how much the widened weights, and so the sums, are too small."""
+    return _BF16_SHRINKING if dtype is nv.bf16 else 1
 
 
 class _Stages:
@@ -29,7 +34,7 @@ class _Stages:
         self.scales = nv.shared((count, *scales.tma_box_shape), nv.i32, name="scales")
         self.pipeline = nv.Pipeline(count, consumers=tiling.across, release_by="warp", name="ring")
         # Where ptxas can see this constant, it loads it again for almost every use.
-        self.nibbles = nv.shuffle((_NIBBLES + nv.lane_id()).astype(nv.u32), 0)
+        self.base = nv.shuffle((_F16_BASE_BITS + nv.lane_id()).astype(nv.u32), 0)
 
     def load(self, m: nv.Integer, n: nv.Integer, k: nv.Integer) -> None:
         (words, scales, tokens), stage = self.maps, self.pipeline.acquire()
@@ -58,7 +63,7 @@ class _Share:
             pairs = terms.reshape(len(terms), scaling.terms, STRIP // 2, -1)
             self._words.append(words[:, thread].load().view(nv.u32).reshape(-1))
             self._terms.append(pairs[:, :, thread // 4])
-        self._scaling, self._nibbles = scaling, stages.nibbles
+        self._scaling, self._base = scaling, stages.base
         # Short groups have more terms than the registers can spare.
         self._loaded = [terms.load() for terms in self._terms] if scaling.has_long_groups else []
 
@@ -70,18 +75,31 @@ class _Share:
         )
         return words.view(self._scaling.dtype)
 
+    def _widened(self, word: nv.Number, zero: nv.Fragment | int) -> nv.Fragment:
+        """A word's values less `zero`, exactly: by half of K, column and row.
+
+        The second column's nibbles are not shifted down, but take a factor 16 times smaller.
+        """
+        dtype = self.tokens.dtype
+        pairs = [word >> half & _NIBBLES << column for half in (0, 8) for column in (0, 4)]
+        factors = nv.vector([nv.const(1, dtype), nv.const(1 / 16, dtype)]).reshape(2, 1)
+        if dtype is nv.bf16:
+            tiny = nv.vector(pairs).view(dtype).reshape(2, 2, 2)
+            return nv.fma(tiny, factors * _BF16_FACTOR, zero * (-1 / _BF16_SHRINKING))
+        raised = nv.vector([pair | self._base for pair in pairs]).view(dtype).reshape(2, 2, 2)
+        return nv.fma(raised, factors, factors * -_F16_BASE - zero)
+
     def weights(self, k: int, depth: int, *, scaled: bool) -> nv.Fragment:
         """wgmma's A for `depth` rows from `k` on."""
         dtype, values = self.tokens.dtype, []
         for strip, words in enumerate(self._words):
             for at in range(k, k + depth, _WORD_ROWS):
-                word = words[at // _WORD_ROWS]
-                pairs = [word >> i & self._nibbles | _BASE_BITS[dtype] for i in range(0, 16, 4)]
-                raised = nv.vector(pairs).view(dtype).reshape(2, 2, 2)  # half of K, column, row
                 scale, *others = self._terms_at(strip, at)[:, :, None].astype(dtype)
-                weights = raised - (_BASE[dtype] + (others[0] if others else 8))  # exact
-                if scaled:
-                    weights = nv.fma(weights, scale, others[1]) if others[1:] else weights * scale
+                weights = self._widened(words[at // _WORD_ROWS], others[0] if others else 8)
+                if scaled and others[1:]:
+                    weights = nv.fma(weights, scale, others[1] * (1 / _shrinking(dtype)))
+                elif scaled:
+                    weights *= scale
                 values += weights.registers()
         return nv.Fragment(nv.Layout.wgmma_operand(len(self._words) * STRIP, depth, 2), values)
 
@@ -226,7 +244,7 @@ def launch(
             for m, n in tiles:
                 count = nv.cdiv(last - first - ahead, tiling.deep)
                 ahead += count * tiling.deep - (last - first)
-                total = multiply(stages, strip, count)
+                total = multiply(stages, strip, count) * _shrinking(a.dtype)
                 if tiling.deep > 1:
                     total = _add_within_block(total, place, part, tiling)
                 if writer is not None:  # and no consumers share out K

@@ -83,11 +83,11 @@ def tilings(tokens: int | None = None) -> list[Int4Tiling]:
         return [Int4Tiling(tokens, 2, strips=2), *narrow]
     # Widening bounds a multiprocessor, so a block's share of the strips comes in fine steps.
     splits = {
-        (1, 4): (1, 2, 3, 4, 8),
-        (2, 2): (1,),
+        (1, 4): (1, 2, 3, 4, 5, 6, 8),
+        (2, 2): (1, 5),
         (3, 1): (1, 2, 4),
         (4, 1): (1,),
-        (5, 1): (1, 2),
+        (5, 1): (1, 2, 4),
     }
     return [Int4Tiling(tokens, *shape, split=n) for shape in splits for n in splits[shape]]
 
@@ -96,8 +96,15 @@ _LARGEST = Int4Tiling(_TOKENS[-1], 2, strips=2)
 
 
 @cache
-def _rule(tokens: int) -> Rule[Int4Tiling]:
-    candidates = tilings(tokens)
+def _rule(tokens: int, columns: int) -> Rule[Int4Tiling]:
+    # Fewer clusters of 3, 5 or 6 fit than the rule assumes, and a second wave doubles the time.
+    candidates = [
+        tiling
+        for tiling in tilings(tokens)
+        if tiling.split == 1
+        or nv.cdiv(columns, tiling.columns) * tiling.split
+        <= nv.multiprocessors(cluster=tiling.split)
+    ]
     return Rule(candidates, item_bytes=(2 * tokens / candidates[0].rows, 0.5))
 
 
@@ -106,4 +113,4 @@ def choose_tiling(rows: int, columns: int, depth: int, blocks: int) -> Int4Tilin
     tokens = next((height for height in _TOKENS if rows <= height), _TOKENS[-1])
     if rows > _MANY_TOKENS and nv.cdiv(rows, tokens) * columns >= 4 * blocks * _LARGEST.columns:
         return _LARGEST  # it multiplies fastest, and the last wave matters little
-    return _rule(tokens).choose(rows, columns, depth, 1, blocks).tiling
+    return _rule(tokens, columns).choose(rows, columns, depth, 1, blocks).tiling
