@@ -203,7 +203,7 @@ def launch(
     scales_sums = tiling.tokens <= 16 and scaling.has_long_groups and scaling.terms < 3
     multiply = _scale_sums if scales_sums else _scale_weights
     steps = nv.cdiv(a.shape[1], stage_k)
-    is_heavy = tiling.strips > 1 or tiling.consumers > (4 if scales_sums else 3)
+    is_heavy = tiling.strips > 1 or tiling.consumers > 3
     producer_registers, consumer_registers = (
         nv.split_registers(tiling.consumers) if is_heavy else (None, None)
     )
