@@ -392,3 +392,11 @@ def test_what_equality_ignores_is_in_the_key():
 def test_an_array_is_no_constant():
     with pytest.raises(ArgumentError, match="bias is an array passed by keyword"):
         constant_key(np.zeros(3), "bias")
+
+
+def test_cupys_unbound_methods_are_not_trusted():
+    cupy = pytest.importorskip("cupy")
+    fill = cupy.ndarray.fill
+    for function in (lambda x: fill(x, 0), lambda x: cupy.ndarray.fill(x, 0)):
+        assert guards.record({guards.FUNCTION: function}) is guards.never
+    assert guards.record({guards.FUNCTION: lambda x: isinstance(x, cupy.ndarray)})()

@@ -160,6 +160,7 @@ class GuardSearch(Attributes):
             if kind is functools.partial:
                 self._visit_attributes(value, use)
         elif kind in _NATIVE_METHODS:
+            self._refuse_unbound(getattr(value, "__objclass__", object))
             self._reflects |= getattr(value, "__name__", "") in libraries.REFLECTION
             self.facts.append(getattr(value, "__qualname__", None))
         elif kind in (operator.itemgetter, operator.attrgetter):
@@ -340,6 +341,8 @@ class GuardSearch(Attributes):
     def _visit_class(self, kind: type, use: Use) -> None:
         if not is_users(kind):
             self._require_pure(kind.__module__, kind.__qualname__)
+            if by_first_name(use):
+                self._refuse_unbound(kind)
             return
         self.facts.append(kind.__qualname__)
         self._require_bases(kind)
@@ -359,6 +362,11 @@ class GuardSearch(Attributes):
             if issubclass(kind, enum.Enum):
                 self._reach(tuple(vars(kind)["_member_map_"].values()), WHOLE)
         self._visit_attributes(kind, use)
+
+    def _refuse_unbound(self, kind: type) -> None:
+        """`cupy.ndarray.fill(x, 0)` asks nothing of `x`, so `replay` could not see it."""
+        if kind.__module__.startswith("cupy"):
+            raise self._refuse("gives a method of CuPy's that may use an array unseen")
 
     def _require_bases(self, kind: type) -> None:
         if kind.__bases__ != (object,) and is_users(kind):

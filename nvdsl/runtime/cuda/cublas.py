@@ -10,6 +10,7 @@ from typing import Any
 from nvdsl.core import dtypes
 from nvdsl.core.errors import ArgumentError, DeviceError
 from nvdsl.runtime.cuda import driver
+from nvdsl.runtime.libraries import touches
 from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.libraries.streams import stream_reader
 
@@ -67,6 +68,7 @@ def gemm(a: Any, b: Any, out: Any) -> None:
     (a_op, lda), (b_op, ldb), (out_op, ldc) = map(_layout, matrices, ("a", "b", "out"))
     if out_op:
         raise ArgumentError("the cuBLAS peer needs a row-major out")
+    touches.report("cuBLAS")
     stream = stream_reader(a.library, a.device)()
     with driver.active(a.device):
         handle, workspace = _session(a.device)
