@@ -1,8 +1,8 @@
 """The rule by which the matrix products choose their tiles. It times nothing and lists no shapes.
 
 Three things limit a product: its busiest multiprocessor, the L2 cache and memory. They overlap,
-though never fully, so its time is taken as the root of the sum of their squares. To that are added
-the last tile's epilogue, and the cost of joining the parts of K if it was cut.
+though never fully, so its time is taken as the cube root of the sum of their cubes. To that are
+added the last tile's epilogue, and the cost of joining the parts of K if it was cut.
 """
 
 from __future__ import annotations
@@ -20,25 +20,24 @@ from nvdsl import StreamK
 from nvdsl.kernels.operands import ALIGNMENT, LINE_BYTES
 
 # In nanoseconds, as measured on an H200. A request asks L2 for up to one of its lines.
-LAUNCH, BLOCK = 2600.0, 2.6  # from the kernel before to the first multiply, and for each block
-MULTIPLY = 1 / 3500  # a 16-bit multiply-add, in one multiprocessor
-ARRIVAL = 1 / 146  # a byte that reaches one multiprocessor
-REQUEST, FILL = 0.53, 5.0  # for one TMA unit; and a line past the matrix's edge, which it zeroes
-SERVICE = 0.0025  # a request, in all of L2, which serves neighbours that ask alike as one
-UNSHARED = 0.0057  # more for one that it cannot: a misaligned row's further ones, and a split's
-POWER = (
-    0.13  # a line that a block loads in a full wave, since at the power limit it slows the clock
-)
-MEMORY = 1 / 5200  # a byte to or from memory
-TILE, WRITE = 200.0, 0.05  # an epilogue, and each of its elements
-CLUSTER = 100.0  # the start of one that multicasts
-PEERS, EXCHANGE = 21.0, 0.036  # a split's further blocks, squared, and each element of its tile
-STREAM_K = 300.0  # the longer start of a kernel that can cut
-SECOND_KERNEL, PARTIAL_SUM = 2170.0, 0.0019  # once it does, and each element that is added
+LAUNCH, BLOCK = 2400.0, 4.0  # from the kernel before to the first multiply, and for each block
+MULTIPLY = 1 / 3400  # a 16-bit multiply-add, in one multiprocessor
+ARRIVAL = 1 / 142  # a byte that reaches one multiprocessor
+REQUEST, FILL = 0.66, 4.5  # for one TMA unit; and a line past the matrix's edge, which it zeroes
+SERVICE = 0.004  # a request, in all of L2, which serves neighbours that ask alike as one
+UNSHARED = 0.0058  # more for one that it cannot: a misaligned row's further ones, and a split's
+POWER = 0.05  # a block's request in a full wave, since at the power limit it slows the clock
+MEMORY = 1 / 4900  # a byte to or from memory
+TILE, WRITE = 220.0, 0.055  # an epilogue, and each of its elements
+CLUSTER = 80.0  # the start of one that multicasts
+PEERS, EXCHANGE = 27.0, 0.053  # a split's further blocks, squared, and each element of its tile
+STREAM_K = 350.0  # the longer start of a kernel that can cut
+SECOND_KERNEL, PARTIAL_SUM = 2500.0, 0.002  # once it does, and each element that is added
 # Factors on those.
-_MULTICAST_ARRIVAL = 1.27  # since a stage is free only once the whole cluster has read it
-_NARROW_ROWS = 1.3  # an epilogue that writes less than a line of each row at a time
-_PING_PONG_EPILOGUE = 0.6
+_MULTICAST_ARRIVAL = 1.28  # since a stage is free only once the whole cluster has read it
+_SHORT_STEPS = 1.055  # on memory, if a step takes only one line of each row
+_NARROW_ROWS = 1.2  # an epilogue that writes less than a line of each row at a time
+_HIDDEN_EPILOGUE, _LONE_EPILOGUE = 0.3, 1.5  # ping-pong's: under a multiply, and the last one
 
 MOST_KERNELS = 10  # that one matrix of weights needs, over all numbers of rows
 _WELL_FILLED = 0.85  # the part of the blocks that level parts must keep busy
@@ -103,6 +102,10 @@ def _granule(extent: int, parts: int) -> int:
     return max(1 << extent.bit_length() >> 1, parts) // parts
 
 
+def _cube(times: Times) -> Times:
+    return times * times * times  # much faster than a power
+
+
 def _row_counts() -> list[int]:
     counts = [8]
     while (rows := counts[-1]) < 1 << 20:
@@ -113,7 +116,7 @@ def _row_counts() -> list[int]:
 _ROWS = _row_counts()
 # Each doubling of the rows is as likely as the next, and many programs use round numbers.
 _LIKELIHOOD = np.diff(np.log2([1, *_ROWS])) + [
-    (n >= 256) * 4.0 ** (1 - n.bit_count()) for n in _ROWS
+    (n >= 16) * 4.0 ** (1 - n.bit_count()) for n in _ROWS
 ]
 _LIKELIHOOD[np.array(_ROWS) > 16384] /= 16
 _SQUARE_LIKELIHOOD = 4.0  # of as many rows as columns
@@ -231,21 +234,23 @@ class Rule(Generic[T]):
         step = tile_k * np.maximum(np.maximum(multiply, arrival), asking)
         write = self._write * np.where((wide % 64 > 0) & (swap == 0), _NARROW_ROWS, 1)
         epilogue = TILE + write * tall * wide / split
-        wave = steps * (step + POWER * tile_k * lines)
-        wave += epilogue * np.where(ping_pong, _PING_PONG_EPILOGUE, 1)
+        wave = steps * (step + POWER * tile_k * (lines + extra))
+        wave += epilogue * np.where(ping_pong, _HIDDEN_EPILOGUE, 1)
 
         unshared = extra + lines * (split > 1)
         cache = jobs * down * across * k * (SERVICE * lines + UNSHARED * unshared)
         memory = MEMORY * problem.batch * (k * (m * a_bytes + n * b_bytes) + 2 * m * n)
+        memory *= np.where(tile_k * a_bytes <= LINE_BYTES, _SHORT_STEPS, 1)
 
-        ends = LAUNCH + BLOCK * np.minimum(jobs, at_once) * size + epilogue
+        ends = LAUNCH + BLOCK * np.minimum(jobs, at_once) * size
+        ends += epilogue * np.where(ping_pong, _LONE_EPILOGUE, 1)
         ends += CLUSTER * multicasts + STREAM_K * stream_k
         ends += np.where(split > 1, PEERS * (split - 1) ** 2 + EXCHANGE * tall * wide, 0)
-        earlier_waves, others = (waves - 1) * wave, cache**2 + memory**2
+        earlier_waves, others = (waves - 1) * wave, _cube(cache) + _cube(memory)
 
         def time(share: Times) -> Times:
             """If each block takes `share` steps of the last wave."""
-            return ends + np.sqrt((earlier_waves + share * step) ** 2 + others)
+            return ends + np.cbrt(_cube(earlier_waves + share * step) + others)
 
         def time_if_cut(share: Times, suits: NDArray[np.bool_]) -> Times:
             adding = SECOND_KERNEL + PARTIAL_SUM * last * steps / share * size * tall * wide

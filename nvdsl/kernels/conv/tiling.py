@@ -47,7 +47,8 @@ def choose(
         costs = {ConvTiling(128, 128, 16): 1.0, ConvTiling(128, 64, 16): 1.15}
     else:
         costs = {SQUARE: 1.0, TALL: 1.02, NARROW: 1.3}
-        if places * filters >= _PAIRED_WAVES * multiprocessors * 128 * 128:
+        is_large = places * filters >= _PAIRED_WAVES * multiprocessors * 128 * 128
+        if is_large and channels > PAIRED.tile_k:  # with fewer, a pair only holds up the stores
             costs[PAIRED] = 0.97
 
     def time(tiling: ConvTiling) -> float:

@@ -27,7 +27,7 @@ def _widths(rows: int, *columns: int, cluster: tuple[int, int] = (1, 1)) -> list
 
 # These also come with stream-K.
 _CUTTABLE = (
-    *_widths(64, 8, 128),
+    *_widths(64, 8, 64, 128),
     *_widths(128, 8, 32, 112),
     _config(64, 64, _FOUR_DOWN),
     _config(64, 96, _DOWN),
@@ -41,9 +41,9 @@ _UNSWAPPED = (
     *_CUTTABLE,
     *(replace(config, stream_k=True) for config in _CUTTABLE),
     # Few rows, or a small result.
-    *_widths(64, 24, 48, 64, 80, 96),
-    _config(256, 16),
+    *_widths(64, 16, 24, 48, 80, 96),
     *(_config(64, 16, split=split) for split in (2, 4, 8)),
+    _config(64, 64, split=2),
     *(_config(64, columns, split=4) for columns in (32, 64, 128)),
     # The same with misaligned rows, for which only multicast makes up.
     *_widths(64, 32, 96, cluster=_FOUR_DOWN),
@@ -57,10 +57,10 @@ _UNSWAPPED = (
     _config(128, 80, _ACROSS),
     *_widths(128, 176, 208, cluster=_DOWN),
     *_widths(192, 80, 112, 160, cluster=_ACROSS),
-    *_widths(256, 112, 176, 192, cluster=_ACROSS),
-    # Many waves and a short K.
-    Config(128, 128, ping_pong=True, cluster=_ACROSS),
-    Config(128, 192, ping_pong=True, cluster=_DOWN),
+    _config(256, 112, _ACROSS),
+    # Many waves, unless K is very long.
+    *(Config(128, columns, ping_pong=True, cluster=_ACROSS) for columns in (128, 160)),
+    *(Config(128, columns, ping_pong=True, cluster=_DOWN) for columns in (96, 112, 192, 208)),
 )
 CONFIGS = (*_UNSWAPPED, *(replace(config, swap=True) for config in _UNSWAPPED))
 
