@@ -38,7 +38,7 @@ def gemm():
 
 @family
 def gemm_of_few_rows():
-    return kernels.gemm(small(8, 2048), small(64, 2048).T)
+    return kernels.gemm(small(8, 8192), small(64, 8192).T)
 
 
 def _gemm_with(config, m, n, k):
