@@ -38,7 +38,7 @@ def gemm():
 
 @family
 def gemm_of_few_rows():
-    return kernels.gemm(small(8, 8192), small(64, 8192).T)
+    return _gemm_with(Config(64, 8, consumers=1, split=2, swap=True), 8, 64, 4096)
 
 
 def _gemm_with(config, m, n, k):
