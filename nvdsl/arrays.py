@@ -29,9 +29,9 @@ def empty_like(array: A, shape: Sequence[int] | None = None, dtype: DTypeLike | 
     given: Any = array
     if library_of_class(type(array)) in ("torch", "described"):  # a description refuses
         extents = given.shape if shape is None else shape
-        if dtype is None:
-            return given.new_empty(extents)
-        return given.new_empty(extents, dtype=_torch_dtype(as_dtype(dtype)))
+        if dtype is None:  # torch parses `size` by keyword a microsecond sooner
+            return given.new_empty(size=extents)
+        return given.new_empty(size=extents, dtype=_torch_dtype(as_dtype(dtype)))
     like = describe(array)
     element = like.dtype if dtype is None else as_dtype(dtype)
     layout = like.shape if shape is None else tuple(shape), element.numpy
