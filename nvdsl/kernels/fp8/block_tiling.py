@@ -13,7 +13,7 @@ from nvdsl.kernels.rule import Rule
 
 LONGEST_RUN = 8  # of steps, which are unrolled and whose scales arrive together
 SCALE_STAGES = 2
-_MOST_STAGES = 8  # with more in flight, the first arrives later
+_WIDEST_PART = 192  # that fits in the registers beside its total
 ALIGNED_ROWS = 4  # TMA reads scales from a multiple of this
 
 
@@ -33,7 +33,7 @@ class BlockTiling:
     @property
     def part(self) -> int:
         """The columns of each product that a consumer makes in a step."""
-        return min(self.columns, 128)
+        return self.columns if self.columns <= _WIDEST_PART else self.columns // 2
 
     @property
     def products(self) -> int:
@@ -54,14 +54,13 @@ class BlockTiling:
     def stripes(self) -> int:
         return self.columns // self.stripe
 
-    @property
-    def stages(self) -> int:
+    def stages(self, steps: int) -> int:
+        """With more in flight the first arrives later, which a short product cannot make up."""
+        most = min(max(steps // self.split // 2, 8), 16)
         scales = SCALE_STAGES * LONGEST_RUN * (self.rows + ALIGNED_ROWS + self.stripes) * 4
         share = self.rows * self.columns // self.split
         leaving = share * 2 + (self.split - 1) * share * 4
-        return nv.stages_that_fit(
-            (self.rows + self.columns) * BLOCK, scales + leaving + 1024, _MOST_STAGES
-        )
+        return nv.stages_that_fit((self.rows + self.columns) * BLOCK, scales + leaving + 1024, most)
 
     def run(self, steps: int) -> int:
         """The steps of a run. It divides a block's steps, unless it would then be short."""
@@ -72,11 +71,11 @@ class BlockTiling:
 def block_tilings() -> list[BlockTiling]:
     """All that `choose_block_tiling` can return."""
     return [
-        *(BlockTiling(64, columns) for columns in (32, 64, 128)),
-        *(BlockTiling(128, columns) for columns in (64, 128)),
+        *(BlockTiling(64, columns) for columns in (32, 64, 96, 128)),
+        *(BlockTiling(128, columns) for columns in (64, 96, 128)),
         *(BlockTiling(rows, 64, split=2) for rows in (64, 128)),
         BlockTiling(128, 128, ACROSS),
-        *(BlockTiling(128, 256, pair) for pair in (DOWN, ACROSS)),
+        *(BlockTiling(128, n, pair) for n in (160, 192, 224, 256) for pair in (DOWN, ACROSS)),
     ]
 
 

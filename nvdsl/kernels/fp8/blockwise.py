@@ -43,23 +43,27 @@ class _BlockScales:
 
     def load(self, tile: GroupTile, first: nv.Integer, last: nv.Integer) -> None:
         """One warp calls it."""
-        step, stripe = divmod(nv.lane_id(), self.tiling.stripes)
-        block = (tile.n + stripe * self.tiling.stripe) // BLOCK
+        stripes, width = self.tiling.stripes, self.tiling.stripe
+        places = [divmod(i + nv.lane_id(), stripes) for i in range(0, self.run * stripes, _WARP)]
         for start in nv.range(first, last, self.run, unroll=1):
-            of_stripe = read(self.scale_b, tile.group, start + step, block)
+            of_stripes = [
+                read(self.scale_b, tile.group, start + step, (tile.n + stripe * width) // BLOCK)
+                for step, stripe in places
+            ]
             stage = self.pipeline.acquire()
             staged = self.of_rows[stage.index]
             if not isinstance(self.scale_a, nv.TMA):
                 self._copy_rows(staged, self.scale_a, tile.m, start)
             elif nv.lane_id() == 0:
                 self.scale_a.load(staged, stage, at=(start, tile.m - self.skew(tile)))
-            if step < LONGEST_RUN:
-                self.of_stripes[stage.index, step, stripe] = of_stripe
+            for (step, stripe), scale in zip(places, of_stripes, strict=True):
+                if step < LONGEST_RUN:
+                    self.of_stripes[stage.index, step, stripe] = scale
             self.pipeline.commit(stage)
 
     def _copy_rows(self, staged: nv.Array, scale: Scale, m: nv.Integer, start: nv.Integer) -> None:
         for step in nv.range(self.run, unroll=1):
-            for top in range(0, self.tiling.rows, _WARP):
+            for top in nv.range(0, self.tiling.rows, _WARP, unroll=1):
                 row = top + nv.lane_id()
                 if is_array(scale):
                     source = scale[(*clamped((m + row, start + step), scale), None)]
@@ -201,10 +205,10 @@ def launch(
                 if isinstance(tma, nv.TMA):
                     tma.prefetch()
         pipeline = nv.TilePipeline(
-            tiling.stages,
+            tiling.stages(steps),
             {"a_tiles": a_tma, "b_tiles": b_tma},
             consumers=tiling.consumers,
-            release_by="warp" if scales_by_tma else "warpgroup",  # or ptxas spills
+            release_by="warp",
             name="operands",
         )
         staged = _BlockScales(
