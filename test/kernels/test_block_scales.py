@@ -76,7 +76,7 @@ def check_blocks(m, n, k, ends=None, kind="for TMA", out_kind="padded"):
 USUAL = [choose_block_tiling(m, 4096, 7168, None, 132) for m in (64, 4096)]
 each_tiling = pytest.mark.parametrize(
     "tiling",
-    sweep(block_tilings(), USUAL, [BlockTiling(64, 32), BlockTiling(128, 128, (1, 2))]),
+    sweep(block_tilings(), USUAL, [BlockTiling(64, 96), BlockTiling(128, 160, (1, 2))]),
     ids=lambda t: f"{t.rows}x{t.columns}-{t.cluster[0]}x{t.cluster[1]}-split{t.split}",
 )
 
@@ -90,18 +90,25 @@ def test_each_tiling_on_ragged_shapes(device, monkeypatch, tiling):
 
 
 @each_tiling
-@pytest.mark.parametrize("groups", [(), pytest.param((8,), marks=slow)])
-def test_no_tiling_spills_or_serialises(tiling, groups):
+def test_no_tiling_spills_or_serialises(tiling):
+    check_clean(tiling, (), "F")
+
+
+@pytest.mark.parametrize("tiling", sweep(block_tilings(), sample=[BlockTiling(128, 256, (1, 2))]))
+def test_no_tiling_spills_with_groups_and_scales_that_threads_copy(tiling):
+    check_clean(tiling, (8,), "C")
+
+
+def check_clean(tiling, groups, order):
     a, b = np.empty((16, 7168), e4m3), np.empty((*groups, 1024, 7168), e4m3).swapaxes(-1, -2)
     scale_a, scale_b = block_scales(16, 1024, 7168, *groups)
     offsets, out = np.zeros(groups, np.int32) if groups else None, np.empty((16, 1024), bf16)
     options = {"tiling": tiling, "blocks": 132, "repack": (False,) * 3}
-    for order in "FC" if groups else "F":
-        scale_a = np.asarray(scale_a, order=order)
-        compiled = api._product.compile(
-            a, b, offsets, scale_a, scale_b, out, scales_by_tma=order == "F", **options
-        )
-        assert compiled.spill_bytes == 0 and "C75" not in compiled.log
+    scale_a = np.asarray(scale_a, order=order)
+    compiled = api._product.compile(
+        a, b, offsets, scale_a, scale_b, out, scales_by_tma=order == "F", **options
+    )
+    assert compiled.spill_bytes == 0 and "C75" not in compiled.log
 
 
 @pytest.mark.parametrize("kind", sweep(VIEWS, ["reversed"], ["plain", "column-major", "offset"]))

@@ -16,6 +16,7 @@ from nvdsl.kernels.int4 import api
 from nvdsl.kernels.int4.format import Scaling
 from nvdsl.kernels.int4.tiling import Int4Tiling, choose_tiling, tilings
 
+from .sweeps import sweep
 from .views import GUARD, VIEWS, view_of
 
 f16, f32 = np.float16, np.float32
@@ -116,13 +117,19 @@ def test_every_consumer_has_two_stages():
     assert min(t.stages(Scaling(32, nv.f32, 3)) // t.deep for t in tilings()) >= 2
 
 
-@each_tiling
+LIGHTEST, HEAVIEST = Scaling(128, nv.bf16, 1), Scaling(32, nv.f32, 3)
+
+
 @pytest.mark.parametrize(
-    "scaling",
-    [Scaling(128, nv.bf16, 1), pytest.param(Scaling(32, nv.f32, 3), marks=slow)],
-    ids=["lightest", "heaviest"],
+    "case",
+    sweep(
+        [(tiling, scaling) for tiling in tilings() for scaling in (LIGHTEST, HEAVIEST)],
+        usual=[(tiling, LIGHTEST) for tiling in USUAL],
+        sample=[(USUAL[1], HEAVIEST), (UNUSUAL[1], LIGHTEST), (UNUSUAL[2], HEAVIEST)],
+    ),
 )
-def test_no_tiling_spills_or_serialises(tiling, scaling):
+def test_no_tiling_spills_or_serialises(case):
+    tiling, scaling = case
     a, out = np.empty((2, 16, 4096), bf16)
     words = np.empty((64, 64, 4, 128), np.int32)
     scales = np.empty((64, 4096 // scaling.group, scaling.words), np.int32)

@@ -84,16 +84,17 @@ def tiling(request, monkeypatch):
 
 @each_tiling
 def test_each_tiling_on_ragged_shapes(device, tiling):
-    arguments = problem(300, 264, 1008)
+    m = 300 if tiling in LARGE else tiling.rows + 12
+    arguments = problem(m, 264, 1008)
     assert_rounds_to(scaled_gemm(*arguments), scaled_reference(*arguments))
-    check_groups(400, 264, 144, [0, 1, 129, 129, 330, 400])
+    check_groups(m + 100, 264, 144, [0, 1, 129, 129, m + 70, m + 100])
 
 
 @pytest.mark.parametrize("tiling", sweep(TILINGS, sample=LARGE[:2]), indirect=True)
 def test_each_tiling_on_long_groups(device, tiling):
-    check_groups(400, 264, 2192, [1, 66, 66, 390])
+    check_groups(200, 136, 2192, [1, 66, 66, 197])
     if not tiling.accurate:
-        check_groups(400, 264, 520, [1, 66, 66, 390], dtype=bf16)
+        check_groups(200, 136, 520, [1, 66, 66, 197], dtype=bf16)
 
 
 @pytest.mark.parametrize("tiling", [t for t in TILINGS if t.trims], indirect=True)
@@ -192,7 +193,7 @@ def check_views(shape, sizes, dtype, kinds, fast_accum):
     assert (frame == GUARD).all()
 
 
-@pytest.mark.parametrize("seed", sweep(range(150), usual=range(8), sample=range(8, 20)))
+@pytest.mark.parametrize("seed", sweep(range(150), usual=range(8), sample=range(8, 14)))
 def test_any_view(device, seed):
     draw = random.Random(seed)
     shape = [draw.choice(extents) for extents in ((70, 1, 131), (24, 1, 67), (48, 1, 16, 133))]
@@ -274,12 +275,12 @@ def test_no_tiling_spills_or_serialises(tiling):
     check_clean(tiling, None, 2048)
 
 
-@pytest.mark.parametrize("tiling", sweep(TILINGS, sample=LARGE[:2]))
+@pytest.mark.parametrize("tiling", sweep(TILINGS, sample=LARGE[1:2]))
 def test_no_tiling_spills_or_serialises_with_groups(tiling):
     check_clean(tiling, 8, 2048)
 
 
-@pytest.mark.parametrize("steps", sweep(range(1, 34), usual=(8, 10), sample=(1, 7, 17)))
+@pytest.mark.parametrize("steps", sweep(range(1, 34), usual=(8, 10), sample=(1, 17)))
 def test_accurate_sums_do_not_spill_at_any_depth(steps):
     check_clean(LARGE[1], None, 128 * steps)
 

@@ -64,8 +64,9 @@ class _Share:
             self._words.append(words[:, thread].load().view(nv.u32).reshape(-1))
             self._terms.append(pairs[:, :, thread // 4])
         self._scaling, self._base = scaling, stages.base
-        # Short groups have more terms than the registers can spare.
-        self._loaded = [terms.load() for terms in self._terms] if scaling.has_long_groups else []
+        # Short groups have too many terms for the registers, and five consumers too few registers.
+        has_room = scaling.has_long_groups and tiling.consumers < 5
+        self._loaded = [terms.load() for terms in self._terms] if has_room else []
 
     def _terms_at(self, strip: int, k: int) -> nv.Fragment:
         """By term and column."""
