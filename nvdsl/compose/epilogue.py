@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from nvdsl.compose.elements import Varies, call_elementwise
@@ -79,16 +79,23 @@ class Epilogue:
         at: Corner,
         early: Sequence[Fragment | None] | None = None,
         columns: slice = slice(0, None),
+        given: Mapping[int, Fragment] | None = None,
     ) -> Fragment:
-        """The result for some `columns` of the tile at `at`. `early` is what `start` returned."""
+        """The result for some `columns` of the tile at `at`. `early` is what `start` returned.
+
+        `given` has those columns of any extras that the caller has loaded, by their indices.
+        """
         subtile = tile[:, columns]
         if self.function is None:
             return subtile
         early = self.start(tile.layout, at) if early is None else early
         subtile = subtile.T if self.transposed else subtile
         corner, arguments = self._upright((*at[:-1], at[-1] + columns.start)), []
-        for extra, varies, loaded in zip(self.extras, self.varies, early, strict=True):
-            if varies is not None and loaded is None:
+        each_extra = zip(self.extras, self.varies, early, strict=True)
+        for index, (extra, varies, loaded) in enumerate(each_extra):
+            if given and index in given:
+                loaded = given[index].T if self.transposed else given[index]
+            elif varies is not None and loaded is None:
                 loaded = self._read(extra, varies, subtile.layout, corner)
             elif varies and loaded is not None and self._spans(varies, -1 - self.transposed):
                 loaded = loaded[columns, :] if self.transposed else loaded[:, columns]

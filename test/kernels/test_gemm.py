@@ -64,6 +64,22 @@ def test_each_schedule_with_an_epilogue(device, family):
     assert_equal(out, np.maximum(exact(a, b) + bias, 0) * scale + 2 * residual)
 
 
+@pytest.mark.parametrize(
+    ("config", "rows"),
+    [
+        (Config(128, 128, cluster=(2, 1), stream_k=True), (3, 93)),
+        pytest.param(Config(64, 64, consumers=1), (7,), marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("gemm_on_few_blocks", [6], indirect=True)
+def test_a_residual_follows_the_operands(device, gemm_on_few_blocks, config, rows):
+    a, b = integers((*rows, 136), seed=1), integers((139, 136), seed=2).T
+    bias, residual = integers(139, seed=3), integers((*rows, 144), seed=4)[..., :139]
+    out = np.full((*rows, 139), np.nan, bfloat16)
+    api.run(a, b, out, (bias, residual), lambda tile, bias, x: tile + bias - x, config)
+    assert_equal(out, exact(a, b) + bias.astype("f8") - residual.astype("f8"))
+
+
 @pytest.mark.parametrize("family", list(FAMILIES)[:7])
 def test_an_epilogue_has_the_indices_and_the_shape_of_the_result(device, family):
     m, n, k = (20, 136, 264) if FAMILIES[family].swap else (139, 72, 136)

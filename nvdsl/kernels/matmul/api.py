@@ -11,7 +11,7 @@ import numpy as np
 import nvdsl as nv
 from nvdsl.arrays import Array, describe, empty_like
 from nvdsl.kernels import dispatch, operands
-from nvdsl.kernels.matmul import choice, f32
+from nvdsl.kernels.matmul import choice, f32, residual
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.launch import Form, OperandAccess, launch
 from nvdsl.kernels.rule import extra_requests
@@ -189,8 +189,8 @@ def run(
         return
     varies = tuple([x and tuple([n != 1 for n in x.shape]) for x in found])
     staged, folds = operands.overlaps_any(result, left, right, *found), False
+    has_axes = len(left.shape) > 1, len(right.shape) > 1
     if not len(left.shape) == len(right.shape) == 2:
-        has_axes = len(left.shape) > 1, len(right.shape) > 1
         left = _once_each(_as_matrices(left, has_axes[0], True))
         right = _once_each(_as_matrices(right, True, has_axes[1]))
         result, *read = (_as_matrices(x, *has_axes) for x in (result, *found) if x)
@@ -214,4 +214,7 @@ def run(
         extra = _extra_requests(left, a_access), _extra_requests(right, b_access)
         config, cuts, evenly = rule.choose(*sizes, blocks, extra)
     form = Form(a_access, b_access, out_access, folds, empty, staged, varies)
+    if extras and all(has_axes) and len(result.shape) == 2 and isinstance(config, Config):
+        if a_access.axis == -1 and result.dtype is left.dtype and not empty:
+            form = form._replace(residual=residual.find(found, shape, left.dtype, config))
     launch(a, b, out, extras, cuts, evenly, config=config, form=form, epilogue=epilogue)

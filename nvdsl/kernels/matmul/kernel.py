@@ -8,6 +8,7 @@ from typing import NamedTuple
 import nvdsl as nv
 from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 from nvdsl.kernels.matmul.edges import Edges
+from nvdsl.kernels.matmul.residual import Residual
 from nvdsl.kernels.operands import broadcast_index, transposed
 
 _RASTER_GROUP_ROWS = 2048  # about as tall as one wave of tiles is then wide
@@ -53,6 +54,7 @@ def multiply(
     cutting: Cutting,
     epilogue: nv.Epilogue,
     by_tma: bool,
+    residual: Residual | None = None,
 ) -> None:
     """`out = epilogue(a @ b)`, from a host function. The batch axes of `a` and `b` broadcast.
 
@@ -81,7 +83,7 @@ def multiply(
 
     def produce(pipeline: nv.TilePipeline) -> None:
         for work in stream or tiles:
-            corner, first, steps, _ = stretch(work)
+            corner, first, steps, slot = stretch(work)
             batch, m, n, *_ = edges.place(corner)
             a_batch, b_batch = broadcast_index(a, batch), broadcast_index(b, batch)
             nv.wait_for_previous_kernel()  # in the loop, so that the first tile is found meanwhile
@@ -91,6 +93,8 @@ def multiply(
                     {"at": (*a_batch, m, k), "cache": a_cache},
                     {"at": (*b_batch, k, n), "cache": b_cache},
                 )
+            if residual and slot < 0:
+                residual.load(pipeline, m, n)
         if tiles.cluster_size > 1:
             pipeline.drain()
 
@@ -129,7 +133,9 @@ def multiply(
                 stream.keep(sums, slot, top)
             elif config.scatters or nv.block_id.y == 0:
                 for first in range(0, config.own_columns, subtile_columns):
-                    subtile = epilogue.apply(sums, at, early, slice(first, first + subtile_columns))
+                    columns = slice(first, first + subtile_columns)
+                    given = residual.take(loop, sums[:, columns].layout) if residual else None
+                    subtile = epilogue.apply(sums, at, early, columns, given)
                     subtile_at = (*at[:-1], at[-1] + first)
                     if writer:
                         writer.write(subtile, subtile_at, place=place, cache=out_cache)
@@ -150,7 +156,7 @@ def multiply(
             a_tma.prefetch()
             b_tma.prefetch()
         maps = {"a_tiles": a_tma, "b_tiles": b_tma}
-        pipeline = nv.TilePipeline(stages, maps, consumers=config.sharers)
+        pipeline = nv.TilePipeline(stages, maps, consumers=config.sharers, fences=not residual)
         exchange = nv.ClusterExchange(nv.Peers(split), slots=1)
         few, many = config.registers
         with nv.Warpgroup(0, few, name="producer"):

@@ -12,6 +12,7 @@ from nvdsl.kernels import operands
 from nvdsl.kernels.matmul import f32, kernel
 from nvdsl.kernels.matmul.config import Config
 from nvdsl.kernels.matmul.kernel import Cutting
+from nvdsl.kernels.matmul.residual import Residual
 
 _EMPTY_DEPTH = 8  # an empty sum is computed as one of this many zeros
 _TMA_RANK = 5
@@ -34,6 +35,7 @@ class Form(NamedTuple):
     empty: bool = False  # K is 0
     staged: bool = False  # out overlaps an input
     varies: tuple[tuple[bool, ...] | None, ...] = ()  # for each extra, as `nv.Epilogue` takes it
+    residual: int | None = None  # the index of an extra that goes through the pipeline
 
 
 def _oriented(x: nv.Array, axis: int) -> nv.Array:
@@ -107,7 +109,11 @@ def launch(
         if not form.empty:
             a, b = _oriented(a, form.a.axis), _oriented(b, form.b.axis)
         result = _oriented(result, form.out.axis) if form.out.in_place else result
-        _multiply(a, b, result, config, Cutting(cuts, evenly), ending, form.out.in_place)
+        residual = None
+        if form.residual is not None:
+            extra = _oriented(cast(nv.Array, matrices[form.residual]), -1)
+            residual = Residual(extra, form.residual, config)
+        _multiply(a, b, result, config, Cutting(cuts, evenly), ending, form.out.in_place, residual)
     else:
         f32.multiply(a, b, result, config, ending)
     if form.staged:
@@ -122,10 +128,11 @@ def _multiply(
     cutting: Cutting,
     epilogue: nv.Epilogue,
     by_tma: bool,
+    residual: Residual | None = None,
 ) -> None:
     """A launch for each index of the batch axes that a tensor map cannot hold."""
     if out.ndim <= _TMA_RANK:
-        kernel.multiply(a, b, out, config, cutting, epilogue, by_tma)
+        kernel.multiply(a, b, out, config, cutting, epilogue, by_tma, residual)
         return
     for i in nv.range(out.shape[0]):
         parts = [x[nv.minimum(i, x.shape[0] - 1)] if x.ndim == out.ndim else x for x in (a, b)]
