@@ -34,7 +34,10 @@ def by_token(*names):
 
 @by_token("sources", "angles", "targets")
 def rope(sources, angles, targets, *, sign=1):
-    """Rotate q and k, and copy v. Each is [tokens, heads, d]; `angles` is [tokens, 2, d / 2]."""
+    """Rotate the first two sources, which are q and k, and copy any third.
+
+    Each is [tokens, heads, d], and may be its own target. `angles` is [tokens, 2, d / 2].
+    """
     half = angles.shape[2]
 
     @tile.kernel(angles.shape[0], early_launch=True)

@@ -198,7 +198,12 @@ class Layer(nn.Module):
             qkv = token_product(x, halves, finish, norm, extra, results=2)
             return x, _split_heads(qkv.view(1, heads, -1), config.kv_heads)
         x, normal = ForkNorm.apply(x, *norm)
-        return x, rope(linear(normal, self.qkv).view(len(x), heads, -1), angles, config.kv_heads)
+        qkv = linear(normal, self.qkv).view(len(x), heads, -1)
+        if torch.is_grad_enabled():
+            return x, rope(qkv, angles, config.kv_heads)
+        q_and_k = (qkv[:, : -config.kv_heads],)
+        fused.rope(q_and_k, angles, q_and_k)
+        return x, _split_heads(qkv, config.kv_heads)
 
     def add_mlp(self, x):
         norm, is_training = (self.mlp_norm, self.config.eps), torch.is_grad_enabled()
