@@ -205,16 +205,20 @@ def run(
     rows, columns = result.shape[-2:]
     sizes = rows, columns, left.shape[-1], math.prod(result.shape[:-2])
     blocks = nv.multiprocessors(left)
+    piped = None
+    if extras and all(has_axes) and len(result.shape) == 2 and not empty:
+        if a_access.axis == -1 and result.dtype is left.dtype:
+            piped = residual.find(found, shape, left.dtype)
     if left.dtype is nv.f32:
         if min(sizes[:3]) < f32.REPACKS_FROM:
             a_access = b_access = _ROWS
         config = config or f32.choose(*sizes, out_access.axis, blocks)
     elif config is None:
-        rule = choice.rule_for(a_access.axis == -1, b_access.axis == -2, epilogue is not None)
+        along_k = a_access.axis == -1, b_access.axis == -2
+        rule = choice.rule_for(*along_k, epilogue is not None, piped is not None)
         extra = _extra_requests(left, a_access), _extra_requests(right, b_access)
         config, cuts, evenly = rule.choose(*sizes, blocks, extra)
     form = Form(a_access, b_access, out_access, folds, empty, staged, varies)
-    if extras and all(has_axes) and len(result.shape) == 2 and isinstance(config, Config):
-        if a_access.axis == -1 and result.dtype is left.dtype and not empty:
-            form = form._replace(residual=residual.find(found, shape, left.dtype, config))
+    if piped is not None and isinstance(config, Config) and residual.fits(config):
+        form = form._replace(residual=piped)
     launch(a, b, out, extras, cuts, evenly, config=config, form=form, epilogue=epilogue)

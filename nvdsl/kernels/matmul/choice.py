@@ -66,7 +66,9 @@ CONFIGS = (*_UNSWAPPED, *(replace(config, swap=True) for config in _UNSWAPPED))
 
 
 @cache
-def rule_for(a_along_k: bool, b_along_k: bool, has_epilogue: bool) -> Rule[Config]:
+def rule_for(
+    a_along_k: bool, b_along_k: bool, has_epilogue: bool, has_residual: bool = False
+) -> Rule[Config]:
     def suits(config: Config) -> bool:
         loads_fast = (a_along_k if config.swap else b_along_k) or config.columns % _PANEL == 0
         # Narrower panels load more slowly, which only so tall a tile hides.
@@ -75,4 +77,5 @@ def rule_for(a_along_k: bool, b_along_k: bool, has_epilogue: bool) -> Rule[Confi
         return loads_fast and (leaves_registers or not has_epilogue)
 
     suitable = [config for config in CONFIGS if suits(config)]
-    return Rule(suitable, finishing=_USUAL_FUNCTION if has_epilogue else 1)
+    # A residual is seldom more than added, and only ping-pong's threads must load it themselves.
+    return Rule(suitable, finishing=_USUAL_FUNCTION if has_epilogue and not has_residual else 1)

@@ -14,19 +14,18 @@ from nvdsl.kernels.matmul.config import ITEM_BYTES, Config
 from nvdsl.kernels.operands import is_aligned
 
 
-def find(
-    extras: Sequence[Array | None], shape: Sequence[int], dtype: nv.DType, config: Config
-) -> int | None:
-    """The index of the first that suits, if `a` is row-major and has the result's `dtype`.
-
-    A subtile must have the shape of a's tile, and every consumer must wait for every stage.
-    """
-    is_plain = not (config.swap or config.ping_pong or config.split > 1)
-    if is_plain and config.subtile_columns(ITEM_BYTES) == config.tile_k:
-        for index, extra in enumerate(extras):
-            if extra and (extra.shape, extra.dtype) == (shape, dtype) and is_aligned(extra):
-                return index
+def find(extras: Sequence[Array | None], shape: Sequence[int], dtype: nv.DType) -> int | None:
+    """The index of the first that suits, if `a` is row-major and has the result's `dtype`."""
+    for index, extra in enumerate(extras):
+        if extra and (extra.shape, extra.dtype) == (shape, dtype) and is_aligned(extra):
+            return index
     return None
+
+
+def fits(config: Config) -> bool:
+    """Whether a subtile has the shape of a's tile, and every consumer waits for every stage."""
+    is_plain = not (config.swap or config.ping_pong or config.split > 1)
+    return is_plain and config.subtile_columns(ITEM_BYTES) == config.tile_k
 
 
 class Residual:
