@@ -220,7 +220,7 @@ def test_bad_arguments_are_named(change, message):
 def test_rows_stay_on_chip_without_spills(name, width, dtype):
     x, weighted = np.empty((2, width), dtype), name == "rms_norm"
     vector = spreads.widest_vector(*[nv.arrays.describe(x)] * 2)
-    options = {"weighted": weighted, "has_large_clusters": lambda: True}
+    options = {"weight_itemsize": weighted * x.itemsize, "has_large_clusters": lambda: True}
     spread = spreads.choose(width, x.itemsize, *vector, **options)
     assert spread.vector * x.itemsize == 16
     assert spread.parked or spread.step * spread.batch >= width
