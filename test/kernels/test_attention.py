@@ -119,7 +119,7 @@ def test_a_pair_of_warps_shares_a_wide_group(device, cluster, keys, monkeypatch)
 
 @pytest.mark.parametrize(
     ("group", "d", "causal"),
-    [(8, 128, True), *(pytest.param(*x, marks=SLOW) for x in [(4, 64, False), (6, 256, True)])],
+    [(7, 128, True), *(pytest.param(*x, marks=SLOW) for x in [(8, 64, False), (6, 256, True)])],
 )
 def test_a_tile_holds_several_heads(device, forward, group, d, causal):
     check(*problem(37, 150, d, heads=(2 * group, 2)), causal, with_lse=True)
@@ -253,7 +253,7 @@ def test_new_extents_compile_nothing(monkeypatch):
     check(*problem(140, 10))
     check(*problem(1, 1))
     monkeypatch.setattr(nv.Mbarriers, "__init__", None)  # a trace would fail
-    check(*problem(130, 20, heads=(3, 1), batches=2), scale=0.3)
+    check(*problem(130, 20, heads=(2, 2), batches=2), scale=0.3)
     for keys in (2, 300):
         check(*problem(1, keys))
 

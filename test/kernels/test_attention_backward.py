@@ -99,10 +99,13 @@ def test_errors_are_those_of_rounding(device, monkeypatch):
         assert np.linalg.norm(result.astype(np.float64) - exact) < 3e-3 * np.linalg.norm(exact)
 
 
-@pytest.mark.parametrize("window", [(200, 400), (0, 0)])
-def test_few_heads_add_to_dq_in_several_chains(device, window):
-    """Five tiles of keys make two chains."""
-    check(*inputs(200, 600, 8), window=window)
+@pytest.mark.parametrize(
+    ("queries", "heads", "causal"),
+    [(450, 1, False), *(pytest.param(n, 2, True, marks=pytest.mark.slow) for n in (250, 700))],
+)
+def test_few_heads_start_their_jobs_apart(device, monkeypatch, queries, heads, causal):
+    shrink_the_card(monkeypatch, 4)
+    check(*inputs(queries, 400, 8, heads=(heads, 1, 1)), causal=causal)
 
 
 def test_wide_heads_under_a_window_and_a_soft_cap(device):

@@ -11,16 +11,16 @@ from nvdsl.kernels.flash.results import WARP_ROWS, Place, Writer
 from nvdsl.kernels.flash.schedule import Work
 from nvdsl.kernels.flash.sequences import matrix_of, unsigned_divmod
 from nvdsl.kernels.flash.softmax import ROWS, Softmax, log_sum_exp, reciprocal
-from nvdsl.kernels.flash.streams import Stream, padded
+from nvdsl.kernels.flash.streams import OperandPipeline, padded
 from nvdsl.kernels.flash.tilings import ForwardTiling
 
 _WGMMA_K = 16
 
 
-class Streams(NamedTuple):
-    queries: Stream
-    keys: Stream
-    values: Stream
+class Operands(NamedTuple):
+    queries: OperandPipeline
+    keys: OperandPipeline
+    values: OperandPipeline
 
 
 def _warp_rows(tile: nv.Fragment) -> nv.Fragment:
@@ -38,7 +38,7 @@ class Consumer:
         self,
         problem: Problem,
         tiling: ForwardTiling,
-        streams: Streams,
+        streams: Operands,
         mask: masks.Bias | masks.Bits | None,
         writer: Writer,
         me: nv.Integer,
@@ -117,6 +117,8 @@ class Consumer:
         rows = sequence.queries - top
         if self._tiling.is_lifted:
             rows = nv.where(top < 0, 0, rows)
+        if self._tiling.heads * self._tiling.queries < self._tiling.rows:
+            rows = nv.where(head - work.head < self._tiling.heads, rows, 0)
         place = Place(matrix, head, sequence.query_start + top, rows)
         self._normaliser, self._unwritten = reciprocal(total), place
         if problem.lse is not None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import nvdsl as nv
 from nvdsl.kernels.flash import masks
-from nvdsl.kernels.flash.consumer import Consumer, Streams
+from nvdsl.kernels.flash.consumer import Consumer, Operands
 from nvdsl.kernels.flash.problem import Problem
 from nvdsl.kernels.flash.results import WARP_ROWS, Writer, clear_padding
 from nvdsl.kernels.flash.schedule import ForwardSchedule, Work, WorkList
 from nvdsl.kernels.flash.sequences import Dense, Packed, Paged
-from nvdsl.kernels.flash.streams import Corner, Source, Stream, padded
+from nvdsl.kernels.flash.streams import Corner, OperandPipeline, Source, padded
 from nvdsl.kernels.flash.tilings import ForwardTiling
 
 _RESULT_COLUMNS = 128  # that leave through shared memory at a time
@@ -21,18 +21,20 @@ class _ForwardBlock:
     def __init__(self, problem: Problem, tiling: ForwardTiling, sources: list[Source]) -> None:
         self.problem, self.tiling = problem, tiling
         sequences, consumers = problem.sequences, tiling.consumers
-        self.queries = Stream(
+        self.queries = OperandPipeline(
             *({"queries": sources[0]}, tiling.query_stages, consumers),
             clears=isinstance(sequences, Packed),
             release_by="warp" if tiling.queries_in_registers else "warpgroup",
         )
-        self.keys = Stream({"keys": sources[1]}, tiling.stages, consumers)
+        self.keys = OperandPipeline({"keys": sources[1]}, tiling.stages, consumers)
         is_ragged = not isinstance(sequences, Dense)
-        self.values = Stream({"values": sources[2]}, tiling.stages, consumers, clears=is_ragged)
+        self.values = OperandPipeline(
+            {"values": sources[2]}, tiling.stages, consumers, clears=is_ragged
+        )
         loaders = self.queries.threads + self.values.threads
         self.board = WorkList(sequences, readers=consumers * nv.WARP_GROUP_SIZE + loaders)
 
-    def load_steps(self, stream: Stream, work: Work) -> None:
+    def load_steps(self, stream: OperandPipeline, work: Work) -> None:
         """Keys go from last to first, so that the tile which passes their end comes first."""
         head, sequence = stream.source.head_for(work.head), work.sequence
         for step in nv.range(work.steps, unroll=1):
@@ -81,7 +83,7 @@ class _ForwardBlock:
     def consume(
         self, me: nv.Integer, out_tma: nv.TMA, mask: masks.Bias | masks.Bits | None
     ) -> None:
-        streams = Streams(self.queries, self.keys, self.values)
+        streams = Operands(self.queries, self.keys, self.values)
         writer = Writer(self.problem, out_tma, me, self.tiling.consumers)
         consumer = Consumer(self.problem, self.tiling, streams, mask, writer, me)
         work = self.board.read()
@@ -97,7 +99,8 @@ def launch(
     q, k, v, out = problem[:4]
     rows, width, consumers = tiling.rows, tiling.keys, tiling.consumers
     pages = problem.sequences if isinstance(problem.sequences, Paged) else None
-    sources = [Source(q, (rows, padded(q.shape[3])), q.shape[1], together=tiling.heads)]
+    shape = (rows, padded(q.shape[3]))
+    sources = [Source(q, shape, q.shape[1], together=tiling.heads, height=tiling.queries)]
     sources += [Source(x, (width, padded(x.shape[3])), q.shape[1], pages) for x in (k, v)]
     columns = min(_RESULT_COLUMNS, padded(out.shape[3]))
     out_tma = nv.TMA.tiled(out, (WARP_ROWS, columns))

@@ -25,7 +25,7 @@ class Source:
     """How tiles of `shape` are cut from an array. Make it in the host function.
 
     A tile of `pages` takes a load for each, so it must start at a multiple of `box_rows`.
-    A tile of several heads `together` has `height` rows of each in turn.
+    A tile may hold `height` rows of each of several heads `together`. The last fills any rest.
     """
 
     def __init__(
@@ -36,10 +36,11 @@ class Source:
         pages: Paged | None = None,
         cache: Literal["evict_first"] | None = None,
         together: int = 1,
+        height: int | None = None,
     ) -> None:
         self.array, self.shape, self._pages, self._cache = array, shape, pages, cache
         self._served = nv.Divisor.of(heads // array.shape[1])
-        self.together, self.height = together, shape[0] // together
+        self.together, self.height = together, height or shape[0]
         self.box_rows = self.height if pages is None else math.gcd(shape[0], pages.page_size)
         self.tma = nv.TMA.tiled(array, (self.box_rows, shape[1]), pad_stack=pages is not None)
         self.peers = self.tma.peers
@@ -61,18 +62,20 @@ class Source:
         """One thread calls it. A page that does not exist reads as zeros."""
         (batch, head, top), barrier, pages = at, stage.receive(tile), self._pages
         if pages is None:
-            for i in nv.range(self.together, unroll=1):
-                row, corner = i * self.height, (matrix_of(self.array, batch), head + i, top, 0)
+            for i in nv.range(self.shape[0] // self.height, unroll=1):
+                row, own = i * self.height, head + nv.minimum(i, self.together - 1)
+                corner = (matrix_of(self.array, batch), own, top, 0)
                 self.tma.load(tile[row : row + self.height], barrier, at=corner, cache=self._cache)
             return
         for box in nv.range(self.shape[0] // self.box_rows, unroll=1):
             row = box * self.box_rows
             page = pages.page(batch, top + row)
-            corner = (as_i32(nv.where(pages.exists(page), page, -1)), head, pages.row(top + row), 0)
-            self.tma.load(tile[row : row + self.box_rows], barrier, at=corner)
+            page = as_i32(nv.where(pages.exists(page), page, -1))
+            place = (page, head, pages.row(top + row), 0)
+            self.tma.load(tile[row : row + self.box_rows], barrier, at=place)
 
 
-class Stream(nv.TilePipeline):
+class OperandPipeline(nv.TilePipeline):
     """Tiles of `sources`, which one thread loads or, if it `clears`, a whole warp.
 
     TMA stops only at the edge of an array. The rows between the end of a sequence and that edge

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
@@ -39,7 +40,9 @@ class ForwardTiling:
 
     @property
     def queries(self) -> int:
-        return self.rows // self.heads
+        """Of each head. A warp's rows are of one, so some warps may be left over."""
+        warps = 4 * self.consumers
+        return self.rows // next(n for n in range(self.heads, warps + 1) if warps % n == 0)
 
     @property
     def hides_once(self) -> bool:
@@ -140,13 +143,15 @@ def for_dense(
     is_biased = mask is not None and mask is not nv.bool_
     is_triangular = bool(is_plain and right is not None and right == 0)
     is_tall = _is_tall(d, queries, is_even)
-    tiling = _for_many(d, is_tall, 1, is_biased, is_triangular)
-    if mask is None:
-        # Several heads in a tile cost up to 3%, but waste less of tall tiles on a diagonal.
-        packed = _for_many(d, is_tall, _heads_together(group), is_biased, is_triangular)
-        own, other = (nv.cdiv(queries, each.queries) * each.queries for each in (packed, tiling))
-        if (is_tall and not is_even) or 32 * own < 31 * other:
-            tiling = packed
+    tiling = _for_many(d, is_tall, is_biased, is_triangular)
+    if is_tall and not is_even and mask is None:  # shorter tiles waste less on the diagonal
+        tiling = _with_best_heads(tiling, group, lambda each: queries + each.queries)
+    elif mask is None:  # several heads cost up to 3%
+
+        def padded(each: ForwardTiling) -> int:
+            return nv.cdiv(queries, each.queries) * each.queries * (32 if each.heads > 1 else 31)
+
+        tiling = _with_best_heads(tiling, group, padded)
     if is_plain and is_even and tiling.keys < keys < _SHORT * tiling.keys:
         for part in (tiling.keys // 4, tiling.keys // 2):
             if (keys - 1) % tiling.keys < part:
@@ -156,12 +161,30 @@ def for_dense(
 
 def for_ragged(d: int, group: int, queries: int) -> ForwardTiling:
     """Of packed or paged sequences that have about so many queries."""
-    return _for_many(d, _is_tall(d, queries, is_even=False), _heads_together(group))
+    tiling = _for_many(d, _is_tall(d, queries, is_even=False))
+    return _with_best_heads(tiling, group, lambda each: queries + each.queries // 2)
 
 
-def _heads_together(group: int) -> int:
-    """More heads leave each fewer queries of a tile, and so less waste at a sequence's end."""
-    return math.gcd(8, group % 8)
+def _with_best_heads(
+    tiling: ForwardTiling, group: int, cost: Callable[[ForwardTiling], int]
+) -> ForwardTiling:
+    """More heads leave each fewer queries of a tile, and so less waste at a sequence's end.
+
+    `cost` is that of a head, if no warp were left over.
+    """
+    best, *others = _packings(tiling, group)
+    for each in others:
+        if cost(each) * best.heads * best.queries < cost(best) * each.heads * each.queries:
+            best = each
+    return best
+
+
+@cache
+def _packings(tiling: ForwardTiling, group: int) -> list[ForwardTiling]:
+    """With one head, with the most that leave no warp over, and with the most of all."""
+    warps = 4 * tiling.consumers
+    most = next(heads for heads in range(warps, 0, -1) if group % heads == 0)
+    return [replace(tiling, heads=heads) for heads in sorted({1, math.gcd(group, warps), most})]
 
 
 def _is_tall(d: int, queries: int, is_even: bool) -> bool:
@@ -178,7 +201,7 @@ def _is_tall(d: int, queries: int, is_even: bool) -> bool:
 
 @cache
 def _for_many(
-    d: int, is_tall: bool, heads: int, is_biased: bool = False, is_triangular: bool = False
+    d: int, is_tall: bool, is_biased: bool = False, is_triangular: bool = False
 ) -> ForwardTiling:
     if d > 192 or (is_biased and d > 128):  # the sums take most of the registers
         tiling = ForwardTiling(keys=48 if is_biased else 64, queries_in_registers=False)
@@ -188,8 +211,7 @@ def _for_many(
         tiling = ForwardTiling(keys=128, consumers=3, queries_in_registers=False, query_stages=2)
     else:
         tiling = ForwardTiling(keys=128)
-    heads = math.gcd(heads, 4 * tiling.consumers)  # a warp's rows are of one head
-    return replace(tiling, is_triangular=is_triangular, heads=heads)
+    return replace(tiling, is_triangular=is_triangular)
 
 
 @cache

@@ -130,9 +130,16 @@ class _Checked:
         together = tiling.units_together(
             nv.cdiv(keys, tiles.keys), is_triangular and queries >= _LONG, blocks
         )
-        units, sum_bytes = sequences * heads // each, 4 * math.prod(out.shape[:-1]) * tiles.columns
-        chains = tiling.chains(nv.cdiv(keys, tiles.keys), units, sum_bytes, blocks)
-        return Deal(heads // each, together, chains), Plan(
+        stagger = None
+        if not is_packed and mask is None and rule.left is None and rule.softcap is None:
+            units, sum_bytes = (
+                sequences * heads // each,
+                4 * math.prod(out.shape[:3]) * tiles.columns,
+            )
+            stagger = tiling.stagger(
+                nv.cdiv(keys, tiles.keys), steps, blocks // units, sum_bytes, is_even
+            )
+        return Deal(heads // each, together, stagger), Plan(
             *(tiles, blocks, sign),
             folds=must_fold or each < group,
             repack_inputs=tuple(not operands.is_aligned(x) for x in self.inputs),

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import nvdsl as nv
 from nvdsl.kernels.flash.backward.batches import PackedBatch
 from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace
 from nvdsl.kernels.flash.backward.schedule import BackwardSchedule, Job, Jobs
 from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, BackwardTiling
-from nvdsl.kernels.flash.sequences import unsigned_divmod
-from nvdsl.kernels.flash.streams import Source, Stream, padded
+from nvdsl.kernels.flash.streams import OperandPipeline, Source, padded
 
 _BOX_ALIGNMENT = 32  # f32 elements
 
@@ -29,10 +30,10 @@ class BackwardBlock:
         self._workspace, self._maps = workspace, maps
         clears = isinstance(problem.batch, PackedBatch)
 
-        def stream(stages: int, *names: str) -> Stream:
+        def stream(stages: int, *names: str) -> OperandPipeline:
             """A release needs no fence, as the consumers pass one after their last read."""
             own = {name: sources[name] for name in names}
-            return Stream(own, stages, CONSUMERS, clears=clears, fences=False)
+            return OperandPipeline(own, stages, CONSUMERS, clears=clears, fences=False)
 
         self.keys, self.values = stream(1, "k"), stream(1, "v")
         self.queries = stream(2, "q", "d_out")
@@ -48,7 +49,8 @@ class BackwardBlock:
             for consumer in range(CONSUMERS):
                 self.filled[consumer].init(nv.WARP_GROUP_SIZE)
                 self.sent[consumer].init(1)
-        self.jobs = Jobs(problem, CONSUMERS * (nv.WARP_GROUP_SIZE + 1) + self.keys.threads)
+        readers = CONSUMERS * (nv.WARP_GROUP_SIZE + 1) + self.keys.threads
+        self.jobs = Jobs(problem, readers, workspace.is_staggered)
         self._parity = nv.local((), nv.i32)
         self._parity[()] = 0
 
@@ -69,8 +71,9 @@ class BackwardBlock:
         """A warp deals the jobs and loads the queries, one loads the keys, and two add to dQ."""
         warp, by_warp = nv.warp_id(), self.queries.clears
         if warp >= 2:
-            if nv.elect("warp"):
-                self.jobs.each(lambda job: self._add_shares(warp - 2, job))
+            for consumer in range(CONSUMERS):  # apart, so that their addresses take no registers
+                if warp == 2 + consumer and nv.elect("warp"):
+                    self.jobs.each(partial(self._add_shares, consumer))
         elif by_warp or nv.elect("warp"):
             if warp == 0:
                 self.schedule.deal(self._numbers, self.jobs, self._load_queries, by_warp)
@@ -97,19 +100,19 @@ class BackwardBlock:
                 corner = (job.matrix, stream.source.head_for(job.unit), sequence.key_start + key)
                 stream.load_rows(stream.acquire(), corner, sequence.keys - key)
 
-    def _add_shares(self, consumer: nv.Integer, job: Job) -> None:
-        """Add a consumer's shares of dQ to their sums, each after the one before in its chain."""
+    def _add_shares(self, consumer: int, job: Job) -> None:
+        """Add a consumer's shares of dQ to their sums, each after the tile of keys before."""
         semaphores, tma, share = (
             self._workspace.semaphores,
             self._maps["sums"],
             self.shares[consumer],
         )
-        chains = self._workspace.chains
-        own = unsigned_divmod(job.key_tile, chains)[1] * CONSUMERS + consumer
 
         def add(head: nv.Integer, tile: nv.Integer) -> None:
+            own, follows = consumer, tile < job.shared if job.detour is None else job.key_tile > 0
+            if job.detour is not None and tile < job.detour.end:
+                own, follows = consumer + CONSUMERS, tile < job.detour.shared
             place = self._workspace.entry(job.matrix, head, job.first_slot + tile), own
-            follows = tile < job.shared
             if follows:
                 while nv.atomic_load(semaphores, place) != job.key_tile:
                     pass
@@ -125,6 +128,6 @@ class BackwardBlock:
             self.sent[consumer].arrive()
             nv.wait_stores(written=True)
             nv.fence_proxy("global")
-            nv.atomic_store(semaphores, place, job.key_tile + chains)
+            nv.atomic_store(semaphores, place, job.key_tile + 1)
 
         self.schedule.walk(job, add)

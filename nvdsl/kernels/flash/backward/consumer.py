@@ -10,9 +10,9 @@ import nvdsl as nv
 from nvdsl.kernels.flash import masks
 from nvdsl.kernels.flash.backward import gradients, statistics
 from nvdsl.kernels.flash.backward.block import BackwardBlock
-from nvdsl.kernels.flash.backward.problem import DELTA, LSE, own_run
+from nvdsl.kernels.flash.backward.problem import DELTA, LSE, store_runs
 from nvdsl.kernels.flash.backward.schedule import Job
-from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS, RUN
+from nvdsl.kernels.flash.backward.tiling import CONSUMERS, ROWS
 from nvdsl.kernels.flash.backward.weights import hide_edges, logarithms
 from nvdsl.kernels.flash.streams import padded
 
@@ -108,11 +108,10 @@ class BackwardConsumer:
         nv.wait_wgmma(pending=1)
         block.queries.release()
 
-        registers = share.wait().registers()
+        sums = share.wait()
         if is_last:
             block.keys.release()
-        for run in range(tiling.share_runs):
-            own_run(block.shares[me], run)[:] = nv.vector(registers[RUN * run : RUN * run + RUN])
+        store_runs(sums, block.shares[me])
         block.filled[me].arrive()
 
     def _start_product(self, held: nv.Tile, streamed: nv.Tile, array: nv.Array) -> nv.Accumulator:

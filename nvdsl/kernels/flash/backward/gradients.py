@@ -5,7 +5,7 @@ from __future__ import annotations
 import nvdsl as nv
 from nvdsl.kernels import operands
 from nvdsl.kernels.flash.backward.batches import QUERIES
-from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace, own_run
+from nvdsl.kernels.flash.backward.problem import BackwardProblem, BackwardWorkspace, load_runs
 from nvdsl.kernels.flash.backward.tiling import CHUNK, CONSUMERS, BackwardTiling
 from nvdsl.kernels.flash.sequences import as_i32, unsigned_divmod
 from nvdsl.kernels.flash.streams import PANEL
@@ -69,11 +69,9 @@ def finish_queries(
         nv.allow_next_kernel()
         for source in nv.range(matrix, matrices, own_matrices, unroll=1):
             entry = workspace.entry(source, head, slot)
-            for own in nv.range(me, CONSUMERS * workspace.chains, CONSUMERS, unroll=1):
+            for own in [me + first for first in range(0, workspace.shares, CONSUMERS)]:
                 if workspace.semaphores[entry, own] > 0:
-                    share = workspace.sums[entry, own]
-                    runs = [own_run(share, run).load() for run in range(tiling.share_runs)]
-                    total += nv.Fragment(layout, [x for run in runs for x in run.registers()])
+                    total += load_runs(layout, workspace.sums[entry, own])
         (total * problem.scale).store(staged.T)
         nv.sync_warpgroup()
         sequence, tile, _, _ = problem.batch.locate(QUERIES, slot)

@@ -32,7 +32,8 @@ class Plan(NamedTuple):
 
 def _launch(problem: BackwardProblem, targets: Sequence[nv.Array], deal: Deal, plan: Plan) -> None:
     (dq, dk, dv), tiling = targets, plan.tiling
-    workspace, of_keys, of_values = BackwardWorkspace(problem, tiling, deal.chains), dk, dv
+    workspace = BackwardWorkspace(problem, tiling, is_staggered=deal.stagger is not None)
+    of_keys, of_values = dk, dv
     if plan.folds:
         shape = (problem.out.shape[0], deal.units, dk.shape[2])
         of_keys, of_values = (nv.scratch((*shape, x.shape[3]), nv.f32) for x in (dk, dv))
@@ -105,7 +106,7 @@ def packed(
     batch = PackedBatch((q.shape[2], k.shape[2]), plan.tiling, starts)
     d_lse, scoring = logs[1][None] if len(logs) > 1 else None, Scoring(rule, plan.sign, False)
     problem = BackwardProblem(d_out, q, k, v, out, logs[0][None], d_lse, None, batch, scoring)
-    _launch(problem, [*map(as_one_matrix, targets)], Deal(deal.units, deal.together, 1), plan)
+    _launch(problem, [*map(as_one_matrix, targets)], deal, plan)
     _deliver(targets, results, plan)
 
 

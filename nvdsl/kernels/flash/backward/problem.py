@@ -37,14 +37,14 @@ class BackwardProblem(NamedTuple):
 class BackwardWorkspace:
     """Scratch arrays, with an entry for each tile of queries of each head.
 
-    `sums` holds each consumer's share of dQ in the order of its registers, for each of `chains`:
-    tile i of the keys adds to chain `i % chains`. A share's semaphore is the number of the tile
-    that may add to it next, or 0 while nothing has been written.
+    `sums` holds each consumer's share of dQ in the order of its registers, and then the same for
+    detours, if jobs are staggered. A share's semaphore is the number of the tile of keys that may
+    add to it next, or 0 while nothing has been written.
     `tickets` counts the jobs that have been drawn.
     """
 
     def __init__(
-        self, problem: BackwardProblem, tiling: BackwardTiling, chains: nv.Integer
+        self, problem: BackwardProblem, tiling: BackwardTiling, is_staggered: bool
     ) -> None:
         matrices, self._heads = map(as_i32, problem.out.shape[:2])
         self._slots = problem.batch.slots[QUERIES]
@@ -52,9 +52,9 @@ class BackwardWorkspace:
         self.kinds = 3 if masks.is_additive(problem.mask) else 2
         self.statistics = nv.scratch((self.entries, self.kinds, tiling.queries), nv.f32)
         self.box = (tiling.share_runs * nv.WARP_GROUP_SIZE * RUN // BOX_COLUMNS, BOX_COLUMNS)
-        self.chains = as_i32(chains)
-        self.sums = nv.scratch((self.entries, CONSUMERS * self.chains, *self.box), nv.f32)
-        self.semaphores = nv.scratch((self.entries, CONSUMERS * self.chains), nv.i32)
+        self.is_staggered, self.shares = is_staggered, 2 * CONSUMERS if is_staggered else CONSUMERS
+        self.sums = nv.scratch((self.entries, self.shares, *self.box), nv.f32)
+        self.semaphores = nv.scratch((self.entries, self.shares), nv.i32)
         self.tickets = nv.scratch(1, nv.i32)
 
     def entry(self, matrix: nv.Integer, head: nv.Integer, slot: nv.Integer) -> nv.Integer:
@@ -66,7 +66,19 @@ class BackwardWorkspace:
         return (*unsigned_divmod(rest, self._heads), slot)
 
 
-def own_run(share: nv.Array, run: int) -> nv.Array:
+def _own_run(share: nv.Array, run: int) -> nv.Array:
     """Where this thread keeps a run of its registers. A warp's runs are neighbours."""
     thread = nv.thread_rank() % nv.WARP_GROUP_SIZE
     return share.reshape(-1, nv.WARP_GROUP_SIZE, RUN)[run, thread]
+
+
+def store_runs(tile: nv.Fragment, share: nv.Array) -> None:
+    """Store a warpgroup's tile in the order of its registers."""
+    values = tile.registers()
+    for run in range(len(values) // RUN):
+        _own_run(share, run)[:] = nv.vector(values[RUN * run : RUN * run + RUN])
+
+
+def load_runs(layout: nv.Layout, share: nv.Array) -> nv.Fragment:
+    runs = [_own_run(share, run).load() for run in range(len(layout.positions) // RUN)]
+    return nv.Fragment(layout, [value for run in runs for value in run.registers()])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import nvdsl as nv
-from nvdsl.kernels.flash.backward.batches import KEYS, DenseBatch
+from nvdsl.kernels.flash.backward.batches import KEYS, QUERIES, DenseBatch
 from nvdsl.kernels.flash.backward.problem import BackwardProblem
 from nvdsl.kernels.flash.backward.tiling import BackwardTiling
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
@@ -15,19 +15,30 @@ from nvdsl.kernels.flash.sequences import Sequence, as_i32, unsigned_divmod
 class Deal(NamedTuple):
     """A job serves one of a matrix's `units` equal runs of heads. So many alternate `together`.
 
-    A unit's jobs add to dQ in so many independent `chains`.
+    With a `stagger`, each job of a unit starts so many sixteenths of a tile further round.
     """
 
     units: nv.Integer
     together: nv.Integer
-    chains: nv.Integer
+    stagger: nv.Integer | None = None
+
+
+class Detour(NamedTuple):
+    """A staggered job begins with its tiles of queries from `first` up to `end`, downwards too.
+
+    These add to sums of their own. The job before has those below `shared` in its detour.
+    """
+
+    first: nv.Integer
+    end: nv.Integer
+    shared: nv.Integer
 
 
 class Job(NamedTuple):
     """A tile of keys, and the tiles of queries that see it: `steps` in all, from `last` downwards.
 
-    `unit` numbers the run of heads that it serves. The one before it in its chain has the tiles
-    of queries below `shared` too.
+    `unit` numbers the run of heads that it serves. The tile of keys before it has the tiles of
+    queries below `shared` too.
     """
 
     matrix: nv.Integer
@@ -38,23 +49,31 @@ class Job(NamedTuple):
     shared: nv.Integer
     first_slot: nv.Integer
     sequence: Sequence
+    detour: Detour | None
 
 
 class Jobs:
     """A block's jobs, on a board. One of fewer than no steps ends them."""
 
-    def __init__(self, problem: BackwardProblem, readers: int) -> None:
+    def __init__(self, problem: BackwardProblem, readers: int, is_staggered: bool) -> None:
         is_dense = isinstance(problem.batch, DenseBatch)
         self._common = problem.batch.locate(KEYS, 0).sequence if is_dense else None
-        self._board = nv.JobBoard(6 if is_dense else 12, readers)
+        self._is_staggered = is_staggered  # only if dense, and with no left window
+        self._board = nv.JobBoard(9 if is_staggered else 6 if is_dense else 12, readers)
 
     def post(self, job: Job) -> None:
-        self._board.post(job[:6] if self._common else (*job[:-1], *job.sequence))
+        rest = (job.detour or ()) if self._common else (job.first_slot, *job.sequence)
+        self._board.post((*job[:6], *rest))
+
+    def close(self) -> None:
+        detour = Detour(0, 0, 0) if self._is_staggered else None
+        self.post(Job(0, 0, 0, 0, -1, 0, 0, Sequence(0, 0, 0, 0, 0), detour))
 
     def _read(self) -> Job:
         matrix, unit, key_tile, last, steps, shared, *rest = self._board.read()
         first_slot, sequence = (0, self._common) if self._common else (rest[0], Sequence(*rest[1:]))
-        return Job(matrix, unit, key_tile, last, steps, shared, first_slot, sequence)
+        detour = Detour(*rest) if self._is_staggered else None
+        return Job(matrix, unit, key_tile, last, steps, shared, first_slot, sequence, detour)
 
     def each(self, take: Callable[[Job], None]) -> None:
         job = self._read()
@@ -69,6 +88,9 @@ class BackwardSchedule:
     So whatever it waits for is running, however few blocks the GPU has room for. The jobs of
     several units alternate, so that each starts a few steps after the one that it follows, and
     those units' queries stay in L2. Under a causal mask that order is also longest first.
+
+    With few units, many jobs of each start at once, and would queue up behind each other. A detour
+    gives each its distance from the one before, with no wait.
     """
 
     def __init__(
@@ -80,7 +102,8 @@ class BackwardSchedule:
         counter: nv.Array,
     ) -> None:
         self._problem, self._tiling = problem, tiling
-        self._units, self._together, self._chains = map(as_i32, deal)
+        self._units, self._together = map(as_i32, deal[:2])
+        self._stagger = None if deal.stagger is None else as_i32(deal.stagger)
         self.group = unsigned_divmod(problem.out.shape[1], self._units)[0]
         units = as_i32(problem.out.shape[0]) * self._units
         self.scheduler = nv.Scheduler(units * problem.batch.slots[KEYS], blocks, counter=counter)
@@ -114,35 +137,50 @@ class BackwardSchedule:
         end = self._end_tile(sequence, top + width)
         tiles = nv.maximum(end - self._first_tile(sequence, top), 0)
         steps = nv.where(is_padding | (top >= sequence.keys), 0, tiles * self.group)
-        before = tile - self._chains
-        shared = nv.where(before < 0, 0, self._end_tile(sequence, (before + 1) * width))
-        return Job(matrix, unit, tile, end - 1, steps, shared, first_slot, sequence)
+        shared = nv.where(tile == 0, 0, self._end_tile(sequence, top))
+        detour = None
+        if self._stagger is not None:
+            own, before = (self._detour_end(sequence, tile - i, self._stagger) for i in (0, 1))
+            detour = Detour(end - tiles, own, nv.where(tile == 0, 0, before))
+        return Job(matrix, unit, tile, end - 1, steps, shared, first_slot, sequence, detour)
+
+    def _detour_end(self, sequence: Sequence, tile: nv.Integer, stagger: nv.Integer) -> nv.Integer:
+        """It never falls from one tile of keys to the next, so each sum has a run of jobs."""
+        top, width = tile * self._tiling.keys, self._tiling.keys
+        wanted = self._first_tile(sequence, top) + tile * stagger // 16
+        return nv.minimum(wanted, self._end_tile(sequence, top + width))
 
     def deal(
         self, numbers: nv.Scheduler, jobs: Jobs, take: Callable[[Job], None], by_warp: bool
     ) -> None:
         """One thread or warp posts each job, and calls `take` with it before it draws the next."""
-
-        def post(job: Job) -> None:
-            if not by_warp or nv.elect("warp"):
-                jobs.post(job)
-
         for number in numbers:
             job = self._job(as_i32(number))
-            post(job)
+            if not by_warp or nv.elect("warp"):
+                jobs.post(job)
             take(job)
-        post(Job(0, 0, 0, 0, -1, 0, 0, Sequence(0, 0, 0, 0, 0)))
+        if not by_warp or nv.elect("warp"):
+            jobs.close()
 
     def first_step(self, job: Job) -> tuple[nv.Integer, nv.Integer]:
         """Its head and its tile of queries."""
-        return job.unit * self.group, job.last
+        tile = job.last if job.detour is None else self._below(job, job.detour.end)
+        return job.unit * self.group, tile
+
+    def _below(self, job: Job, tile: nv.Integer) -> nv.Integer:
+        if job.detour is None:
+            return tile - 1
+        # With no window this is `job.last`, but takes no register.
+        last = self._problem.batch.slots[QUERIES] - 1
+        return nv.where(tile == job.detour.first, last, tile - 1)
 
     def next_step(
         self, job: Job, head: nv.Integer, tile: nv.Integer
     ) -> tuple[nv.Integer, nv.Integer]:
         """Heads change fastest, so every job keeps the same pace."""
         wraps = head + 1 == (job.unit + 1) * self.group
-        return nv.where(wraps, head + 1 - self.group, head + 1), nv.where(wraps, tile - 1, tile)
+        head = nv.where(wraps, head + 1 - self.group, head + 1)
+        return head, nv.where(wraps, self._below(job, tile), tile)
 
     def walk(self, job: Job, visit: Callable[[nv.Integer, nv.Integer], None]) -> None:
         """Call `visit` with the head and the tile of each step."""

@@ -19,7 +19,7 @@ from nvdsl.kernels.flash.backward.problem import (
     BackwardProblem,
     BackwardWorkspace,
 )
-from nvdsl.kernels.flash.backward.tiling import CHUNK, CONSUMERS, ROWS, RUN, BackwardTiling
+from nvdsl.kernels.flash.backward.tiling import CHUNK, ROWS, RUN, BackwardTiling
 from nvdsl.kernels.flash.scores import LOG2_E
 from nvdsl.kernels.flash.sequences import Sequence, as_i32, matrix_of, unsigned_divmod
 
@@ -109,7 +109,10 @@ def _of_query(
 def prepare(problem: BackwardProblem, workspace: BackwardWorkspace, tiling: BackwardTiling) -> None:
     """Fill the workspace's statistics, and clear its counters."""
 
-    @nv.kernel(grid=workspace.entries, block=tiling.queries * _LANES // 2, early_launch=True)
+    threads = tiling.queries * _LANES // 2
+    resident = 1024 // threads if tiling.is_wide else None  # or ptxas spills to save a register
+
+    @nv.kernel(workspace.entries, threads, blocks_per_sm=resident, early_launch=True)
     def find_statistics() -> None:
         entry, thread = as_i32(nv.block_id.x), nv.thread_rank()
         matrix, head, slot = workspace.place(entry)
@@ -125,7 +128,7 @@ def prepare(problem: BackwardProblem, workspace: BackwardWorkspace, tiling: Back
                 for kind in found[0]:
                     both = nv.vector([each[kind] for each in found])
                     workspace.statistics[entry, kind, place : place + 2] = both
-        if thread < CONSUMERS * workspace.chains:
+        if thread < workspace.shares:
             workspace.semaphores[entry, thread] = 0
         if entry == 0 and thread == 0:
             workspace.tickets[0] = 0

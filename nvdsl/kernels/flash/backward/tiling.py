@@ -12,7 +12,8 @@ ROWS = 64  # of a consumer's accumulators
 CHUNK = 8  # 16-bit elements that a thread moves at once
 RUN = 4  # and f32 ones
 _JOB_STEPS, _FOLDED_JOB_STEPS = 2, 6  # the time that a job takes beyond its steps
-_LINK_BYTES = 7_000_000  # that are read in well under the time that a job trails the one before
+_LAG_BYTES = 4_500_000  # of further sums, which cost less than a job lags behind the one before
+_SIXTEENTHS = 16
 
 
 @dataclass(frozen=True)
@@ -91,14 +92,13 @@ def units_together(key_tiles: int, is_triangular: bool, blocks: int) -> int:
     return nv.cdiv((4 if is_triangular else 2) * blocks, key_tiles)
 
 
-def chains(key_tiles: int, units: int, sum_bytes: int, blocks: int) -> int:
-    """In how many chains a unit's jobs add to dQ, each to sums of `sum_bytes` in all.
+def stagger(key_tiles: int, steps: int, at_once: int, sum_bytes: int, is_even: bool) -> int | None:
+    """How far apart a unit's jobs start, of which `at_once` run together: see `Deal`.
 
-    The jobs that start together wait for each other in turn. With few units that is a long chain,
-    and cutting it saves more than it costs to read further sums.
+    It takes a second set of sums, so it is None unless the jobs' waits would cost more. Under a
+    causal mask, shorter jobs make up for half of those.
     """
-    links = min(key_tiles, blocks // units) - 1
-    for count in (4, 3, 2):
-        if 2 * count <= links and count * (count - 1) * sum_bytes < links * _LINK_BYTES:
-            return count
-    return 1
+    waits = min(key_tiles, at_once) - 1
+    if sum_bytes * (1 if is_even else 2) >= waits * _LAG_BYTES:
+        return None
+    return min(_SIXTEENTHS, _SIXTEENTHS * steps // key_tiles)  # a step is distance enough
