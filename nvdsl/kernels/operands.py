@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import cast
 
 import nvdsl as nv
 from nvdsl.arrays import Array, describe, overlap
@@ -15,7 +15,10 @@ _COPY_THREADS = 256
 
 
 def checked(
-    name: str, array: Any, dtypes: Collection[Any], shape: Sequence[int | None] | None = None
+    name: str,
+    array: object,
+    dtypes: Collection[nv.DType],
+    shape: Sequence[int | None] | None = None,
 ) -> Array:
     """The description of an argument. None in `shape` matches any extent."""
     found = describe(array, name)
@@ -48,7 +51,7 @@ def on_one_device(**arrays: Array | None) -> None:
 
 
 def checked_output(
-    out: Any, dtype: nv.DType | tuple[nv.DType, ...], shape: Sequence[int], name: str = "out"
+    out: object, dtype: nv.DType | tuple[nv.DType, ...], shape: Sequence[int], name: str = "out"
 ) -> Array:
     found = checked(name, out, dtype if isinstance(dtype, tuple) else (dtype,), shape)
     if not found.writable:
@@ -108,7 +111,7 @@ def overlaps_any(out: Array, *inputs: Array | None) -> bool:
 # The functions below are for traced code.
 
 
-def is_column_major(matrix: Any) -> bool:
+def is_column_major(matrix: nv.Array) -> bool:
     return matrix.static_strides[-2] == 1 != matrix.static_strides[-1]
 
 
@@ -122,22 +125,23 @@ def broadcast_index(matrices: nv.Array, batch: Sequence[nv.Integer]) -> tuple[nv
     return tuple(nv.minimum(batch[axis], matrices.shape[axis - 2] - 1) for axis in own)
 
 
-def unravel(number: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
+def unravel(number: nv.Integer, shape: Sequence[nv.Integer]) -> tuple[nv.Number, ...]:
     """The indices of an array's element `number`, counted in row-major order."""
-    inner: tuple[Any, ...] = ()
+    inner: tuple[nv.Number, ...] = ()
+    rest = cast(nv.Number, number)  # it comes from a thread's ids
     for extent in shape[:0:-1]:
-        number, index = divmod(number, extent)
+        rest, index = divmod(rest, extent)
         inner = (index, *inner)
-    return (number, *inner)[: len(shape)]
+    return (rest, *inner)[: len(shape)]
 
 
-def padded_scratch(shape: Sequence[Any], dtype: Any) -> Any:
+def padded_scratch(shape: Sequence[nv.Integer], dtype: nv.DType) -> nv.Array:
     """A scratch array whose last extent is rounded up, so that its rows are aligned."""
     step = ALIGNMENT // dtype.itemsize
     return nv.scratch((*shape[:-1], nv.cdiv(shape[-1], step) * step), dtype)
 
 
-def copy(source: Any, destination: Any) -> None:
+def copy(source: nv.Array, destination: nv.Array) -> None:
     """Fill `destination` from the same positions of `source`, whatever their strides."""
     shape = destination.shape
     size = math.prod(shape)
@@ -152,11 +156,11 @@ def copy(source: Any, destination: Any) -> None:
     repack()
 
 
-def clear(out: Any) -> None:
+def clear(out: nv.Array) -> None:
     copy(nv.scratch(out.shape, out.dtype, zeroed=True), out)
 
 
-def packed(array: Any, shape: Sequence[nv.Integer] | None = None) -> Any:
+def packed(array: nv.Array, shape: Sequence[nv.Integer] | None = None) -> nv.Array:
     """A row-major, aligned copy. Long rows start on lines, from which TMA loads much faster."""
     *outer, width = shape or array.shape
     line = LINE_BYTES // array.dtype.itemsize

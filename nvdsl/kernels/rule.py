@@ -145,6 +145,7 @@ class Rule(Generic[T]):
 
     `speed` is that of the tensor cores, as a multiple of their speed with 16-bit numbers.
     `finishing` is the work of the epilogue, as a multiple of converting and writing.
+    Unless it `keeps_few`, every number of rows gets its fastest tiling, and so more are compiled.
     """
 
     def __init__(
@@ -153,9 +154,10 @@ class Rule(Generic[T]):
         item_bytes: tuple[float, float] = (2, 2),
         speed: float = 1,
         finishing: float = 1,
+        keeps_few: bool = True,
     ) -> None:
         self.tilings, self._item_bytes, self._speed = tilings, item_bytes, speed
-        self._write = WRITE * finishing
+        self._write, self._keeps_few = WRITE * finishing, keeps_few
         numbers = [
             (t.rows, t.columns, t.tile_k, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
             for t in tilings
@@ -190,7 +192,7 @@ class Rule(Generic[T]):
         likelihood = _LIKELIHOOD.copy()
         likelihood[bisect_left(_ROWS, problem.columns, hi=len(_ROWS) - 1)] += _SQUARE_LIKELIHOOD
         losses = np.minimum(times / times.min(axis=0), 100) ** 4  # so that large ones weigh more
-        kept = _best_few(losses, likelihood)
+        kept = _best_few(losses, likelihood) if self._keeps_few else [*range(len(times))]
         winners = np.array(kept)[times[kept].argmin(axis=0)]
         ways = all_times[:, winners, range(len(_ROWS))].argmin(axis=0)
         pairs = list(zip(winners.tolist(), ways.tolist(), strict=True))

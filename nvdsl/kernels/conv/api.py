@@ -192,7 +192,7 @@ def _conv2d(
     places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
     if tiling is None and not any(copies) and _is_gemm(problem, describe(out)):
         extra = (extra_requests(channels * dtype.itemsize),) * 2
-        rule = rule_for(True, True, False)
+        rule = rule_for(True, True, False, keeps_few=False)  # a network sees few sizes of batch
         config, cuts, evenly = rule.choose(places, filters, channels, 1, blocks, extra)
         launch.pointwise(x, w, out, cuts, evenly, config=config)
         return out

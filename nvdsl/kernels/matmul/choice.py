@@ -49,7 +49,7 @@ _UNSWAPPED = (
     *_widths(64, 32, 96, cluster=_FOUR_DOWN),
     *_widths(64, 32, 48, 80, cluster=_FOUR_ACROSS),
     *_widths(128, 32, 160, cluster=_FOUR_DOWN),
-    _config(64, 64, (2, 4)),
+    *_widths(64, 64, 80, cluster=(2, 4)),
     _config(192, 64, _DOWN),
     # A few waves of tiles, so their areas lie close together.
     *_widths(128, 64, 96, 128, 176, 208),
@@ -67,7 +67,11 @@ CONFIGS = (*_UNSWAPPED, *(replace(config, swap=True) for config in _UNSWAPPED))
 
 @cache
 def rule_for(
-    a_along_k: bool, b_along_k: bool, has_epilogue: bool, has_residual: bool = False
+    a_along_k: bool,
+    b_along_k: bool,
+    has_epilogue: bool,
+    has_residual: bool = False,
+    keeps_few: bool = True,
 ) -> Rule[Config]:
     def suits(config: Config) -> bool:
         loads_fast = (a_along_k if config.swap else b_along_k) or config.columns % _PANEL == 0
@@ -78,4 +82,5 @@ def rule_for(
 
     suitable = [config for config in CONFIGS if suits(config)]
     # A residual is seldom more than added, and only ping-pong's threads must load it themselves.
-    return Rule(suitable, finishing=_USUAL_FUNCTION if has_epilogue and not has_residual else 1)
+    finishing = _USUAL_FUNCTION if has_epilogue and not has_residual else 1
+    return Rule(suitable, finishing=finishing, keeps_few=keeps_few)
