@@ -76,7 +76,7 @@ class _Share:
         )
         return words.view(self._scaling.dtype)
 
-    def _widened(self, word: nv.Number, zero: nv.Fragment | int) -> nv.Fragment:
+    def _widened(self, word: nv.Number, zero: nv.Fragment | nv.Scalar) -> nv.Fragment:
         """A word's values less `zero`, exactly: by half of K, column and row.
 
         The second column's nibbles are not shifted down, but take a factor 16 times smaller.
