@@ -84,28 +84,28 @@ def gate(gate_up, out):
 def gated_product(x, weight, gates, out):
     """`gate` of `x @ weight.T` for many tokens. `weight` is [2, width, depth].
 
-    The card is at its power limit here, so the largest tile is the fastest: it loads least.
+    The card is at its power limit here, so a large tile is faster, since it loads less.
     `gates`, unless it is None, gets the first half of the product, for the backward pass.
     """
     blocks = nv.multiprocessors(cluster=2)
-    tiles = nv.TileScheduler(out.shape, (256, 96), blocks, cluster=(2, 1), band=4)
+    tiles = nv.TileScheduler(out.shape, (256, 80), blocks, cluster=(2, 1), band=4)
 
     @tile.kernel(tiles.grid, block=256, cluster=2, specialise=True, early_launch=True)
     def multiply_and_gate():
-        x_tile, w_tile = tile.shared((256, 64), x.dtype), tile.shared((192, 64), x.dtype)
+        x_tile, w_tile = tile.shared((256, 64), x.dtype), tile.shared((160, 64), x.dtype)
         for m, n in tiles:
-            rows, sums = span(m, 256), tile.fragment((256, 192))
-            for k in tile.pipelined(0, x.shape[1], 64, num_stages=3):
+            rows, sums = span(m, 256), tile.fragment((256, 160))
+            for k in tile.pipelined(0, x.shape[1], 64, num_stages=4):
                 tile.copy(x[rows, span(k, 64)], x_tile)
                 for i in range(2):
-                    tile.copy(weight[i, span(n, 96), span(k, 64)], w_tile[span(96 * i, 96)])
+                    tile.copy(weight[i, span(n, 80), span(k, 64)], w_tile[span(80 * i, 80)])
                 sums = tile.gemm(x_tile, w_tile.T, sums)
-            for left in range(0, 96, 32):
-                g, up = sums[:, span(left, 32)], sums[:, span(96 + left, 32)]
+            for left in range(0, 80, 16):
+                g, up = sums[:, span(left, 16)], sums[:, span(80 + left, 16)]
                 if gates is not None:
                     g = nv.where(abs(g) < LEAST_GATE, LEAST_GATE, g)
-                    tile.copy(g, gates[rows, span(n + left, 32)])
-                tile.copy(swiglu(g, up), out[rows, span(n + left, 32)])
+                    tile.copy(g, gates[rows, span(n + left, 16)])
+                tile.copy(swiglu(g, up), out[rows, span(n + left, 16)])
 
     multiply_and_gate()
 
