@@ -145,7 +145,6 @@ class Rule(Generic[T]):
 
     `speed` is that of the tensor cores, as a multiple of their speed with 16-bit numbers.
     `finishing` is the work of the epilogue, as a multiple of converting and writing.
-    Unless it `keeps_few`, every number of rows gets its fastest tiling, and so more are compiled.
     """
 
     def __init__(
@@ -154,10 +153,9 @@ class Rule(Generic[T]):
         item_bytes: tuple[float, float] = (2, 2),
         speed: float = 1,
         finishing: float = 1,
-        keeps_few: bool = True,
     ) -> None:
         self.tilings, self._item_bytes, self._speed = tilings, item_bytes, speed
-        self._write, self._keeps_few = WRITE * finishing, keeps_few
+        self._write = WRITE * finishing
         numbers = [
             (t.rows, t.columns, t.tile_k, *t.cluster, t.split, t.stream_k, t.ping_pong, t.swap)
             for t in tilings
@@ -181,6 +179,12 @@ class Rule(Generic[T]):
         ends, choices = self._plan(ProductShape(columns, depth, batch, multiprocessors, extra))
         return choices[bisect_left(ends, rows)]
 
+    def fastest(self, rows: int, problem: ProductShape) -> Choice[T]:
+        """Among all tilings, for a caller that sees few sizes and so need not keep to a plan."""
+        times = self.times(np.array([rows], float), problem)
+        way, index = divmod(int(times.argmin()), len(self.tilings))
+        return Choice(self.tilings[index], way > 0, way > 1)
+
     def plan(self, problem: ProductShape) -> tuple[list[int], list[Choice[T]]]:
         """The fastest for each range of rows, among the few tilings that serve them all best.
 
@@ -192,7 +196,7 @@ class Rule(Generic[T]):
         likelihood = _LIKELIHOOD.copy()
         likelihood[bisect_left(_ROWS, problem.columns, hi=len(_ROWS) - 1)] += _SQUARE_LIKELIHOOD
         losses = np.minimum(times / times.min(axis=0), 100) ** 4  # so that large ones weigh more
-        kept = _best_few(losses, likelihood) if self._keeps_few else [*range(len(times))]
+        kept = _best_few(losses, likelihood)
         winners = np.array(kept)[times[kept].argmin(axis=0)]
         ways = all_times[:, winners, range(len(_ROWS))].argmin(axis=0)
         pairs = list(zip(winners.tolist(), ways.tolist(), strict=True))

@@ -15,7 +15,7 @@ from nvdsl.kernels.conv.fold import folded_channels
 from nvdsl.kernels.conv.geometry import Axis, phase, tap_period
 from nvdsl.kernels.conv.tiling import ConvTiling, choose
 from nvdsl.kernels.matmul.choice import rule_for
-from nvdsl.kernels.rule import extra_requests
+from nvdsl.kernels.rule import ProductShape, extra_requests
 
 A = TypeVar("A", bound=nv.Array)
 Pair = int | Sequence[int]
@@ -192,8 +192,8 @@ def _conv2d(
     places, blocks = math.prod(problem.shape[:3]), nv.multiprocessors(x)
     if tiling is None and not any(copies) and _is_gemm(problem, describe(out)):
         extra = (extra_requests(channels * dtype.itemsize),) * 2
-        rule = rule_for(True, True, False, keeps_few=False)  # a network sees few sizes of batch
-        config, cuts, evenly = rule.choose(places, filters, channels, 1, blocks, extra)
+        product = ProductShape(int(filters), int(channels), 1, blocks, extra)
+        config, cuts, evenly = rule_for(True, True, False).fastest(int(places), product)
         launch.pointwise(x, w, out, cuts, evenly, config=config)
         return out
     if folded := folded_channels(channels, dtype.itemsize, width, across):

@@ -67,11 +67,7 @@ CONFIGS = (*_UNSWAPPED, *(replace(config, swap=True) for config in _UNSWAPPED))
 
 @cache
 def rule_for(
-    a_along_k: bool,
-    b_along_k: bool,
-    has_epilogue: bool,
-    has_residual: bool = False,
-    keeps_few: bool = True,
+    a_along_k: bool, b_along_k: bool, has_epilogue: bool, has_residual: bool = False
 ) -> Rule[Config]:
     def suits(config: Config) -> bool:
         loads_fast = (a_along_k if config.swap else b_along_k) or config.columns % _PANEL == 0
@@ -83,4 +79,4 @@ def rule_for(
     suitable = [config for config in CONFIGS if suits(config)]
     # A residual is seldom more than added, and only ping-pong's threads must load it themselves.
     finishing = _USUAL_FUNCTION if has_epilogue and not has_residual else 1
-    return Rule(suitable, finishing=finishing, keeps_few=keeps_few)
+    return Rule(suitable, finishing=finishing)
