@@ -174,7 +174,8 @@ def _writer(
 def _widths(args: Sequence[object]) -> int:
     """A digest of the first two operands' last extents, which tell a model's layers apart."""
     try:
-        first, second = getattr(args[0], "shape", ()), getattr(args[1], "shape", ())
+        first: Sequence[int] = getattr(args[0], "shape", ())
+        second: Sequence[int] = getattr(args[1], "shape", ())
         return hash((len(first) > 1 and first[-1], len(second) > 1 and second[-1]))
     except (IndexError, RuntimeError, TypeError):  # as in `_outline`
         return 0
