@@ -305,3 +305,27 @@ def test_refusal(function, reason):
     with pytest.raises(nv.TraceError, match=reason) as caught:
         computed(function, SQUARE, like=SQUARE)
     assert "lambda x" in caught.value.line.text
+
+
+@pytest.mark.filterwarnings("error::nvdsl.PerformanceWarning")
+@pytest.mark.parametrize("rows", [64, 41])
+def test_a_wide_product_and_its_column_sums_do_not_spill(device, rows):
+    def body(a, b, out):
+        whole = tile.gemm(tile.load(a), tile.load(b))
+        tile.copy(whole - whole.sum(0), out)
+
+    a, b = integers((rows, 32), np.float16), integers((32, 256), np.float16)
+    out, whole = np.zeros((rows, 256), np.float32), product(a, b)
+    one_block(body)(a, b, out)
+    np.testing.assert_array_equal(out, whole - whole.sum(0))
+    assert one_block(body).compile(a, b, out).spill_bytes == 0
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.float64])
+def test_many_columns_fold_across_warps_in_order(device, dtype):
+    def argmax_of_columns(a, b):
+        return tile.gemm(a, b).astype(dtype).argmax(0)
+
+    a, b = integers((50, 16), np.float16), integers((16, 160), np.float16)
+    expected = product(a, b).argmax(0, keepdims=True)
+    np.testing.assert_array_equal(computed(argmax_of_columns, a, b, like=expected), expected)

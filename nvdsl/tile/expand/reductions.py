@@ -17,6 +17,7 @@ from nvdsl.core.hopper import WARP_SIZE
 from nvdsl.core.layouts import Layout, Mode
 from nvdsl.emit import nvvm
 from nvdsl.emit.ops import constant, elements, emit, from_elements, pick, value, vector_of
+from nvdsl.emit.wgmma import pin
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.reductions import shuffle_words
 from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
@@ -30,6 +31,7 @@ from nvdsl.tile.program import type_of
 from nvdsl.tile.wide_indices import carry_twins
 
 Values: TypeAlias = list[Number]  # a vector for each tensor of the tuple
+_MANY_VALUES = 32  # in a thread's result, from which on registers run short
 
 
 class _Step(NamedTuple):
@@ -95,6 +97,15 @@ def _select(condition: Number, a: Values, b: Values) -> Values:
     return [where(condition, x, y) for x, y in zip(a, b, strict=True)]
 
 
+def _computed_here(values: Values) -> Values:
+    """Or LLVM sinks the arithmetic to its uses, and holds every operand in a register till then."""
+    return [Number(pin(x), x.dtype) if x.dtype is dtypes.f32 else x for x in values]
+
+
+def _concatenated(parts: Sequence[Number]) -> list[ir.Value]:
+    return [x for part in parts for x in elements(part)]
+
+
 class Fold:
     def __init__(self, op: ir.Operation, scratch: Callable[[], Scratch]) -> None:
         self.op, self.axis, self._scratch = op, get(op, "axis"), scratch
@@ -105,9 +116,9 @@ class Fold:
         raws = apply_body(self.op, [*a, *b], a[0].length or 1)
         return [Number(raw, x.dtype) for raw, x in zip(raws, a, strict=True)]
 
-    def _indices(self, layout: Layout) -> Number:
-        """Along the axis, of each of this thread's values."""
-        steps = [position[self.axis] for position in layout.positions]
+    def _indices(self, layout: Layout, run: range | None = None) -> Number:
+        """Along the axis, of each of this thread's values, or of a run of them."""
+        steps = [layout.positions[i][self.axis] for i in run or range(len(layout.positions))]
         kind = f"vector<{len(steps)}xi32>"
         offsets = value("arith.constant", kind, value=f"dense<{steps}> : {kind}")
         return Number(offsets, dtypes.i32) + first_position(layout)[self.axis]
@@ -141,12 +152,16 @@ class Fold:
         if step.among == "lanes":
             theirs, is_first = self._partner(step, values), self._own_digit(step) == 0
             return [_select(is_first, values, theirs), _select(is_first, theirs, values)]
+        every = range(len(step.before.positions))
         if not get(self.op, "indexes"):
-            return self._exchange(step, values)
-        found = carry_twins(values, lambda own: [*itertools.chain(*self._exchange(step, own))])
+            return self._exchange(step, values)(every)
+        found = carry_twins(
+            values, lambda own: [*itertools.chain(*self._exchange(step, own)(every))]
+        )
         return [found[at : at + len(values)] for at in range(0, len(found), len(values))]
 
-    def _exchange(self, step: _Step, values: Values) -> list[Values]:
+    def _exchange(self, step: _Step, values: Values) -> Callable[[range], list[Values]]:
+        """Put the values in shared memory. The result reads a run of them, for each member."""
         scratch, layout, holders = self._scratch(), step.before, _holders(step.before)
         count, below, weight, distance = len(layout.positions), 1, 1, 1
         slot: Integer = 0  # of the digit's first member
@@ -161,13 +176,13 @@ class Fold:
         starts = [0, *itertools.accumulate(_part_bytes(layout, size) for size in sizes)]
 
         def places(
-            i: int, holder: Integer, member: int = 0
+            i: int, holder: Integer, member: int = 0, run: range = range(count)
         ) -> Iterator[tuple[range, ir.Value, str]]:
             width = math.gcd(count, VECTOR_BYTES // sizes[i])
             nbytes = width * sizes[i]
             address = scratch.address + holder * nbytes
-            for chunk, lane in enumerate(range(0, count, width)):
-                offset = starts[i] + (chunk * holders + member * distance) * nbytes
+            for lane in run[::width]:
+                offset = starts[i] + (lane // width * holders + member * distance) * nbytes
                 yield (
                     range(lane, lane + width),
                     nvvm.shared_pointer(address, offset),
@@ -179,9 +194,9 @@ class Fold:
                 for lanes, pointer, alignment in places(i, slot + self._own_digit(step) * distance):
                     emit("llvm.store", pick(bits, lanes), pointer, alignment=alignment)
 
-        def load(i: int, member: int) -> Number:
+        def load(i: int, member: int, run: range) -> Number:
             bits, scalars = dtypes.SIGNED[8 * sizes[i]], []
-            for lanes, pointer, alignment in places(i, slot, member):
+            for lanes, pointer, alignment in places(i, slot, member, run):
                 kind = vector_of(len(lanes), bits.mlir)
                 scalars += elements(value("llvm.load", kind, pointer, alignment=alignment))
             return from_bits(Number(from_elements(scalars), bits), values[i].dtype)
@@ -191,25 +206,49 @@ class Fold:
         self._has_exchanged = True
         choose(holds_original(layout), store, nothing)
         scratch.sync()
-        return [
-            [load(i, member) for i in range(len(values))] for member in range(step.digit.extent)
+        return lambda run: [
+            [load(i, member, run) for i in range(len(values))]
+            for member in range(step.digit.extent)
         ]
 
+    @property
+    def _is_padded(self) -> bool:
+        return self.kind.layout.shape[self.axis] > self.kind.shape[self.axis]
+
     def reduce(self, values: Values) -> Values:
-        extent = self.kind.shape[self.axis]
-        is_padded = self.kind.layout.shape[self.axis] > extent
         for step in self.steps:
-            if step.among == "lanes" and get(self.op, "commutes") and not is_padded:
-                values = self._combine(values, self._partner(step, values))
+            has_many = step.among != "values" and len(step.after.positions) >= _MANY_VALUES
+            if step.among == "warps" and has_many and not get(self.op, "indexes"):
+                values = self._folded_in_runs(step, values)
                 continue
-            values, *others = self._members(step, values)
-            for i, other in enumerate(others, 1):
-                joined = self._combine(values, other)
-                if is_padded:  # which lies at the end, so a member is either real or all padding
-                    is_real = self._indices(step.after) < extent - i * step.digit.stride
-                    joined = _select(is_real, joined, values)
-                values = joined
+            if step.among == "lanes" and get(self.op, "commutes") and not self._is_padded:
+                values = self._combine(values, self._partner(step, values))
+            else:
+                values = self._folded(step, self._members(step, values))
+            if has_many:
+                values = _computed_here(values)
         return values
+
+    def _folded(self, step: _Step, members: list[Values], run: range | None = None) -> Values:
+        values, *others = members
+        for i, other in enumerate(others, 1):
+            joined = self._combine(values, other)
+            if self._is_padded:  # which lies at the end, so a member is either real or all padding
+                end = self.kind.shape[self.axis] - i * step.digit.stride
+                joined = _select(self._indices(step.after, run) < end, joined, values)
+            values = joined
+        return values
+
+    def _folded_in_runs(self, step: _Step, values: Values) -> Values:
+        """All members at once would take several times the result's registers."""
+        read, count = self._exchange(step, values), len(step.after.positions)
+        width = math.gcd(count, VECTOR_BYTES // min(x.dtype.itemsize for x in values))
+        runs = [range(first, first + width) for first in range(0, count, width)]
+        folded = [_computed_here(self._folded(step, read(run), run)) for run in runs]
+        return [
+            Number(from_elements(_concatenated(parts)), parts[0].dtype)
+            for parts in zip(*folded, strict=True)
+        ]
 
     def scan(self, values: Values) -> Values:
         step, *rest = self.steps
@@ -248,7 +287,7 @@ class Fold:
         order = np.argsort(self._lanes(step).ravel()).tolist()
 
         def interleaved(parts: Sequence[Number]) -> Number:
-            scalars = [x for part in parts for x in elements(part)]
+            scalars = _concatenated(parts)
             return Number(from_elements([scalars[i] for i in order]), parts[0].dtype)
 
         return [interleaved(parts) for parts in zip(*members, strict=True)]
