@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ from nvdsl.compiler import ptxas
 from nvdsl.compiler.binary import Compiled, warn_if_slow
 from nvdsl.core import dtypes, settings
 from nvdsl.core.errors import TraceError
+from nvdsl.core.imported import imported
 from nvdsl.core.program import ArrayType
 from nvdsl.emit.context import readable
 from nvdsl.lang import entry
@@ -30,7 +30,7 @@ from nvdsl.runtime.build import Build, PlannedCall
 from nvdsl.runtime.cuda.gpu import Gpu
 from nvdsl.runtime.host.signature import Argument, Dynamic, Signature, regroup
 from nvdsl.runtime.host.statements import NeedsWideIndex
-from nvdsl.runtime.libraries import autograd, touches
+from nvdsl.runtime.libraries import touches
 from nvdsl.runtime.libraries.adapters import ArrayInfo, describe
 from nvdsl.runtime.memo import Memo
 
@@ -73,8 +73,9 @@ class Jit(Generic[P]):
         return f"<nvdsl.jit of {self._function!r}>"
 
     def __call__(self, /, *args: P.args, **keywords: P.kwargs) -> None:
-        if "torch._dynamo" in sys.modules and autograd.is_compiling():
-            return autograd.uncompiled(self.__call__)(*args, **keywords)
+        compiler = getattr(imported.torch, "compiler", None)
+        if compiler and compiler.is_dynamo_compiling():
+            return compiler.disable(self.__call__)(*args, **keywords)
         if active_trace() is not None:
             return entry.inline(self._function, *args, **keywords)
         if (handler := current_handler()) is not None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,6 +19,7 @@ from nvdsl.call.keys import constant_key, is_atom, keyword_outline
 from nvdsl.call.specialising import Common, specialise
 from nvdsl.core import settings
 from nvdsl.core.errors import ArgumentError
+from nvdsl.core.imported import imported
 from nvdsl.lang.trace import active_trace
 from nvdsl.runtime.host.strides import agreed
 from nvdsl.runtime.libraries import autograd, touches
@@ -51,8 +51,9 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **keywords: P.kwargs) -> R:
-        if "torch._dynamo" in sys.modules and autograd.is_compiling():
-            return autograd.uncompiled(wrapper)(*args, **keywords)
+        compiler = getattr(imported.torch, "compiler", None)
+        if compiler and compiler.is_dynamo_compiling():
+            return compiler.disable(wrapper)(*args, **keywords)
         if current_handler() is not None or active_trace() is not None:
             return function(*args, **keywords)
         found = bindings.latest(args, keywords) or bindings.find_general(args, keywords)
@@ -60,7 +61,8 @@ def replay(function: Callable[P, R]) -> Callable[P, R]:
 
     def if_bound(args: Sequence[object], keywords: Mapping[str, object]) -> Outcome:
         """Do the call only if a binding takes it, which shows that torch need not see it."""
-        if "torch._dynamo" in sys.modules and autograd.is_compiling():
+        compiler = getattr(imported.torch, "compiler", None)
+        if compiler and compiler.is_dynamo_compiling():
             return None
         if current_handler() is not None or active_trace() is not None:
             return None

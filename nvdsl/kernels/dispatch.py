@@ -6,10 +6,10 @@ Each family keeps its operators in a module that imports torch, and imports that
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING
 
 import nvdsl as nv
+from nvdsl.core.imported import imported
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 def needs_operator(first: object, *others: object) -> bool:
     """Whether torch must see a call: to trace it, to autocast it, or to differentiate it."""
-    torch = sys.modules.get("torch")
+    torch = imported.torch
     if torch is None or not isinstance(first, torch.Tensor):
         return False
-    if "torch._dynamo" in sys.modules and torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return True
     if torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack():
         return _are_tensors(others)
@@ -35,7 +35,7 @@ def needs_operator(first: object, *others: object) -> bool:
 
 def is_recorded(*tensors: Tensor | None) -> bool:
     """Whether a call that has been autocast still needs its operator, which costs much more."""
-    torch = sys.modules["torch"]
+    torch = imported.torch
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
@@ -43,17 +43,17 @@ def is_recorded(*tensors: Tensor | None) -> bool:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` traces this call. A graph that is saved could not name a function."""
-    return bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+    return bool(imported.torch.compiler.is_dynamo_compiling())
 
 
 def _are_tensors(arrays: tuple[object, ...]) -> bool:
     """Anything else takes the plain way, which refuses it or leaves it without a gradient."""
-    return all(each is None or isinstance(each, sys.modules["torch"].Tensor) for each in arrays)
+    return all(each is None or isinstance(each, imported.torch.Tensor) for each in arrays)
 
 
 def autocast(tensor: Tensor) -> Tensor:
     """In autocast's dtype if that is on, as for torch's own matrix products."""
-    torch, device = sys.modules["torch"], tensor.device.type
+    torch, device = imported.torch, tensor.device.type
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     if is_eligible and torch.is_autocast_enabled(device):
         return tensor.to(torch.get_autocast_dtype(device))
@@ -69,7 +69,7 @@ def deliver(result: Tensor, out: Tensor | None, name: str = "out") -> Tensor:
             f"{name} is {out.dtype} {tuple(out.shape)} on {out.device}; "
             f"it must be {result.dtype} {tuple(result.shape)} on {result.device}"
         )
-    if not sys.modules["torch"].compiler.is_compiling():
+    if not imported.torch.compiler.is_compiling():
         has_own_history = out.grad_fn is not None and out._base is None and not out.retains_grad
         if result.requires_grad and has_own_history:
             out.detach_()  # or a loop over one buffer would keep every earlier graph

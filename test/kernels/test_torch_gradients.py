@@ -1,6 +1,8 @@
 """Products and the functions over rows under torch's autograd, autocast and compiler."""
 
 import operator
+import sys
+import threading
 from importlib import import_module
 
 import pytest
@@ -274,3 +276,27 @@ def test_opcheck(normal, name):
         "cross_entropy": [-100],
     }
     torch.library.opcheck(function, (*arguments(name, normal), *options.get(name, [])))
+
+
+def test_compiling_while_another_thread_imports(normal):
+    def layer(a, b, out):
+        return kernels.gemm(kernels.rms_norm(a, None), b, out)
+
+    a, b, out = (normal(16, 16).detach() for _ in range(3))
+    stop, names = threading.Event(), []
+
+    def keep_importing():
+        while not stop.wait(0.001):
+            names.append(f"imported_meanwhile_{len(names)}")
+            sys.modules[names[-1]] = operator
+
+    thread = threading.Thread(target=keep_importing)
+    thread.start()
+    try:
+        found = torch.compile(layer, fullgraph=True, backend="eager")(a, b, out)
+    finally:
+        stop.set()
+        thread.join()
+        for name in names:
+            del sys.modules[name]
+    assert torch.equal(found, layer(a, b, torch.empty_like(out)))

@@ -9,15 +9,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from types import FrameType, ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from nvdsl.core.errors import KERNELS_DIR, ArgumentError, Error, SourceLine, is_user_file, user_line
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.autograd.function import FunctionCtx
-
-F = TypeVar("F")
 
 
 class GradientError(Error, RuntimeError):
@@ -47,16 +45,6 @@ def is_traced() -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
-
-
-def is_compiling() -> bool:
-    """Whether `torch.compile` traces the caller. Only one that has imported dynamo need ask."""
-    return sys.modules["torch"].compiler.is_dynamo_compiling()
-
-
-def uncompiled(function: F) -> F:
-    """It runs between two graphs, and `torch.compile` does not look inside."""
-    return sys.modules["torch"].compiler.disable(function)
 
 
 def announce(name: str, used: Sequence[object], written: Sequence[object]) -> None:
