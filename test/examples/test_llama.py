@@ -86,6 +86,11 @@ def error(ours, exact):
     return float((ours.cpu().float() - exact).norm() / exact.norm())
 
 
+def centred(logits):
+    """Without their common shift, which changes no probability."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
 def random_prompts(*lengths):
     generator = torch.Generator().manual_seed(1)
     return [torch.randint(len(WORDS), (n,), generator=generator).tolist() for n in lengths]
@@ -99,6 +104,7 @@ def check_greedy_steps(llama, model, theirs, prompts, steps, tolerance=0.03):
     for step in range(steps + 1):
         exact = torch.stack([theirs(torch.tensor([each])).logits[0, -1] for each in prompts])
         assert error(logits, exact) < tolerance, step
+        assert error(centred(logits), centred(exact)) < 0.03, step
         chosen.append(logits.argmax(-1).tolist())
         tokens = exact.argmax(-1)
         prompts = [[*each, int(token)] for each, token in zip(prompts, tokens, strict=True)]
@@ -210,7 +216,8 @@ def test_real_weights_match_transformers(llama, place):
     theirs, model = reference(folder), llama.checkpoint.load(folder, place)
     prompt = llama.checkpoint.load_tokenizer(folder).encode("Once upon")
     expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=3, do_sample=False)
-    chosen = check_greedy_steps(llama, model, theirs, [prompt], steps=2, tolerance=0.05)
+    # In this model, rounding to bf16 alone shifts all logits together by up to 6% of their size.
+    chosen = check_greedy_steps(llama, model, theirs, [prompt], steps=2, tolerance=0.1)
     assert chosen == expected[:, len(prompt) :].T.tolist()
 
 
