@@ -115,15 +115,17 @@ def test_a_slice_of_run_time_length_uses_tma(device, end):
     assert launch.compile(x, out, end).tree().count("(TMA)") == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*would drop a NaN:nvdsl.PerformanceWarning")
 @pytest.mark.parametrize(
-    ("dtype", "reduce", "instruction"),
+    ("dtype", "reduce", "instruction", "has_tma"),
     [
-        (np.float32, "add", "red.global.add.v4.f32"),
-        (np.float16, "max", "red.global.max.noftz.v8.f16"),
-        (np.int32, "min", "atom.global.min.s32"),
+        (np.float32, "add", "red.global.add.v4.f32", True),
+        # TMA and `red` would drop a NaN, which only the old values show.
+        (np.float16, "max", "atom.global.max.noftz.v8.f16", False),
+        (np.int32, "min", "atom.global.min.s32", True),
     ],
 )
-def test_a_copy_reduces_by_tma_or_by_vectors(dtype, reduce, instruction):
+def test_a_copy_reduces_by_tma_or_by_vectors(dtype, reduce, instruction, has_tma):
     def body(x, by_tma, by_threads):
         staging = tile.shared((64, 64), dtype)
         tile.copy(x, staging)
@@ -131,7 +133,7 @@ def test_a_copy_reduces_by_tma_or_by_vectors(dtype, reduce, instruction):
         tile.copy(tile.load(x), by_threads, reduce=reduce)
 
     ptx = one_block(body).compile(*np.zeros((3, 64, 64), dtype)).ptx
-    assert re.search(rf"cp.reduce.async.bulk.tensor\S*{reduce}", ptx)
+    assert bool(re.search(rf"cp.reduce.async.bulk.tensor\S*{reduce}", ptx)) == has_tma
     assert instruction in ptx
 
 
