@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,10 +19,12 @@ from nvdsl.emit.ops import constant, elements, emit, from_elements, pick, value,
 from nvdsl.emit.wgmma import pin
 from nvdsl.lang.flow.control import choose, nothing
 from nvdsl.lang.reductions import shuffle_words
-from nvdsl.lang.values.ids import first_position, holds_original, thread_rank
-from nvdsl.lang.values.number import Integer, Number, where
+from nvdsl.lang.values.ids import holds_original, thread_rank
+from nvdsl.lang.values.number import Integer, Number, cast, where
 from nvdsl.tile import layouts
+from nvdsl.tile.builders import resized
 from nvdsl.tile.dialect import get
+from nvdsl.tile.expand.accesses import Held
 from nvdsl.tile.expand.moves import Scratch, as_bits, from_bits
 from nvdsl.tile.functions import apply_body
 from nvdsl.tile.layouts import VECTOR_BYTES
@@ -116,12 +117,12 @@ class Fold:
         raws = apply_body(self.op, [*a, *b], a[0].length or 1)
         return [Number(raw, x.dtype) for raw, x in zip(raws, a, strict=True)]
 
-    def _indices(self, layout: Layout, run: range | None = None) -> Number:
-        """Along the axis, of each of this thread's values, or of a run of them."""
+    def _lie_before(self, end: int, layout: Layout, run: range | None = None) -> Number:
+        """For each of this thread's values, or a run of them. Most answers are constants."""
+        held = Held.of(layout, resized(layout.shape, self.axis, end))
         steps = [layout.positions[i][self.axis] for i in run or range(len(layout.positions))]
-        kind = f"vector<{len(steps)}xi32>"
-        offsets = value("arith.constant", kind, value=f"dense<{steps}> : {kind}")
-        return Number(offsets, dtypes.i32) + first_position(layout)[self.axis]
+        answers = [cast(held.is_in_tile(self.axis, step), dtypes.bool_) for step in steps]
+        return Number(from_elements(answers), dtypes.bool_)
 
     def _own_digit(self, step: _Step) -> Number:
         return thread_rank() // step.below % step.digit.extent
@@ -235,7 +236,7 @@ class Fold:
             joined = self._combine(values, other)
             if self._is_padded:  # which lies at the end, so a member is either real or all padding
                 end = self.kind.shape[self.axis] - i * step.digit.stride
-                joined = _select(self._indices(step.after, run) < end, joined, values)
+                joined = _select(self._lie_before(end, step.after, run), joined, values)
             values = joined
         return values
 
@@ -258,29 +259,44 @@ class Fold:
                 running = self._after(self._exclusive(rest, running[-1]), step, running)
             return self._interleaved(step, running)
         before = self._exclusive(self.steps, values)
-        is_first = self._indices(self.kind.layout) == 0
+        is_first = self._lie_before(1, self.kind.layout)
         return _select(is_first, values, self._combine(before, values))
 
     def _exclusive(self, steps: Sequence[_Step], values: Values) -> Values:
         """All that lies before each value, combined. For the first, that is anything."""
         step, *rest = steps
-        running = list(itertools.accumulate(self._members(step, values), self._combine))
-        choices = [running[0], *running[:-1]]
-        if rest:
-            outer = self._exclusive(rest, running[-1])
-            choices = [outer, *self._after(outer, step, running[:-1])]
         if step.among != "values":
-            own = self._own_digit(step)
-            numbered = enumerate(choices[1:], 1)
-            return functools.reduce(
-                lambda x, n: _select(own == n[0], n[1], x), numbered, choices[0]
+            return self._exclusive_among_threads(steps, values)
+        running = list(itertools.accumulate(self._members(step, values), self._combine))
+        if not rest:
+            return self._interleaved(step, [running[0], *running[:-1]])
+        outer = self._exclusive(rest, running[-1])
+        return self._interleaved(step, [outer, *self._after(outer, step, running[:-1])])
+
+    def _exclusive_among_threads(self, steps: Sequence[_Step], total: Values) -> Values:
+        """From the inside out, so that only a total and what lies before it are held."""
+        own_steps = list(itertools.takewhile(lambda step: step.among != "values", steps))
+        before, has_before = total, cast(False, dtypes.bool_)
+        for step in own_steps:
+            own, (total, *others) = self._own_digit(step), self._members(step, total)
+            earlier = total
+            for i, other in enumerate(others, 1):
+                earlier = _select(own >= i, total, earlier)
+                total = self._combine(total, other)
+            joined = _select(has_before, self._combine(earlier, before), earlier)
+            before, has_before = (
+                _computed_here(_select(own > 0, joined, before)),
+                has_before | (own > 0),
             )
-        return self._interleaved(step, choices)
+        if not (rest := steps[len(own_steps) :]):
+            return before
+        outer = self._exclusive(rest, total)
+        return _select(has_before, self._after(outer, own_steps[-1], [before])[0], outer)
 
     def _after(self, outer: Values, step: _Step, members: list[Values]) -> list[Values]:
         """Each of a digit's members, combined with what lies before the digit, if anything does."""
-        has_outer = self._indices(step.after) > 0
-        return [_select(has_outer, self._combine(outer, x), x) for x in members]
+        is_first = self._lie_before(1, step.after)
+        return [_select(is_first, x, self._combine(outer, x)) for x in members]
 
     def _interleaved(self, step: _Step, members: list[Values]) -> Values:
         """The inverse of `_members`, for a digit of a thread's own values."""
