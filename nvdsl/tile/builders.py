@@ -16,11 +16,10 @@ from nvdsl.lang.values.number import Number, cast, known_value
 from nvdsl.tile.dialect import MOST_OPERANDS, Setting, TensorType, create, is_tensor
 from nvdsl.tile.functions import trace_body
 from nvdsl.tile.layouts import Extents
-from nvdsl.tile.program import current_program, type_of
+from nvdsl.tile.program import type_of
 
 Numbers: TypeAlias = Sequence[Number]
 CombineAll: TypeAlias = Callable[[Numbers, Numbers], Sequence[object]]
-_MOST_SCANNED = 32  # values of each thread at a time
 
 
 def resized(shape: Extents, axis: int, extent: int) -> Extents:
@@ -84,9 +83,6 @@ def folded(
     shape, count = type_of(tensors[0]).shape, len(tensors)
     if shape[axis] == 1:
         return list(tensors)
-    piece = _MOST_SCANNED * current_program().threads
-    if name == "scan" and shape[axis] > piece and 2 * count <= MOST_OPERANDS:
-        return _scan_in_two(tensors, combine, axis, (shape[axis] - 1) // piece * piece)
     if name == "reduce":
         shape = resized(shape, axis, 1)
     while True:
@@ -110,23 +106,3 @@ def folded(
             return list(op.results)
         current().abandoned.append(op)
         tensors = list(map(_as_type, tensors, wider))
-
-
-def _scan_in_two(
-    tensors: Sequence[ir.Value], combine: CombineAll, axis: int, cut: int
-) -> list[ir.Value]:
-    """One part after the other, so that they do not need their spare registers at once."""
-    shape, count = type_of(tensors[0]).shape, len(tensors)
-
-    def parts(wholes: Sequence[ir.Value], start: int, stop: int) -> list[ir.Value]:
-        size, starts = resized(shape, axis, stop - start), resized((0,) * len(shape), axis, start)
-        return [moved("extract", size, x, starts=starts, steps=[1] * len(shape)) for x in wholes]
-
-    heads = folded("scan", parts(tensors, 0, cut), combine, axis, False)
-    tails = folded("scan", parts(tensors, cut, shape[axis]), combine, axis, False)
-    operands, joined = [*parts(heads, cut - 1, cut), *tails], []
-    for i, head in enumerate(heads):
-        tail = mapped(lambda *x: combine(x[:count], x[count:])[i], *operands)
-        tail = _as_type(tail, type_of(head).dtype)
-        joined.append(moved("concatenate", shape, head, tail, axis=axis))
-    return joined

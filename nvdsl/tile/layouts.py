@@ -18,7 +18,7 @@ Digits: TypeAlias = tuple[Mode, ...]
 Extents: TypeAlias = tuple[int, ...]
 VECTOR_BYTES = 16
 _AXES = "ijklmnopqrstuvwxyzabcdefgh"
-_PADDING_FOR_COALESCING = 1.25
+_PADDINGS_FOR_COALESCING = 1.5, 1.25  # the first, unless the second takes fewer registers
 
 
 def primes(number: int) -> list[int]:
@@ -137,6 +137,12 @@ def blocked(shape: Extents, threads: int, axis: int, width: int) -> Digits:
     width = math.gcd(width, shape[axis])
     while width > 1 and math.prod(shape) < width * threads:
         width //= 2
+    ways = [_dealt(shape, threads, axis, width, padding) for padding in _PADDINGS_FOR_COALESCING]
+    return min(ways, key=lambda digits: len(spread(digits, shape).positions))
+
+
+def _dealt(shape: Extents, threads: int, axis: int, width: int, padding: float) -> Digits:
+    """Lanes stay on `axis` while that makes it at most `padding` times as long."""
     covered = [width if i == axis else 1 for i in range(len(shape))]
     others = [i for i in reversed(range(len(shape))) if i != axis]
     digits: list[Mode] = []
@@ -148,7 +154,7 @@ def blocked(shape: Extents, threads: int, axis: int, width: int) -> Digits:
         is_lane = math.prod(d.extent for d in digits) < WARP_SIZE
         order = [axis, *others] if is_lane else [*others, axis]
         chosen = min(order, key=lambda i: padded(i, prime) / padded(i))
-        if is_lane and padded(axis, prime) <= _PADDING_FOR_COALESCING * shape[axis]:
+        if is_lane and padded(axis, prime) <= padding * shape[axis]:
             chosen = axis
         digits.append(Mode(prime, chosen, covered[chosen]))
         covered[chosen] *= prime

@@ -1,6 +1,7 @@
 """Fragments as NumPy's arrays, beyond what the generated programs cover."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -84,6 +85,44 @@ def test_a_long_scan_carries_its_state_between_its_parts(device):
     a, b = integers(4500, np.int32) % 2 * 2 - 1, integers(4500, np.int32, seed=1)
     expected = a.cumprod() * (b * a.cumprod()).cumsum()
     np.testing.assert_array_equal(computed(recurrence, a, b, like=b), expected)
+
+
+def then(first, second):
+    """Two maps `x * a + b` of odd `a`, one after the other. Any change of order shows."""
+    return first[0] * second[0], first[1] * second[0] + second[1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "block"),
+    [((1, 5001), 1, 256), ((3, 1400), 1, 128), ((300, 20), 0, 512), ((50, 200), 0, 256)],
+)
+def test_scans_and_reductions_in_pieces_keep_their_order(device, shape, axis, block):
+    def both(a, b):
+        return tile.scan((a, b), then, axis)[1] ^ tile.reduce((a, b), then, axis)[1] << 1
+
+    a, b = integers(shape, np.int32) | 1, integers(shape, np.int32, seed=1)
+    lines = zip(a.swapaxes(0, axis), b.swapaxes(0, axis), strict=True)
+    scanned = np.stack([line for _, line in itertools.accumulate(lines, then)], axis)
+    expected = scanned ^ scanned.take([-1], axis) << 1
+    np.testing.assert_array_equal(computed(both, a, b, like=b, block=block), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "block"),
+    [
+        (lambda x: x.cumsum(), (1, 16384), 128),
+        (lambda x: x.cumsum(), (1, 16384), 512),
+        (lambda x: x.cumsum(0), (100, 200), 256),
+        (lambda x: x - tile.reduce(x, lambda p, q: p + q, 0), (512, 64), 512),
+        (lambda x: (e := nv.exp(x - x.max())) * (1 / e.sum()), (1, 50257), 1024),
+    ],
+)
+def test_folds_of_large_fragments_do_not_spill(function, shape, block):
+    def body(x, out):
+        tile.copy(function(tile.load(x)), out)
+
+    x = np.zeros(shape, np.float32)
+    assert one_block(body, block=block).compile(x, x.copy()).spill_bytes == 0
 
 
 def test_stacks_of_matrices_multiply(device):

@@ -30,8 +30,9 @@ from nvdsl.tile.expand import accesses, copies
 from nvdsl.tile.expand.accesses import Held, Memory
 from nvdsl.tile.expand.moves import Move
 from nvdsl.tile.expand.multiplies import multiply
-from nvdsl.tile.expand.reductions import Fold
+from nvdsl.tile.expand.reductions import Reduction
 from nvdsl.tile.expand.resources import Resources
+from nvdsl.tile.expand.scans import Scan
 from nvdsl.tile.functions import apply_body
 from nvdsl.tile.operations import product_of
 from nvdsl.tile.program import TileProgram, type_of, written_before
@@ -174,8 +175,8 @@ class _Expander:
             "tile.splat": self._splat,
             "tile.iota": self._iota,
             "tile.map": lambda op: self._map(op) if get(op, "factor") is None else self._scale(op),
-            "tile.reduce": lambda op: self._fold(op).reduce([*map(self._values, op.operands)]),
-            "tile.scan": lambda op: self._fold(op).scan([*map(self._values, op.operands)]),
+            "tile.reduce": lambda op: self._fold(op, Reduction),
+            "tile.scan": lambda op: self._fold(op, Scan),
             "tile.gemm": self._gemm,
             "tile.all_gather": self._all_gather,
             **dict.fromkeys(dialect.MOVES, self._move),
@@ -330,8 +331,8 @@ class _Expander:
 
         return [choose(warp_any(changes), scaled, lambda: total)]
 
-    def _fold(self, op: ir.Operation) -> Fold:
-        return Fold(op, lambda: self.resources.scratch(op))
+    def _fold(self, op: ir.Operation, kind: type[Reduction | Scan]) -> Results:
+        return kind(op, lambda: self.resources.scratch(op)).emit([*map(self._values, op.operands)])
 
     def _move(self, op: ir.Operation) -> Results:
         operands = [self._values(x) for x in op.operands]

@@ -27,8 +27,8 @@ from nvdsl.tile.analysis.dependence import (
 )
 from nvdsl.tile.buffers import tiles_of
 from nvdsl.tile.dialect import create, get, is_tensor, put
+from nvdsl.tile.expand.folds import scratch_bytes
 from nvdsl.tile.expand.moves import Move
-from nvdsl.tile.expand.reductions import scratch_bytes
 from nvdsl.tile.layouts import VECTOR_BYTES, Digits, Extents, fitted
 from nvdsl.tile.operations import product_of
 from nvdsl.tile.passes.checking import erase_unused
