@@ -171,7 +171,8 @@ def multiply(
 
 
 def _add_parts(stream: nv.StreamK, out: nv.Array, edges: Edges, epilogue: nv.Epilogue) -> None:
-    @nv.kernel(grid=stream.sum_grid, block=nv.WARP_GROUP_SIZE, early_launch=True)
+    # Without `blocks_per_sm`, ptxas saves registers by loading only two parts at a time.
+    @nv.kernel(grid=stream.sum_grid, block=nv.WARP_GROUP_SIZE, blocks_per_sm=4, early_launch=True)
     def add_parts() -> None:
         corner, top, left = stream.place()
         place = edges.place(corner)
