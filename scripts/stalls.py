@@ -8,6 +8,7 @@ import os
 import random
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
@@ -15,10 +16,9 @@ import nvdsl as nv
 from nvdsl import kernels
 
 CALLS, MOST_TOKENS = 300, 8192
-STALL_SECONDS = 0.05
 
 
-def main():
+def main(cache):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", type=int, nargs="*", default=[4096, 4096], help="N and K")
     parser.add_argument("--precompile", action="store_true", help="call nv.precompile first")
@@ -38,12 +38,16 @@ def main():
     if options.precompile:
         print(f"precompiling took {seconds(nv.precompile, layer, range(1, MOST_TOKENS + 1)):.1f} s")
     draw = random.Random(0)
-    times = [seconds(layer, round(MOST_TOKENS ** draw.random())) for _ in range(CALLS)]
-    stalls = [each for each in times if each > STALL_SECONDS]
-    print(f"{len(stalls)} of {CALLS} calls waited, for {sum(stalls):.1f} s in all")
+    stalls, others = [], []
+    for _ in range(CALLS):
+        stored = set(cache.rglob("*"))  # every trace and every cubin adds a file
+        taken = seconds(layer, round(MOST_TOKENS ** draw.random()))
+        (stalls if set(cache.rglob("*")) - stored else others).append(taken)
+    print(f"{len(stalls)} of {CALLS} calls waited for the compiler, for {sum(stalls):.1f} s in all")
+    print(f"the longest of the others took {max(others) * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["NVDSL_CACHE_DIR"] = empty_cache
-        main()
+        main(Path(empty_cache))
