@@ -41,7 +41,7 @@ BATCHES = [
     (16, 1024, 1024, 1024, "a, b"),
 ]
 # Take a new seed if a change to the rule was prompted by these shapes.
-FRESH_COUNT, FRESH_SEED = 100, 3119
+FRESH_COUNT, FRESH_SEED = 100, 5231
 
 
 def _matrices(m: int, n: int, k: int, layout: str = "a, b.T", *batch: int) -> tuple[Tensor, ...]:

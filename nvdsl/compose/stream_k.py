@@ -18,6 +18,7 @@ from nvdsl.lang.values.functions import cdiv, maximum, minimum
 from nvdsl.lang.values.ids import block_id, thread_rank
 from nvdsl.lang.values.memory import scratch
 from nvdsl.lang.values.number import Boolean, Integer, cast, where
+from nvdsl.launch import allow_next_kernel, wait_for_previous_kernel
 
 __rewritten__ = True
 
@@ -78,8 +79,7 @@ class StreamK:
         strips = rows // hopper.WGMMA_M, columns // _STRIP
         slots = sharers + self.cut, tiles.cluster_size
         self._sums = scratch((*slots, *strips, hopper.WARPGROUP_SIZE * _VECTOR), dtypes.f32)
-        self._strips = 2 if strips[1] % 2 == 0 else 1  # of a block of the second kernel
-        self.sum_grid = strips[1] // self._strips, strips[0], self.cut * tiles.cluster_size
+        self.sum_grid = strips[1], strips[0], self.cut * tiles.cluster_size
 
     def _loop(self, body: Callable[[Stretch], object], stopped: Stopped) -> None:
         tiles, share, stride = self._tiles, self._share, self._stride
@@ -121,18 +121,23 @@ class StreamK:
         """In the second kernel: a tile's corner, and the top and left of this block's piece."""
         tile, rank = divmod(block_id.z, self._tiles.cluster_size)
         corner = self._tiles.work(self._whole + tile, rank)
-        return corner, block_id.y * hopper.WGMMA_M, block_id.x * self._strips * _STRIP
+        return corner, block_id.y * hopper.WGMMA_M, block_id.x * _STRIP
 
     def total(self) -> Fragment:
-        """In the second kernel, whose block is a warpgroup: the piece's sum, in the order of K."""
+        """In the second kernel, whose block is a warpgroup: the piece's sum, in the order of K.
+
+        It waits for the first kernel, and then allows the next.
+        """
         tile, rank = divmod(block_id.z, self._tiles.cluster_size)
         first = tile + _quotient(tile * self._stride, self._by_share)
         last = tile + _quotient(tile * self._stride + self._steps - 1, self._by_share)
-        strip, mine = block_id.x * self._strips, _VECTOR * thread_rank()
-        kept = self._sums[:, rank, block_id.y, strip : strip + self._strips, mine : mine + _VECTOR]
-        total = zeros((self._strips, _VECTOR), dtypes.f32)
+        mine = _VECTOR * thread_rank()
+        kept = self._sums[:, rank, block_id.y, block_id.x, mine : mine + _VECTOR]
+        total = zeros(_VECTOR, dtypes.f32)
         for slot in Range(first, last + 1, _LOADS_IN_FLIGHT, unroll=1):
+            wait_for_previous_kernel()  # in the loop, so that the addresses are found meanwhile
+            allow_next_kernel()
             parts = [kept[minimum(slot + i, last)].load() for i in range(_LOADS_IN_FLIGHT)]
             for i, part in enumerate(parts):
                 total += where(slot + i <= last, part, 0)
-        return Fragment(Layout.accumulator(hopper.WGMMA_M, self._strips * _STRIP), total.values)
+        return Fragment(Layout.accumulator(hopper.WGMMA_M, _STRIP), total.values)

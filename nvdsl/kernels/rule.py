@@ -32,10 +32,11 @@ TILE, WRITE = 220.0, 0.055  # an epilogue, and each of its elements
 CLUSTER = 80.0  # the start of one that multicasts
 PEERS, EXCHANGE = 27.0, 0.053  # a split's further blocks, squared, and each element of its tile
 STREAM_K = 350.0  # the longer start of a kernel that can cut
-SECOND_KERNEL, PARTIAL_SUM = 2500.0, 0.002  # once it does, and each element that is added
+SECOND_KERNEL, PARTIAL_SUM = 1400.0, 0.003  # once it does, and each element that is added
 # Factors on those.
 _MULTICAST_ARRIVAL = 1.28  # since a stage is free only once the whole cluster has read it
 _SHORT_STEPS = 1.055  # on memory, if a step takes only one line of each row
+_READ_TWICE = 1.1  # on memory, if two clusters, each in its own step, read the larger operand
 _NARROW_ROWS = 1.2  # an epilogue that writes less than a line of each row at a time
 _HIDDEN_EPILOGUE, _LONE_EPILOGUE = 0.3, 1.5  # ping-pong's: under a multiply, and the last one
 
@@ -247,6 +248,8 @@ class Rule(Generic[T]):
         cache = jobs * down * across * k * (SERVICE * lines + UNSHARED * unshared)
         memory = MEMORY * problem.batch * (k * (m * a_bytes + n * b_bytes) + 2 * m * n)
         memory *= np.where(tile_k * a_bytes <= LINE_BYTES, _SHORT_STEPS, 1)
+        readers = np.where(m > n, jobs_across * (across == 1), jobs_down * (down == 1))
+        memory *= np.where(multicasts & (readers == 2), _READ_TWICE, 1)
 
         ends = LAUNCH + BLOCK * np.minimum(jobs, at_once) * size
         ends += epilogue * np.where(ping_pong, _LONE_EPILOGUE, 1)

@@ -14,6 +14,7 @@ from nvdsl.kernels.rule import Rule
 LONGEST_RUN = 8  # of steps, which are unrolled and whose scales arrive together
 SCALE_STAGES = 2
 _WIDEST_PART = 192  # that fits in the registers beside its total
+_MOST_IN_FLIGHT = 160 << 10  # bytes of a block; more only slows memory down
 ALIGNED_ROWS = 4  # TMA reads scales from a multiple of this
 
 
@@ -56,11 +57,12 @@ class BlockTiling:
 
     def stages(self, steps: int) -> int:
         """With more in flight the first arrives later, which a short product cannot make up."""
-        most = min(max(steps // self.split // 2, 8), 16)
+        stage = (self.rows + self.columns) * BLOCK
+        most = max(min(steps // self.split // 2, _MOST_IN_FLIGHT // stage), 8)
         scales = SCALE_STAGES * LONGEST_RUN * (self.rows + ALIGNED_ROWS + self.stripes) * 4
         share = self.rows * self.columns // self.split
         leaving = share * 2 + (self.split - 1) * share * 4
-        return nv.stages_that_fit((self.rows + self.columns) * BLOCK, scales + leaving + 1024, most)
+        return nv.stages_that_fit(stage, scales + leaving + 1024, most)
 
     def run(self, steps: int) -> int:
         """The steps of a run. It divides a block's steps, unless it would then be short."""

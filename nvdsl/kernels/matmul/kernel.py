@@ -172,13 +172,11 @@ def multiply(
 
 def _add_parts(stream: nv.StreamK, out: nv.Array, edges: Edges, epilogue: nv.Epilogue) -> None:
     # Without `blocks_per_sm`, ptxas saves registers by loading only two parts at a time.
-    @nv.kernel(grid=stream.sum_grid, block=nv.WARP_GROUP_SIZE, blocks_per_sm=4, early_launch=True)
+    @nv.kernel(grid=stream.sum_grid, block=nv.WARP_GROUP_SIZE, blocks_per_sm=8, early_launch=True)
     def add_parts() -> None:
         corner, top, left = stream.place()
         place = edges.place(corner)
         at = (*place.batch, place.m + top, place.n + left)
-        nv.wait_for_previous_kernel()
-        nv.allow_next_kernel()
         edges.store(epilogue.apply(stream.total(), at), out, place, at)
 
     add_parts()
