@@ -14,6 +14,7 @@ from nvdsl.tools.export import arithmetic, files
 from .c_driver import compile_c
 
 REALS = [-math.inf, -1e30, -2.5, -0.0, 0.0, 0.5, 1.0, 3.0, 1e30, math.inf, math.nan]
+REALS += [0.1, 2**-30 - 1, math.nextafter(0.5, 0)]  # for which rounding twice would show
 
 
 def operations(dtype):

@@ -12,6 +12,7 @@ import numpy as np
 
 from nvdsl.core import dtypes
 from nvdsl.core.dtypes import DType
+from nvdsl.core.rounding import fused_multiply_add
 from nvdsl.emit.ops import value
 from nvdsl.lang.protocols import Elementwise
 from nvdsl.lang.values.number import (
@@ -143,6 +144,8 @@ def fma(a: Operand, b: Operand, c: Elementwise[E]) -> E: ...
 def fma(a: Operand, b: Operand, c: Operand) -> Operand:
     """`a * b + c`, rounded once."""
     if not _any_traced(a, b, c):
+        if type(a) is type(b) is type(c) is float:
+            return fused_multiply_add(a, b, c)
         return add(mul(a, b), c)
     a, b, c = unify(a, b, c)
     if a.dtype in (dtypes.f16, dtypes.bf16):  # math.fma would round to f32 first

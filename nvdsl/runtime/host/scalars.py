@@ -15,6 +15,7 @@ import numpy as np
 
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import SourceLine
+from nvdsl.core.rounding import fused_multiply_add
 
 # Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
 MAY_OVERFLOW = frozenset(("addi", "subi", "muli", "shli", "ipowi", "index_cast"))
@@ -180,11 +181,11 @@ def _quiet(function: Callable[..., float]) -> Callable[..., float]:
 _NUMPYS = [*_LIBM, *_TESTS, "fmod", "fabs", "fmin", "fmax", "rint"]
 FUNCTIONS: dict[str, object] = {
     **{name: _quiet(getattr(np, name)) for name in _NUMPYS if hasattr(np, name)},
-    "round": _quiet(lambda x: np.trunc(x + np.copysign(0.5, x))),
+    "round": _quiet(lambda x: np.trunc(x + np.copysign(math.nextafter(0.5, 0), x))),
     "pow": _quiet(np.float_power),
     "erf": math.erf,
     "erfc": math.erfc,
-    "fma": lambda a, b, c: a * b + c,
+    "fma": fused_multiply_add,
     "ratio": lambda a, b: a / b if b else a * math.copysign(math.inf, b),
     "isunordered": lambda a, b: a != a or b != b,
     "NAN": math.nan,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nvdsl.core.rounding import fused_multiply_add
 from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.strand import Step
 from nvdsl.sim.ops.arith import unsigned
@@ -17,17 +18,9 @@ def _each(function: Callable[..., Value], dtype: type) -> Callable[..., Value]:
     return np.vectorize(function, otypes=[dtype])
 
 
-def _exact_fma(a: float, b: float, c: float) -> float:
-    try:
-        (an, ad), (bn, bd), (cn, cd) = (x.as_integer_ratio() for x in (a, b, c))
-        return (an * bn * cd + cn * ad * bd) / (ad * bd * cd) or a * b + c
-    except (OverflowError, ValueError):
-        return a * b + c
-
-
 def fma(a: Value, b: Value, c: Value) -> Value:
     if c.dtype.itemsize == 8:
-        return _each(_exact_fma, np.float64)(a, b, c)[()]
+        return _each(fused_multiply_add, np.float64)(a, b, c)[()]
     return (a.astype(np.float64) * b + c).astype(c.dtype)
 
 
