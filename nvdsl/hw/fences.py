@@ -112,7 +112,7 @@ def _fills(
         if access.way is not Way.TMA_LOAD:
             return access.way is not Way.READ and access.op in held
         barriers = _signalled(access.op)
-        if barriers == full or barriers in other_pipelines:
+        if barriers is not None and barriers in {full, *other_pipelines}:
             return barriers == full
         return access.op in held or not loops.isdisjoint(_around(access.op))
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16, float8_e4m3fn
 
@@ -70,10 +70,15 @@ def test_gemm(device, problem):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::nvdsl.PerformanceWarning")
-@settings(max_examples=200, **SEEDED)
-@given(problems())
-def test_gemm_widely(device, problem):
-    check_gemm(problem)
+@pytest.mark.parametrize("part", range(10))
+def test_gemm_widely(device, part):
+    @seed(part)
+    @settings(max_examples=20, **SEEDED)
+    @given(problems())
+    def sweep(problem):
+        check_gemm(problem)
+
+    sweep()
 
 
 @both_ways

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 import nvdsl as nv
@@ -94,12 +94,23 @@ def test_programs(device, problem):
     check(problem)
 
 
+@pytest.mark.parametrize("specialise", [False, True])
+def test_four_multiplies_in_a_row_add_to_one_total(device, specialise):
+    chain = [("gemm", a, b) for a in ("s0", "staged") for b in ("staged", "s1")]
+    check((chain, 3, 2, {"block": 128, "specialise": specialise}))
+
+
 def test_stages_that_nothing_reads_keep_their_memory(device):
     check(([("fill", "s1", 1)], 3, 3, {"block": 128, "specialise": True}))
 
 
 @pytest.mark.slow
-@settings(max_examples=150, **SEEDED)
-@given(programs)
-def test_programs_widely(device, problem):
-    check(problem)
+@pytest.mark.parametrize("part", range(10))
+def test_programs_widely(device, part):
+    @seed(part)
+    @settings(max_examples=15, **SEEDED)
+    @given(programs)
+    def sweep(problem):
+        check(problem)
+
+    sweep()

@@ -84,7 +84,7 @@ class _Rotation:
         is_product = product.name == "arith.mulf" and len(rest) == 1
         if not is_product or {*map(ir.Value, product.operands)} != {*map(ir.Value, body.arguments)}:
             return None
-        if users_of(op.result) != [self.late] or defining_op(self.late.operands[0]) == op:
+        if users_of(op.result) != [self.late] or self.late.operands[0] == op.result:
             return None
         put(op, factor=[*map(ir.Value, op.operands)].index(factors[0]))
         return op

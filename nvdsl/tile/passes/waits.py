@@ -133,6 +133,7 @@ class _Block:
         return (
             op.name == "tile.gemm"
             and len(op.operands) == 3
+            and each.result is not None  # MLIR's values cannot be compared with None
             and each.result == ir.Value(op.operands[2])
             and len(users_of(op.operands[2])) == 1
             and type_of(op.result).shape[0] % _WARP_ROWS == 0
