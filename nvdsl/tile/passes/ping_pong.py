@@ -9,7 +9,7 @@ from mlir import ir
 from nvdsl.core import dtypes
 from nvdsl.core.errors import TraceError
 from nvdsl.emit.context import nested_ops, source_line
-from nvdsl.emit.ops import emit
+from nvdsl.emit.ops import emit, value
 from nvdsl.hw.threads import warpgroup_id
 from nvdsl.lang.values.memory import local
 from nvdsl.lang.values.number import Number
@@ -103,6 +103,8 @@ def _pass_over(branch: ir.Operation, is_mine: Number) -> None:
     for wait in nested_ops(clone, "tile.wait"):
         with written_before(wait):
             create("skip", wait.operands[0])
+            # A loop that overlaps its multiplies still carries the stage, though nothing reads it.
+            wait.result.replace_all_uses_with(value("ub.poison", wait.result.type))
         wait.erase()
 
 
