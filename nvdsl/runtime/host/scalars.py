@@ -9,13 +9,13 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
 from nvdsl.core.dtypes import DType
 from nvdsl.core.errors import SourceLine
-from nvdsl.core.rounding import fused_multiply_add
+from nvdsl.core.rounding import fused_multiply_add, round_half_away
 
 # Integer ops whose result may not fit. The host checks them, unless they are marked `nvdsl.wraps`.
 MAY_OVERFLOW = frozenset(("addi", "subi", "muli", "shli", "ipowi", "index_cast"))
@@ -173,7 +173,7 @@ def _saturated(number: float, low: int, high: int) -> int:
     return 0 if math.isnan(number) else int(max(low, min(number, high)))
 
 
-def _quiet(function: Callable[..., float]) -> Callable[..., float]:
+def _quiet(function: Callable[..., SupportsFloat]) -> Callable[..., float]:
     """As in C, it gives an infinity or a NaN where Python's `math` would raise."""
     return np.errstate(all="ignore")(lambda *numbers: float(function(*map(float, numbers))))
 
@@ -181,7 +181,7 @@ def _quiet(function: Callable[..., float]) -> Callable[..., float]:
 _NUMPYS = [*_LIBM, *_TESTS, "fmod", "fabs", "fmin", "fmax", "rint"]
 FUNCTIONS: dict[str, object] = {
     **{name: _quiet(getattr(np, name)) for name in _NUMPYS if hasattr(np, name)},
-    "round": _quiet(lambda x: np.trunc(x + np.copysign(math.nextafter(0.5, 0), x))),
+    "round": _quiet(round_half_away),
     "pow": _quiet(np.float_power),
     "erf": math.erf,
     "erfc": math.erfc,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nvdsl.core.rounding import fused_multiply_add
+from nvdsl.core.rounding import fused_multiply_add, round_half_away
 from nvdsl.sim.machine.decode import Op, handles
 from nvdsl.sim.machine.strand import Step
 from nvdsl.sim.ops.arith import unsigned
@@ -38,7 +38,7 @@ _FLOAT: dict[str, Callable[..., Value]] = {
     "erfc": _each(math.erfc, np.float64),
     "fpowi": np.power,
     "powf": np.power,
-    "round": lambda x: np.copysign(np.trunc(np.abs(x)) + (np.abs(x) % 1 >= 0.5), x),
+    "round": round_half_away,
     "roundeven": np.rint,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }

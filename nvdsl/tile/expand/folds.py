@@ -147,8 +147,19 @@ def computed_here(values: Values) -> Values:
     return [Number(pin(x), x.dtype) if x.dtype is dtypes.f32 else x for x in values]
 
 
-def concatenated(parts: Sequence[Number]) -> list[ir.Value]:
-    return [x for part in parts for x in elements(part)]
+def picked(values: Values, lanes: Sequence[int]) -> Values:
+    return [Number(pick(x, lanes), x.dtype) for x in values]
+
+
+def gathered(parts: Sequence[Values], lanes: Sequence[int]) -> Values:
+    """One vector of `parts`, whose values belong at `lanes`."""
+    order = np.argsort(lanes).tolist()
+
+    def joined(vectors: Sequence[Number]) -> Number:
+        scalars = [x for vector in vectors for x in elements(vector)]
+        return Number(from_elements([scalars[i] for i in order]), vectors[0].dtype)
+
+    return [joined(vectors) for vectors in zip(*parts, strict=True)]
 
 
 class Fold:
@@ -190,10 +201,7 @@ class Fold:
     def _members(self, step: Step, values: Values) -> list[Values]:
         """What lies at each place along the digit, in order."""
         if step.among == "values":
-            return [
-                [Number(pick(x, own), x.dtype) for x in values]
-                for own in self._lanes(step).tolist()
-            ]
+            return [picked(values, own) for own in self._lanes(step).tolist()]
         if step.among == "lanes":
             theirs, is_first = self._partner(step, values), self._own_digit(step) == 0
             return [select(is_first, values, theirs), select(is_first, theirs, values)]

@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 
 from nvdsl.core.layouts import Layout
-from nvdsl.emit.ops import from_elements, pick
-from nvdsl.lang.values.number import Number
 from nvdsl.tile.dialect import get
 from nvdsl.tile.expand.folds import (
     Fold,
     Step,
     Values,
     computed_here,
-    concatenated,
+    gathered,
+    picked,
     pieces_of,
     select,
     steps_of,
@@ -34,7 +33,7 @@ class Reduction(Fold):
         total = None
         for layout, lanes, start in pieces_of(self.op):
             self._end = self.kind.shape[self.axis] - start
-            own = self._of_piece(layout, [Number(pick(x, lanes), x.dtype) for x in values])
+            own = self._of_piece(layout, picked(values, lanes))
             total = own if total is None else computed_here(self._combine(total, own))
         assert total is not None
         return total
@@ -69,7 +68,4 @@ class Reduction(Fold):
         width = math.gcd(count, VECTOR_BYTES // min(x.dtype.itemsize for x in values))
         runs = [range(first, first + width) for first in range(0, count, width)]
         folded = [computed_here(self._folded(step, read(run), run)) for run in runs]
-        return [
-            Number(from_elements(concatenated(parts)), parts[0].dtype)
-            for parts in zip(*folded, strict=True)
-        ]
+        return gathered(folded, range(count))

@@ -6,33 +6,20 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from nvdsl.core import dtypes
 from nvdsl.core.layouts import Layout
-from nvdsl.emit.ops import from_elements, pick
-from nvdsl.lang.values.number import Number, cast
+from nvdsl.lang.values.number import cast
 from nvdsl.tile.expand.folds import (
     Fold,
     Step,
     Values,
     computed_here,
-    concatenated,
+    gathered,
+    picked,
     pieces_of,
     select,
     steps_of,
 )
-
-
-def _gathered(parts: Sequence[Values], lanes: Sequence[int]) -> Values:
-    """One vector of `parts`, whose values belong at `lanes`."""
-    order = np.argsort(lanes).tolist()
-
-    def gathered(vectors: Sequence[Number]) -> Number:
-        scalars = concatenated(vectors)
-        return Number(from_elements([scalars[i] for i in order]), vectors[0].dtype)
-
-    return [gathered(vectors) for vectors in zip(*parts, strict=True)]
 
 
 class _Prefix(NamedTuple):
@@ -47,10 +34,10 @@ class Scan(Fold):
         pieces, results, total = pieces_of(self.op), [], None
         for layout, lanes, start in pieces:
             self._carry = total if start else None
-            own = [Number(pick(x, lanes), x.dtype) for x in values]
+            own = picked(values, lanes)
             result, total = self._inclusive(list(steps_of(self.op, layout)), own)
             results.append(computed_here(result))
-        return _gathered(results, [lane for piece in pieces for lane in piece.lanes])
+        return gathered(results, [lane for piece in pieces for lane in piece.lanes])
 
     def _inclusive(self, steps: Sequence[Step], values: Values) -> tuple[Values, Values]:
         """The scan, and the total."""
@@ -101,4 +88,4 @@ class Scan(Fold):
 
     def _interleaved(self, step: Step, members: list[Values]) -> Values:
         """The inverse of `_members`, for a digit of a thread's own values."""
-        return _gathered(members, self._lanes(step).ravel().tolist())
+        return gathered(members, self._lanes(step).ravel().tolist())
